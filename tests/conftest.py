@@ -17,6 +17,7 @@ from tests import tiny
 os.environ.setdefault("SAMESAY_CACHE", str(Path(__file__).parents[1] / "build" / "test-cache"))
 os.environ.pop("SAMESAY_KERNELS", None)
 jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -60,7 +61,7 @@ def start(pretrained):
     yield start
     for engine in engines:
         engine.close()
-        engine._worker._scheduler.pool.verify([])
+        engine._worker._pipeline.scheduler.pool.verify([])
 
 
 @pytest.fixture

@@ -24,6 +24,8 @@ CONFIG = {
     "tie_word_embeddings": False,
     "eos_token_id": END,
 }
+# Changes to it for the accelerators' kernels, and for a mesh: each of four devices gets part of every axis.
+WIDE = {"head_dim": 64, "num_attention_heads": 8, "num_key_value_heads": 4, "intermediate_size": 400, "vocab_size": 401}
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{% endif %}"

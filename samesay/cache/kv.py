@@ -3,12 +3,13 @@
 import dataclasses
 
 import jax
-from jaxtyping import Array
+
+from samesay.kernels.interface import Pages
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class KVCache:
-    """One array a layer, with pages along its first axis. Donate it to `jit`, and it is updated in place."""
+    """Each layer's pages, in the kernels' own layout. Donate it to `jit`, and it is updated in place."""
 
-    layers: tuple[Array, ...]
+    layers: tuple[Pages, ...]

@@ -25,7 +25,9 @@ def run(options: argparse.Namespace) -> int:
     terminal.stop_progress()
     model, setup = trial.reply.record["model"], trial.reply.record["setup"]
     weights = f"{model['quant'] or model['dtype']} weights, {model['kv_quant'] or model['dtype']} cache"
-    print(f"{flags.model_name(options)}, {weights}, {setup['kernels']} kernels, JAX {setup['jax']}")
+    devices = f"{setup['mesh']} x {setup['device']}" if "mesh" in setup else setup["device"]
+    kernels = f"{setup['kernels']} kernels{'' if setup.get('invariant', True) else ', not invariant,'} on {devices}"
+    print(f"{flags.model_name(options)}, {weights}, {kernels}, JAX {setup['jax']}")
     print(f"\n{'the same reply as alone and cold':34}{'result':12}evidence")
     findings = trial.findings()
     if setup["device"] == "cpu":  # a second process cannot open an accelerator that this one holds

@@ -5,8 +5,12 @@ import dataclasses
 from collections.abc import Collection
 from typing import Any
 
+import jax
+
+from samesay import checks
 from samesay.model import Pretrained, loading
 from samesay.model.causal import check_kv_quant
+from samesay.model.division import AXIS
 from samesay.serving.compilation import keep_compilations
 from samesay.serving.limits import Wishes
 
@@ -43,6 +47,12 @@ def add_model(parser: argparse.ArgumentParser, default: str = DEFAULT_MODEL, *, 
     if formats:
         group.add_argument("--quant", help="int8, int4 or nf4 quantises the weights as they load")
         group.add_argument("--kv-quant", help="int8 halves the cache")
+        group.add_argument("--mesh", type=int, metavar="DEVICES", help="shard the model over this many devices")
+        group.add_argument(
+            "--invariant",
+            action=argparse.BooleanOptionalAction,
+            help="--no-invariant gives up the promise, and lets an accelerator use XLA's own matmul",
+        )
 
 
 def add_limits(parser: argparse.ArgumentParser) -> None:
@@ -75,4 +85,15 @@ def model_name(options: argparse.Namespace) -> str:
 def load_model(options: argparse.Namespace) -> Pretrained:
     check_kv_quant(options.kv_quant)
     keep_compilations()
-    return loading.load(model_name(options), revision=options.revision, dtype=options.dtype, quant=options.quant)
+    mesh = None
+    if options.mesh is not None:
+        devices = checks.integer("mesh, a number of this machine's devices,", options.mesh, 1, jax.device_count())
+        mesh = jax.make_mesh((devices,), (AXIS,), (jax.sharding.AxisType.Auto,))
+    return loading.load(
+        model_name(options),
+        revision=options.revision,
+        dtype=options.dtype,
+        quant=options.quant,
+        mesh=mesh,
+        invariant=options.invariant is not False,
+    )

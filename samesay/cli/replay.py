@@ -5,6 +5,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+import jax
+
 from samesay.cli import flags, terminal
 from samesay.errors import Error, InputError
 from samesay.serving.engine import Engine
@@ -51,7 +53,11 @@ def _source(options: argparse.Namespace, entry: Any, record: Record) -> argparse
     named = entry if isinstance(entry, dict) and "record" in entry and options.model is None else {}
     stored = {"model": named.get("model"), "revision": named.get("revision")}
     stored |= {name: record.origin.model.get(name) for name in ("dtype", "quant", "kv_quant")}
-    return argparse.Namespace(**{name: getattr(options, name) or value for name, value in stored.items()})
+    stored["invariant"], stored["mesh"] = map(record.origin.setup.get, ("invariant", "mesh"))
+    if not isinstance(stored["mesh"], int) or stored["mesh"] > jax.device_count():
+        stored["mesh"] = None  # it runs all the same, and says that the set-up differs
+    flagged = {name: value for name in stored if (value := getattr(options, name)) is not None}
+    return argparse.Namespace(**stored | flagged)
 
 
 def _entries(text: str) -> Iterator[Any]:

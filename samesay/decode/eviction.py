@@ -21,10 +21,12 @@ from samesay.cache import Batch, KVCache, Span, make_batch
 from samesay.cache.batch import BatchShape
 from samesay.cache.budget import MAX_WINDOW, Budget
 from samesay.kernels import slots
-from samesay.kernels.interface import Kernels
+from samesay.kernels.interface import Kernels, Pages, Scores
+from samesay.kernels.padding import power_of_two
 from samesay.kernels.reference.tiling import tree_sum
 from samesay.model import CausalLM
 from samesay.model.layers import Step
+from samesay.model.sharding import on_mesh
 
 _NOWHERE = 2**31 - 1
 
@@ -43,7 +45,7 @@ def make_eviction(
     tokens: Sequence[int], budget: Budget, source: Sequence[int], target: Sequence[int], page_size: int
 ) -> Eviction:
     """`tokens` are all that the sequence has computed, and its cache is full."""
-    capacity = 1 << (budget.slots - 1).bit_length()
+    capacity = power_of_two(budget.slots)
     width = -(-capacity // page_size)
     span = Span(tokens[-budget.window :], len(tokens) - budget.window, range(width), 0, len(tokens) - budget.slots)
 
@@ -56,11 +58,12 @@ def make_eviction(
 
 def evict(model: CausalLM, cache: KVCache, eviction: Eviction) -> KVCache:
     """Writes the slots to keep, in order, into the target pages. No other page changes."""
-    eviction = jax.tree.map(jnp.asarray, eviction)
-    step = model.step_of(eviction.window)
-    return model.hidden(cache, eviction.window.tokens, _Evicting(step.ragged, step.live, step.cos, step.sin, eviction))[
-        1
-    ]
+    return on_mesh(_evict, model, cache, jax.tree.map(jnp.asarray, eviction))[1]
+
+
+def _evict(model: CausalLM, cache: KVCache, eviction: Eviction) -> tuple[None, KVCache]:
+    step = _Evicting(**vars(model.step_of(eviction.window)), eviction=eviction)
+    return None, model.hidden(cache, eviction.window.tokens, step)[1]
 
 
 @jax.tree_util.register_dataclass
@@ -68,18 +71,19 @@ def evict(model: CausalLM, cache: KVCache, eviction: Eviction) -> KVCache:
 class _Evicting(Step):
     eviction: Eviction
 
-    def attend(self, kernels: Kernels, qkv: Array, pages: Array, scale: float) -> tuple[Array, Array]:
-        eviction, copy = self.eviction, pages[self.eviction.source]
-        paged = kernels.from_pages(copy, slots.width(qkv.shape[2], pages.dtype))
+    def attend(self, kernels: Kernels, qkv: Array, pages: Pages, scores: Scores) -> tuple[Array, Pages]:
+        eviction, copy = self.eviction, jax.tree.map(lambda x: x[self.eviction.source], pages)
+        paged = kernels.from_pages(copy, qkv.shape[2])
         stored = paged.reshape(-1, *paged.shape[2:])
         # The barrier hides the page size, which must not shape the arithmetic.
         keys = slots.read(lax.optimization_barrier(stored[: eviction.capacity, 0]))
-        importance = _importance(qkv[:, : -2 * keys.shape[1]] * scale, keys, eviction.budget)
+        importance = _importance(qkv[:, : -2 * keys.shape[1]] * scores.scale, keys, eviction.budget)
         order = _kept_first(importance, eviction.budget).T
         order = jnp.pad(order, [(0, len(stored) - len(order)), (0, 0)])
         compact = jnp.take_along_axis(stored, order[:, None, :, None], axis=0, mode="promise_in_bounds")
-        attended, _ = super().attend(kernels, qkv, copy, scale)
-        return attended, pages.at[eviction.target].set(kernels.to_pages(compact.reshape(paged.shape)), mode="drop")
+        attended, _ = super().attend(kernels, qkv, copy, scores)
+        kept = kernels.to_pages(compact.reshape(paged.shape))
+        return attended, jax.tree.map(lambda old, new: old.at[eviction.target].set(new, mode="drop"), pages, kept)
 
 
 def _importance(

@@ -16,6 +16,7 @@ from samesay.decode.sampling import MAX_TOP_LOGPROBS, Sampling
 from samesay.errors import InputError
 from samesay.kernels.interface import Filters
 from samesay.model import CausalLM, forward
+from samesay.model.sharding import on_mesh
 
 
 @jax.tree_util.register_dataclass
@@ -88,7 +89,10 @@ def make_draws(rows: Sequence[Row], size: int | None = None) -> Draws:
 
 def step(model: CausalLM, cache: KVCache, batch: Batch, draws: Draws) -> tuple[Drawn, KVCache]:
     """Runs the model over the batch, and draws or scores the token that follows each of `batch.outputs`."""
-    batch, draws = jax.tree.map(jnp.asarray, (batch, draws))
+    return on_mesh(_step, model, cache, *jax.tree.map(jnp.asarray, (batch, draws)))
+
+
+def _step(model: CausalLM, cache: KVCache, batch: Batch, draws: Draws) -> tuple[Drawn, KVCache]:
     logits, cache = forward(model, cache, batch)
     kernels, live = model.kernels, batch.live_outputs
     row_keys = keys.token_keys(draws.seed, draws.sample, draws.digest)

@@ -1,17 +1,21 @@
 """What every backend provides.
 
 Every kernel is row-invariant: a row's bits depend on that row alone, never on how many rows there are or where it
-stands among them. Activations are float32. Rows from `live` on are padding, cost next to nothing, and come out as
-unspecified values.
+stands among them. Activations are float32, but `rms_norm`, `swiglu` and `attention` feed a matmul, and may round their
+result to the model's dtype for it. Rows from `live` on are padding, cost next to nothing, and come out as unspecified
+values.
 """
 
 import dataclasses
-from typing import NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
 import jax
-from jaxtyping import Array, Float, Int, Shaped, UInt32
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, Shaped, UInt32
 
 Count = Int[Array, ""]
+Pages = Any  # one layer's cache: a pytree of the backend's own, with pages along the first axis of each array
 
 
 @jax.tree_util.register_dataclass
@@ -27,6 +31,24 @@ class Ragged:
     lengths: Int[Array, " sequences"]
     page_table: Int[Array, "sequences width"]
 
+    def places(self, tokens: int, num_pages: int, page_size: int) -> "Places":
+        token = jnp.arange(tokens, dtype=jnp.int32)
+        sequence = jnp.sum(token[:, None] >= self.starts[None, 1:-1], axis=1, dtype=jnp.int32)
+        position = self.lengths[sequence] - (self.starts[sequence + 1] - token)
+        page = self.page_table.at[sequence, position // page_size].get(mode="fill", fill_value=-1)
+        housed = (token < self.starts[-1]) & (position >= 0) & (page >= 0) & (page < num_pages)
+        return Places(sequence, position, jnp.where(housed, page, num_pages), position % page_size, housed)
+
+
+class Places(NamedTuple):
+    """Where each token of a batch stands, and where its key and value go."""
+
+    sequence: Int[Array, " tokens"]
+    position: Int[Array, " tokens"]
+    page: Int[Array, " tokens"]  # one past the pool, if it is not housed
+    slot: Int[Array, " tokens"]
+    housed: Bool[Array, " tokens"]  # false for padding, and for a token that the table gives no page
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -39,11 +61,47 @@ class Filters:
     min_p: Float[Array, " rows"]  # of the most likely token's probability
 
 
+class Needs(NamedTuple):
+    """What a model asks of the kernels on each device."""
+
+    dtype: str
+    heads: int
+    kv_heads: int
+    head_dim: int
+
+
+class Scores(NamedTuple):
+    """How attention scores a key. These are constants of the model."""
+
+    scale: float
+    window: int | None = None  # a token sees this many positions, its own included
+    cap: float | None = None  # a scaled score `s` becomes `cap * tanh(s / cap)`
+
+
 class Weights(NamedTuple):
-    """A matrix in one of the formats that `quantised.py` defines, or "dense". `panels.pack` lays out each array."""
+    """A matrix in one of the formats that `quantised.py` defines, or "dense", as a `Layout` packed it."""
 
     form: str
     arrays: tuple[Array, ...]
+    outputs: int
+    widths: tuple[int, ...]  # of its rows, in each array of the format
+
+    @property
+    def group(self) -> int:
+        """How many quantised weights share a scale."""
+        return self.widths[0] * (1 if self.form == "int8" else 8) // self.widths[1]
+
+
+class Layout(Protocol):
+    """The order in which a backend keeps a matrix in memory. The rows that it gives back may be padded."""
+
+    def pack(self, form: str, rows: Sequence[Array]) -> Sequence[Array]:
+        """`rows` are the arrays of the format, each with a row for every output."""
+
+    def unpack(self, weights: Weights) -> Sequence[Array]: ...
+
+    def take(self, weights: Weights, outputs: Int[Array, " count"]) -> Sequence[Array]:
+        """Those rows of `unpack`, without reading the others."""
 
 
 class Logprobs(NamedTuple):
@@ -59,18 +117,25 @@ class Kernels(Protocol):
     def name(self) -> str:
         """Names the arithmetic, for records."""
 
+    @property
+    def invariant(self) -> bool:
+        """False if the user has given up row invariance for speed."""
+
+    @property
+    def layout(self) -> Layout: ...
+
     def matmul(
         self,
         x: Float[Array, "rows depth"],
         weights: Weights,
-        columns: int,
         live: Count,
         residual: Float[Array, "rows columns"] | None = None,
     ) -> Float[Array, "rows columns"]:
         """`x @ weights + residual`, without ever building the dequantised matrix.
 
-        A backend may round `x` with scales of each row's own: to 16 bits for int8 and NF4, and to 8 bits in blocks of
-        32 for int4. It may hold NF4's levels to 11 bits.
+        A CPU may round `x` with scales of each row's own: to 16 bits for int8 and NF4, and to 8 bits in blocks of 32
+        for int4. It may hold NF4's levels to 11 bits. An accelerator rounds `x` to a dense matrix's type, and both
+        sides to bfloat16 for a quantised one.
         """
 
     def rms_norm(
@@ -90,17 +155,18 @@ class Kernels(Protocol):
     def swiglu(self, x: Float[Array, "rows 2*width"], live: Count) -> Float[Array, "rows width"]:
         """`silu(first half) * second half`."""
 
-    def to_pages(self, slots: Shaped[Array, "pages page_size 2 kv_heads width"]) -> Array:
+    def to_pages(self, slots: Shaped[Array, "pages page_size 2 kv_heads width"]) -> Pages:
         """Keys and values, as `slots.store` gives them, in the backend's own order within each page."""
 
-    def from_pages(self, pages: Array, width: int) -> Shaped[Array, "pages page_size 2 kv_heads width"]: ...
+    def from_pages(self, pages: Pages, head_dim: int) -> Shaped[Array, "pages page_size 2 kv_heads width"]: ...
 
     def attention(
-        self, qkv: Float[Array, "tokens heads+2*kv_heads head_dim"], pages: Array, ragged: Ragged, scale: float
-    ) -> tuple[Float[Array, "tokens heads head_dim"], Array]:
+        self, qkv: Float[Array, "tokens heads+2*kv_heads head_dim"], pages: Pages, ragged: Ragged, scores: Scores
+    ) -> tuple[Float[Array, "tokens heads head_dim"], Pages]:
         """Writes all the new keys and values into `pages`, then attends causally over what the pages hold.
 
-        A token that has no page gets an error, or NaN.
+        A token that has no page gets an error, or NaN. An accelerator rounds both sides of each product to the cache's
+        type, or to bfloat16 for int8.
         """
 
     def draw(

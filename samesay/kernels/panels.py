@@ -1,22 +1,33 @@
-"""The layout of weight matrices.
+"""The layout of weight matrices for the CPU and the reference.
 
 A matrix `[columns, depth]` is stored as panels of PANEL output columns, each running through the whole depth. A kernel
 then reads memory in order and keeps one output in each vector lane, so it never sums across lanes.
 """
 
-import jax.numpy as jnp
+import dataclasses
+from collections.abc import Sequence
+
 from jaxtyping import Array, Int, Shaped
+
+from samesay.kernels.interface import Weights
+from samesay.kernels.padding import pad_axis
 
 PANEL = 16
 STRIP = 64  # columns are padded with zeros to a multiple of this
-GROUP = 64  # int8 or NF4 weights that share a scale; their depth is padded to a multiple of this
-BLOCK = 32  # an int4 group is a multiple of this
 
 
-def pad_axis(x: Array, axis: int, multiple: int) -> Array:
-    widths = [(0, 0)] * x.ndim
-    widths[axis] = (0, -x.shape[axis] % multiple)
-    return jnp.pad(x, widths)
+@dataclasses.dataclass(frozen=True)
+class Panels:
+    """Implements `interface.Layout`."""
+
+    def pack(self, form: str, rows: Sequence[Array]) -> list[Array]:
+        return [pack(rows[0], 2 if form == "int8" else 1), *map(pack, rows[1:])]
+
+    def unpack(self, weights: Weights) -> list[Array]:
+        return [unpack(array) for array in weights.arrays]
+
+    def take(self, weights: Weights, outputs: Array) -> list[Array]:
+        return [take(array, outputs) for array in weights.arrays]
 
 
 def pack(matrix: Shaped[Array, "columns depth"], together: int = 1) -> Shaped[Array, "panels steps lanes"]:

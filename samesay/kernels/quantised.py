@@ -1,4 +1,4 @@
-"""What quantised weights stand for. Each function takes rows of a matrix, as `panels.unpack` gives them."""
+"""What quantised weights stand for. Each function takes rows of a matrix, as they are stored."""
 
 from collections.abc import Callable
 
@@ -6,6 +6,9 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from samesay.kernels import nibbles
+
+GROUP = 64  # int8 or NF4 weights that share a scale; their depth is padded to a multiple of this
+BLOCK = 32  # an int4 group is a multiple of this
 
 
 def int8(values: Array, scales: Array) -> Array:

@@ -16,15 +16,29 @@ def width(head_dim: int, storage: jnp.dtype | str) -> int:
 
 
 def store(x: Float[Array, "*heads head_dim"], storage: jnp.dtype) -> Array:
-    """In int8, each head has a scale of its own, whose bytes follow its values."""
-    if storage == "int8":
-        values, scales = int8.round_rows(x)
+    """In int8, the bytes of a head's scale follow its values."""
+    return join(*rounded(x, jnp.dtype(jnp.bfloat16) if storage == "uint16" else storage))
+
+
+def split(stored: Array) -> tuple[Array, Array | None]:
+    """The values in their own type, and any scales."""
+    if stored.dtype == "int8":
+        return stored[..., :-_SCALE_BYTES], lax.bitcast_convert_type(stored[..., -_SCALE_BYTES:], jnp.bfloat16)
+    return (stored.view(jnp.bfloat16) if stored.dtype == "uint16" else stored), None
+
+
+def join(values: Array, scales: Array | None) -> Array:
+    """Undoes `split`."""
+    if scales is not None:
         return jnp.concatenate([values, lax.bitcast_convert_type(scales, jnp.int8)], axis=-1)
-    return x.astype(jnp.bfloat16).view(storage) if storage == "uint16" else x.astype(storage)
+    return values.view(STORAGE[values.dtype.name])
+
+
+def rounded(x: Float[Array, "*heads head_dim"], dtype: jnp.dtype) -> tuple[Array, Array | None]:
+    """As `split` gives them. In int8, each head has a scale of its own."""
+    return int8.round_rows(x) if dtype == "int8" else (x.astype(dtype), None)
 
 
 def read(stored: Array) -> Float[Array, "*heads head_dim"]:
-    if stored.dtype == "int8":
-        scales = lax.bitcast_convert_type(stored[..., -_SCALE_BYTES:], jnp.bfloat16)
-        return stored[..., :-_SCALE_BYTES].astype(jnp.float32) * scales.astype(jnp.float32)[..., None]
-    return (stored.view(jnp.bfloat16) if stored.dtype == "uint16" else stored).astype(jnp.float32)
+    values, scales = split(stored)
+    return values.astype(jnp.float32) * (1 if scales is None else scales.astype(jnp.float32)[..., None])

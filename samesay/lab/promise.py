@@ -69,6 +69,10 @@ class Trial:
         same = all(same_bits(reply, crowd[i]) for reply, i in zip(shuffled, order, strict=True))
         yield Finding("in another order", same, order != sorted(order), "all 32 replies compared")
 
+        (ahead, stats), (plain, _) = (self._run(prompts, settings, overlap=overlap) for overlap in (True, False))
+        same = all(map(same_bits, ahead + plain, crowd + crowd))
+        yield Finding("planned a step ahead, or not", same, stats.overlaps > 0, f"{stats.overlaps} steps overlapped")
+
         # Room for all three prompts, but not for their replies. The request comes last, so it is the one to yield.
         elder = dataclasses.replace(self._sampling, max_tokens=2 * _REPLY_TOKENS)
         prompts = [self._tokens(_PROMPT_TOKENS), self._tokens(_PROMPT_TOKENS), self._prompt]

@@ -24,6 +24,7 @@ from samesay.model.files import Files
 from samesay.model.gptq_layout import GptqLayout
 from samesay.model.layers import Slot
 from samesay.model.loading import dtype_name
+from samesay.model.placement import place
 from samesay.model.weights import Weights, fill
 from samesay.quant import Matrix, gptq, recipes
 from samesay.quant.rounding import check_format
@@ -112,15 +113,18 @@ class _Pending:
         self.solved = self.solve(x)
         return self.solved.multiply(kernels, x, live, residual)
 
+    def beside_outputs(self, vector: Array) -> Array:
+        return vector
+
 
 def _calibrate(weights: Weights, windows: np.ndarray, bits: int, settings: Gptq) -> CausalLM:
     """One pass over all the windows at once, a block at a time, outside `jit`."""
 
     def is_solved(slot: Slot) -> bool:
-        return len(slot.shape) == 2 and not slot.sensitive
+        return slot.split is not None and not slot.split.sensitive
 
     def solve(slot: Slot, x: Array) -> Matrix:
-        matrix, moments = np.concatenate(weights.read(slot), dtype=np.float32), gptq.second_moments(x)
+        matrix, moments = weights.read(slot).astype(np.float32), gptq.second_moments(x)
         if not jnp.isfinite(moments).all():
             raise CheckpointError(f"the input to {next(iter(slot.tensors))} is not finite on the calibration text")
         solved, factored = gptq.solve(
@@ -129,7 +133,7 @@ def _calibrate(weights: Weights, windows: np.ndarray, bits: int, settings: Gptq)
         if not factored:
             raise InputError(f"GPTQ is unstable at {next(iter(slot.tensors))}; raise damping, or use more text")
         progress.update()
-        return solved
+        return place(weights.empty, slot, solved)
 
     def value_of(slot: Slot) -> Any:
         return _Pending(lambda x: solve(slot, x)) if is_solved(slot) else weights.convert(slot, "int4")
@@ -138,8 +142,8 @@ def _calibrate(weights: Weights, windows: np.ndarray, bits: int, settings: Gptq)
     count, width = len(windows), -(-windows.shape[1] // _PAGE)
     spans = [Span(tokens, 0, range(i * width, (i + 1) * width), 0) for i, tokens in enumerate(windows.tolist())]
     batch = jax.tree.map(jnp.asarray, make_batch(spans))
-    layer = model.cache_layer(count * width, _PAGE, None)
-    x, step, pages = model.embed(batch.tokens), model.step_of(batch), jnp.zeros(layer.shape, layer.dtype)
+    layer = model.cache_shapes(count * width, _PAGE, None).layers[0]
+    x, step, pages = model.embed(batch.tokens), model.step_of(batch), jax.tree.map(jnp.zeros_like, layer)
     with tqdm(
         desc="GPTQ", total=sum(map(is_solved, jax.tree.leaves(weights.empty))), unit="matrix", mininterval=2
     ) as progress:

@@ -4,12 +4,18 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from jax.sharding import Mesh
+
 from samesay.errors import CheckpointError
 from samesay.kernels import backend
+from samesay.kernels.interface import Needs
 from samesay.model import llama
 from samesay.model.causal import CausalLM
+from samesay.model.config import Config
+from samesay.model.division import Division
 from samesay.model.fields import Fields, read_text
 from samesay.model.files import Files
+from samesay.model.sharding import first_device
 from samesay.model.tokenizer import Tokenizer
 
 # The files that this module and the tokenizer read.
@@ -38,11 +44,28 @@ class Pretrained:
         return None if self.recipe is None else self.recipe["format"]
 
 
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """Where a model is to run."""
+
+    mesh: Mesh | None = None
+    invariant: bool = True
+
+    def empty(self, config: Config, dtype: str) -> CausalLM:
+        """The model, with a `Slot` for each parameter."""
+        division = Division.of(config, self.mesh)
+        needs = Needs(dtype, division.heads, division.kv_heads, config.head_dim)
+        model = llama.Llama(backend.choose(first_device(self.mesh), needs, invariant=self.invariant), config, dtype)
+        model.mesh = self.mesh
+        return model
+
+
 class Checkpoint:
     """Reads and checks all but the weights, so that nothing large is downloaded for a model that cannot run."""
 
-    def __init__(self, files: Files) -> None:
+    def __init__(self, files: Files, target: Target | None = None) -> None:
         self.files = files
+        self._target = target or Target()
         self.fields = Fields.read(files.folder / "config.json")
         if (family := self.fields.text("model_type")) != "llama":
             raise CheckpointError(
@@ -63,8 +86,7 @@ class Checkpoint:
         )
 
     def empty(self, dtype: str, *, tied: bool) -> CausalLM:
-        """The model, with a `Slot` for each parameter."""
-        return llama.Llama(backend.choose(), dataclasses.replace(self.config, tied=tied), dtype)
+        return self._target.empty(dataclasses.replace(self.config, tied=tied), dtype)
 
     def pretrained(self, model: CausalLM, recipe: Mapping[str, Any] | None, fingerprint: str) -> Pretrained:
         return Pretrained(

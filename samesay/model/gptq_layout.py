@@ -10,7 +10,8 @@ import numpy as np
 
 from samesay.errors import CheckpointError
 from samesay.kernels import nibbles
-from samesay.kernels.panels import BLOCK, pad_axis
+from samesay.kernels.padding import pad_axis
+from samesay.kernels.quantised import BLOCK
 from samesay.model.checkpoint import Checkpoint
 from samesay.model.fields import Fields
 from samesay.model.layers import Slot

@@ -4,15 +4,31 @@ A module is built without weights: each parameter starts as a `Slot` that says w
 """
 
 import dataclasses
-from typing import cast
+from typing import Literal, NamedTuple, cast
 
 import jax
 from flax import nnx
 from jaxtyping import Array, Float
 
-from samesay.kernels.interface import Count, Kernels, Ragged
+from samesay.kernels.interface import Count, Kernels, Pages, Ragged, Scores
 from samesay.model.config import Config
+from samesay.model.division import Axis
 from samesay.quant import Matrix
+
+
+class Split(NamedTuple):
+    """How a mesh cuts a matrix. `sharding.Share` describes the kinds."""
+
+    kind: Literal["outputs", "inputs", "gathered"]
+    axes: tuple[Axis, ...]  # what each of its tensors is cut along
+
+    @property
+    def sensitive(self) -> bool:
+        """An embedding or a head loses too much in fewer than eight bits."""
+        return "vocabulary" in self.axes
+
+
+BY_VOCABULARY = Split("gathered", ("vocabulary",))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +36,7 @@ class Slot:
     """Checkpoint tensors by name and shape, to be joined along their first axis."""
 
     tensors: dict[str, tuple[int, ...]]
-    sensitive: bool = False  # it loses too much in fewer than eight bits
+    split: Split | None = None  # a vector has none: every device holds all of it
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -37,19 +53,21 @@ class Step:
     live: Count
     cos: Float[Array, "tokens half"]
     sin: Float[Array, "tokens half"]
+    kv_heads: int = dataclasses.field(metadata={"static": True})  # on this device
 
-    def attend(self, kernels: Kernels, qkv: Array, pages: Array, scale: float) -> tuple[Array, Array]:
-        return kernels.attention(qkv, pages, self.ragged, scale)
+    def attend(self, kernels: Kernels, qkv: Array, pages: Pages, scores: Scores) -> tuple[Array, Pages]:
+        return kernels.attention(qkv, pages, self.ragged, scores)
 
 
 class Linear(nnx.Module):
     """One projection, or several of the same input side by side: `outputs` gives each one's name and width."""
 
     def __init__(
-        self, kernels: Kernels, inputs: int, outputs: dict[str, int], *, bias: bool = False, sensitive: bool = False
+        self, kernels: Kernels, inputs: int, outputs: dict[str, int], split: Split, *, bias: bool = False
     ) -> None:
         self.kernels = kernels
-        self.weight = nnx.Param(Slot({f"{name}.weight": (width, inputs) for name, width in outputs.items()}, sensitive))
+        self.split = split
+        self.weight = nnx.Param(Slot({f"{name}.weight": (width, inputs) for name, width in outputs.items()}, split))
         self.bias = nnx.Param(Slot({f"{name}.bias": (width,) for name, width in outputs.items()})) if bias else None
 
     @property
@@ -58,7 +76,7 @@ class Linear(nnx.Module):
 
     def __call__(self, x: Array, live: Count, residual: Array | None = None) -> Array:
         y = self.matrix.multiply(self.kernels, x, live, residual)
-        return y if self.bias is None else y + self.bias[...][None]
+        return y if self.bias is None else y + self.matrix.beside_outputs(self.bias[...])[None]
 
 
 class RMSNorm(nnx.Module):
@@ -77,14 +95,15 @@ class Attention(nnx.Module):
         self.config = config
         queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
         widths = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
-        self.qkv = Linear(kernels, config.hidden, widths, bias=config.attention_bias)
-        self.out = Linear(kernels, queries, {f"{name}.o_proj": config.hidden}, bias=config.attention_bias)
+        bias, out = config.attention_bias, {f"{name}.o_proj": config.hidden}
+        self.qkv = Linear(kernels, config.hidden, widths, Split("outputs", ("queries", "keys", "keys")), bias=bias)
+        self.out = Linear(kernels, queries, out, Split("inputs", ("queries",)), bias=bias)
 
-    def __call__(self, x: Array, residual: Array, pages: Array, step: Step) -> tuple[Array, Array]:
+    def __call__(self, x: Array, residual: Array, pages: Pages, step: Step) -> tuple[Array, Pages]:
         config = self.config
         qkv = self.qkv(x, step.live).reshape(len(x), -1, config.head_dim)
-        qkv = self.kernels.rotate(qkv, step.cos, step.sin, config.heads + config.kv_heads, step.live)
-        attended, pages = step.attend(self.kernels, qkv, pages, config.head_dim**-0.5)
+        qkv = self.kernels.rotate(qkv, step.cos, step.sin, qkv.shape[1] - step.kv_heads, step.live)
+        attended, pages = step.attend(self.kernels, qkv, pages, Scores(config.head_dim**-0.5))
         return self.out(attended.reshape(len(x), -1), step.live, residual), pages
 
 
@@ -92,8 +111,9 @@ class GatedMLP(nnx.Module):
     def __init__(self, kernels: Kernels, config: Config, name: str) -> None:
         self.kernels = kernels
         widths = {f"{name}.gate_proj": config.intermediate, f"{name}.up_proj": config.intermediate}
-        self.gate_up = Linear(kernels, config.hidden, widths, bias=config.mlp_bias)
-        self.down = Linear(kernels, config.intermediate, {f"{name}.down_proj": config.hidden}, bias=config.mlp_bias)
+        bias, down = config.mlp_bias, {f"{name}.down_proj": config.hidden}
+        self.gate_up = Linear(kernels, config.hidden, widths, Split("outputs", ("intermediate",) * 2), bias=bias)
+        self.down = Linear(kernels, config.intermediate, down, Split("inputs", ("intermediate",)), bias=bias)
 
     def __call__(self, x: Array, residual: Array, live: Count) -> Array:
         return self.down(self.kernels.swiglu(self.gate_up(x, live), live), live, residual)

@@ -3,13 +3,16 @@
 import os
 
 import jax.numpy as jnp
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from samesay import checks
 from samesay.errors import InputError
 from samesay.model import stored
-from samesay.model.checkpoint import Checkpoint, Pretrained
+from samesay.model.checkpoint import Checkpoint, Pretrained, Target
 from samesay.model.files import Files
 from samesay.model.gptq_layout import GptqLayout
+from samesay.model.sharding import check_mesh
 from samesay.model.tensors import FLOAT_TYPES
 from samesay.model.weights import Weights, fill
 from samesay.quant import recipes
@@ -24,16 +27,19 @@ def load(
     revision: str | None = None,
     dtype: DTypeLike | None = None,
     quant: str | None = None,
+    mesh: Mesh | None = None,
+    invariant: bool = True,
 ) -> Pretrained:
     """Loads a hub model or a folder for use with the pure functions. `samesay.load` describes the arguments."""
     if quant is not None:
         check_format(quant)
-    wanted = dtype_name(dtype)
+    wanted, target = dtype_name(dtype), Target(check_mesh(mesh), checks.flag("invariant", invariant))
     files = Files(model, revision)
     if manifest := stored.Manifest.find(files):
         _refuse_second_rounding(files, manifest.recipe["format"], quant)
-        return stored.restore(files, manifest, wanted)
-    checkpoint = Checkpoint(files)
+        manifest.verify(files)
+        return stored.restore(Checkpoint(files, target), manifest, wanted)
+    checkpoint = Checkpoint(files, target)
     recipe = None if quant is None else recipes.rounding(quant)
     if layout := GptqLayout.find(checkpoint):
         _refuse_second_rounding(files, "int4", quant)

@@ -1,7 +1,6 @@
 """samesay's own checkpoints of quantised models, in Orbax. docs/quantisation.md describes the format."""
 
 import dataclasses
-import functools
 import json
 import os
 import tempfile
@@ -10,7 +9,6 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import xxhash
 
@@ -19,6 +17,7 @@ from samesay.model.causal import CausalLM
 from samesay.model.checkpoint import COMPANIONS, Checkpoint, Pretrained
 from samesay.model.files import Files
 from samesay.model.layers import Slot
+from samesay.model.placement import place
 from samesay.model.weights import fill
 from samesay.quant import Matrix
 
@@ -90,6 +89,8 @@ def save(pretrained: Pretrained, out: str | os.PathLike[str]) -> None:
     """Writes a quantised model as a folder that `samesay.load` opens. It appears whole or not at all."""
     if pretrained.recipe is None:
         raise InputError("only a quantised model can be saved; load it with quant set")
+    if jax.process_count() > 1:
+        raise InputError("a model cannot be saved from several processes; quantise and save it in one")
     path = check_destination(out)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -107,10 +108,9 @@ def save(pretrained: Pretrained, out: str | os.PathLike[str]) -> None:
         raise CheckpointError(f"could not write {out}: {error}") from error
 
 
-def restore(files: Files, manifest: Manifest, dtype: str | None) -> Pretrained:
-    manifest.verify(files)
-    checkpoint = Checkpoint(files)
-    empty = checkpoint.empty(dtype or manifest.dtype, tied=manifest.tied)
+def restore(checkpoint: Checkpoint, manifest: Manifest, dtype: str | None) -> Pretrained:
+    """Of files that the manifest has verified."""
+    files, empty = checkpoint.files, checkpoint.empty(dtype or manifest.dtype, tied=manifest.tied)
     try:
         with _checkpointer() as reader:
             stored = reader.restore((files.folder / WEIGHTS).absolute())
@@ -121,11 +121,9 @@ def restore(files: Files, manifest: Manifest, dtype: str | None) -> Pretrained:
     def value_of(slot: Slot) -> Any:
         arrays = stored.pop(name := names[id(slot)])
         if name not in manifest.formats:
-            return jnp.asarray(arrays["values"])
+            return place(empty, slot, arrays["values"])
         rows = [arrays[part] for part in _ARRAYS if part in arrays]
-        return jax.block_until_ready(
-            _packed(rows, arrays.get("order"), manifest.formats[name], slot.shape[1], empty.dtype)
-        )
+        return place(empty, slot, Matrix.from_rows(manifest.formats[name], rows, slot.shape[1], arrays.get("order")))
 
     return checkpoint.pretrained(fill(empty, value_of), manifest.recipe, manifest.fingerprint)
 
@@ -173,12 +171,7 @@ def _stored_arrays(value: Any) -> dict[str, np.ndarray]:
     return jax.device_get(arrays if value.order is None else arrays | {"order": value.order})
 
 
-_rows = jax.jit(Matrix.to_rows)
-
-
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
-def _packed(rows: list[jax.Array], order: jax.Array | None, form: str, inputs: int, dtype: str) -> Matrix:
-    return Matrix.from_rows(form, [rows[0].astype(dtype)] if form == "dense" else rows, inputs, order)
+_rows = jax.jit(lambda matrix: matrix.to_rows())
 
 
 def _checkpointer() -> Any:

@@ -1,6 +1,5 @@
 """Fills an empty model from safetensors, one tensor at a time."""
 
-import functools
 import json
 import math
 import warnings
@@ -9,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 import xxhash
 
 from samesay.model import llama
@@ -17,9 +16,9 @@ from samesay.model.causal import CausalLM
 from samesay.model.checkpoint import Checkpoint
 from samesay.model.gptq_layout import GptqLayout
 from samesay.model.layers import Slot
+from samesay.model.placement import Rounding, place
 from samesay.model.tensors import FLOAT_TYPES, Tensors
-from samesay.quant import quantize
-from samesay.quant.recipes import SENSITIVE_FORMAT
+from samesay.quant import Matrix
 
 _EMBEDDING, _HEAD = f"{llama.EMBEDDING}.weight", f"{llama.HEAD}.weight"
 
@@ -44,13 +43,15 @@ class Weights:
     def convert(self, slot: Slot, form: str | None, bits: int = 4) -> Any:
         """A parameter's value: a `Matrix` in the given format, or a float32 vector."""
         if self._layout and self._layout.holds(self._tensors, slot):
-            return self._layout.read(self._tensors, slot)
-        if form and slot.sensitive:
-            form, bits = SENSITIVE_FORMAT, 4
-        return jax.block_until_ready(_convert(self.read(slot), self.empty.dtype, form, bits))
+            return place(self.empty, slot, self._layout.read(self._tensors, slot))
+        values = self.read(slot)
+        value = values if values.ndim == 1 else Matrix.from_rows("dense", [values], values.shape[1])
+        return place(self.empty, slot, value, Rounding(form, bits) if form else None)
 
-    def read(self, slot: Slot) -> list[Any]:
-        return [self._tensors.read(name) for name in slot.tensors]
+    def read(self, slot: Slot) -> Any:
+        first, *others = parts = [self._tensors.read(name) for name in slot.tensors]
+        mixed = any(other.dtype != first.dtype for other in others)
+        return np.concatenate([x.astype(np.float32) for x in parts] if mixed else parts) if others else first
 
     def fingerprint(self) -> str:
         """Once every slot has been read."""
@@ -90,14 +91,7 @@ def fill(empty: CausalLM, value_of: Callable[[Slot], Any]) -> CausalLM:
     slots, structure = jax.tree.flatten(empty)
     # The largest go first, while there is most room for their temporary copies.
     order = sorted(range(len(slots)), key=lambda i: -math.prod(slots[i].shape))
-    with ThreadPoolExecutor(2) as pool:
+    # Several processes must start their programs in one order.
+    with ThreadPoolExecutor(1 if empty.mesh is not None and empty.mesh.is_multi_process else 2) as pool:
         values = dict(zip(order, pool.map(value_of, (slots[i] for i in order)), strict=True))
     return jax.tree.unflatten(structure, [values[i] for i in range(len(slots))])
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _convert(parts: list[jax.Array], dtype: str, form: str | None, bits: int) -> Any:
-    """Matrices are quantised from the stored values, not from their rounding to `dtype`."""
-    if parts[0].ndim == 1:
-        return jnp.concatenate([part.astype(jnp.float32) for part in parts])
-    return quantize(jnp.concatenate([part.astype(jnp.float32 if form else dtype) for part in parts]), form, bits=bits)

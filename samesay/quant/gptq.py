@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from samesay.kernels.panels import BLOCK, pad_axis
+from samesay.kernels.padding import pad_axis
+from samesay.kernels.quantised import BLOCK
 from samesay.quant.matrix import Matrix
 from samesay.quant.rounding import Grid, fit_int4, pack_int4
 
@@ -22,6 +23,7 @@ _dot = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 @jax.jit
 def second_moments(x: Float[Array, "tokens inputs"]) -> Float[Array, "inputs inputs"]:
+    x = x.astype(jnp.float32)
     return _dot(x.T, x) / len(x)
 
 

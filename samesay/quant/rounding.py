@@ -12,7 +12,8 @@ from jaxtyping import Array, Float
 from samesay import checks
 from samesay.errors import InputError
 from samesay.kernels import int8, nibbles
-from samesay.kernels.panels import BLOCK, GROUP, pad_axis
+from samesay.kernels.padding import pad_axis
+from samesay.kernels.quantised import BLOCK, GROUP
 from samesay.quant.matrix import Matrix
 
 GROUP_SIZES = {"int8": GROUP, "int4": BLOCK, "nf4": GROUP}
@@ -20,7 +21,8 @@ GROUP_SIZES = {"int8": GROUP, "int4": BLOCK, "nf4": GROUP}
 # How much of a group's range the trial grids span. Clipping its extremes a little gives the rest a finer grid.
 _INT4_SPANS = (1.0, 0.96, 0.92, 0.88)
 _NF4_SPANS = (1.0, 0.9)
-_LANES = 512  # groups that are searched side by side, so that they stay in cache
+# Groups that are searched side by side: few enough to stay in a CPU's cache, or enough to fill an accelerator.
+_CPU_LANES, _LANES = 512, 1 << 16
 
 Groups = Float[Array, "group lanes"]
 
@@ -132,6 +134,7 @@ def _stored(scale: Array, dtype: Any) -> Array:
 def _each_group(search: Callable[..., Any], *arrays: Float[Array, "outputs groups group"]) -> Any:
     """Runs a search with each group down a column, where its sums need no work across vector lanes."""
     outputs, groups, size = arrays[0].shape
-    batches = [pad_axis(x.reshape(-1, size), 0, _LANES).reshape(-1, _LANES, size) for x in arrays]
+    lanes = _CPU_LANES if jax.default_backend() == "cpu" else _LANES
+    batches = [pad_axis(x.reshape(-1, size), 0, lanes).reshape(-1, lanes, size) for x in arrays]
     found = lax.map(lambda batch: search(*(x.T for x in batch)), batches)
     return jax.tree.map(lambda x: x.reshape(-1)[: outputs * groups].reshape(outputs, groups), found)

@@ -9,17 +9,22 @@ import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from samesay.decode.keys import new_seed
 from samesay.decode.sampling import Sampling, check_kv_budget
 from samesay.errors import EngineError, InputError, ReplayError
 from samesay.model import Pretrained, Tokenizer, loading
 from samesay.model.causal import check_kv_quant
+from samesay.model.sharding import first_device
 from samesay.serving.compilation import keep_compilations
 from samesay.serving.handle import Handle
 from samesay.serving.handoff import Outlet
+from samesay.serving.hosts import Hosts
 from samesay.serving.jobs import Generation, Job, Scoring
 from samesay.serving.limits import Wishes
+from samesay.serving.pipeline import Pipeline
 from samesay.serving.records import Origin, Record, differences
 from samesay.serving.replies import Chunk, Reply
 from samesay.serving.requests import Door, Prompt, Request, as_prompts
@@ -28,6 +33,8 @@ from samesay.serving.scheduler import Scheduler
 from samesay.serving.worker import Stats, Worker
 
 Checked = TypeVar("Checked")
+_UNEXPLAINED = "the set-up is the same, so the record was edited or samesay has a fault"
+_NOT_INVARIANT = "with invariant=False, they depend on the batch that the reply was in"
 
 
 def load(
@@ -37,6 +44,8 @@ def load(
     dtype: DTypeLike | None = None,
     quant: str | None = None,
     kv_quant: str | None = None,
+    mesh: Mesh | None = None,
+    invariant: bool = True,
     page_size: int = Wishes.page_size,
     num_pages: int | None = None,
     max_batch: int = Wishes.max_batch,
@@ -52,6 +61,8 @@ def load(
         dtype: "float32", "bfloat16" or "float16", for the weights and the cache. By default, the checkpoint's.
         quant: "int8", "int4" or "nf4" quantises the weights as they load.
         kv_quant: "int8" stores the cache in about half the room of bfloat16.
+        mesh: Shards the weights and the cache over its axis "model". It may span several processes.
+        invariant: False gives up the promise, and lets an accelerator use XLA's own matmul and all-reduce.
         page_size: Tokens in a page of the cache.
         num_pages: Pages in the pool. By default 512 MiB, or more if one sequence of `max_context` needs it.
         max_batch: The most sequences that run at once.
@@ -62,7 +73,8 @@ def load(
     wishes = Wishes(page_size, num_pages, max_batch, max_step_tokens, max_context, prefix_cache)
     check_kv_quant(kv_quant)
     keep_compilations()
-    return Engine(loading.load(model, revision=revision, dtype=dtype, quant=quant), wishes, kv_quant)
+    pretrained = loading.load(model, revision=revision, dtype=dtype, quant=quant, mesh=mesh, invariant=invariant)
+    return Engine(pretrained, wishes, kv_quant)
 
 
 class Engine:
@@ -73,10 +85,16 @@ class Engine:
 
     def __init__(self, pretrained: Pretrained, wishes: Wishes, kv_quant: str | None = None) -> None:
         model = pretrained.model
-        self._limits = wishes.complete(model.config.context, model.cache_bytes_per_token(kv_quant))
-        self._door = Door(pretrained.tokenizer, model.config.vocabulary, self._limits)
+        self._limits = wishes.complete(model.config.context, model.cache_bytes_per_token(kv_quant, wishes.page_size))
         self._origin = Origin.of(pretrained, kv_quant)
-        self._worker = Worker(Runner(model, self._limits, kv_quant), Scheduler(self._limits))
+        overlap = first_device(model.mesh).platform != "cpu" if wishes.overlap is None else wishes.overlap
+        hosts = None
+        if model.mesh is not None and model.mesh.is_multi_process:
+            hosts = Hosts(model.mesh, (self._origin, self._limits, overlap))
+        seeds = hosts.new_seed if hosts else new_seed
+        self._door = Door(pretrained.tokenizer, model.config.vocabulary, self._limits, seeds)
+        pipeline = Pipeline(Runner(model, self._limits, kv_quant), Scheduler(self._limits), overlap=overlap)
+        self._worker = Worker(pipeline, hosts)
         weakref.finalize(self, self._worker.close_whatever_happens)  # this also runs at exit
 
     @property
@@ -131,7 +149,7 @@ class Engine:
             unchecked = "the recorded reply did not finish, so there are no bits to check this one against"
             warnings.warn(f"{unchecked}; {changed}" if changed else unchecked, stacklevel=2)
         elif reply.record["outcome"] != past.outcome:
-            cause = changed or "the set-up is the same, so the record was edited or samesay has a fault"
+            cause = changed or (_UNEXPLAINED if self._origin.setup.get("invariant", True) else _NOT_INVARIANT)
             raise ReplayError(f"the reply's tokens or logprob bits are not the recorded ones: {cause}")
         elif changed:
             warnings.warn(f"the reply is the recorded one, although {changed}", stacklevel=2)

@@ -22,8 +22,12 @@ class Job(Sequence, abc.ABC):
     ended = False
 
     @abc.abstractmethod
-    def rows(self, count: int) -> list[Row]:
-        """What to do with this sequence's next `count` rows of logits."""
+    def rows(self, end: int, count: int) -> list[Row]:
+        """What to do with the logits of the `count` positions before `end`. Earlier results may be still to come."""
+
+    @abc.abstractmethod
+    def describe(self) -> object:
+        """What it is for, in a form that prints the same in every process."""
 
     @abc.abstractmethod
     def accept(self, drawn: Drawn, first: int, count: int) -> None:
@@ -41,9 +45,11 @@ class Scoring(Job):
         self._following = tokens[1:]
         self._logprobs: list[float] = []
 
-    def rows(self, count: int) -> list[Row]:
-        done = len(self._logprobs)
-        return [score_row(token) for token in self._following[done : done + count]]
+    def rows(self, end: int, count: int) -> list[Row]:
+        return [score_row(token) for token in self._following[end - count : end]]
+
+    def describe(self) -> object:
+        return self.tokens[:1], self._following, self.budget
 
     def accept(self, drawn: Drawn, first: int, count: int) -> None:
         self._logprobs += drawn.logprobs[first : first + count].tolist()
@@ -74,8 +80,12 @@ class Generation(Job):
         self._top: list[TopLogprobs] = []
         self._sent = 0
 
-    def rows(self, count: int) -> list[Row]:
+    def rows(self, end: int, count: int) -> list[Row]:
+        self.expected += self._wants_token_after(end)
         return [self._row]
+
+    def describe(self) -> object:
+        return self._request, self._row.sample
 
     def accept(self, drawn: Drawn, first: int, count: int) -> None:
         sampling = self._request.sampling
@@ -83,6 +93,7 @@ class Generation(Job):
         if math.isnan(logprob):
             self.abort(f"the model's logits after position {len(self.tokens) - 1} are not finite")
             return
+        self.expected -= self._wants_token_after(len(self.tokens))
         self.tokens.append(token)
         self._logprobs.append(logprob)
         self._sampling_logprobs.append(drawn.sampling_logprobs.item(first))
@@ -102,6 +113,10 @@ class Generation(Job):
 
     def abort(self, error: str | None) -> None:
         self._end("cancelled" if error is None else "error", error)
+
+    def _wants_token_after(self, position: int) -> bool:
+        """The reply's last token is never run through the model."""
+        return position + 1 < len(self._request.tokens) + self._request.sampling.max_tokens
 
     def _text(self, decoded: Callable[[], str]) -> str:
         """A tokenizer that fails on this reply's tokens must not take the batch down."""

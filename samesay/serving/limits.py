@@ -37,6 +37,7 @@ class Wishes:
     max_step_tokens: int = 512
     max_context: int | None = None
     prefix_cache: bool = True
+    overlap: bool | None = None  # plan a step ahead. By default on accelerators only: a CPU has no core to spare.
 
     def __post_init__(self) -> None:
         checks.flag("prefix_cache", self.prefix_cache)

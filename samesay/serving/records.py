@@ -15,6 +15,7 @@ from samesay import checks
 from samesay.decode.sampling import Sampling
 from samesay.errors import InputError
 from samesay.model import Pretrained
+from samesay.model.sharding import first_device
 from samesay.serving.replies import TopLogprobs
 from samesay.serving.requests import Request
 from samesay.version import __version__
@@ -45,14 +46,18 @@ class Origin:
             "recipe": pretrained.recipe,
             "kv_quant": kv_quant,
         }
-        setup = {
+        setup: dict[str, Any] = {
             "kernels": pretrained.model.kernels.name,
-            "device": jax.devices()[0].device_kind,
+            "device": first_device(pretrained.model.mesh).device_kind,
             "system": f"{platform.system()}-{platform.machine()}".lower(),
             "samesay": __version__,
             "jax": jax.__version__,
             "jaxlib": jaxlib.version.__version__,
         }
+        if pretrained.model.mesh is not None:
+            setup["mesh"] = pretrained.model.division.devices
+        if not pretrained.model.kernels.invariant:
+            setup["invariant"] = False
         return cls(model, setup)
 
 

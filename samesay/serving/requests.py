@@ -1,14 +1,13 @@
 """The door: a prompt and its settings become a `Request` that the rest of the engine trusts."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from samesay import checks
-from samesay.decode.keys import new_seed
 from samesay.decode.sampling import Sampling
 from samesay.errors import InputError
 from samesay.model import Tokenizer
@@ -42,6 +41,7 @@ class Door:
     tokenizer: Tokenizer
     vocabulary: int
     limits: Limits
+    new_seed: Callable[[], int]
 
     def request(self, prompt: Prompt, sampling: Sampling | None) -> Request:
         if not isinstance(sampling, Sampling | None):
@@ -65,7 +65,7 @@ class Door:
             sampling.kv_budget,
             f"a prompt of {len(tokens)} tokens with max_tokens={max_tokens}",
         )
-        seed = new_seed() if sampling.seed is None else sampling.seed
+        seed = self.new_seed() if sampling.seed is None else sampling.seed
         return Request(
             tokens, dataclasses.replace(sampling, seed=seed, max_tokens=max_tokens), len(whole) - len(tokens)
         )

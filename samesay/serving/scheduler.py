@@ -19,15 +19,21 @@ class Sequence:
     wanted: int  # logits are still wanted from this position on, so the cache cannot stand in for it
     family: bytes  # only sequences of one family share pages
     budget: Budget | None = None
+    expected: int = 0  # tokens that are being drawn, and will follow `tokens` by the time that a step reads them
     computed: int = 0
+    published: int = 0  # pages
     evicted: int = 0  # of the computed tokens, how many have left the cache
     pages: list[int] = dataclasses.field(default_factory=list)
     names: list[bytes] = dataclasses.field(default_factory=list)
 
     @property
+    def known(self) -> int:
+        return len(self.tokens) + self.expected
+
+    @property
     def reach(self) -> int:
         """The position up to which it can compute before it has to evict."""
-        return len(self.tokens) if self.budget is None else min(len(self.tokens), self.evicted + self.budget.slots)
+        return self.known if self.budget is None else min(self.known, self.evicted + self.budget.slots)
 
 
 S = TypeVar("S", bound=Sequence)
@@ -82,11 +88,14 @@ class Scheduler(Generic[S]):
     def plan(self) -> list[Work[S]]:
         """The next step's work, which counts as done from now on."""
         plan: list[Work[S]] = []
+        seen = 0
         tokens, outputs = self.limits.max_step_tokens, self.limits.max_step_outputs
         while tokens and outputs:
-            if len(plan) == len(self.running) and not self._admit():
+            if seen == len(self.running) and not self._admit():
                 break
-            sequence = self.running[len(plan)]
+            sequence, seen = self.running[seen], seen + 1
+            if sequence.computed == sequence.known:  # it is waiting for its last results
+                continue
             source = self._evict(sequence)
             if not self._make_room(sequence):
                 break
@@ -110,7 +119,7 @@ class Scheduler(Generic[S]):
         pages = self.pool.acquire(self.limits.pages_for(sequence.reach) - len(shared), shared)
         if pages is None:
             return False
-        sequence.pages, sequence.computed = pages, len(shared) * page_size
+        sequence.pages, sequence.computed, sequence.published = pages, len(shared) * page_size, len(shared)
         self.cached_tokens += sequence.computed
         del self.waiting[sequence]
         self.running.append(sequence)
@@ -124,6 +133,7 @@ class Scheduler(Generic[S]):
         """
         if sequence.budget is None or sequence.computed < sequence.reach:
             return []
+        self._publish(sequence)
         source, sequence.pages = sequence.pages, []
         self.pool.release(source, keep=self.limits.prefix_cache)
         sequence.evicted += sequence.budget.slots - sequence.budget.kept
@@ -151,10 +161,15 @@ class Scheduler(Generic[S]):
         sequence.computed, sequence.wanted = end, max(end, sequence.wanted)
         # A step writes all its keys before it reads any, so later sequences of this same step can share these pages.
         # That is how a request's samples come to share its prompt.
-        if not sequence.evicted:
-            for index in range(start // self.limits.page_size, end // self.limits.page_size):
-                self.pool.publish(sequence.pages[index], self._name(sequence, index))
+        self._publish(sequence)
         return work
+
+    def _publish(self, sequence: S) -> None:
+        """A page that ends in an expected token has no name yet, and waits for the next call."""
+        full = min(sequence.computed, len(sequence.tokens)) // self.limits.page_size
+        while sequence.published < full and not sequence.evicted:
+            self.pool.publish(sequence.pages[sequence.published], self._name(sequence, sequence.published))
+            sequence.published += 1
 
     def _name(self, sequence: S, index: int) -> bytes:
         names, size = sequence.names, self.limits.page_size
@@ -164,5 +179,6 @@ class Scheduler(Generic[S]):
         return names[index]
 
     def _release(self, sequence: S) -> None:
+        self._publish(sequence)
         self.pool.release(sequence.pages, keep=self.limits.prefix_cache)
         sequence.pages, sequence.computed, sequence.evicted = [], 0, 0

@@ -1,4 +1,4 @@
-"""The engine's thread: plan, run, record. It alone touches the scheduler and the cache; others send it commands."""
+"""The engine's thread. It alone touches the scheduler and the cache; others send it commands."""
 
 import contextlib
 import dataclasses
@@ -6,14 +6,15 @@ import logging
 import os
 import queue
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from samesay.cache import Span
 from samesay.errors import EngineError
 from samesay.serving.handoff import Answer
+from samesay.serving.hosts import Hosts
 from samesay.serving.jobs import Job
-from samesay.serving.runner import Runner
-from samesay.serving.scheduler import Scheduler
+from samesay.serving.pipeline import Pipeline
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +32,7 @@ class Stats:
         running: Sequences that hold pages. Each sample is a sequence.
         waiting: Sequences in the queue.
         steps: Steps run.
+        overlaps: Steps that were planned while the one before was still on the device.
         computed_tokens: Tokens run through the model.
         cached_tokens: Tokens that prefix reuse made it needless to run.
         preemptions: Times that a sequence gave up its pages for an older one.
@@ -46,6 +48,7 @@ class Stats:
     running: int
     waiting: int
     steps: int
+    overlaps: int
     computed_tokens: int
     cached_tokens: int
     preemptions: int
@@ -53,35 +56,48 @@ class Stats:
     compilations: int
 
 
+class _Command(NamedTuple):
+    run: Callable[[], object]
+    # What the other processes of a mesh must be asking for too. None if it concerns this one alone.
+    describe: Callable[[], object] | None
+
+
+_CLOSE = _Command(lambda: None, lambda: "close")
+
+
 class Worker:
-    def __init__(self, runner: Runner, scheduler: Scheduler[Job]) -> None:
-        self._runner = runner
-        self._scheduler = scheduler
-        self._commands: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+    def __init__(self, pipeline: Pipeline, hosts: Hosts | None) -> None:
+        self._pipeline = pipeline
+        self._hosts = hosts
+        self._commands: queue.SimpleQueue[_Command] = queue.SimpleQueue()
+        self._received: deque[_Command] = deque()
         self._door = threading.RLock()  # so that no command slips in behind the last; a finaliser may re-enter it
         self._refusal: str | None = None  # why no more commands are taken
         self._process = os.getpid()
         self._ended: Answer[None] = Answer()
         self._releases: list[Answer[None]] = []
-        self._steps = self._computed_tokens = self._evictions = 0
         self._thread = threading.Thread(target=self._serve, name="samesay-engine", daemon=True)
         self._thread.start()
 
     def add(self, jobs: Sequence[Job]) -> None:
-        self._send(lambda: self._scheduler.add(*jobs))
+        self._send(lambda: self._pipeline.scheduler.add(*jobs), lambda: ("add", [job.describe() for job in jobs]))
 
     def cancel(self, jobs: Sequence[Job]) -> None:
-        if not self._refusal:
-            self._commands.put(lambda: self._abort(jobs, None))
+        if self._refusal:  # as when a stream is finalised while Python shuts down
+            return
+        with contextlib.suppress(EngineError):
+            self._send(lambda: self._pipeline.abort(jobs, None), lambda: ("cancel", [job.describe() for job in jobs]))
+            if self._hosts and threading.current_thread() is not self._thread:
+                self.stats()  # or the caller's next collective could overtake the engine's on some processes only
 
     def stats(self) -> Stats:
         answer: Answer[Stats] = Answer()
-        self._send(lambda: answer.set(self._stats()))
+        self._send(lambda: answer.set(self._stats()), None)
         return answer.wait()
 
     def release_cache(self) -> None:
         answer: Answer[None] = Answer()
-        self._send(lambda: self._releases.append(answer))
+        self._send(lambda: self._releases.append(answer), lambda: "release_cache")
         answer.wait()
 
     def close(self) -> None:
@@ -100,104 +116,87 @@ class Worker:
     def _shut(self, reason: str) -> None:
         with self._door:
             self._refusal = self._refusal or reason
-            self._commands.put(None)
+            self._commands.put(_CLOSE)
 
-    def _send(self, command: Callable[[], object]) -> None:
+    def _send(self, run: Callable[[], object], describe: Callable[[], object] | None) -> None:
         if os.getpid() != self._process:
             raise EngineError("an engine does not survive a fork; start the process with 'spawn', and load one there")
         with self._door:
             if self._refusal:
                 raise EngineError(self._refusal)
-            self._commands.put(command)
+            self._commands.put(_Command(run, describe))
 
     def _serve(self) -> None:
-        failure = None
+        failure, pipeline = None, self._pipeline
         try:
             while self._obey():
-                if self._busy:
-                    self._step()
-                if not self._busy:
+                self._step()
+                if not pipeline.busy:
                     self._grant_releases()
-        except BaseException as error:  # a fault of ours, but nobody may be left waiting
+        except BaseException as error:  # a fault of ours or of another process, but nobody may be left waiting
             logger.exception("The engine has failed")
             self._shut(failure := f"the engine has failed: {type(error).__name__}: {error}")
-            for command in iter(self._commands.get, None):
-                command()
         finally:
             try:
-                self._abort([*self._scheduler.running, *self._scheduler.waiting], failure)
+                self._receive(wait=False)
+                for command in self._received:
+                    command.run()
+                pipeline.close(failure)
                 self._grant_releases()
-                self._runner.release_all()
             finally:
                 self._ended.set(None)
 
-    @property
-    def _busy(self) -> bool:
-        return bool(self._scheduler.running or self._scheduler.waiting)
+    def _receive(self, *, wait: bool) -> None:
+        self._received.extend(self._commands.get() for _ in range(self._commands.qsize() or int(wait)))
 
     def _obey(self) -> bool:
         """Carries out the commands that have come, waiting for one if idle. False means that it is time to end."""
-        for _ in range(self._commands.qsize() or (0 if self._busy else 1)):
-            if (command := self._commands.get()) is None:
+        received, busy = self._received, self._pipeline.busy
+        self._receive(wait=not busy and not received)
+        while received and not received[0].describe:
+            received.popleft().run()
+        if not busy and (not received or received[0] is _CLOSE):  # the other processes are idle too, and need no word
+            return not received
+        shared = [command.describe for command in received if command.describe]
+        allowed = self._hosts.agree(shared, busy=busy) if self._hosts else len(shared)
+        while received and (allowed or not received[0].describe):
+            if (command := received.popleft()) is _CLOSE:
                 return False
-            command()
+            allowed -= command.describe is not None
+            command.run()
         return True
 
     def _step(self) -> None:
         try:
-            plan = self._scheduler.plan()
-            spans, rows = [], []
-            for job, start, end, outputs, compaction in plan:
-                if compaction and job.budget:
-                    self._runner.evict(job.tokens[:start], job.budget, *compaction)
-                    self._evictions += 1
-                spans.append(Span(job.tokens[start:end], start, job.pages, outputs, job.evicted))
-                rows += job.rows(outputs) if outputs else []
-            drawn = self._runner.run(spans, rows)
-            self._steps += 1
-            self._computed_tokens += sum(len(span.tokens) for span in spans)
-            first = 0
-            for job, _, _, outputs, _ in plan:
-                if outputs:
-                    job.accept(drawn, first, outputs)
-                    first += outputs
-                if job.ended:
-                    self._scheduler.remove(job)
+            self._pipeline.advance()
         except Exception as error:
             # No request can cause this, since all were checked at the door: the device has failed, or run out of
-            # memory. Those in the step are told, and those in the queue get a fresh cache.
+            # memory. One process can carry on, but several could no longer tell where the others stand.
+            if self._hosts:
+                raise
             logger.debug("A step failed", exc_info=True)
-            self._abort(list(self._scheduler.running), f"a step failed: {type(error).__name__}: {error}")
-            self._drop_cache()
-
-    def _abort(self, jobs: Iterable[Job], error: str | None) -> None:
-        for job in jobs:
-            if self._scheduler.remove(job) and not job.ended:
-                job.abort(error)
+            self._pipeline.fail(f"a step failed: {type(error).__name__}: {error}")
 
     def _grant_releases(self) -> None:
         while self._releases:
-            self._drop_cache()
+            self._pipeline.drop_cache()
             self._releases.pop().set(None)
 
-    def _drop_cache(self) -> None:
-        self._runner.release_cache()
-        self._scheduler.forget_pages()
-
     def _stats(self) -> Stats:
-        scheduler, pool = self._scheduler, self._scheduler.pool
+        pipeline, scheduler, pool = self._pipeline, self._pipeline.scheduler, self._pipeline.scheduler.pool
         return Stats(
             total_pages=pool.num_pages,
             used_pages=pool.num_pages - pool.free - pool.evictable,
             cached_pages=pool.evictable,
             free_pages=pool.free,
-            cache_bytes=self._runner.cache_bytes,
+            cache_bytes=pipeline.runner.cache_bytes,
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
-            steps=self._steps,
-            computed_tokens=self._computed_tokens,
+            steps=pipeline.steps,
+            overlaps=pipeline.overlaps,
+            computed_tokens=pipeline.computed_tokens,
             cached_tokens=scheduler.cached_tokens,
             preemptions=scheduler.preemptions,
-            evictions=self._evictions,
-            compilations=self._runner.compilations,
+            evictions=pipeline.evictions,
+            compilations=pipeline.runner.compilations,
         )

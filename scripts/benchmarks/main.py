@@ -19,7 +19,6 @@ import peer
 
 import samesay
 from samesay.cli.flags import DEFAULT_MODEL
-from samesay.kernels import backend
 from samesay.kernels.cpu.library import default_threads
 from samesay.serving.engine import Engine
 from samesay.serving.limits import Wishes
@@ -185,7 +184,8 @@ def main() -> None:
     print(
         f"{options.model}; {named[1] if named else platform.machine()}; {default_threads()} of {os.cpu_count()} cores;"
     )
-    print(f"{backend.choose().name} kernels; JAX {jax.__version__}; llama-cpp-python {peer.VERSION}")
+    kernels = samesay.model.load(options.model).model.kernels.name
+    print(f"{kernels} kernels; JAX {jax.__version__}; llama-cpp-python {peer.VERSION}")
     for part in options.parts:
         PARTS[part](options)
 

@@ -95,7 +95,7 @@ def test_only_chat_starts_from_the_checkpoints_settings(run, tmp_path, engine):
 @pytest.mark.slow
 def test_check_holds_in_new_processes_and_on_other_thread_counts(run):
     status, out, _ = run("check", "--dtype", "bfloat16")
-    assert (status, out.splitlines()[-1]) == (0, "16 of 16 cases held.")
+    assert (status, out.splitlines()[-1]) == (0, "17 of 17 cases held.")
     assert re.search(r"in a new process +held", out)
     assert re.search(r"on \d threads?, not \d+ +held", out)
 

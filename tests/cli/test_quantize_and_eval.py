@@ -11,6 +11,7 @@ def text(tmp_path):
     return tmp_path / "text.txt"
 
 
+@pytest.mark.slow
 def test_quantise_then_evaluate_generate_and_replay(run, folder, text, tmp_path):
     out, picture = tmp_path / "out", tmp_path / "picture.png"
     status, _, err = run("quantize", folder, out, "--calibration", text, "--window", 64, "--windows", 40, model=None)

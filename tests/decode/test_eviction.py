@@ -10,7 +10,6 @@ from samesay import InputError, Sampling
 from samesay.cache import Span, make_batch
 from samesay.cache.budget import Budget
 from samesay.decode.eviction import evict, make_eviction
-from samesay.kernels import slots
 from samesay.model import forward
 from tests import oracle, tiny
 
@@ -21,7 +20,7 @@ SAMPLING = Sampling(seed=2, max_tokens=60, ignore_eos=True, kv_budget=40)
 
 def stored(model, layer, pages, count):
     """`[count, 2, kv_heads, width]`"""
-    paged = model.kernels.from_pages(layer[np.array(pages)], slots.width(20, layer.dtype))
+    paged = model.kernels.from_pages(layer[np.array(pages)], 20)
     return np.asarray(paged.reshape(-1, *paged.shape[2:])[:count])
 
 

@@ -1,9 +1,15 @@
+import functools
+
 import jax
 import numpy as np
 
+from samesay.kernels.panels import Panels
 from samesay.quant import quantize
 
-packed = jax.jit(quantize, static_argnames=("form", "bits"))
+
+@functools.partial(jax.jit, static_argnames=("form", "bits", "layout"))
+def packed(values, form, bits=4, layout=Panels()):  # noqa: B008  (it is frozen)
+    return quantize(values, form, bits=bits).laid_out(layout)
 
 
 def normal(*shape, seed=0):

@@ -67,7 +67,7 @@ int main() {
         for (int i = 0; i < 40; ++i) table[i] = 79 - i, table[80 + i] = i;
         Floats out(71 * 6 * head_dim);
         kernels.attention({qkv.data(), type, pages.data(), starts.data(), lengths.data(), table.data(), out.data(), 3,
-                           40, 6, 2, head_dim, page_size, 0.2f});
+                           40, 6, 2, head_dim, page_size, 0.2f, page_size == 16 ? 0 : 70, page_size == 16 ? 0.f : 3.f});
         report("attention", out);
       }
 

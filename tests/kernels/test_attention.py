@@ -9,7 +9,7 @@ import pytest
 from samesay.cache import Span, make_batch
 from samesay.cache.batch import BatchShape
 from samesay.kernels import slots
-from samesay.kernels.interface import Ragged
+from samesay.kernels.interface import Ragged, Scores
 from samesay.kernels.reference import Reference
 from tests import oracle
 from tests.kernels.helpers import assert_same_bits, normal
@@ -17,9 +17,9 @@ from tests.kernels.helpers import assert_same_bits, normal
 KV_HEADS, TOKENS = 2, 320
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def attention(kernels, qkv, pages, ragged):
-    return kernels.attention(qkv, pages, ragged, qkv.shape[-1] ** -0.5)
+@functools.partial(jax.jit, static_argnums=(0, 4, 5))
+def attention(kernels, qkv, pages, ragged, window=None, cap=None):
+    return kernels.attention(qkv, pages, ragged, Scores(qkv.shape[-1] ** -0.5, window, cap))
 
 
 @functools.partial(jax.jit, static_argnums=range(5), static_argnames="kv_heads")
@@ -29,7 +29,7 @@ def pool(kernels, pages, page_size=16, head_dim=20, dtype="float32", kv_heads=KV
     return kernels.to_pages(slots.store(values, jnp.dtype(slots.STORAGE[dtype])))
 
 
-def run(kernels, sequences, cuts, dtype="float32", page_size=16):
+def run(kernels, sequences, cuts, dtype="float32", page_size=16, window=None, cap=None):
     """Feeds the sequences side by side in steps that end at `cuts`, into shuffled pages that start out as NaN."""
     head_dim, width = sequences[0].shape[-1], -(-200 // page_size)
     pages = pool(kernels, 3 * width, page_size, head_dim, dtype)
@@ -41,7 +41,7 @@ def run(kernels, sequences, cuts, dtype="float32", page_size=16):
         ragged = make_batch(spans, BatchShape(TOKENS, 1, 4, width)).ragged
         qkv = np.concatenate(parts)
         qkv = np.pad(qkv, [(0, TOKENS - len(qkv)), (0, 0), (0, 0)], constant_values=np.nan)
-        attended, pages = attention(kernels, qkv, pages, ragged)
+        attended, pages = attention(kernels, qkv, pages, ragged, window, cap)
         for output, part in zip(outputs, np.split(np.asarray(attended), ragged.starts[1:]), strict=False):
             output.append(part)
     return [np.concatenate(parts) for parts in outputs]
@@ -84,6 +84,15 @@ def test_chunks_neighbours_and_page_size_change_no_bit(kernels, dtype):
         assert_same_bits(run(kernels, given, cuts, dtype, page_size)[0], alone)
 
 
+@pytest.mark.parametrize(("window", "cap"), [(3, None), (70, 1.5)])
+def test_windows_and_capped_scores(kernels, window, cap):
+    qkv, *_ = given = sequences()
+    [alone] = run(kernels, [qkv], [], window=window, cap=cap)
+    expected = oracle.attention(*np.split(qkv.astype(np.float64), [-2 * KV_HEADS, -KV_HEADS], axis=1), window, cap)
+    np.testing.assert_allclose(alone, expected, atol=5e-6)
+    assert_same_bits(run(kernels, given, [1, 64, 65, 66, 133, 134, 150], window=window, cap=cap)[0], alone)
+
+
 def test_an_int8_cache_stays_close():
     exact, rounded = (np.concatenate(run(Reference(), sequences(), [70], dtype)) for dtype in ("float32", "int8"))
     assert 0 < np.abs(rounded - exact).max() < 0.03
@@ -94,7 +103,7 @@ def test_pages_hold_what_was_written_and_their_layout_can_be_undone(kernels, dty
     qkv = normal(10, 10, 20)
     qkv[3] = 0
     _, pages = attention(kernels, qkv, pool(kernels, 2, 5, 20, dtype), make_batch([Span([0] * 10, 0, [0, 1])]).ragged)
-    stored = kernels.from_pages(pages, slots.width(20, pages.dtype))
+    stored = kernels.from_pages(pages, 20)
     assert_same_bits(stored, slots.store(jnp.array(qkv[:, -4:]).reshape(2, 5, 2, 2, 20), pages.dtype))
     assert_same_bits(kernels.to_pages(stored), pages)
 

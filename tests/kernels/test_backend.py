@@ -2,28 +2,34 @@ import os
 import subprocess
 import sys
 
+import jax
 import pytest
 
 import samesay
 from samesay.kernels import backend
 from samesay.kernels.cpu import build, library
+from samesay.kernels.interface import Needs
+
+
+def choose():
+    return backend.choose(jax.devices()[0], Needs("float32", 6, 2, 20))
 
 
 def test_the_fastest_instruction_set_is_the_default():
-    assert backend.choose().name == f"cpu-{library.instruction_sets()[-1]}"
+    assert choose().name == f"cpu-{library.instruction_sets()[-1]}"
 
 
 @pytest.mark.parametrize(("wanted", "name"), [("portable", "cpu-portable"), ("reference", "reference")])
 def test_the_environment_can_choose(monkeypatch, wanted, name):
     monkeypatch.setenv("SAMESAY_KERNELS", wanted)
-    assert backend.choose().name == name
+    assert choose().name == name
 
 
 def test_kernels_that_cannot_run_here_are_refused(monkeypatch):
     missing = next(name for name in build.INSTRUCTION_SETS if name not in library.instruction_sets())
     monkeypatch.setenv("SAMESAY_KERNELS", missing)
     with pytest.raises(samesay.InputError, match=f"'{missing}'.*choices here are: portable"):
-        backend.choose()
+        choose()
 
 
 def test_without_a_compiler_the_reference_runs_and_warns_once(folder, tmp_path):

@@ -7,7 +7,7 @@ import pytest
 
 from samesay.kernels import nibbles
 from samesay.kernels.reference import Reference
-from samesay.quant import Matrix, quantize
+from samesay.quant import Matrix
 from tests.kernels.helpers import assert_row_invariant, assert_same_bits, normal, packed
 
 formats = pytest.mark.parametrize("form", ["float32", "bfloat16", "float16", "int8", "int4", "nf4"])
@@ -46,7 +46,7 @@ def test_int4_is_exact_on_inputs_that_rounding_leaves_alone(kernels, group):
     scales = rng.choice([0.5, 1, 2], zeros.shape).astype(np.float16)
     x = rng.integers(-127, 128, (9, 250)).astype(np.float32)
     x[:, ::32], x[0], x[1] = 127, 127, -127  # every block's scale is 1, and two rows reach the largest sums
-    weights = Matrix.from_rows("int4", [nibbles.pack(jnp.array(codes)), scales, zeros], 250)
+    weights = Matrix.from_rows("int4", [nibbles.pack(jnp.array(codes)), scales, zeros], 250).laid_out(kernels.layout)
     expected = x @ ((codes - zeros.repeat(group, 1)) * scales.repeat(group, 1))[:, :250].T
     assert (np.asarray(weights.multiply(kernels, x, np.int32(9))) == expected).all()
 
@@ -54,14 +54,14 @@ def test_int4_is_exact_on_inputs_that_rounding_leaves_alone(kernels, group):
 def test_every_nf4_level_is_right_in_every_place_of_a_word(native):
     codes = (np.arange(16)[:, None] + np.arange(64)) % 16
     weights = Matrix.from_rows("nf4", [nibbles.pack(jnp.array(codes)), jnp.ones((16, 1), jnp.bfloat16)], 64)
-    levels = weights.multiply(native, np.eye(64, dtype=np.float32), np.int32(64))
+    levels = weights.laid_out(native.layout).multiply(native, np.eye(64, dtype=np.float32), np.int32(64))
     np.testing.assert_allclose(levels, nibbles.NF4_LEVELS[codes].T, atol=0.5 / 1023)
 
 
 @formats
 def test_a_matmul_never_builds_the_dequantised_matrix(kernels, form):
     weights = jax.eval_shape(
-        lambda: quantize(
+        lambda: packed(
             jnp.zeros((4096, 2048), "float32" if form in TOLERANCES else form), form if form in TOLERANCES else None
         )
     )

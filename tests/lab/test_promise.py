@@ -12,7 +12,7 @@ from samesay.lab.promise import Trial
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("portable", {}),
+        pytest.param("portable", {}, marks=pytest.mark.slow),
         pytest.param("reference", {}, marks=pytest.mark.slow),
         pytest.param("reference", {"dtype": "bfloat16", "quant": "int4"}, marks=pytest.mark.slow),
     ],
@@ -20,7 +20,7 @@ from samesay.lab.promise import Trial
 def test_the_slower_backends_keep_the_promise(folder, monkeypatch, name, options):
     monkeypatch.setenv("SAMESAY_KERNELS", name)
     findings = list(Trial(samesay.model.load(folder, **options), kv_quant="int8" if options else None).findings())
-    assert len(findings) == 14
+    assert len(findings) == 15
     assert [finding for finding in findings if not finding.held] == []
 
 
@@ -33,7 +33,7 @@ class Variant(Native):
 
 
 def test_the_check_sees_a_kernel_that_depends_on_its_batch(folder, monkeypatch):
-    monkeypatch.setattr(backend, "choose", lambda: Variant("portable"))
+    monkeypatch.setattr(backend, "choose", lambda *_, **__: Variant("portable"))
     held = {finding.case: finding.held for finding in Trial(samesay.model.load(folder)).findings()}
     assert not held["among 31 strangers"]
     assert not held["scored afterwards"]

@@ -2,9 +2,11 @@
 
 import re
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import Mesh
 
 import samesay
 from samesay import CheckpointError
@@ -69,6 +71,7 @@ def test_the_weights_are_exactly_those_that_the_checkpoint_stands_for(tmp_path, 
         assert (matrix.form, (matrix.take(jnp.arange(len(expected))) == expected).all()) == ("int4", True)
 
 
+@pytest.mark.slow
 def test_an_import_with_activation_order_computes_its_model_and_can_be_saved(tmp_path, monkeypatch):
     tensors, meant, settings = gptq_checkpoint(64, act_order=True)
     folder, tokens = write(tmp_path / "hub", tensors, settings), tiny.tokens(16)
@@ -78,6 +81,17 @@ def test_an_import_with_activation_order_computes_its_model_and_can_be_saved(tmp
     np.testing.assert_allclose(
         samesay.load(folder).score([tokens])[0], oracle.scores(meant, tiny.CONFIG | SIZES, tokens), atol=1e-4
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("group", "act_order"), [(32, False), (128, False), (64, True), (-1, False)])
+def test_an_import_computes_its_model_on_a_mesh(tmp_path, monkeypatch, group, act_order):
+    monkeypatch.setenv("SAMESAY_KERNELS", "reference")
+    tensors, meant, settings = gptq_checkpoint(group, act_order)
+    folder, tokens, mesh = write(tmp_path, tensors, settings), tiny.tokens(4), Mesh(jax.devices()[:2], ("model",))
+    expected = oracle.scores(meant, tiny.CONFIG | SIZES, tokens)
+    np.testing.assert_allclose(samesay.load(folder, mesh=mesh).score([tokens])[0], expected, atol=1e-4)
+    assert load(folder, mesh=mesh).recipe == load(folder).recipe
 
 
 def test_an_old_autogptq_checkpoint_has_its_own_file_names_and_no_g_idx(tmp_path):

@@ -69,7 +69,7 @@ def test_the_formats_are_really_packed(form, bits):
 @formats
 def test_rows_and_back_loses_nothing(form):
     matrix = packed(normal(70, 100), form)
-    assert_same_bits(Matrix.from_rows(form, matrix.to_rows(), 100), matrix)
+    assert_same_bits(Matrix.from_rows(form, matrix.to_rows(), 100).laid_out(matrix.layout), matrix)
 
 
 def test_nf4s_levels_are_quantiles_of_a_normal_distribution():

@@ -27,7 +27,7 @@ class Gate:
 
     def __init__(self, monkeypatch):
         self._arrived, self._orders, self._shut = queue.Queue(), queue.Queue(), True
-        run = Runner.run
+        run = Runner.start
 
         def gated(*arguments):
             if self._shut:
@@ -36,7 +36,7 @@ class Gate:
                     raise failure
             return run(*arguments)
 
-        monkeypatch.setattr(Runner, "run", gated)
+        monkeypatch.setattr(Runner, "start", gated)
 
     def reach(self, step):
         """Returns when the engine is about to run this step, counting from 1."""
@@ -232,7 +232,7 @@ def test_closing_ends_every_request_and_refuses_more(start):
 
 def test_an_engine_lives_as_long_as_its_handles_and_then_frees_its_weights(folder, expected):
     engine = samesay.load(folder, num_pages=64)
-    weights, handle = weakref.ref(engine._worker._runner._weights[0]), engine.submit(PROMPT, LONG)
+    weights, handle = weakref.ref(engine._worker._pipeline.runner._weights[0]), engine.submit(PROMPT, LONG)
     del engine
     gc.collect()
     assert handle.result() == expected

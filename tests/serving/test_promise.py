@@ -11,9 +11,9 @@ from tests import tiny
 
 FORMATS = [
     {},
-    {"dtype": "bfloat16"},
-    {"dtype": "bfloat16", "quant": "int8"},
-    {"quant": "int4", "kv_quant": "int8"},
+    pytest.param({"dtype": "bfloat16"}, marks=pytest.mark.slow),
+    pytest.param({"dtype": "bfloat16", "quant": "int8"}, marks=pytest.mark.slow),
+    pytest.param({"quant": "int4", "kv_quant": "int8"}, marks=pytest.mark.slow),
     pytest.param({"dtype": "float16"}, marks=pytest.mark.slow),
     pytest.param({"quant": "nf4"}, marks=pytest.mark.slow),
 ]
@@ -57,7 +57,7 @@ def test_a_reply_depends_on_its_request_alone(start, threads, form):
     for count, limits in enumerate(
         [
             {},
-            {"num_pages": 12, "max_step_tokens": 13},
+            {"num_pages": 12, "max_step_tokens": 13, "overlap": True},
             {"num_pages": 50, "page_size": 3, "max_step_tokens": 4, "prefix_cache": False},
             {"max_batch": 3, "max_step_tokens": 1},
         ]

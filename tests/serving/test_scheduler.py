@@ -31,6 +31,8 @@ class Simulation:
         )
         self.scheduler, self.slots, self.evictions = Scheduler(self.limits), {}, 0
         self.owed = {}  # for each sequence, the positions whose logits it has yet to get
+        # Planning ahead, a step's results come only once the next is planned. The pretend device knows them at once.
+        self.ahead, self.late, self.truth = seed % 2, [], {}
 
     def arrive(self):
         room, budget = min(150, self.limits.num_pages * self.limits.page_size), None
@@ -43,6 +45,7 @@ class Simulation:
         else:
             sequence, last = generation(tokens, family), self.rng.randint(len(tokens), room)
         sequence.budget = budget
+        self.truth[sequence] = list(tokens)
         self.owed[sequence] = list(range(sequence.wanted, last))
         self.scheduler.add(sequence)
 
@@ -65,11 +68,11 @@ class Simulation:
     def content(self, sequence, position):
         """Once a sequence has evicted, what it computes depends on its budget too."""
         budget = sequence.budget if sequence.budget and position >= sequence.budget.slots else None
-        return sequence.family, budget, sequence.tokens[: position + 1]
+        return sequence.family, budget, self.truth[sequence][: position + 1]
 
     def step(self):
         plan = self.scheduler.plan()
-        assert plan, "the scheduler is stuck"
+        assert plan or self.late, "the scheduler is stuck"
         assert sum(work.end - work.start for work in plan) <= self.limits.max_step_tokens
         assert sum(work.outputs for work in plan) <= self.limits.max_step_outputs
         assert len(plan) <= len(self.scheduler.running) <= self.limits.max_batch
@@ -83,6 +86,7 @@ class Simulation:
         ]
         assert len(dict(writes)) == len(writes)
         self.slots.update(writes)
+        results = []
         for sequence, start, end, outputs, _ in plan:
             assert start < end
             assert not sequence.budget or len(sequence.pages) <= self.limits.pages_for(sequence.budget.slots)
@@ -92,10 +96,20 @@ class Simulation:
                 )
             for position in range(end - outputs, end):
                 assert self.owed[sequence].pop(0) == position
-            if not self.owed[sequence]:
+            if outputs:
+                drawn = int(self.rng.random() < 0.05) if self.owed[sequence] and end == sequence.known else None
+                results.append((sequence, drawn, not self.owed[sequence]))
+                if drawn is not None:
+                    self.truth[sequence].append(drawn)
+                    sequence.expected += 1
+        if self.ahead:
+            results, self.late = self.late, results
+        for sequence, drawn, last in results:
+            if sequence in self.owed and last:
                 self.end(sequence)
-            elif end == len(sequence.tokens):
-                sequence.tokens.append(int(self.rng.random() < 0.05))
+            elif sequence in self.owed and drawn is not None:
+                sequence.tokens.append(drawn)
+                sequence.expected -= 1
         self.scheduler.pool.verify(sequence.pages for sequence in self.scheduler.running)
 
 

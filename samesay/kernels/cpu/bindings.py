@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from samesay.kernels import slots
 from samesay.kernels.cpu.build import INSTRUCTION_SETS
-from samesay.kernels.interface import Count, Filters, Logprobs, Ragged, Weights
-from samesay.kernels.panels import GROUP
+from samesay.kernels.interface import Count, Filters, Logprobs, Ragged, Scores, Weights
+from samesay.kernels.panels import Panels
 
 
 def _floats(*shape: int) -> jax.ShapeDtypeStruct:
@@ -27,6 +28,8 @@ class Native:
     """Implements `interface.Kernels`. `isa` is one of `library.instruction_sets()`."""
 
     isa: str
+    invariant = True
+    layout = Panels()
 
     @property
     def name(self) -> str:
@@ -37,9 +40,9 @@ class Native:
         isa = np.int32(list(INSTRUCTION_SETS).index(self.isa))
         return lambda *arrays, **attributes: call(*(a for a in arrays if a is not None), isa=isa, **attributes)
 
-    def matmul(self, x: Array, weights: Weights, columns: int, live: Count, residual: Array | None = None) -> Array:
-        group = 8 * weights.arrays[0].shape[1] // weights.arrays[1].shape[1] if weights.form == "int4" else GROUP
-        return self._call("matmul", _floats(len(x), columns))(live, x, *weights.arrays, residual, group=np.int32(group))
+    def matmul(self, x: Array, weights: Weights, live: Count, residual: Array | None = None) -> Array:
+        call = self._call("matmul", _floats(len(x), weights.outputs))
+        return call(live, x, *weights.arrays, residual, group=np.int32(0 if weights.form == "dense" else weights.group))
 
     def rms_norm(self, x: Array, weight: Array, epsilon: float, live: Count) -> Array:
         return self._call("rms_norm", _floats(*x.shape))(live, x, weight, epsilon=np.float32(epsilon))
@@ -50,23 +53,25 @@ class Native:
     def swiglu(self, x: Array, live: Count) -> Array:
         return self._call("swiglu", _floats(len(x), x.shape[1] // 2))(live, x)
 
-    def to_pages(self, slots: Array) -> Array:
-        count, _, _, kv_heads, _ = slots.shape
-        keys, values = slots[:, :, 0].transpose(0, 2, 3, 1), slots[:, :, 1].swapaxes(1, 2)
+    def to_pages(self, stored: Array) -> Array:
+        count, _, _, kv_heads, _ = stored.shape
+        keys, values = stored[:, :, 0].transpose(0, 2, 3, 1), stored[:, :, 1].swapaxes(1, 2)
         return jnp.stack([keys.reshape(count, kv_heads, -1), values.reshape(count, kv_heads, -1)], axis=2)
 
-    def from_pages(self, pages: Array, width: int) -> Array:
+    def from_pages(self, pages: Array, head_dim: int) -> Array:
+        width = slots.width(head_dim, pages.dtype)
         keys = pages[:, :, 0].reshape(*pages.shape[:2], width, -1).transpose(0, 3, 1, 2)
         return jnp.stack([keys, pages[:, :, 1].reshape(*pages.shape[:2], -1, width).swapaxes(1, 2)], axis=2)
 
-    def attention(self, qkv: Array, pages: Array, ragged: Ragged, scale: float) -> tuple[Array, Array]:
+    def attention(self, qkv: Array, pages: Array, ragged: Ragged, scores: Scores) -> tuple[Array, Array]:
         tokens, all_heads, head_dim = qkv.shape
         results = (
             _floats(tokens, all_heads - 2 * pages.shape[1], head_dim),
             jax.ShapeDtypeStruct(pages.shape, pages.dtype),
         )
         call = self._call("attention", results, aliases={1: 1})
-        return call(qkv, pages, ragged.starts, ragged.lengths, ragged.page_table, scale=np.float32(scale))
+        scale, window, cap = np.float32(scores.scale), np.int32(scores.window or 0), np.float32(scores.cap or 0)
+        return call(qkv, pages, ragged.starts, ragged.lengths, ragged.page_table, scale=scale, window=window, cap=cap)
 
     def draw(self, logits: Array, keys: Array, filters: Filters, live: Count) -> tuple[Array, Array]:
         call = self._call("draw", (_ints(len(logits)), _floats(len(logits))))

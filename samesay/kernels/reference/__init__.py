@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from samesay.kernels.panels import Panels
 from samesay.kernels.reference import attention, matmul, rows, sampling
 
 
@@ -10,6 +11,8 @@ class Reference:
     """Implements `interface.Kernels`."""
 
     name = "reference"
+    invariant = True
+    layout = Panels()
 
     matmul = staticmethod(matmul.matmul)
     rms_norm = staticmethod(rows.rms_norm)

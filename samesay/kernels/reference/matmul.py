@@ -12,8 +12,9 @@ from samesay.kernels.reference.tiling import by_tiles
 _TILE_ROWS = 8
 
 
-def matmul(x: Array, weights: Weights, columns: int, live: Count, residual: Array | None = None) -> Array:
+def matmul(x: Array, weights: Weights, live: Count, residual: Array | None = None) -> Array:
     """Widens one strip of columns at a time, so that the whole matrix is never built."""
+    x, columns = x.astype(jnp.float32), weights.outputs
 
     def one_strip(strip: Array) -> Array:
         rows = [unpack(_strip_of(array, strip)) for array in weights.arrays]

@@ -13,7 +13,7 @@ from jax import lax
 from jaxtyping import Array
 
 from samesay.kernels.interface import Count
-from samesay.kernels.panels import pad_axis
+from samesay.kernels.padding import pad_axis, power_of_two
 
 Result = TypeVar("Result")
 
@@ -52,7 +52,7 @@ def by_row(function: Callable[..., Result], live: Count, *arguments: Any) -> Res
 def tree_sum(x: Array, axis: int = -1) -> Array:
     """A sum in an order that depends on nothing but the length of `axis`."""
     axis %= x.ndim
-    x = pad_axis(x, axis, 1 << (x.shape[axis] - 1).bit_length())
+    x = pad_axis(x, axis, power_of_two(x.shape[axis]))
     while x.shape[axis] > 1:
         low, high = jnp.split(x, 2, axis)
         x = low + high

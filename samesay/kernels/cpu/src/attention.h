@@ -98,13 +98,23 @@ struct History {
   }
 };
 
+// cap * tanh(score / cap), over a span.
+INLINE void soft_cap(float* scores, float cap) {
+  for (Index i = 0; i < kSpan; i += kLanes) {
+    const Floats x = load(scores + i), decay = exp_of_negative(magnitude(x) * (-2 / cap));
+    const Floats size = (1.f - decay) / (1.f + decay) * cap;
+    store(scores + i, x < 0.f ? -size : size);
+  }
+}
+
 struct OnlineSoftmax {
   PartialSums mass;
   float peak = -kInfinity;
 
-  // Turns the first `count` scores into weights, and rescales what was summed under an older peak.
-  INLINE void advance(float* scores, Index count, float* sums, Index width) {
-    for (Index i = count; i < kSpan; ++i) scores[i] = -kInfinity;
+  // Turns scores from..to-1 into weights, and rescales what was summed under an older peak.
+  INLINE void advance(float* scores, Index from, Index to, float* sums, Index width) {
+    for (Index i = 0; i < from; ++i) scores[i] = -kInfinity;
+    for (Index i = to; i < kSpan; ++i) scores[i] = -kInfinity;
     const float before = peak;
     peak = greater(peak, greatest(scores, kSpan));
     if (peak != before) {
@@ -146,19 +156,24 @@ void attend(const History<T>& history, Index first_token, Index tokens) {
   };
 
   const Index position = history.position_of(first_token), end = position + tokens;
-  for (Index span = 0; span < end; span += kSpan) {
-    const auto visible = [&](Index token) { return lesser(kSpan, position + token + 1 - span); };
-    const Index first = greater<Index>(0, span - position), shared = visible(first);
+  const auto oldest = [&](Index token) { return a.window ? greater<Index>(0, position + token + 1 - a.window) : 0; };
+  for (Index span = oldest(0) / kSpan * kSpan; span < end; span += kSpan) {
+    const auto from = [&](Index token) { return greater<Index>(0, oldest(token) - span); };
+    const auto to = [&](Index token) { return lesser(kSpan, position + token + 1 - span); };
+    const Index first = greater<Index>(0, span - position), shared = from(tokens - 1) ? 0 : to(first);
     history.read_span(span, end, keys, values, width);
     memset(scores, 0, rows * kSpan * sizeof(float));
     multiply(Strip<float, float>{queries, width, keys, kSpan, kPanel, scores, kSpan, a.head_dim}, first * group, rows);
+    for (Index token = first; token < tokens && from(token) < kSpan; ++token)
+      for (Index r = token * group; r < (token + 1) * group; ++r) {
+        if (a.cap) soft_cap(scores + r * kSpan, a.cap);
+        softmax[r].advance(scores + r * kSpan, from(token), to(token), sums + r * width, width);
+      }
+    // A value that a token cannot see is left out, not weighted by zero: it may be NaN.
+    if (shared) add_values(first * group, rows, 0, shared);
     for (Index token = first; token < tokens; ++token)
-      for (Index r = token * group; r < (token + 1) * group; ++r)
-        softmax[r].advance(scores + r * kSpan, visible(token), sums + r * width, width);
-    // A later value is left out, not weighted by zero: it may be NaN.
-    add_values(first * group, rows, 0, shared);
-    for (Index token = first + 1; token < tokens && shared < kSpan; ++token)
-      add_values(token * group, (token + 1) * group, shared, visible(token));
+      if (const Index start = greater(shared, from(token)); start < to(token))
+        add_values(token * group, (token + 1) * group, start, to(token));
   }
 
   for (Index r = 0; r < rows; ++r) {

@@ -117,8 +117,8 @@ ffi::Error matmul(int32_t isa, int32_t group, Ints<0> live, Floats<2> x, Any wei
   return run(isa, &Kernels::matmul, m);
 }
 
-ffi::Error attention(int32_t isa, float scale, Floats<3> qkv, Any pages, Ints<1> starts, Ints<1> lengths, Ints<2> table,
-                     Out<Floats<3>> out, Out<Any> updated) {
+ffi::Error attention(int32_t isa, float scale, int32_t window, float cap, Floats<3> qkv, Any pages, Ints<1> starts,
+                     Ints<1> lengths, Ints<2> table, Out<Floats<3>> out, Out<Any> updated) {
   const Index heads = dim(*out, 1), head_dim = dim(qkv, 2), kv_heads = dim(pages, 1);
   const std::optional<Type> type = pages.element_type() == ffi::S8 ? Type::int8
                                    : pages.element_type() == ffi::U16
@@ -145,7 +145,7 @@ ffi::Error attention(int32_t isa, float scale, Floats<3> qkv, Any pages, Ints<1>
   clear_from(start[sequences], out);
   return run(isa, &Kernels::attention,
              Attention{qkv.typed_data(), *type, updated->untyped_data(), start, length, table.typed_data(),
-                       out->typed_data(), sequences, width, heads, kv_heads, head_dim, page_size, scale});
+                       out->typed_data(), sequences, width, heads, kv_heads, head_dim, page_size, scale, window, cap});
 }
 
 ffi::Error rms_norm(int32_t isa, float epsilon, Ints<0> live, Floats<2> x, Floats<1> weight, Out<Floats<2>> out) {
@@ -213,7 +213,7 @@ auto bind() { return ffi::Ffi::Bind().Attr<int32_t>("isa"); }
 
 // clang-format off
 HANDLER(matmul, .Attr<int32_t>("group").Arg<Ints<0>>().Arg<Floats<2>>().Arg<Any>().RemainingArgs().Ret<Floats<2>>())
-HANDLER(attention, .Attr<float>("scale").Arg<Floats<3>>().Arg<Any>().Arg<Ints<1>>().Arg<Ints<1>>().Arg<Ints<2>>()
+HANDLER(attention, .Attr<float>("scale").Attr<int32_t>("window").Attr<float>("cap").Arg<Floats<3>>().Arg<Any>().Arg<Ints<1>>().Arg<Ints<1>>().Arg<Ints<2>>()
                    .Ret<Floats<3>>().Ret<Any>())
 HANDLER(rms_norm, .Attr<float>("epsilon").Arg<Ints<0>>().Arg<Floats<2>>().Arg<Floats<1>>().Ret<Floats<2>>())
 HANDLER(rotate, .Attr<int32_t>("rotated").Arg<Ints<0>>().Arg<Floats<3>>().Arg<Floats<2>>().Arg<Floats<2>>()

@@ -1,0 +1,59 @@
+"""Kernels for NVIDIA GPUs from Ampere on, in Pallas's Triton backend."""
+
+import dataclasses
+
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as plt
+from jaxtyping import Array
+
+from samesay.kernels.gpu import attention, matmul, rows
+from samesay.kernels.interface import Count, Filters, Logprobs, Ragged, Scores, Weights
+from samesay.kernels.padding import power_of_two
+from samesay.kernels.pallas.sampling import LANES, Sampler
+
+
+@dataclasses.dataclass(frozen=True)
+class Gpu:
+    """Implements `interface.Kernels`, for a model of this `dtype`."""
+
+    dtype: str
+    interpret: bool = False
+    shared_bytes: int = 99 << 10  # what a program may take of shared memory; it changes no result
+    invariant = True
+    layout = matmul.Steps()
+
+    @property
+    def name(self) -> str:
+        return "gpu-interpreted" if self.interpret else "gpu-triton"
+
+    def matmul(self, x: Array, weights: Weights, live: Count, residual: Array | None = None) -> Array:
+        return matmul.matmul(x, weights, live, residual, self.shared_bytes, self.interpret)
+
+    def rms_norm(self, x: Array, weight: Array, epsilon: float, live: Count) -> Array:
+        return rows.rms_norm(x, weight, epsilon, live, self.dtype, self.interpret)
+
+    def rotate(self, x: Array, cos: Array, sin: Array, rotated: int, live: Count) -> Array:
+        return rows.rotate(x, cos, sin, rotated, live, self.interpret)
+
+    def swiglu(self, x: Array, live: Count) -> Array:
+        return rows.swiglu(x, live, self.dtype, self.interpret)
+
+    to_pages = staticmethod(attention.to_pages)
+    from_pages = staticmethod(attention.from_pages)
+
+    def attention(
+        self, qkv: Array, pages: attention.Pages, ragged: Ragged, scores: Scores
+    ) -> tuple[Array, attention.Pages]:
+        return attention.attention(qkv, pages, ragged, scores, self.dtype, self.interpret)
+
+    def draw(self, logits: Array, keys: Array, filters: Filters, live: Count) -> tuple[Array, Array]:
+        return self._sampler(logits).draw(logits, keys, filters, live)
+
+    def logprobs(self, logits: Array, tokens: Array, wanted: Array, capacity: int, live: Count) -> Logprobs:
+        return self._sampler(logits).logprobs(logits, tokens, wanted, capacity, live)
+
+    def _sampler(self, logits: Array) -> Sampler:
+        """A pass over a row waits on memory once a piece, so a piece is as large as the registers allow."""
+        height = min(128, power_of_two(pl.cdiv(logits.shape[1], LANES)))
+        params = plt.CompilerParams(num_warps=max(1, height // 8), num_stages=1)
+        return Sampler(height, pl.BlockSpec(), params, self.interpret)

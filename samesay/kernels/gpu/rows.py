@@ -1,0 +1,71 @@
+"""The small operations between matmuls. A program works on one row, so the number of rows cannot matter."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as plt
+from jaxtyping import Array
+
+from samesay.kernels.gpu.launch import across, down, launch
+from samesay.kernels.interface import Count
+from samesay.kernels.padding import power_of_two
+
+_PIECE = 1024  # of a row, for the operations that need not see all of it
+
+
+def rms_norm(x: Array, weight: Array, epsilon: float, live: Count, dtype: str, interpret: bool) -> Array:
+    rows, width = x.shape
+    size = power_of_two(width)
+
+    def kernel(live: Any, x: Any, weight: Any, out: Any) -> None:
+        row, inside = pl.program_id(0), jnp.arange(size, dtype=jnp.int32) < width
+
+        @pl.when(row < live[()])
+        def _() -> None:
+            values = plt.load(x.at[row, pl.ds(0, size)], mask=inside, other=0)
+            gains = plt.load(weight.at[pl.ds(0, size)], mask=inside, other=0)
+            normed = values * lax.rsqrt((values * values).sum() * (1 / width) + epsilon) * gains
+            plt.store(out.at[row, pl.ds(0, size)], normed.astype(out.dtype), mask=inside)
+
+    result, warps = jax.ShapeDtypeStruct(x.shape, dtype), min(16, max(1, size // 256))
+    return launch(kernel, result, (rows,), name="rms_norm", interpret=interpret, warps=warps)(live, x, weight)
+
+
+def rotate(x: Array, cos: Array, sin: Array, rotated: int, live: Count, interpret: bool) -> Array:
+    rows, heads, head_dim = x.shape
+    half, together = head_dim // 2, _PIECE // head_dim
+
+    def kernel(live: Any, x: Any, cos: Any, sin: Any, out: Any) -> None:
+        row, first = pl.program_id(0), pl.program_id(1) * together
+
+        @pl.when(row < live[()])
+        def _() -> None:
+            head = first + down(together) + 0 * across(half)
+            halves = [(row, pl.ds(first, together), pl.ds(start, half)) for start in (0, half)]
+            low, high = (plt.load(x.at[part], mask=head < heads, other=0) for part in halves)
+            c, s = cos[row, :][None], sin[row, :][None]
+            for part, old, new in zip(halves, (low, high), (low * c - high * s, high * c + low * s), strict=True):
+                plt.store(out.at[part], jnp.where(head < rotated, new, old), mask=head < heads)
+
+    result, grid = jax.ShapeDtypeStruct(x.shape, x.dtype), (rows, pl.cdiv(heads, together))
+    return launch(kernel, result, grid, name="rotate", interpret=interpret)(live, x, cos, sin)
+
+
+def swiglu(x: Array, live: Count, dtype: str, interpret: bool) -> Array:
+    rows, width = len(x), x.shape[1] // 2
+
+    def kernel(live: Any, x: Any, out: Any) -> None:
+        row, first = pl.program_id(0), pl.program_id(1) * _PIECE
+
+        @pl.when(row < live[()])
+        def _() -> None:
+            inside = first + jnp.arange(_PIECE, dtype=jnp.int32) < width
+            gate, value = (plt.load(x.at[row, pl.ds(at + first, _PIECE)], mask=inside, other=0) for at in (0, width))
+            gated = gate / (1 + jnp.exp(-gate)) * value
+            plt.store(out.at[row, pl.ds(first, _PIECE)], gated.astype(out.dtype), mask=inside)
+
+    result, grid = jax.ShapeDtypeStruct((rows, width), dtype), (rows, pl.cdiv(width, _PIECE))
+    return launch(kernel, result, grid, name="swiglu", interpret=interpret)(live, x)

@@ -1,0 +1,1 @@
+"""What the GPU's and the TPU's Pallas kernels have in common."""

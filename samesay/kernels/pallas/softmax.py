@@ -1,0 +1,80 @@
+"""Online softmax in base 2, for a tile of queries inside a kernel.
+
+The running peak is a whole number, so every rescaling is by a power of two, and exact. A compiler may then fuse a
+multiply-add in one kernel and not in another, and a row's bits stay the same.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from samesay.kernels import slots
+from samesay.kernels.interface import Scores
+from samesay.kernels.pallas.products import dot
+from samesay.kernels.pallas.words import as_float
+
+FLOOR = -1e30  # the peak of no keys; finite, so that two such peaks can be subtracted
+_LOG2_E = math.log2(math.e)
+
+
+class Partial(NamedTuple):
+    """Attention over some of the keys. Over none, it leaves any other as it is."""
+
+    peak: Float[Array, "rows 1"]
+    mass: Float[Array, "rows 1"]
+    sums: Float[Array, "rows width"]
+
+    @classmethod
+    def empty(cls, rows: int, width: int) -> "Partial":
+        peak, mass = (jnp.full((rows, 1), value, jnp.float32) for value in (FLOOR, 0))
+        return cls(peak, mass, jnp.zeros((rows, width), jnp.float32))
+
+    def advance(
+        self, queries: Array, keys: Array, values: Array, visible: Bool[Array, "rows keys"], cap: float | None
+    ) -> "Partial":
+        """`queries` are `prepared`. Every value must be finite, since one that is not visible still weighs zero."""
+        scores = dot(queries, keys, transposed=True)
+        if cap:
+            scores = jnp.tanh(scores) * (cap * _LOG2_E)
+        scores = jnp.where(visible, scores, -jnp.inf)
+        peak = jnp.maximum(self.peak, jnp.ceil(scores.max(axis=1, keepdims=True)))
+        weights, shrink = jnp.exp2(scores - peak), _two_to(self.peak - peak)
+        mass = self.mass * shrink + weights.sum(axis=1, keepdims=True)
+        return Partial(peak, mass, self.sums * shrink + dot(weights.astype(values.dtype), values))
+
+    def merge(self, other: "Partial") -> "Partial":
+        peak = jnp.maximum(self.peak, other.peak)
+        mine, theirs = _two_to(self.peak - peak), _two_to(other.peak - peak)
+        return Partial(peak, self.mass * mine + other.mass * theirs, self.sums * mine + other.sums * theirs)
+
+    def result(self) -> Float[Array, "rows width"]:
+        """NaN over no keys."""
+        return self.sums * (1 / self.mass)
+
+
+def operand_type(stored: jnp.dtype) -> jnp.dtype:
+    return jnp.dtype(jnp.bfloat16) if stored == jnp.int8 else stored
+
+
+def prepared(queries: Array, scores: Scores, operand: jnp.dtype) -> Array:
+    return (queries * (scores.scale / scores.cap if scores.cap else scores.scale * _LOG2_E)).astype(operand)
+
+
+def oldest_visible(position: Array, scores: Scores) -> Array:
+    return jnp.maximum(position + 1 - scores.window, 0) if scores.window else jnp.zeros_like(position)
+
+
+def to_store(new: Float[Array, "tokens 2 kv_heads head_dim"], dtype: jnp.dtype) -> tuple[Array, Array | None]:
+    """As `slots.rounded`, but with finite values: where one would not be, it is zero and its key is NaN instead.
+
+    The tokens that see it still come out as NaN, and the earlier tokens of its tile do not.
+    """
+    finite = jnp.abs(new[:, 1]) <= float(jnp.finfo(operand_type(dtype)).max)
+    return slots.rounded(jnp.stack([jnp.where(finite, new[:, 0], jnp.nan), jnp.where(finite, new[:, 1], 0)], 1), dtype)
+
+
+def _two_to(exponent: Array) -> Array:
+    """For a whole number up to 0. It is 0 below -126."""
+    return as_float(jnp.maximum(exponent, -127).astype(jnp.int32) + 127 << 23)

@@ -1,0 +1,56 @@
+"""Kernels for TPUs from v5 on, in Pallas's Mosaic backend."""
+
+import dataclasses
+from typing import Any
+
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+from jaxtyping import Array
+
+from samesay.kernels.interface import Count, Filters, Logprobs, Ragged, Scores, Weights
+from samesay.kernels.padding import round_up
+from samesay.kernels.pallas.sampling import LANES, Sampler
+from samesay.kernels.tpu import attention, matmul, paging, rows
+
+
+@dataclasses.dataclass(frozen=True)
+class Tpu:
+    """Implements `interface.Kernels`, for a model of this `dtype`. `interpret` goes to `pallas_call`."""
+
+    dtype: str
+    interpret: Any = False
+    invariant = True
+    layout = matmul.Columns()
+
+    @property
+    def name(self) -> str:
+        return "tpu-interpreted" if self.interpret else "tpu-mosaic"
+
+    def matmul(self, x: Array, weights: Weights, live: Count, residual: Array | None = None) -> Array:
+        return matmul.matmul(x, weights, live, residual, self.interpret)
+
+    def rms_norm(self, x: Array, weight: Array, epsilon: float, live: Count) -> Array:
+        return rows.rms_norm(x, weight, epsilon, live, self.dtype, self.interpret)
+
+    def rotate(self, x: Array, cos: Array, sin: Array, rotated: int, live: Count) -> Array:
+        return rows.rotate(x, cos, sin, rotated, live, self.interpret)
+
+    def swiglu(self, x: Array, live: Count) -> Array:
+        return rows.swiglu(x, live, self.dtype, self.interpret)
+
+    to_pages = staticmethod(paging.to_pages)
+    from_pages = staticmethod(paging.from_pages)
+
+    def attention(self, qkv: Array, pages: paging.Pages, ragged: Ragged, scores: Scores) -> tuple[Array, paging.Pages]:
+        return attention.attention(qkv, pages, ragged, scores, self.dtype, self.interpret)
+
+    def draw(self, logits: Array, keys: Array, filters: Filters, live: Count) -> tuple[Array, Array]:
+        return self._sampler(logits).draw(logits, keys, filters, live)
+
+    def logprobs(self, logits: Array, tokens: Array, wanted: Array, capacity: int, live: Count) -> Logprobs:
+        return self._sampler(logits).logprobs(logits, tokens, wanted, capacity, live)
+
+    def _sampler(self, logits: Array) -> Sampler:
+        """A sum takes long to reach the scalar unit, so a row is taken whole."""
+        height = round_up(pl.cdiv(logits.shape[1], LANES), 8)
+        return Sampler(height, pl.BlockSpec(memory_space=pltpu.SMEM), pltpu.CompilerParams(), self.interpret)

@@ -1,0 +1,272 @@
+"""Ragged paged attention.
+
+The flat axis of tokens is cut into blocks, and a program takes the part of one sequence that lies in one block. It
+goes through that sequence's keys SPAN positions at a time, counted from position 0. While it computes one span, the
+pages of the next are on their way from HBM: its own, or the first of the next program.
+
+Programs run one after another on one core, so there is nothing to gain from giving a long context to several.
+
+Heads narrower than a line are taken as many at a time as fill it, with each query zero outside its own head's lanes.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+from jaxtyping import Array, Int
+
+from samesay.kernels.interface import Ragged, Scores
+from samesay.kernels.padding import pad_axis
+from samesay.kernels.pallas import softmax, words
+from samesay.kernels.pallas.softmax import Partial
+from samesay.kernels.tpu import paging
+from samesay.kernels.tpu.launch import LANES, launch
+from samesay.kernels.tpu.paging import Geometry, Pages
+
+_SPAN = 256
+_ROWS, _FEW_ROWS = 128, 16  # of queries in a block, and in the part of one that is enough to decode
+
+
+class _Items(NamedTuple):
+    """What each program works on."""
+
+    block: Int[Array, " items"]
+    sequence: Int[Array, " items"]
+    first: Int[Array, " items"]  # token, within the block
+    size: Int[Array, " items"]  # in tokens
+    position: Int[Array, " items"]  # of the first
+
+    @classmethod
+    def of(cls, ragged: Ragged, tokens: int, size: int) -> tuple["_Items", Array]:
+        """The items, and how many are real. There is always one more than that."""
+        starts, stops = ragged.starts[:-1], ragged.starts[1:]
+        each = jnp.where(stops > starts, (stops - 1) // size - starts // size + 1, 0)
+        ends = jnp.cumsum(each, dtype=jnp.int32)
+        item = jnp.arange(pl.cdiv(tokens, size) + len(each), dtype=jnp.int32)
+        sequence = jnp.sum(item[:, None] >= ends[None, :-1], axis=1, dtype=jnp.int32)
+        block = starts[sequence] // size + item - (ends - each)[sequence]
+        first, stop = jnp.maximum(starts[sequence], block * size), jnp.minimum(stops[sequence], (block + 1) * size)
+        position = jnp.maximum(ragged.lengths[sequence] - (stops[sequence] - first), 0)
+        block = jnp.minimum(block, (tokens - 1) // size)
+        return cls(block, sequence, first % size, stop - first, position), ends[-1]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Plan:
+    geometry: Geometry
+    scores: Scores
+    group: int  # rows of queries for each token and wide head
+
+    @property
+    def tokens(self) -> int:
+        """In a block."""
+        return max(8, _ROWS // self.group // 8 * 8)
+
+    @property
+    def pages(self) -> int:
+        """The most that a span can touch."""
+        size = self.geometry.page_size
+        return pl.cdiv(_SPAN, size) + (_SPAN % size != 0)
+
+
+def attention(
+    qkv: Array, pages: Pages, ragged: Ragged, scores: Scores, dtype: str, interpret: Any
+) -> tuple[Array, Pages]:
+    geometry, (tokens, _, head_dim) = pages.geometry, qkv.shape
+    heads = qkv.shape[1] - 2 * geometry.kv_heads
+    places = ragged.places(tokens, len(pages.lines), geometry.page_size)
+    new = softmax.to_store(qkv[:, heads:].reshape(tokens, 2, -1, head_dim), geometry.dtype)
+    pages = paging.write(pages, places, *new, interpret)
+
+    side_by_side, group = max(1, LANES // head_dim), heads // geometry.kv_heads
+    plan = _Plan(geometry, scores, side_by_side * group)
+    own_lanes = np.eye(side_by_side, dtype=bool)[None, None, :, None, :, None]
+    grouped = pad_axis(qkv[:, :heads], 1, plan.group).reshape(tokens, -1, side_by_side, group, 1, head_dim)
+    wide = pad_axis(jnp.where(own_lanes, grouped, 0), 0, plan.tokens).swapaxes(0, 1)
+    attended = _launch(plan, wide.reshape(len(wide), -1, side_by_side * head_dim), pages, ragged, interpret)
+    attended = attended.reshape(wide.shape).swapaxes(0, 1)[:tokens]
+    own = jnp.stack([attended[:, :, index, :, index] for index in range(side_by_side)], axis=2)
+    attended = own.reshape(tokens, -1, head_dim)[:, :heads]
+    return jnp.where(places.housed[:, None, None], attended, jnp.nan).astype(dtype), pages
+
+
+class _Scratch(NamedTuple):
+    lines: Any  # two buffers of pages: one being read, and one being filled
+    scales: Any
+    slot_scales: Any  # for each slot of the buffer being read, the line that holds its scales
+    done: Any  # a semaphore for each buffer
+    turn: Any  # which buffer the next span goes through
+    state: Partial  # for each wide head
+
+
+def _launch(plan: _Plan, queries: Array, pages: Pages, ragged: Ragged, interpret: Any) -> Array:
+    wide_heads, all_rows, width = queries.shape
+    rows, page_size = plan.tokens * plan.group, plan.geometry.page_size
+    items, count = _Items.of(ragged, all_rows // plan.group, plan.tokens)
+    table = ragged.page_table[:, None]
+    block = pl.BlockSpec((wide_heads, rows, width), lambda item, items: (0, items.block[item], 0))
+
+    def table_row(ahead: int) -> pl.BlockSpec:
+        """The whole table may be too large for scalar memory."""
+        shape = None, *table.shape[1:]
+        return pl.BlockSpec(shape, lambda item, items: (items.sequence[item + ahead], 0, 0), memory_space=pltpu.SMEM)
+
+    scaled = pages.scales is not None
+    scratch: Any = _Scratch(
+        pltpu.VMEM((2, plan.pages * pages.lines.shape[1], LANES), jnp.int32),
+        None if pages.scales is None else pltpu.VMEM((2, plan.pages, *pages.scales.shape[1:]), jnp.int32),
+        pltpu.VMEM((plan.pages * page_size, LANES), jnp.int32) if scaled else None,
+        pltpu.SemaphoreType.DMA((2,)),
+        pltpu.SMEM((1,), jnp.int32),
+        Partial(*(pltpu.VMEM((wide_heads, rows, size), jnp.float32) for size in (1, 1, width))),
+    )
+    anywhere = pl.BlockSpec(memory_space=pl.ANY)
+    grid = pltpu.PrefetchScalarGridSpec(
+        num_scalar_prefetch=1,
+        grid=(count,),
+        in_specs=[[table_row(0), table_row(1)], block, jax.tree.map(lambda _: anywhere, pages)],
+        out_specs=block,
+        scratch_shapes=[scratch],
+    )
+    result = jax.ShapeDtypeStruct(queries.shape, jnp.float32)
+    call = launch(functools.partial(_kernel, plan), result, grid, name="attention", interpret=interpret)
+    return call(items, [table, table], queries, pages)
+
+
+@dataclasses.dataclass(frozen=True)
+class _History:
+    """The keys and values that one item sees: positions `low` to `high`."""
+
+    plan: _Plan
+    table: Any
+    pages: Pages
+    scratch: _Scratch
+    low: Array
+    high: Array
+
+    @classmethod
+    def of(cls, plan: _Plan, items: _Items, item: Array, table: Any, pages: Pages, scratch: _Scratch) -> "_History":
+        position = items.position[item]
+        high = jnp.minimum(position + items.size[item], table.shape[1] * plan.geometry.page_size) - 1
+        return cls(plan, table, pages, scratch, jnp.minimum(softmax.oldest_visible(position, plan.scores), high), high)
+
+    @property
+    def spans(self) -> tuple[Array, Array]:
+        return lax.div(self.low, _SPAN), lax.div(self.high, _SPAN) + 1
+
+    def start(self, span: Array, buffer: Array) -> None:
+        self._each_page(span, lambda *place: [copy.start() for copy in self._copies(buffer, *place)])
+
+    def wait(self, span: Array, buffer: Array) -> None:
+        """A buffer's copies share a semaphore, so none is known to have landed until all are waited for."""
+        self._each_page(span, lambda *place: [copy.wait() for copy in self._copies(buffer, *place)])
+        if self.pages.scales is not None:
+            self._each_page(span, lambda _, place: self._spread_scales(buffer, place))
+
+    def read(self, span: Array, buffer: Array, strips: range) -> list[Array]:
+        """The keys and the values in these strips, `[_SPAN, width]`. They are zero outside `low` to `high`."""
+        geometry, start = self.plan.geometry, span * _SPAN
+        skipped = lax.rem(start, geometry.page_size) if _SPAN % geometry.page_size else 0
+        at, lane = (lax.broadcasted_iota(jnp.int32, (_SPAN, LANES), axis) for axis in (0, 1))
+        at += start
+        held = (at >= self.low) & (at <= self.high)
+
+        @functools.cache
+        def line(index: int) -> Array:
+            rows = pl.ds(skipped * geometry.lines + index, _SPAN, geometry.lines)
+            return jnp.where(held, self.scratch.lines[buffer, rows, :], 0)
+
+        @functools.cache
+        def scale(head: int, side: int) -> Array:
+            own = lax.rem(lax.rem(at, geometry.page_size), geometry.scaled_slots) * geometry.kv_heads + head
+            scales = words.half(self.scratch.slot_scales[pl.ds(skipped, _SPAN), :], side)
+            return jnp.where(held & (lane == own), scales, 0).sum(axis=1, keepdims=True)
+
+        def one(strip: int, side: int) -> Array:
+            index, part = divmod(2 * strip + side, geometry.per_word)
+            values = paging.strip(line(index), part, geometry)
+            if self.pages.scales is not None:
+                left, right = (min((strip * LANES + x) // geometry.head_dim, geometry.kv_heads - 1) for x in (0, 64))
+                values *= (
+                    scale(left, side) if left == right else jnp.where(lane < 64, scale(left, side), scale(right, side))
+                )
+            return values.astype(softmax.operand_type(geometry.dtype))
+
+        return [jnp.concatenate([one(strip, side) for strip in strips], axis=1) for side in (0, 1)]
+
+    def _each_page(self, span: Array, action: Callable[[Array, Array], object]) -> None:
+        """Calls `action` with each page's index in the table, and its place in a buffer."""
+        start, size = span * _SPAN, self.plan.geometry.page_size
+        first, last = jnp.maximum(start, self.low), jnp.minimum(start + _SPAN - 1, self.high)
+
+        @pl.loop(lax.div(first, size), lax.div(last, size) + 1)
+        def _(index: Array) -> None:
+            action(index, index - lax.div(start, size))
+
+    def _copies(self, buffer: Array, index: Array, place: Array) -> list[Any]:
+        pages, scratch, (num_pages, height, _) = self.pages, self.scratch, self.pages.lines.shape
+        page = jnp.clip(self.table[0, index], 0, num_pages - 1)
+        pairs = [(pages.lines.at[page], scratch.lines.at[buffer, pl.ds(place * height, height)])]
+        if pages.scales is not None:
+            pairs.append((pages.scales.at[page], scratch.scales.at[buffer, place]))
+        return [pltpu.make_async_copy(source, target, scratch.done.at[buffer]) for source, target in pairs]
+
+    def _spread_scales(self, buffer: Array, place: Array) -> None:
+        size, in_line = self.plan.geometry.page_size, self.plan.geometry.scaled_slots
+        for line, slot in enumerate(range(0, size, in_line)):
+            slots, scales = min(in_line, size - slot), self.scratch.scales[buffer, place, pl.ds(line, 1), :]
+            self.scratch.slot_scales[pl.ds(place * size + slot, slots), :] = jnp.broadcast_to(scales, (slots, LANES))
+
+
+def _kernel(
+    plan: _Plan, items: _Items, tables: list[Any], queries: Any, pages: Pages, out: Any, scratch: _Scratch
+) -> None:
+    item, last_item = pl.program_id(0), pl.num_programs(0) - 1
+    history, following = (_History.of(plan, items, item + i, tables[i], pages, scratch) for i in (0, 1))
+    (first_span, end_span), (wide_heads, all_rows, width) = history.spans, queries.shape
+    first_row, end_row = items.first[item] * plan.group, (items.first[item] + items.size[item]) * plan.group
+
+    @pl.when(item == 0)
+    def _() -> None:
+        scratch.turn[0] = 0
+        history.start(first_span, jnp.int32(0))
+
+    def attend(start: Array | int, height: int) -> None:
+        """For `height` rows from `start`. Those of other sequences are computed too, and not stored."""
+        rows, row = pl.ds(start, height), start + lax.broadcasted_iota(jnp.int32, (height, 1), 0)
+        position = items.position[item] - items.first[item] + lax.div(row, plan.group)
+        for head in range(wide_heads):
+            for ref, value in zip(scratch.state, Partial.empty(height, width), strict=True):
+                ref[head, :height] = value
+
+        @pl.loop(first_span, end_span)
+        def _(span: Array) -> None:
+            buffer = scratch.turn[0]
+            scratch.turn[0] = other = 1 - buffer
+            pl.when(span + 1 < end_span)(lambda: history.start(span + 1, other))
+            pl.when((span + 1 == end_span) & (item < last_item))(lambda: following.start(following.spans[0], other))
+            history.wait(span, buffer)
+            at = span * _SPAN + lax.broadcasted_iota(jnp.int32, (1, _SPAN), 1)
+            visible = (at <= position) & (at >= softmax.oldest_visible(position, plan.scores))
+            for head in range(wide_heads):
+                keys, values = history.read(span, buffer, range(head * width // LANES, (head + 1) * width // LANES))
+                own = softmax.prepared(queries[head, rows, :], plan.scores, keys.dtype)
+                state = Partial(*(ref[head, :height] for ref in scratch.state))
+                for ref, value in zip(
+                    scratch.state, state.advance(own, keys, values, visible, plan.scores.cap), strict=True
+                ):
+                    ref[head, :height] = value
+
+        for head in range(wide_heads):
+            result = Partial(*(ref[head, :height] for ref in scratch.state)).result()
+            out[head, rows, :] = jnp.where((row >= first_row) & (row < end_row), result, out[head, rows, :])
+
+    start = pl.multiple_of(jnp.minimum(first_row & -8, all_rows - _FEW_ROWS), 8)
+    lax.cond(end_row <= start + _FEW_ROWS, lambda: attend(start, _FEW_ROWS), lambda: attend(0, all_rows))

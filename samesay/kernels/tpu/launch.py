@@ -1,0 +1,34 @@
+"""Starts a Mosaic kernel."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from samesay.kernels.pallas.launch import fenced
+
+LANES = 128
+_VMEM_BYTES = 60 << 20  # every chip from v5 on has 64 MiB or more
+
+
+def launch(
+    kernel: Callable[..., None],
+    results: Any,
+    grid: pltpu.PrefetchScalarGridSpec,
+    *,
+    name: str,
+    interpret: Any,
+    aliases: dict[int, int] | None = None,
+) -> Callable[..., Any]:
+    """The programs of a grid run in order, and the next one's blocks are copied in while this one computes."""
+    call = pl.pallas_call(
+        kernel,
+        results,
+        grid_spec=grid,
+        input_output_aliases=aliases or {},
+        compiler_params=pltpu.CompilerParams(vmem_limit_bytes=_VMEM_BYTES),
+        interpret=interpret,
+        name=name,
+    )
+    return fenced(call, interpret)

@@ -1,0 +1,133 @@
+"""Row-invariant matmul, with dequantisation fused in.
+
+A program has a tile of rows and a block of columns, each through the whole depth, so no sum crosses programs. It adds
+up products of _DEPTH at a time, in order, whatever the tile's height.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+from jaxtyping import Array
+
+from samesay.kernels.interface import Count, Weights
+from samesay.kernels.padding import pad_axis, power_of_two, round_up
+from samesay.kernels.pallas import words
+from samesay.kernels.pallas.products import dot, operand_type
+from samesay.kernels.tpu.launch import launch
+
+_DEPTH = _COLUMNS = 256  # the side of the largest matrix unit; matrices are padded to multiples of it
+_WEIGHT_BYTES = 2 << 20  # in a block: its copy hides the cost of a program, and the first one is not long to wait for
+_INPUT_BYTES = 15 << 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Columns:
+    """Implements `interface.Layout`. A dense matrix stays in rows.
+
+    A quantised one has its words and its scales as `[blocks, steps * words, _COLUMNS]`: each column has a lane, so a
+    scale broadcasts down a plane for nothing.
+    """
+
+    def pack(self, form: str, rows: Sequence[Array]) -> list[Array]:
+        if form == "dense":
+            return [pad_axis(pad_axis(rows[0], 0, _COLUMNS), 1, _DEPTH)]
+        packed = words.pack(form, rows, _COLUMNS, _DEPTH)
+        return [x.reshape(len(x) // _COLUMNS, _COLUMNS, -1).swapaxes(1, 2) for x in packed]
+
+    def unpack(self, weights: Weights) -> list[Array]:
+        if weights.form == "dense":
+            return list(weights.arrays)
+        return _unpack(weights, *(x.swapaxes(1, 2).reshape(-1, x.shape[1]) for x in weights.arrays))
+
+    def take(self, weights: Weights, outputs: Array) -> list[Array]:
+        if weights.form == "dense":
+            return [weights.arrays[0][outputs]]
+
+        def column(output: Array) -> list[Array]:
+            """Whole blocks, and a sum across their lanes: to gather a column, XLA would transpose the matrix."""
+            own = jnp.arange(_COLUMNS, dtype=jnp.int32)[None] == output % _COLUMNS
+            return [jnp.where(own, x[output // _COLUMNS], 0).sum(axis=1, dtype=jnp.int32) for x in weights.arrays]
+
+        return _unpack(weights, *lax.map(column, outputs))
+
+
+def _unpack(weights: Weights, codes: Array, scales: Array) -> list[Array]:
+    shape = words.SHAPES[weights.form]
+    return words.unpack(
+        weights, codes.reshape(len(codes), -1, shape.words), scales.reshape(len(codes), -1, shape.scale_words)
+    )
+
+
+def matmul(x: Array, weights: Weights, live: Count, residual: Array | None, interpret: Any) -> Array:
+    x = pad_axis(x.astype(operand_type(weights)), 1, _DEPTH)
+    rows, depth = x.shape
+    tallest = power_of_two(_INPUT_BYTES // (depth * x.dtype.itemsize) + 1) // 2
+    height = max(16, min(round_up(rows, 16), tallest, 512))
+    blocks = pl.cdiv(weights.outputs, _COLUMNS)
+    fitting = _WEIGHT_BYTES * blocks // sum(array.size * array.dtype.itemsize for array in weights.arrays)
+    together = next(n for n in (4, 2, 1) if n == 1 or (n <= fitting and blocks % n == 0))
+
+    def block(array: Array) -> pl.BlockSpec:
+        if weights.form == "dense":
+            return pl.BlockSpec((together * _COLUMNS, depth), lambda _, column: (column, 0))
+        return pl.BlockSpec((together, *array.shape[1:]), lambda _, column: (column, 0, 0))
+
+    out = pl.BlockSpec((height, together * _COLUMNS), lambda row, column: (row, column))
+    inputs = pl.BlockSpec((height, depth), lambda row, _: (row, 0))
+    grid = pltpu.PrefetchScalarGridSpec(
+        num_scalar_prefetch=0,
+        grid=(pl.cdiv(jnp.clip(live, 1, rows), height), blocks // together),
+        in_specs=[inputs, [block(array) for array in weights.arrays], None if residual is None else out],
+        out_specs=out,
+    )
+    result = jax.ShapeDtypeStruct((rows, weights.outputs), jnp.float32)
+    call = launch(
+        functools.partial(_kernel, weights.form), result, grid, name=f"matmul_{weights.form}", interpret=interpret
+    )
+    return call(x, list(weights.arrays), residual)
+
+
+def _kernel(form: str, x: Any, weights: Sequence[Any], residual: Any, out: Any) -> None:
+    pieces = x.shape[1] // _DEPTH
+    unrolled = next(n for n in range(8, 0, -1) if pieces % n == 0)  # so that one piece widens while another multiplies
+
+    @pl.loop(0, out.shape[1] // _COLUMNS)
+    def _(block: Array) -> None:
+        columns = _nth(block, _COLUMNS)
+
+        def product(piece: Array) -> Array:
+            inputs = x[:, _nth(piece, _DEPTH)]
+            if form == "dense":
+                return dot(inputs, weights[0][columns, _nth(piece, _DEPTH)], transposed=True)
+            steps = [piece * (_DEPTH // words.STEP) + index for index in range(_DEPTH // words.STEP)]
+            return dot(inputs, jnp.concatenate([x for step in steps for x in _planes(form, weights, block, step)]))
+
+        def add(turn: Array, sums: Array) -> Array:
+            return sum((product(turn * unrolled + index) for index in range(unrolled)), sums)
+
+        sums = lax.fori_loop(0, pieces // unrolled, add, jnp.zeros((out.shape[0], _COLUMNS), jnp.float32))
+        out[:, columns] = sums if residual is None else sums + residual[:, columns]
+
+
+def _nth(index: Array, size: int) -> Any:
+    return pl.ds(pl.multiple_of(index * size, size), size)
+
+
+def _planes(form: str, weights: Sequence[Any], block: Array, step: Array) -> list[Array]:
+    shape = words.SHAPES[form]
+    scales = [weights[1][block, pl.ds(step * shape.scale_words + word, 1), :] for word in range(shape.scale_words)]
+
+    def pairs(both: Array) -> Array:
+        return pltpu.bitcast(both, jnp.bfloat16)
+
+    def single(low: Array) -> Array:
+        return pairs(jnp.broadcast_to(low & 0xFFFF | low << 16, (shape.words, _COLUMNS)))
+
+    return words.widen(form, weights[0][block, _nth(step, shape.words), :], scales, pairs, single)

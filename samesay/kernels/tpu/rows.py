@@ -1,0 +1,77 @@
+"""The small operations between matmuls, on tiles of one height."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+from jaxtyping import Array
+
+from samesay.kernels.interface import Count
+from samesay.kernels.padding import pad_axis
+from samesay.kernels.tpu.launch import LANES, launch
+
+_HEIGHT = 16
+
+
+def rms_norm(x: Array, weight: Array, epsilon: float, live: Count, dtype: str, interpret: Any) -> Array:
+    def normalise(x: Array, weight: Array) -> Array:
+        return x * lax.rsqrt((x * x).sum(axis=1, keepdims=True) * (1 / x.shape[1]) + epsilon) * weight
+
+    return _by_tiles(normalise, [x], [weight[None]], x.shape[1], dtype, live, interpret)
+
+
+def rotate(x: Array, cos: Array, sin: Array, rotated: int, live: Count, interpret: Any) -> Array:
+    rows, heads, head_dim = x.shape
+    half, strip = head_dim // 2, max(LANES, head_dim)
+
+    def turn(x: Array, cos: Array, signed_sin: Array) -> Array:
+        lane, strips = lax.broadcasted_iota(jnp.int32, cos.shape, 1), []
+        for start in range(0, x.shape[1], strip):
+            own = x[:, start : start + strip]
+            partner = jnp.where(lane & half == 0, pltpu.roll(own, strip - half, 1), pltpu.roll(own, half, 1))
+            strips.append(jnp.where(start + lane < rotated * head_dim, own * cos + partner * signed_sin, own))
+        return jnp.concatenate(strips, axis=1)
+
+    flat = pad_axis(x.reshape(rows, -1), 1, strip)
+    angles = [jnp.tile(jnp.concatenate(pair, axis=1), (1, strip // head_dim)) for pair in ((cos, cos), (-sin, sin))]
+    turned = _by_tiles(turn, [flat, *angles], [], flat.shape[1], x.dtype, live, interpret)
+    return turned[:, : heads * head_dim].reshape(x.shape)
+
+
+def swiglu(x: Array, live: Count, dtype: str, interpret: Any) -> Array:
+    width = x.shape[1] // 2
+
+    def gated(x: Array) -> Array:
+        return x[:, :width] / (1 + jnp.exp(-x[:, :width])) * x[:, width:]
+
+    return _by_tiles(gated, [x], [], width, dtype, live, interpret)
+
+
+def _by_tiles(
+    function: Callable[..., Array],
+    tiled: Sequence[Array],
+    whole: Sequence[Array],
+    width: int,
+    dtype: Any,
+    live: Count,
+    interpret: Any,
+) -> Array:
+    def kernel(*refs: Any) -> None:
+        refs[-1][...] = function(*(ref[...] for ref in refs[:-1])).astype(dtype)
+
+    def tile(width: int) -> pl.BlockSpec:
+        return pl.BlockSpec((_HEIGHT, width), lambda index: (index, 0))
+
+    rows = len(tiled[0])
+    grid = pltpu.PrefetchScalarGridSpec(
+        num_scalar_prefetch=0,
+        grid=(pl.cdiv(jnp.clip(live, 1, rows), _HEIGHT),),
+        in_specs=[*(tile(x.shape[1]) for x in tiled), *(pl.BlockSpec(x.shape, lambda _: (0, 0)) for x in whole)],
+        out_specs=tile(width),
+    )
+    result = jax.ShapeDtypeStruct((rows, width), dtype)
+    return launch(kernel, result, grid, name=function.__name__, interpret=interpret)(*tiled, *whole)

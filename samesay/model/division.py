@@ -1,0 +1,66 @@
+"""Which device has which heads, and which part of each other axis.
+
+Any number of devices works. Where a size does not divide, the last devices are filled up with weights of zero.
+"""
+
+import dataclasses
+from typing import Literal, NamedTuple
+
+import numpy as np
+from jax.sharding import Mesh
+
+from samesay.kernels.padding import round_up
+from samesay.model.config import Config
+
+AXIS = "model"  # of the mesh
+Axis = Literal["queries", "keys", "intermediate", "vocabulary"]
+_ALIGNMENT = 128  # so that a cut falls between groups of quantised weights
+
+
+class Cut(NamedTuple):
+    """An axis of `size`, dealt out `each` to a device. Every `unit` of it goes out `copies` times running."""
+
+    size: int
+    each: int
+    unit: int = 1
+    copies: int = 1
+
+    def indices(self, devices: int) -> np.ndarray:
+        """`[devices, each]`, with -1 for filling."""
+        unit, within = np.divmod(np.arange(devices * self.each, dtype=np.int32), self.unit)
+        index = unit // self.copies * self.unit + within
+        return np.where(index < self.size, index, -1).reshape(devices, self.each)
+
+
+@dataclasses.dataclass(frozen=True)
+class Division:
+    config: Config
+    devices: int
+
+    @classmethod
+    def of(cls, config: Config, mesh: Mesh | None) -> "Division":
+        return cls(config, 1 if mesh is None else mesh.shape[AXIS])
+
+    @property
+    def copies(self) -> int:
+        """With more devices than key heads, several hold the same one, and share out the queries that use it."""
+        group, most = self.config.heads // self.config.kv_heads, max(1, self.devices // self.config.kv_heads)
+        return max(count for count in range(1, most + 1) if group % count == 0)
+
+    @property
+    def kv_heads(self) -> int:
+        """On each device."""
+        return -(-self.config.kv_heads * self.copies // self.devices)
+
+    @property
+    def heads(self) -> int:
+        return self.kv_heads * self.config.heads // self.config.kv_heads // self.copies
+
+    def cut(self, axis: Axis) -> Cut:
+        config = self.config
+        if axis == "queries":
+            return Cut(config.heads * config.head_dim, self.heads * config.head_dim)
+        if axis == "keys":
+            return Cut(config.kv_heads * config.head_dim, self.kv_heads * config.head_dim, config.head_dim, self.copies)
+        size = getattr(config, axis)
+        return Cut(size, round_up(-(-size // self.devices), _ALIGNMENT))

@@ -1,0 +1,50 @@
+"""Puts a parameter where it will be used: on its devices, in its format, and laid out for the kernels."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from samesay.kernels.interface import Layout
+from samesay.model.causal import CausalLM
+from samesay.model.layers import Slot, Split
+from samesay.model.sharding import Sharded, Share, replicate
+from samesay.quant import Matrix, quantize
+from samesay.quant.recipes import SENSITIVE_FORMAT
+
+
+class Rounding(NamedTuple):
+    form: str
+    bits: int = 4
+
+    def of(self, split: Split) -> "Rounding":
+        return Rounding(SENSITIVE_FORMAT) if split.sensitive else self
+
+
+def place(model: CausalLM, slot: Slot, value: Any, rounding: Rounding | None = None) -> Any:
+    """`value` is a vector, or a `Matrix` in plain rows. A dense one is quantised from the values that it comes with."""
+    if not isinstance(value, Matrix):
+        vector = np.asarray(value, np.float32)
+        return jnp.asarray(vector) if model.mesh is None else replicate(vector, model.mesh)
+    assert slot.split
+    if model.mesh is not None:
+        cuts = tuple(map(model.division.cut, slot.split.axes))
+        value = Sharded.scatter(value, Share(model.mesh, slot.split.kind, cuts))
+    return jax.block_until_ready(finish(value, model.dtype, rounding and rounding.of(slot.split), model.kernels.layout))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def finish(matrix: Matrix, dtype: str, rounding: Rounding | None, layout: Layout) -> Matrix:
+    def own(matrix: Matrix) -> Matrix:
+        if matrix.form == "dense":
+            [values] = matrix.to_rows()
+            matrix = (
+                quantize(values, rounding.form, bits=rounding.bits)
+                if rounding
+                else quantize(values.astype(dtype), None)
+            )
+        return matrix.laid_out(layout)
+
+    return matrix.mapped(own)

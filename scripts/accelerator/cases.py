@@ -1,0 +1,85 @@
+"""What the sections have in common. It imports no JAX, so that transformers can have the device to itself."""
+
+import dataclasses
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+Figures = dict[str, Any]
+Case = Callable[[], Figures]
+Cases = Iterator[tuple[str, Case]]
+
+
+def _llama(hidden: int, intermediate: int, layers: int, heads: int, kv_heads: int, **others: Any) -> dict[str, Any]:
+    return {
+        "model_type": "llama",
+        "vocab_size": 128256,
+        "hidden_size": hidden,
+        "intermediate_size": intermediate,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": hidden // heads,
+        "max_position_embeddings": 131072,
+        "rope_theta": 500000.0,
+    } | others
+
+
+# The shapes of Llama 3.1 8B and Llama 3.2 1B.
+MODELS = {"8B": _llama(4096, 14336, 32, 32, 8), "1B": _llama(2048, 8192, 16, 32, 8, tie_word_embeddings=True)}
+TOYS = {"toy": _llama(128, 192, 1, 2, 1, vocab_size=300)}
+
+
+class Skipped(Exception):
+    pass
+
+
+class Failed(Exception):
+    def __init__(self, figures: Figures) -> None:
+        self.figures = figures
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    toy: bool
+    device: Figures  # what the first section measured
+
+    @property
+    def models(self) -> dict[str, dict[str, Any]]:
+        """The largest first."""
+        return TOYS if self.toy else MODELS
+
+    @property
+    def steps(self) -> int:
+        """Of decoding, in one timing."""
+        return 4 if self.toy else 64
+
+    def share_of_bandwidth(self, size: int, seconds: float) -> float | None:
+        return size / seconds / 1e9 / copy if (copy := self.device.get("copy GB/s")) else None
+
+    def decoding(self, generate: Callable[[int], object]) -> float:
+        """The seconds that a step takes. `generate` makes that many tokens, and waits for them."""
+        return (seconds(lambda: generate(self.steps + 1)) - seconds(lambda: generate(1))) / self.steps
+
+
+def seconds(work: Callable[[], object], repeats: int = 3) -> float:
+    """The median, after one run to warm up."""
+    work()
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def matrices(config: dict[str, Any]) -> dict[str, tuple[int, int]]:
+    """A block's, as (outputs, inputs)."""
+    hidden, wide = config["hidden_size"], config["intermediate_size"]
+    qkv = hidden + 2 * config["num_key_value_heads"] * config["head_dim"]
+    return {"qkv": (qkv, hidden), "out": (hidden, hidden), "gate_up": (2 * wide, hidden), "down": (hidden, wide)}
+
+
+def heads(config: dict[str, Any]) -> tuple[int, int, int]:
+    return config["num_attention_heads"], config["num_key_value_heads"], config["head_dim"]

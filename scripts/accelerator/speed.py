@@ -1,0 +1,152 @@
+"""How fast are the engine and its kernels, beside the device's ceilings and XLA's own operations?"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from samesay import Sampling
+from samesay.kernels import slots
+from samesay.kernels.interface import Kernels, Ragged, Scores
+from samesay.kernels.pallas.products import dot
+from samesay.kernels.quantised import WIDEN
+from samesay.model.checkpoint import Target
+from samesay.model.placement import Rounding, finish
+from samesay.quant import Matrix
+from samesay.serving.engine import Engine
+from samesay.serving.limits import Wishes
+from scripts.accelerator.cases import Cases, Figures, Setting, heads, matrices, seconds
+from scripts.accelerator.models import DTYPE, own_kernels, random_matrix, random_model
+
+_PAGE = 16
+_CALLS = 20  # are queued in one timing, so that the host's share of each is hidden
+
+
+def _call_seconds(function: Any, *arguments: Any) -> float:
+    def queue() -> None:
+        for _ in range(_CALLS):
+            result = function(*arguments)
+        jax.block_until_ready(result)
+
+    return seconds(queue) / _CALLS
+
+
+def _bytes(tree: Any) -> int:
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
+
+
+def device(setting: Setting) -> Cases:
+    def ceilings() -> Figures:
+        side, here = 256 if setting.toy else 8192, jax.local_devices()[0]
+        square, large = random_matrix(0, (side, side)), random_matrix(1, (8 * side, side))
+        return {
+            "platform": here.platform,
+            "device": here.device_kind,
+            "jax": jax.__version__,
+            "copy GB/s": 2 * large.nbytes / _call_seconds(jax.jit(jnp.negative), large) / 1e9,
+            "bfloat16 TFLOP/s": 2 * side**3 / _call_seconds(jax.jit(jnp.matmul), square, square) / 1e12,
+        }
+
+    yield "ceilings", ceilings
+
+
+def engine(setting: Setting) -> Cases:
+    variants = {DTYPE: (None, True), "int8": ("int8", True), "int4": ("int4", True)}
+    variants[f"{DTYPE}, not invariant"] = None, False
+    for index, (model, config) in enumerate(setting.models.items()):
+        for name, (quant, invariant) in list(variants.items())[: 1 if index else None]:
+            yield f"{model} {name}", functools.partial(_engine, setting, config, quant, Target(None, invariant))
+
+
+def _engine(setting: Setting, config: dict[str, Any], quant: str | None, target: Target) -> Figures:
+    """Through `generate`, with top-p sampling. Prompts are of one token, so that decoding needs only one program."""
+    pretrained, rng = random_model(config, quant, target), np.random.default_rng(0)
+    model, streams, prompt = pretrained.model, *((4, 4) if setting.toy else (32, 512))
+    read = _bytes(model) - (0 if model.config.tied else _bytes(model.embedding))
+    with Engine(pretrained, Wishes(max_context=1024, prefix_cache=False)) as running:
+
+        def generate(count: int, length: int, tokens: int) -> None:
+            sampling = Sampling(temperature=0.8, top_p=0.95, seed=0, max_tokens=tokens, ignore_eos=True)
+            for reply in running.generate(rng.integers(0, model.config.vocabulary, (count, length)), sampling):
+                if len(reply.tokens) != tokens:
+                    raise RuntimeError(reply.error)
+
+        one, many = (setting.decoding(functools.partial(generate, count, 1)) for count in (1, streams))
+        return {
+            "kernels": model.kernels.name,
+            "decode tokens/s": 1 / one,
+            "share of bandwidth": setting.share_of_bandwidth(read, one),
+            f"{streams} streams tokens/s": streams / many,
+            "prefill tokens/s": prompt / seconds(lambda: generate(1, prompt, 1)),
+        }
+
+
+def kernels(setting: Setting) -> Cases:
+    model, config = next(iter(setting.models.items()))
+    ours = own_kernels(config)
+    for streams, context in [(2, 64)] if setting.toy else [(32, 4096), (1, 32768)]:
+        for cache in (DTYPE, "int8"):
+            case = functools.partial(_attention, setting, ours, config, cache, streams, context)
+            yield f"{model} decode attention, {streams} x {context}, {cache} cache", case
+    for rows in (1,) if setting.toy else (1, 512):
+        for form in WIDEN:
+            yield (
+                f"{model} a block's matmuls, {form}, rows: {rows}",
+                functools.partial(_matmuls, setting, ours, config, form, rows),
+            )
+
+
+def _matmuls(setting: Setting, ours: Kernels, config: dict[str, Any], form: str, rows: int) -> Figures:
+    """Those of four blocks in one program, so that no cache can hold them."""
+    shapes = list(matrices(config).values()) * (1 if setting.toy else 4)
+    dense = [random_matrix(seed, shape) for seed, shape in enumerate(shapes)]
+    rounding = None if form == "dense" else Rounding(form)
+    packed = [finish(Matrix.from_rows("dense", [x], x.shape[1]), DTYPE, rounding, ours.layout) for x in dense]
+    inputs = [random_matrix(0, (rows, x.shape[1])) for x in dense]
+    if setting.device.get("platform") == "cpu":
+        inputs = [x.astype(jnp.float32) for x in inputs]
+
+    @jax.jit
+    def own(packed: list[Matrix], inputs: list[jax.Array]) -> list[jax.Array]:
+        return [matrix.multiply(ours, x, jnp.int32(rows)) for matrix, x in zip(packed, inputs, strict=True)]
+
+    xla = jax.jit(lambda *both: [dot(x.astype(DTYPE), w, transposed=True) for w, x in zip(*both, strict=True)])
+    taken = _call_seconds(own, packed, inputs)
+    return {
+        "share of bandwidth": setting.share_of_bandwidth(_bytes(packed), taken),
+        "TFLOP/s": 2 * rows * sum(x.size for x in dense) / taken / 1e12,
+        "speed over XLA's bfloat16": _call_seconds(xla, dense, inputs) / taken,
+    }
+
+
+def _attention(
+    setting: Setting, ours: Kernels, config: dict[str, Any], cache: str, streams: int, context: int
+) -> Figures:
+    """Eight layers in one program, on shuffled pages. XLA's attention is given the same keys side by side."""
+    count, kv_heads, head_dim = heads(config)
+    layers, num_pages, scores = 1 if setting.toy else 8, streams * context // _PAGE, Scores(head_dim**-0.5)
+    table = np.random.default_rng(0).permutation(num_pages).astype(np.int32).reshape(streams, -1)
+    ragged = Ragged(jnp.arange(streams + 1), jnp.full(streams, context), jnp.asarray(table))
+    qkv = random_matrix(0, (streams, count + 2 * kv_heads, head_dim)).astype(jnp.float32)
+    plain = [random_matrix(seed, (2, streams, context, kv_heads, head_dim)) for seed in range(layers)]
+
+    @jax.jit
+    def paged(pair: jax.Array) -> Any:
+        stored = jnp.moveaxis(pair.reshape(2, num_pages, _PAGE, kv_heads, head_dim), 0, 2).astype(jnp.float32)
+        return ours.to_pages(slots.store(stored, jnp.dtype(slots.STORAGE[cache])))
+
+    own = jax.jit(lambda pools, qkv, ragged: [ours.attention(qkv, x, ragged, scores) for x in pools], donate_argnums=0)
+    pools = [paged(pair) for pair in plain]
+
+    def step() -> Any:
+        attended, pools[:] = zip(*own(pools, qkv, ragged), strict=True)
+        return attended
+
+    xla = jax.jit(lambda queries, pairs: [jax.nn.dot_product_attention(queries, *pair) for pair in pairs])
+    taken, theirs = (
+        _call_seconds(step),
+        _call_seconds(xla, qkv[:, None, :count].astype(DTYPE), [tuple(x) for x in plain]),
+    )
+    return {"share of bandwidth": setting.share_of_bandwidth(_bytes(pools), taken), "speed over XLA's": theirs / taken}

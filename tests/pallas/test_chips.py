@@ -1,0 +1,101 @@
+"""XLA's own compilers for GPUs and TPUs, with neither present. They refuse a kernel that overflows on-chip memory."""
+
+import os
+import re
+
+import jax
+import numpy as np
+import pytest
+from jax.experimental import topologies
+from jax.sharding import Mesh
+
+from samesay.kernels import accelerated, slots
+from samesay.kernels.interface import Ragged, Scores
+from scripts.accelerator.cases import MODELS
+from tests.pallas.abstract import abstract_model, shaped, traced_step
+
+pytestmark = [pytest.mark.chips, pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")]
+
+# The compute capability, and the shared memory that a program can have.
+GPUS = {
+    "H100": ("major: 9 feature_extension: ACCELERATED_FEATURES", 227),
+    "A100": ("major: 8", 163),
+    "L4": ("major: 8 minor: 9", 99),
+}
+
+
+def devices(chip):
+    assert os.environ.get("TPU_SKIP_MDS_QUERY") == "1", "run these through scripts/kernel-tests, with no network"
+    if chip not in GPUS:
+        return topologies.get_topology_desc(f"{chip}:2x2", "tpu").devices
+    capability, shared = GPUS[chip]
+    description = f"""
+        platform_name: "CUDA" device_description_str: "NVIDIA {chip}"
+        gpu_device_info {{
+          cuda_compute_capability {{ {capability} }}
+          shared_memory_per_block: 49152 shared_memory_per_block_optin: {shared << 10}
+          shared_memory_per_core: {shared + 1 << 10}
+          threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 1536
+          registers_per_core_limit: 65536 registers_per_block_limit: 65536
+          block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+          core_count: 100 fpus_per_core: 128 clock_rate_ghz: 1.5
+          memory_bandwidth: 2000000000000 l2_cache_size: 40000000 device_memory_size: 80000000000
+        }}"""
+    jax.devices()  # finds the plugin
+    return topologies.get_topology_desc(chip, "cuda", target_config=description, topology="1x1x4").devices
+
+
+def kernels_for(device, invariant=True):
+    return accelerated.Accelerated(accelerated.for_chip(device, "bfloat16"), invariant=invariant)
+
+
+@pytest.mark.parametrize(
+    ("chip", "name", "layers", "count", "quant", "kv_quant", "tokens"),
+    [
+        ("v5e", "8B", 32, 4, None, None, 1),
+        ("v6e", "8B", 32, 4, "int4", "int8", 512),
+        ("v5e", "8B", 1, 4, "int8", "int8", 512),
+        ("v6e", "8B", 1, 4, None, None, 32),
+        ("v5e", "1B", 1, 1, "nf4", None, 8),
+        ("H100", "8B", 32, 4, None, None, 1),
+        ("H100", "8B", 1, 1, "int4", "int8", 512),
+        ("A100", "1B", 1, 1, "nf4", None, 64),
+        ("L4", "8B", 1, 1, "int8", None, 512),
+    ],
+)
+def test_the_whole_step_compiles_with_the_cache_in_place(
+    monkeypatch, chip, name, layers, count, quant, kv_quant, tokens
+):
+    mesh, config = Mesh(devices(chip)[:count], ("model",)), MODELS[name] | {"num_hidden_layers": layers}
+    model = abstract_model(monkeypatch, config, kernels_for(mesh.devices[0]), mesh, quant)
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        traced, cache = traced_step(model, tokens, kv_quant)
+        compiled = traced.lower().compile()
+    memory, text = compiled.memory_analysis(), compiled.as_text()
+    held = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(cache)) // count
+    assert memory.alias_size_in_bytes == held
+    # Room for logits and activations, and none for a copy of a layer's cache or of the embedding.
+    assert memory.temp_size_in_bytes < (8 << 20) + min(tokens, 64) * (3 << 20)
+    first = jax.tree.leaves(cache)[0]
+    assert not re.search(rf"\[{len(first) // count},{first.shape[1]},[\d,]+\]\S* (copy|transpose)\(", text)
+    assert len(re.findall(r'custom_call_target="(tpu_custom_call|__gpu\$xla.gpu.triton)"', text)) >= 9 * layers
+    assert len(re.findall(r" all-reduce(-start)?\(", text)) == (count > 1)  # the embedding's, which adds only zeros
+    assert " conditional(" not in text
+
+
+@pytest.mark.parametrize("chip", ["v5e", "L4"])
+@pytest.mark.parametrize(("cache", "head_dim", "page_size"), [("int8", 256, 5), ("float32", 64, 100)])
+def test_attention_compiles_with_windows_caps_and_odd_sizes(chip, cache, head_dim, page_size):
+    mesh = Mesh(devices(chip)[:1], ("model",))
+    kernels, storage = kernels_for(mesh.devices[0]), slots.STORAGE[cache]
+    pages = jax.eval_shape(
+        kernels.to_pages, shaped((99, page_size, 2, 3, slots.width(head_dim, storage)), storage, mesh)
+    )
+    ragged = Ragged(*(shaped(shape, np.int32, mesh) for shape in [(8,), (7,), (7, 50)]))
+    attend = jax.jit(lambda *arguments: kernels.attention(*arguments, Scores(0.1, 1000, 50.0)))
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        pages = jax.tree.map(lambda x: shaped(x.shape, x.dtype, mesh), pages)
+        assert (
+            "attention"
+            in attend.lower(shaped((100, 15, head_dim), np.float32, mesh), pages, ragged).compile().as_text()
+        )
