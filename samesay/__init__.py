@@ -9,7 +9,7 @@ from samesay.version import __version__
 if TYPE_CHECKING:
     from samesay import cache, decode, lab, model, quant
     from samesay.decode import Sampling
-    from samesay.serving import Chunk, Engine, Handle, Reply, Stats, load
+    from samesay.serving import Chunk, Engine, Handle, Reply, Stats, Vote, best_of, load, vote
 
 __all__ = [
     "CheckpointError",
@@ -23,13 +23,16 @@ __all__ = [
     "Reply",
     "Sampling",
     "Stats",
+    "Vote",
     "__version__",
+    "best_of",
     "cache",
     "decode",
     "lab",
     "load",
     "model",
     "quant",
+    "vote",
 ]
 
 

@@ -10,6 +10,8 @@ import numpy as np
 
 from samesay.errors import InputError
 
+MAX_DRAFT_TOKENS = 32
+
 
 def integer(name: str, value: Any, low: int, high: int | None = None) -> int:
     try:

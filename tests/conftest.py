@@ -54,8 +54,9 @@ def start(pretrained):
     """Starts engines on the tiny model, and checks afterwards that none of them leaked a page."""
     engines = []
 
-    def start(dtype=None, quant=None, kv_quant=None, **limits):
-        engines.append(Engine(pretrained(dtype=dtype, quant=quant), Wishes(**{"num_pages": 64} | limits), kv_quant))
+    def start(dtype=None, quant=None, kv_quant=None, draft=None, **limits):
+        wishes = Wishes(**{"num_pages": 64} | limits)
+        engines.append(Engine(pretrained(dtype=dtype, quant=quant), wishes, kv_quant, draft))
         return engines[-1]
 
     yield start

@@ -14,7 +14,7 @@ def attention(queries, keys, values, window=None, cap=None):
     return np.einsum("hqk,khd->qhd", softmax(scores, axis=-1), values)
 
 
-def logprobs(weights, config, tokens, positions=None):
+def logits(weights, config, tokens, positions=None):
     """`[tokens, vocabulary]`, for a Llama with plain RoPE."""
     w = {name: value.astype(np.float64) for name, value in weights.items()}
     half = config["head_dim"] // 2
@@ -39,14 +39,18 @@ def logprobs(weights, config, tokens, positions=None):
         gate = linear(h, f"{layer}.mlp.gate_proj")
         x = x + linear(gate * expit(gate) * linear(h, f"{layer}.mlp.up_proj"), f"{layer}.mlp.down_proj")
     head = "lm_head" if "lm_head.weight" in w else "model.embed_tokens"
-    return log_softmax(linear(norm(x, "model.norm"), head), axis=-1)
+    return linear(norm(x, "model.norm"), head)
+
+
+def logprobs(weights, config, tokens, positions=None):
+    return log_softmax(logits(weights, config, tokens, positions), axis=-1)
 
 
 def scores(weights, config, tokens):
     return logprobs(weights, config, tokens)[np.arange(len(tokens) - 1), tokens[1:]]
 
 
-def filtered(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
+def filtered(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, typical_p=1.0):
     """The probabilities that a sampler should draw from, found by sorting."""
     p = softmax(logits.astype(np.float64) / temperature)
     if 0 < top_k < len(p):
@@ -55,4 +59,10 @@ def filtered(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
         descending = np.sort(p)[::-1]
         p = np.where(p >= descending[np.searchsorted(np.cumsum(descending), top_p * p.sum())], p, 0)
     p = np.where(p >= min_p * p.max(), p, 0)
+    if typical_p < 1:
+        p /= p.sum()
+        surprise = -np.log(np.where(p > 0, p, 1e-300))
+        distance = np.abs(surprise - (p * surprise).sum())
+        order = np.argsort(distance)
+        p = np.where(distance <= distance[order[np.searchsorted(np.cumsum(p[order]), typical_p)]], p, 0)
     return p / p.sum()

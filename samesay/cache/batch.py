@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
@@ -24,6 +25,11 @@ class Batch:
     @property
     def live_tokens(self) -> Count:
         return self.ragged.starts[-1]
+
+    @property
+    def output_lengths(self) -> Int[Array, " rows"]:
+        """How many tokens each output comes after."""
+        return self.positions[self.outputs] + 1
 
 
 class Span(NamedTuple):
@@ -73,6 +79,26 @@ def make_batch(spans: Sequence[Span], shape: BatchShape | None = None) -> Batch:
         _padded(outputs, shape.outputs),
         _padded([len(outputs)], 1).reshape(()),
     )
+
+
+def pack_batch(
+    tokens: Int[Array, "sequences width"], counts: Array, start: Array, held: Array, page_table: Array, size: int
+) -> Batch:
+    """`make_batch` on the device, for `size` tokens and one output a sequence.
+
+    Each sequence brings its first `counts` tokens from position `start` on, and has `held` in the cache.
+    """
+    starts, sequence, offset = owners(counts, size)
+    ragged, outputs = Ragged(starts, held + counts, page_table), jnp.maximum(starts[1:] - 1, 0)
+    return Batch(tokens[sequence, offset], start[sequence] + offset, ragged, outputs, jnp.int32(len(counts)))
+
+
+def owners(counts: Int[Array, " parts"], size: int) -> tuple[Array, Array, Array]:
+    """For parts laid end to end: their bounds; and for each of `size` places, its part and its offset in that."""
+    bounds = jnp.concatenate([jnp.zeros(1, jnp.int32), jnp.cumsum(counts, dtype=jnp.int32)])
+    place = jnp.arange(size, dtype=jnp.int32)
+    part = jnp.sum(place[:, None] >= bounds[None, 1:-1], axis=1, dtype=jnp.int32)
+    return bounds, part, place - bounds[part]
 
 
 def _padded(values: list[int], size: int, fill: int = 0) -> Any:

@@ -54,7 +54,7 @@ class PagePool:
         return pages
 
     def publish(self, page: int, name: bytes) -> None:
-        """Offers a full page for reuse. Nobody may write to it again."""
+        """Offers a page for reuse. Nobody may write to it again."""
         if name not in self._by_name:
             self._by_name[name] = page
             self._names[page] = name
@@ -68,6 +68,14 @@ class PagePool:
             if keep and page in self._names:
                 self._evictable[page] = None
             else:
+                self._forget(page)
+                self._free.append(page)
+
+    def discard(self, names: Iterable[bytes]) -> None:
+        """Frees the pages under these names that nobody holds, rather than let them crowd out a prefix."""
+        for page in map(self._by_name.get, names):
+            if page is not None and page in self._evictable:
+                del self._evictable[page]
                 self._forget(page)
                 self._free.append(page)
 

@@ -15,13 +15,15 @@ from samesay.errors import CheckpointError, InputError
 from samesay.serving.engine import Engine
 from samesay.serving.limits import Wishes
 
-_NEUTRAL_IF_UNSUPPORTED = {"repetition_penalty": 1, "typical_p": 1, "no_repeat_ngram_size": 0, "num_beams": 1}
+_SUGGESTED = "temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty"
+_NEUTRAL_IF_UNSUPPORTED = {"no_repeat_ngram_size": 0, "num_beams": 1}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--system", metavar="TEXT", help="a system message to start with")
     parser.add_argument("--stats", action="store_true", help="after each reply, say how much of the cache was reused")
     flags.add_model(parser)
+    flags.add_draft(parser)
     flags.add_sampling(parser, without=("n", "top_logprobs"))
     flags.add_limits(parser)
 
@@ -29,15 +31,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     chosen, wishes = flags.given(options, Sampling), Wishes(**flags.given(options, Wishes))
     Sampling(**chosen)  # refuse bad flags before the wait for a model
-    pretrained = flags.load_model(options)
+    pretrained, draft = flags.load_with_draft(options)
     opening = [] if options.system is None else [{"role": "system", "content": options.system}]
     pretrained.tokenizer.encode_chat([*opening, {"role": "user", "content": "Hi"}])  # likewise a model that cannot chat
-    sampling = Sampling(**{"seed": new_seed(), **_suggested(pretrained.generation_config), **chosen})
-    if options.seed is None:
+    suggested = {} if options.beams else _suggested(pretrained.generation_config)
+    sampling = Sampling(**{"seed": new_seed(), **suggested, **chosen})
+    if options.seed is None and not options.beams:
         terminal.note(f"[to get this conversation again: --seed {sampling.seed}]")
 
     history, failed = list(opening), False
-    with Engine(pretrained, wishes, options.kv_quant) as engine:
+    with Engine(pretrained, wishes, options.kv_quant, draft) as engine:
         for line in _lines():
             if line == "/reset":
                 history = list(opening)
@@ -79,9 +82,7 @@ def _suggested(config: Mapping[str, Any]) -> dict[str, Any]:
     for name, neutral in _NEUTRAL_IF_UNSUPPORTED.items():
         if config.get(name) not in (None, neutral):
             terminal.note(f"samesay: warning: the checkpoint suggests {name}={config[name]}, which is not applied")
-    settings = {
-        name: config[name] for name in ("temperature", "top_k", "top_p", "min_p") if config.get(name) is not None
-    }
+    settings = {name: config[name] for name in _SUGGESTED if config.get(name) is not None}
     if config.get("do_sample") is False:
         settings["temperature"] = 0
     try:

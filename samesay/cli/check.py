@@ -17,10 +17,11 @@ from samesay.lab.promise import Finding, Trial
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, default=0, help="picks the prompts and settings (default: 0)")
     flags.add_model(parser)
+    flags.add_draft(parser)
 
 
 def run(options: argparse.Namespace) -> int:
-    pretrained = flags.load_model(options)
+    pretrained, draft = flags.load_with_draft(options)
     trial = Trial(pretrained, options.seed, options.kv_quant)
     terminal.stop_progress()
     model, setup = trial.reply.record["model"], trial.reply.record["setup"]
@@ -30,6 +31,8 @@ def run(options: argparse.Namespace) -> int:
     print(f"{flags.model_name(options)}, {weights}, {kernels}, JAX {setup['jax']}")
     print(f"\n{'the same reply as alone and cold':34}{'result':12}evidence")
     findings = trial.findings()
+    if draft:
+        findings = itertools.chain(findings, trial.drafted_by(draft, options.draft_tokens))
     if setup["device"] == "cpu":  # a second process cannot open an accelerator that this one holds
         findings = itertools.chain(findings, _elsewhere(options, trial, isinstance(pretrained.model.kernels, Native)))
     held = []

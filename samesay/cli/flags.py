@@ -12,6 +12,8 @@ from samesay.model import Pretrained, loading
 from samesay.model.causal import check_kv_quant
 from samesay.model.division import AXIS
 from samesay.serving.compilation import keep_compilations
+from samesay.serving.draft_loading import check_draft, load_draft
+from samesay.serving.drafters import Drafter
 from samesay.serving.limits import Wishes
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -21,15 +23,29 @@ def token_ids(text: str) -> list[int]:
     return [int(word) for word in text.strip().removeprefix("[").removesuffix("]").replace(",", " ").split()]
 
 
+def biases(text: str) -> list[tuple[int, float]]:
+    return [(int(token), float(bias)) for token, bias in (pair.split("=") for pair in text.split(","))]
+
+
 _SAMPLING: dict[str, dict[str, Any]] = {
     "temperature": {"type": float, "help": "0 is greedy (default: 1)"},
     "top_k": {"type": int, "help": "keep the k most likely tokens"},
     "top_p": {"type": float, "help": "keep the most likely tokens, up to this total probability"},
     "min_p": {"type": float, "help": "keep tokens at least this fraction as likely as the best"},
+    "mirostat_tau": {"type": float, "help": "hold the mean surprise at this many bits, with Mirostat 2"},
+    "mirostat_eta": {"type": float, "help": "how fast Mirostat adapts (default: 0.1)"},
+    "typical_p": {"type": float, "help": "keep the most typical tokens, up to this total probability"},
+    "logit_bias": {"action": "extend", "type": biases, "metavar": "ID=BIAS", "help": "as in 13=2.5,198=-inf"},
+    "repetition_penalty": {"type": float, "help": "above 1 discourages tokens that are in the prompt or reply"},
+    "frequency_penalty": {"type": float, "help": "taken off a token's logit for each time it is in the reply"},
+    "presence_penalty": {"type": float, "help": "taken off it once, if it is in the reply"},
+    "beams": {"type": int, "help": "search with this many beams instead of sampling"},
+    "length_penalty": {"type": float, "help": "higher favours longer beams (default: 1)"},
     "seed": {"type": int, "help": "default: a new one, which is shown"},
     "n": {"type": int, "help": "how many samples to draw"},
     "first_sample": {"type": int, "help": "the number of the first sample"},
     "max_tokens": {"type": int, "help": "the most tokens in a reply (default: 256)"},
+    "min_tokens": {"type": int, "help": "the fewest tokens in a reply"},
     "stop": {"action": "append", "metavar": "TEXT", "help": "end the reply at this text; may be repeated"},
     "stop_tokens": {"action": "extend", "type": token_ids, "metavar": "IDS", "help": "end it at these ids, as in 2,13"},
     "ignore_eos": {"action": "store_true", "help": "go on past the model's end tokens"},
@@ -65,6 +81,13 @@ def add_limits(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--prefix-cache", action=argparse.BooleanOptionalAction, help="reuse earlier requests' pages")
 
 
+def add_draft(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("speculation, which changes only the time taken")
+    group.add_argument("--draft", help="ngram, or a smaller model with the same tokenizer")
+    group.add_argument("--draft-quant", help="as --quant, for the draft model (default: the model's)")
+    group.add_argument("--draft-tokens", type=int, help="how many to guess in a step (default: it adapts)")
+
+
 def add_sampling(parser: argparse.ArgumentParser, without: Collection[str] = ()) -> None:
     group = parser.add_argument_group("sampling")
     for name, keywords in _SAMPLING.items():
@@ -80,6 +103,12 @@ def given(options: argparse.Namespace, settings: Any) -> dict[str, Any]:
 
 def model_name(options: argparse.Namespace) -> str:
     return DEFAULT_MODEL if options.model is None else options.model
+
+
+def load_with_draft(options: argparse.Namespace) -> tuple[Pretrained, Pretrained | Drafter | None]:
+    check_draft(options.draft, options.draft_quant, options.draft_tokens)
+    pretrained = load_model(options)
+    return pretrained, load_draft(options.draft, options.draft_quant, pretrained)
 
 
 def load_model(options: argparse.Namespace) -> Pretrained:

@@ -2,10 +2,12 @@
 
 import argparse
 import json
+from collections.abc import Callable
 
 from samesay.cli import flags, terminal
 from samesay.decode.sampling import Sampling
 from samesay.errors import EngineError, InputError
+from samesay.serving.choosing import best_of, last_match, vote
 from samesay.serving.engine import Engine
 from samesay.serving.limits import Wishes
 from samesay.serving.replies import Reply
@@ -20,7 +22,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     form.add_argument("--tokens", action="store_true", help="the prompt is token ids, as in 1,504,3575")
     form.add_argument("--system", metavar="TEXT", help="a system message to put before the user's")
     parser.add_argument("--json", action="store_true", help="print each reply, with its record, as a line of JSON")
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument("--best", action="store_true", help="of the --n samples, print only the likeliest")
+    choice.add_argument("--vote", metavar="REGEX", help="print only one whose last match of this is the most common")
     flags.add_model(parser)
+    flags.add_draft(parser)
     flags.add_sampling(parser)
     flags.add_limits(parser)
 
@@ -29,21 +35,36 @@ def run(options: argparse.Namespace) -> int:
     sampling, wishes = Sampling(**flags.given(options, Sampling)), Wishes(**flags.given(options, Wishes))
     if sampling.top_logprobs and not options.json:
         raise InputError("--top-logprobs needs --json, which is where they are shown")
-    prompt = _prompt(options)
-    with Engine(flags.load_model(options), wishes, options.kv_quant) as engine:
-        if options.json:
-            for reply in (replies := engine.generate([prompt], sampling)):
-                terminal.print_json(reply, flags.model_name(options), options.revision)
-        elif sampling.n == 1:
+    if (choosing := options.best or options.vote is not None) and sampling.n == 1:
+        raise InputError("--best and --vote choose among samples, so they need --n")
+    prompt, extract = _prompt(options), None if options.vote is None else last_match(options.vote)
+    pretrained, draft = flags.load_with_draft(options)
+    with Engine(pretrained, wishes, options.kv_quant, draft) as engine:
+        if sampling.n == 1 and not options.json:
             replies = [terminal.print_stream(engine.stream(prompt, sampling))]
         else:
-            for reply in (replies := engine.generate([prompt], sampling)):
-                print(f"--- sample {reply.sample} ---\n{reply.text}")
+            replies = engine.generate([prompt], sampling)
+            for reply in [_chosen(replies, extract)] if choosing else replies:
+                if options.json:
+                    terminal.print_json(reply, flags.model_name(options), options.revision)
+                else:
+                    print(reply.text if choosing else f"--- sample {reply.sample} ---\n{reply.text}")
     if failed := next((reply for reply in replies if reply.error), None):
         raise EngineError(failed.error)
     if not options.json:
         _remark(replies, sampling)
     return 0
+
+
+def _chosen(replies: list[Reply], extract: Callable[[str], str | None] | None) -> Reply:
+    if extract is None:
+        return best_of(replies)
+    result = vote(replies, extract)
+    if result.reply is None:
+        raise EngineError(f"none of the {len(replies)} samples has a match for --vote")
+    tally = ", ".join(f"{count} for {answer!r}" for answer, count in result.counts.items())
+    terminal.note(f"[{tally}; {result.abstained} with no answer]")
+    return result.reply
 
 
 def _prompt(options: argparse.Namespace) -> Prompt:
@@ -76,5 +97,5 @@ def _remark(replies: list[Reply], sampling: Sampling) -> None:
         terminal.note(f"[the prompt's {record['dropped_tokens']} oldest tokens were dropped]")
     if any(reply.finish_reason == "length" for reply in replies):
         terminal.note(f"[stopped at the limit of {record['sampling']['max_tokens']} tokens]")
-    if sampling.seed is None and sampling.temperature:
+    if sampling.seed is None and sampling.temperature and not sampling.beams:
         terminal.note(f"[to get this again: --seed {record['sampling']['seed']}]")

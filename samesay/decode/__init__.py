@@ -1,7 +1,9 @@
-"""Keys, sampling and the step, as pure functions."""
+"""Keys, sampling, the step and a whole generation, as pure functions."""
 
+from samesay.decode.draws import Drawn, Draws, Row, make_draws
+from samesay.decode.generating import Generated, generate
 from samesay.decode.keys import digest
-from samesay.decode.sampling import Sampling
-from samesay.decode.stepping import Drawn, Draws, Row, make_draws, step
+from samesay.decode.sampling import History, Sampling
+from samesay.decode.stepping import step
 
-__all__ = ["Drawn", "Draws", "Row", "Sampling", "digest", "make_draws", "step"]
+__all__ = ["Drawn", "Draws", "Generated", "History", "Row", "Sampling", "digest", "generate", "make_draws", "step"]

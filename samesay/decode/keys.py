@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int, UInt32
+from jaxtyping import Array, Bool, Int, UInt32
 
 from samesay import checks
 from samesay.errors import InputError
@@ -37,10 +37,30 @@ def seed_number(seed: Any) -> int:
     return checks.integer("seed, unless it is a JAX key,", seed, 0, 2**64 - 1)
 
 
+def seed_words(seed: Any, key: Any, prompts: int) -> UInt32[Array, "prompts 2"]:
+    """From a checked seed, or from keys that may be traced."""
+    if (seed is None) == (key is None):
+        raise InputError("a pure function needs exactly one seed: give either a key, or a seed in Sampling")
+    if key is None:
+        key = np.array(divmod(seed, 2**32), np.uint32)
+    elif isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        key = jax.random.key_data(key)
+    if getattr(key, "dtype", None) != np.uint32 or key.shape not in ((2,), (prompts, 2)):
+        raise InputError(f"key must be one threefry key, or one for each of the {prompts} prompts, but is {key!r:.80}")
+    return jnp.broadcast_to(key, (prompts, 2))
+
+
 def digest(tokens: Sequence[int]) -> tuple[int, int]:
     """64 bits that stand for a whole sequence. It is a sum over the tokens, so `extend` can carry it forward."""
     high, low = _terms(np.array(tokens, np.uint32), np.arange(len(tokens), dtype=np.uint32)).sum(0, dtype=np.uint32)
     return int(high), int(low)
+
+
+def digests(tokens: Int[Array, "rows width"], held: Bool[Array, "rows width"]) -> UInt32[Array, "rows 2"]:
+    """`digest` on the device, of the tokens that are `held`."""
+    positions = jnp.arange(tokens.shape[1], dtype=jnp.uint32)
+    terms = jax.vmap(_terms, (0, None))(tokens.astype(jnp.uint32), positions)
+    return jnp.where(held[..., None], terms, 0).sum(axis=1, dtype=jnp.uint32)
 
 
 def extend(

@@ -1,10 +1,13 @@
 """A request's settings, checked once."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
-from typing import Any
+import functools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
+from jaxtyping import Array, Float, Int
 
 from samesay import checks
 from samesay.cache.budget import MIN_BUDGET
@@ -13,11 +16,30 @@ from samesay.errors import InputError
 
 MAX_TOP_LOGPROBS = 64
 MAX_SAMPLES = 100_000
+_MOST_BIAS = 1e30
+
+# All that beam search uses. It refuses any other setting rather than ignore it.
+_FOR_BEAMS = {"beams", "length_penalty", "seed", "n", "first_sample", "max_tokens", "min_tokens"}
+_FOR_BEAMS |= {"stop_tokens", "ignore_eos", "top_logprobs", "truncate"}
+
+
+class History(NamedTuple):
+    """What a logits processor knows of its sequence."""
+
+    tokens: Int[Array, " width"]  # the prompt and the reply so far, and then any amount of padding with -1
+    length: Int[Array, ""]  # without the padding
+    prompt_length: Int[Array, ""]
+
+
+Processor = Callable[[Float[Array, " vocabulary"], History], Float[Array, " vocabulary"]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """How to draw a reply. The filters apply in the order listed, and the defaults change nothing.
+    """How to draw a reply. The defaults change nothing.
+
+    The logits go through `logit_bias`, the three penalties, `min_tokens` and `processors`, and then through the
+    temperature and the filters, each in the order listed.
 
     The same prompt under the same seed always gives the same reply. For different ones, use `n` or `first_sample`.
 
@@ -26,10 +48,21 @@ class Sampling:
         top_k: Keeps the k most likely tokens. 0 keeps all.
         top_p: Keeps the fewest most likely tokens whose probabilities reach this sum.
         min_p: Keeps the tokens at least this fraction as likely as the most likely one.
+        mirostat_tau: Turns on Mirostat 2, which cuts off unlikely tokens so as to hold this mean surprise, in bits.
+        mirostat_eta: How fast it adapts.
+        typical_p: Keeps the fewest tokens whose surprise is nearest the entropy and whose probabilities reach this sum.
+        logit_bias: Maps token ids to amounts to add to their logits. -inf rules a token out.
+        repetition_penalty: Divides the positive logits of tokens in the prompt or reply, and multiplies negative ones.
+        frequency_penalty: Is subtracted from a token's logit for each time that it is in the reply.
+        presence_penalty: Is subtracted from it once, if it is in the reply.
+        processors: Pure JAX functions `(logits, history) -> logits`, of one row.
+        beams: Searches with this many beams instead of sampling. The samples are then the best `n` that it finds.
+        length_penalty: A beam's score is its logprob over its length to this power.
         seed: An integer below 2**64, or a JAX key. If unset, one is drawn for each prompt and recorded.
         n: How many samples to draw for each prompt.
         first_sample: The number of the first of them.
         max_tokens: The most tokens in a reply. It also ends when it fills the context.
+        min_tokens: Nothing ends the reply before it has this many, but for the context.
         stop: Strings that end the reply, and are left out of its text.
         stop_tokens: Token ids that end the reply, beside the checkpoint's end tokens.
         ignore_eos: Goes on past the checkpoint's end tokens.
@@ -42,10 +75,21 @@ class Sampling:
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
+    mirostat_tau: float | None = None
+    mirostat_eta: float = 0.1
+    typical_p: float = 1.0
+    logit_bias: Mapping[int, float] | Sequence[tuple[int, float]] = ()
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    processors: Sequence[Processor] = ()
+    beams: int | None = None
+    length_penalty: float = 1.0
     seed: int | jax.Array | None = None
     n: int = 1
     first_sample: int = 0
     max_tokens: int = 256
+    min_tokens: int = 0
     stop: str | Sequence[str] = ()
     stop_tokens: Sequence[int] = ()
     ignore_eos: bool = False
@@ -60,10 +104,23 @@ class Sampling:
             "top_k": checks.integer("top_k", self.top_k, 0),
             "top_p": checks.real("top_p", self.top_p, "above 0 and at most 1", lambda x: 0 < x <= 1),
             "min_p": checks.real("min_p", self.min_p, "from 0 to 1", lambda x: 0 <= x <= 1),
+            "mirostat_tau": None
+            if self.mirostat_tau is None
+            else _between("mirostat_tau", self.mirostat_tau, 0.01, 100),
+            "mirostat_eta": _between("mirostat_eta", self.mirostat_eta, 1e-4, 10),
+            "typical_p": checks.real("typical_p", self.typical_p, "above 0 and at most 1", lambda x: 0 < x <= 1),
+            "logit_bias": _logit_bias(self.logit_bias),
+            "repetition_penalty": _between("repetition_penalty", self.repetition_penalty, 1e-3, 1000),
+            "frequency_penalty": _between("frequency_penalty", self.frequency_penalty, -1000, 1000),
+            "presence_penalty": _between("presence_penalty", self.presence_penalty, -1000, 1000),
+            "processors": tuple(map(_processor, _listed("processors", self.processors))),
+            "beams": None if self.beams is None else checks.integer("beams", self.beams, 1, MAX_TOP_LOGPROBS),
+            "length_penalty": _between("length_penalty", self.length_penalty, -10, 10),
             "seed": None if self.seed is None else seed_number(self.seed),
             "n": n,
             "first_sample": checks.integer("first_sample", self.first_sample, 0, 2**32 - n),
-            "max_tokens": checks.integer("max_tokens", self.max_tokens, 1),
+            "max_tokens": (max_tokens := checks.integer("max_tokens", self.max_tokens, 1)),
+            "min_tokens": checks.integer("min_tokens, which cannot exceed max_tokens,", self.min_tokens, 0, max_tokens),
             "stop": tuple(map(_stop_string, _listed("stop", [self.stop] if isinstance(self.stop, str) else self.stop))),
             "stop_tokens": tuple(
                 checks.integer("a stop token", x, 0) for x in _listed("stop_tokens", self.stop_tokens)
@@ -75,6 +132,94 @@ class Sampling:
         }
         for name, value in checked.items():
             object.__setattr__(self, name, value)
+        self._check_together()
+
+    def _check_together(self) -> None:
+        for name, needed in (("mirostat_eta", "mirostat_tau"), ("length_penalty", "beams")):
+            if getattr(self, name) != getattr(Sampling, name) and getattr(self, needed) is None:
+                raise InputError(f"{name} does nothing without {needed}")
+        if self.beams is None:
+            return
+        if self.first_sample + self.n > self.beams:
+            raise InputError(f"{self.beams} beams give {self.beams} replies, but first_sample + n is more than that")
+        for name in sorted(self.changed - _FOR_BEAMS - ({"temperature"} if self.temperature == 0 else set())):
+            raise InputError(f"{name} cannot be used with beams, which go by the model's own logprobs")
+
+    @property
+    def changed(self) -> set[str]:
+        """The names of the settings that are not at their defaults."""
+        return {field.name for field in dataclasses.fields(self) if getattr(self, field.name) != field.default}
+
+    @functools.cached_property
+    def edits_logits(self) -> bool:
+        penalties = {"repetition_penalty", "frequency_penalty", "presence_penalty"}
+        return not self.changed.isdisjoint({"logit_bias", "min_tokens", "processors", *penalties})
+
+    def ending_tokens(self, end_tokens: Iterable[int]) -> set[int]:
+        """Given the checkpoint's."""
+        return {*self.stop_tokens, *(() if self.ignore_eos else end_tokens)}
+
+    def check_vocabulary(self, size: int) -> None:
+        """Refuses what does not fit a model of this many tokens."""
+        for what, tokens in (("stop token", self.stop_tokens), ("logit_bias's token", dict(self.logit_bias))):
+            if (last := max(tokens, default=0)) >= size:
+                raise InputError(f"{what} {last} is out of range: the model's ids run from 0 to {size - 1}")
+        if self.top_logprobs > size:
+            raise InputError(f"top_logprobs is {self.top_logprobs}, but the model has {size} tokens")
+        for processor in self.processors:
+            _try_processor(processor, size)
+
+
+def name_of(processor: Processor) -> str:
+    """For records."""
+    function: Any = processor.func if isinstance(processor, functools.partial) else processor
+    return getattr(function, "__qualname__", type(function).__qualname__)
+
+
+def _processor(value: Any) -> Processor:
+    try:
+        hash(value)
+    except TypeError:
+        value = None
+    if not callable(value):
+        raise InputError("each processor must be a hashable function of (logits, history)")
+    return value
+
+
+def _try_processor(processor: Processor, vocabulary: int) -> None:
+    """So that one which cannot be traced fails its own request, and not a step that others share."""
+    logits, number = jax.ShapeDtypeStruct((vocabulary,), "float32"), jax.ShapeDtypeStruct((), "int32")
+    history: Any = jax.ShapeDtypeStruct((512,), "int32"), number, number
+    try:
+        traced = jax.make_jaxpr(processor)(logits, History(*history))
+    except Exception as error:
+        raise InputError(f"the processor {name_of(processor)} cannot be traced: {error!r:.300}") from error
+    if [(x.shape, x.dtype) for x in traced.out_avals] != [(logits.shape, logits.dtype)]:
+        raise InputError(
+            f"the processor {name_of(processor)} must return float32[{vocabulary}], not {traced.out_avals}"
+        )
+    if traced.effects or "callback" in str(traced):
+        raise InputError(f"the processor {name_of(processor)} must be pure, with no callback to the host")
+
+
+def _between(name: str, value: Any, low: float, high: float) -> float:
+    return checks.real(name, value, f"from {low} to {high}", lambda x: low <= x <= high)
+
+
+def _logit_bias(given: Any) -> tuple[tuple[int, float], ...]:
+    """As sorted pairs. JSON has only strings for keys, and no infinity."""
+    try:
+        pairs = [(token, bias) for token, bias in (given.items() if isinstance(given, Mapping) else given)]
+    except (TypeError, ValueError) as error:
+        raise InputError(f"logit_bias must map token ids to numbers, but is {given!r:.80}") from error
+    biases: dict[int, float] = {}
+    for token, bias in pairs:
+        token = int(token) if isinstance(token, str) and token.isdecimal() else token
+        if (token := checks.integer("a token of logit_bias", token, 0)) in biases:
+            raise InputError(f"logit_bias has token {token} twice")
+        ruled_out = isinstance(bias, float) and bias == -math.inf
+        biases[token] = -_MOST_BIAS if ruled_out else _between("a logit bias", bias, -_MOST_BIAS, _MOST_BIAS)
+    return tuple(sorted(biases.items()))
 
 
 def check_kv_budget(kv_budget: Any) -> int | None:

@@ -59,6 +59,10 @@ class Filters:
     top_k: Int[Array, " rows"]  # 0 is off
     top_p: Float[Array, " rows"]  # of the mass that top-k left
     min_p: Float[Array, " rows"]  # of the most likely token's probability
+    floor: Float[Array, " rows"]  # a probability, among what top-k left. The most likely token stays all the same.
+    typical_p: Float[
+        Array, " rows"
+    ]  # of the mass that is left, taken from the tokens whose surprise is nearest its mean
 
 
 class Needs(NamedTuple):

@@ -39,7 +39,9 @@ def matmul(kernels: Kernels, form: str, dtype: str, outputs: int = 192, inputs: 
         return kernels.matmul(x, Weights(form, arrays, outputs, tuple(row.shape[1] for row in rows)), live, residual)
 
     arrays = _normal(rng, 130, inputs), _normal(rng, 130, outputs) / 8
-    return _by_rows(kernels, product, arrays, [rows], dtype if form == "dense" else "bfloat16", heights=(1, 33))
+    return _by_rows(
+        kernels, product, arrays, [rows], dtype if form == "dense" else "bfloat16", heights=(1, 17, 33, 100)
+    )
 
 
 def random_rows(form: str, dtype: str, outputs: int, inputs: int, rng: np.random.Generator) -> list[Any]:
@@ -76,8 +78,14 @@ def sampling(kernels: Kernels, vocabulary: int = 20_000) -> Verdict:
         return [own, drawn, *kernels.logprobs(logits, tokens, jnp.full_like(tokens, 4), 4, live)]
 
     rng = np.random.default_rng(0)
-    settings = [(0, 0, 1, 0), (1, 0, 1, 0), (0.7, 40, 1, 0), (0.7, 0, 0.9, 0), (1.5, 0, 1, 0.05), (1, 200, 0.8, 0.01)]
-    types = np.float32, np.int32, np.float32, np.float32
+    settings: list[tuple[float, ...]] = [
+        (0, 0, 1, 0, 0, 1),
+        (1, 0, 1, 0, 0, 1),
+        (0.7, 40, 1, 0, 0, 1),
+        (0.7, 0, 0.9, 0, 0, 1),
+    ]
+    settings += [(1.5, 0, 1, 0.05, 0, 1), (1, 0, 1, 0, 0.01, 1), (1.5, 0, 1, 0, 0, 0.7), (1, 200, 0.8, 0.01, 0, 0.9)]
+    types = np.float32, np.int32, *[np.float32] * 4
     filters = Filters(*map(jnp.array, zip(*settings, strict=True), types))
     keys = rng.integers(0, 2**32, (len(settings), 2), np.uint32)
     return _by_rows(kernels, each, [4 * _normal(rng, len(settings), vocabulary), keys, filters], [], "float32")

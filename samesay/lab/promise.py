@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from samesay.decode.sampling import Sampling
 from samesay.errors import EngineError, InputError
 from samesay.model import Pretrained
+from samesay.serving.drafters import Drafter, Lookup
 from samesay.serving.engine import Engine
 from samesay.serving.limits import Wishes
 from samesay.serving.replies import Reply
@@ -18,6 +19,7 @@ from samesay.serving.worker import Stats
 
 # The prompt and reply cross the edges of pages, of query tiles and of attention's 64-position spans.
 _PROMPT_TOKENS, _REPLY_TOKENS, _STRANGERS = 53, 20, 31
+_LONG_CONTEXT = 600
 _WISHES = Wishes(num_pages=192, max_context=128, max_step_tokens=256)
 
 
@@ -32,9 +34,24 @@ class Finding(NamedTuple):
         return self.same and self.happened
 
 
+def _acceptance(stats: Stats) -> str:
+    return f"{stats.accepted_tokens} of {stats.drafted_tokens} drafts accepted"
+
+
 def same_bits(a: Reply, b: Reply) -> bool:
     """A record holds a hash of the reply's bits, so this even tells 0.0 from -0.0. Two failures do not count."""
     return a == b and a.record["outcome"] is not None
+
+
+class _Fallible(Lookup):
+    """Knows the reply, and gets every fourth token of it wrong."""
+
+    def __init__(self, reply: Reply) -> None:
+        tokens = reply.prompt_tokens + reply.tokens
+        self._tokens = [token if index % 4 else int(not token) for index, token in enumerate(tokens)]
+
+    def guess(self, tokens: list[int], count: int) -> list[int]:
+        return self._tokens[len(tokens) :][:count]
 
 
 class Trial:
@@ -54,7 +71,15 @@ class Trial:
             raise EngineError(f"the request failed by itself: {self.reply.error}")
 
     def findings(self) -> Iterator[Finding]:
-        for case in (self._batched, self._chunked, self._cached, self._doors, self._evicting):
+        for case in (
+            self._batched,
+            self._chunked,
+            self._long,
+            self._cached,
+            self._doors,
+            self._evicting,
+            self._drafted,
+        ):
             yield from case()
 
     def _batched(self) -> Iterator[Finding]:
@@ -87,6 +112,15 @@ class Trial:
         [reply], stats = self._run([self._prompt], [self._sampling], page_size=5)
         pages = stats.cached_pages
         yield Finding("pages of 5 tokens", self._same(reply), pages > _PROMPT_TOKENS // 5, f"{pages} pages filled")
+
+    def _long(self) -> Iterator[Finding]:
+        """An accelerator cuts the keys every 256 positions, and has one route for large steps and one for small."""
+        context = min(_LONG_CONTEXT, self._pretrained.model.config.context)
+        prompt = self._tokens(context - _REPLY_TOKENS)
+        [reply], _ = self._run([prompt], [self._sampling], max_context=context)
+        with self._engine(max_context=context, max_step_tokens=33) as engine:
+            scored, steps = engine.score([prompt + reply.tokens])[0][len(prompt) - 1 :], engine.stats().steps
+        yield Finding("long, and scored in chunks", scored == reply.logprobs, steps > 3, f"{context} tokens")
 
     def _cached(self) -> Iterator[Finding]:
         with self._engine() as engine:
@@ -136,14 +170,43 @@ class Trial:
         evidence = f"preemptions: {stats.preemptions}, evictions: {stats.evictions}"
         yield Finding("evicting, chunked and preempted", same_bits(reply, alone), stats.preemptions > 0, evidence)
 
+    def _drafted(self) -> Iterator[Finding]:
+        [reply], stats = self._run([self._prompt], [self._sampling], _Fallible(self.reply), draft_tokens=5)
+        happened = 0 < stats.accepted_tokens < stats.drafted_tokens
+        yield Finding("with drafts right and wrong", self._same(reply), happened, _acceptance(stats))
+
+        stateful = dataclasses.replace(self._sampling, mirostat_tau=5, frequency_penalty=0.5, repetition_penalty=1.1)
+        [alone], _ = self._run([self._prompt], [stateful])
+        [reply], stats = self._run([self._prompt], [stateful], self._pretrained, draft_tokens=5)
+        happened = stats.accepted_tokens > 0
+        yield Finding("self-drafted, with penalties", same_bits(reply, alone), happened, _acceptance(stats))
+
+    def drafted_by(self, draft: Pretrained | Drafter, draft_tokens: int | None) -> Iterator[Finding]:
+        """On a prompt that repeats itself, so that even a lookup has something to find."""
+        prompts = [self._prompt[:9] * 6, self._prompt]
+        settings = [
+            dataclasses.replace(self._sampling, temperature=0, logit_bias={self._prompt[0]: 1000}),
+            self._sampling,
+        ]
+        expected, _ = self._run(prompts, settings)
+        replies, stats = self._run(prompts, settings, draft, draft_tokens=draft_tokens or 4)
+        same = all(map(same_bits, replies, expected))
+        yield Finding("with your drafter", same, stats.accepted_tokens > 0, _acceptance(stats))
+
     def _same(self, reply: Reply) -> bool:
         return same_bits(reply, self.reply)
 
-    def _engine(self, **limits: Any) -> Engine:
-        return Engine(self._pretrained, dataclasses.replace(_WISHES, **limits), self._kv_quant)
+    def _engine(self, draft: Pretrained | Drafter | None = None, **limits: Any) -> Engine:
+        return Engine(self._pretrained, dataclasses.replace(_WISHES, **limits), self._kv_quant, draft)
 
-    def _run(self, prompts: list[list[int]], settings: list[Sampling], **limits: Any) -> tuple[list[Reply], Stats]:
-        with self._engine(**limits) as engine:
+    def _run(
+        self,
+        prompts: list[list[int]],
+        settings: list[Sampling],
+        draft: Pretrained | Drafter | None = None,
+        **limits: Any,
+    ) -> tuple[list[Reply], Stats]:
+        with self._engine(draft, **limits) as engine:
             return engine.generate(prompts, settings), engine.stats()
 
     def _tokens(self, count: int) -> list[int]:

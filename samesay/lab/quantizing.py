@@ -21,9 +21,8 @@ from samesay.lab.windows import cut_windows
 from samesay.model import CausalLM, Pretrained, stored
 from samesay.model.checkpoint import Checkpoint
 from samesay.model.files import Files
-from samesay.model.gptq_layout import GptqLayout
 from samesay.model.layers import Slot
-from samesay.model.loading import dtype_name
+from samesay.model.loading import dtype_name, is_quantised
 from samesay.model.placement import place
 from samesay.model.weights import Weights, fill
 from samesay.quant import Matrix, gptq, recipes
@@ -81,9 +80,9 @@ def quantize(
         raise InputError(f"{'GPTQ' if gptq else 'bits'} applies to int4 only, but quant is {quant!r}")
     bits, dtype = 4 if bits is None else checks.integer("bits", bits, 3, 4), dtype_name(dtype)
     files = Files(model, revision)
-    if stored.Manifest.find(files) or GptqLayout.find(checkpoint := Checkpoint(files)):
+    if is_quantised(files):
         raise InputError(f"{files.name} is already quantised; start from the unquantised model")
-    recipe = recipes.rounding(quant, bits)
+    checkpoint, recipe = Checkpoint(files), recipes.rounding(quant, bits)
     if gptq is None:
         weights = Weights(checkpoint, None, dtype)
         filled = fill(weights.empty, lambda slot: weights.convert(slot, quant, bits))

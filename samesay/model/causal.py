@@ -26,6 +26,7 @@ class CausalLM(nnx.Module):
         self.config = config
         self.dtype = dtype
         self.mesh: Mesh | None = None
+        self.end_tokens: tuple[int, ...] = ()
 
     @property
     def division(self) -> Division:
@@ -50,6 +51,11 @@ class CausalLM(nnx.Module):
     def empty_cache(self, num_pages: int, page_size: int = 16, kv_quant: str | None = None) -> KVCache:
         shapes = self.cache_shapes(num_pages, page_size, kv_quant)
         return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), shapes)
+
+    def own_empty_cache(self, num_pages: int, page_size: int, kv_quant: str | None) -> KVCache:
+        """One device's part of it, for use inside `on_mesh`."""
+        shapes = self.cache_shapes(num_pages, page_size, kv_quant)
+        return jax.tree.map(lambda x: jnp.zeros((num_pages, *x.shape[1:]), x.dtype), shapes)
 
     def cache_shapes(self, num_pages: int, page_size: int, kv_quant: str | None) -> KVCache:
         """On a mesh, each device has every page, with its own heads in it."""

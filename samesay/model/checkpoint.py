@@ -86,7 +86,9 @@ class Checkpoint:
         )
 
     def empty(self, dtype: str, *, tied: bool) -> CausalLM:
-        return self._target.empty(dataclasses.replace(self.config, tied=tied), dtype)
+        model = self._target.empty(dataclasses.replace(self.config, tied=tied), dtype)
+        model.end_tokens = self._end_tokens
+        return model
 
     def pretrained(self, model: CausalLM, recipe: Mapping[str, Any] | None, fingerprint: str) -> Pretrained:
         return Pretrained(

@@ -49,6 +49,10 @@ def load(
     return checkpoint.pretrained(filled, recipe and stored.pinned(recipe, filled), weights.fingerprint())
 
 
+def is_quantised(files: Files) -> bool:
+    return bool(stored.Manifest.find(files) or GptqLayout.find(Checkpoint(files)))
+
+
 def dtype_name(dtype: DTypeLike | None) -> str | None:
     if dtype is None:
         return None

@@ -161,8 +161,12 @@ class Sharded(Matrix):
 
 
 def on_mesh(function: Callable[..., tuple[Result, Any]], model: Any, cache: Any, *others: Any) -> tuple[Result, Any]:
-    """`function(model, cache, *others)` on each device of the model's mesh. All must get the same first result."""
-    if model.mesh is None or AXIS in jax.sharding.get_abstract_mesh().manual_axes:
+    """`function(model, cache, *others)` on each device of the model's mesh. All must get the same first result.
+
+    `model` may be a tuple of a model and others on its mesh.
+    """
+    mesh = (model[0] if isinstance(model, tuple) else model).mesh
+    if mesh is None or AXIS in jax.sharding.get_abstract_mesh().manual_axes:
         return function(model, cache, *others)
     leaves, structure = jax.tree.flatten(model)
 
@@ -170,9 +174,7 @@ def on_mesh(function: Callable[..., tuple[Result, Any]], model: Any, cache: Any,
         return function(jax.tree.unflatten(structure, leaves), cache, *others)
 
     inputs, outputs = (specs_of(model), SHARED_OUT, EVERYWHERE), (EVERYWHERE, SHARED_OUT)
-    return jax.shard_map(own, mesh=model.mesh, in_specs=inputs, out_specs=outputs, check_vma=False)(
-        leaves, cache, others
-    )
+    return jax.shard_map(own, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)(leaves, cache, others)
 
 
 def specs_of(tree: Any) -> list[PartitionSpec]:

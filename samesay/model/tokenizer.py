@@ -52,6 +52,11 @@ class Tokenizer:
             raise InputError("this model has no chat template; send the prompt as raw text (--raw on the command line)")
         return self._encode(chat.render(self._template, messages, self._special_tokens), add_special_tokens=False).ids
 
+    def difference(self, other: "Tokenizer") -> str | None:
+        """A token that the two do not give the same id, if there is one."""
+        ours, theirs = self._inner.get_vocab(), other._inner.get_vocab()
+        return min((piece for piece, _ in ours.items() ^ theirs.items()), default=None)
+
     def decode(self, tokens: Iterable[int]) -> str:
         """The text, special tokens included. An id that only pads the model's vocabulary has none."""
         try:

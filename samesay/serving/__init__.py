@@ -1,8 +1,9 @@
 """The engine: requests in, replies out."""
 
+from samesay.serving.choosing import Vote, best_of, vote
 from samesay.serving.engine import Engine, load
 from samesay.serving.handle import Handle
 from samesay.serving.replies import Chunk, Reply
 from samesay.serving.worker import Stats
 
-__all__ = ["Chunk", "Engine", "Handle", "Reply", "Stats", "load"]
+__all__ = ["Chunk", "Engine", "Handle", "Reply", "Stats", "Vote", "best_of", "load", "vote"]

@@ -13,12 +13,15 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from samesay.decode.keys import new_seed
-from samesay.decode.sampling import Sampling, check_kv_budget
+from samesay.decode.sampling import Processor, Sampling, check_kv_budget, name_of
 from samesay.errors import EngineError, InputError, ReplayError
 from samesay.model import Pretrained, Tokenizer, loading
 from samesay.model.causal import check_kv_quant
 from samesay.model.sharding import first_device
+from samesay.serving.beams import Search
 from samesay.serving.compilation import keep_compilations
+from samesay.serving.draft_loading import check_draft, check_fit, load_draft
+from samesay.serving.drafters import Drafter, SmallModel
 from samesay.serving.handle import Handle
 from samesay.serving.handoff import Outlet
 from samesay.serving.hosts import Hosts
@@ -30,10 +33,13 @@ from samesay.serving.replies import Chunk, Reply
 from samesay.serving.requests import Door, Prompt, Request, as_prompts
 from samesay.serving.runner import Runner
 from samesay.serving.scheduler import Scheduler
+from samesay.serving.speculator import Speculator
+from samesay.serving.transcript import Destination
 from samesay.serving.worker import Stats, Worker
 
 Checked = TypeVar("Checked")
 _UNEXPLAINED = "the set-up is the same, so the record was edited or samesay has a fault"
+_OTHER_PROCESSOR = "the set-up is the same, so a processor has changed or is not pure"
 _NOT_INVARIANT = "with invariant=False, they depend on the batch that the reply was in"
 
 
@@ -44,6 +50,9 @@ def load(
     dtype: DTypeLike | None = None,
     quant: str | None = None,
     kv_quant: str | None = None,
+    draft: str | os.PathLike[str] | Pretrained | None = None,
+    draft_quant: str | None = None,
+    draft_tokens: int | None = None,
     mesh: Mesh | None = None,
     invariant: bool = True,
     page_size: int = Wishes.page_size,
@@ -61,6 +70,9 @@ def load(
         dtype: "float32", "bfloat16" or "float16", for the weights and the cache. By default, the checkpoint's.
         quant: "int8", "int4" or "nf4" quantises the weights as they load.
         kv_quant: "int8" stores the cache in about half the room of bfloat16.
+        draft: Guesses tokens ahead, which changes only the time taken: "ngram", or a model with the same tokenizer.
+        draft_quant: As `quant`, for the draft model. By default, the model's.
+        draft_tokens: How many to guess in a step. By default it adapts to acceptance and load, down to none.
         mesh: Shards the weights and the cache over its axis "model". It may span several processes.
         invariant: False gives up the promise, and lets an accelerator use XLA's own matmul and all-reduce.
         page_size: Tokens in a page of the cache.
@@ -70,11 +82,12 @@ def load(
         max_context: The most tokens in a prompt and its reply. By default, the model's limit.
         prefix_cache: Whether a request may reuse the pages of earlier ones.
     """
-    wishes = Wishes(page_size, num_pages, max_batch, max_step_tokens, max_context, prefix_cache)
+    wishes = Wishes(page_size, num_pages, max_batch, max_step_tokens, max_context, prefix_cache, draft_tokens)
     check_kv_quant(kv_quant)
+    check_draft(draft, draft_quant, draft_tokens)
     keep_compilations()
     pretrained = loading.load(model, revision=revision, dtype=dtype, quant=quant, mesh=mesh, invariant=invariant)
-    return Engine(pretrained, wishes, kv_quant)
+    return Engine(pretrained, wishes, kv_quant, load_draft(draft, draft_quant, pretrained))
 
 
 class Engine:
@@ -83,17 +96,29 @@ class Engine:
     A prompt is raw text, a list of chat messages or a list of token ids.
     """
 
-    def __init__(self, pretrained: Pretrained, wishes: Wishes, kv_quant: str | None = None) -> None:
+    def __init__(
+        self,
+        pretrained: Pretrained,
+        wishes: Wishes,
+        kv_quant: str | None = None,
+        draft: Pretrained | Drafter | None = None,
+    ) -> None:
         model = pretrained.model
         self._limits = wishes.complete(model.config.context, model.cache_bytes_per_token(kv_quant, wishes.page_size))
         self._origin = Origin.of(pretrained, kv_quant)
         overlap = first_device(model.mesh).platform != "cpu" if wishes.overlap is None else wishes.overlap
         hosts = None
         if model.mesh is not None and model.mesh.is_multi_process:
-            hosts = Hosts(model.mesh, (self._origin, self._limits, overlap))
+            drafter = (draft.fingerprint, draft.recipe) if isinstance(draft, Pretrained) else type(draft)
+            hosts = Hosts(model.mesh, (self._origin, wishes, drafter))
         seeds = hosts.new_seed if hosts else new_seed
-        self._door = Door(pretrained.tokenizer, model.config.vocabulary, self._limits, seeds)
-        pipeline = Pipeline(Runner(model, self._limits, kv_quant), Scheduler(self._limits), overlap=overlap)
+        self._door = Door(pretrained.tokenizer, model.config.vocabulary, pretrained.end_tokens, self._limits, seeds)
+        if isinstance(draft, Pretrained):
+            check_fit(draft, pretrained)
+            draft = SmallModel(draft.model, model, self._limits, kv_quant)
+        agreed = hosts.firsts if hosts else list
+        speculator = None if draft is None else Speculator(draft, wishes.draft_tokens, agreed)
+        pipeline = Pipeline(Runner(model, self._limits, kv_quant), Scheduler(self._limits), speculator, overlap=overlap)
         self._worker = Worker(pipeline, hosts)
         weakref.finalize(self, self._worker.close_whatever_happens)  # this also runs at exit
 
@@ -132,13 +157,19 @@ class Engine:
         with self._running([job for job in jobs if job.tokens]):
             return [job.answer.wait() if job.tokens else [] for job in jobs]
 
-    def replay(self, record: Mapping[str, Any] | str) -> Reply:
-        """The reply that a record describes, or a ReplayError that names what differs."""
+    def replay(self, record: Mapping[str, Any] | str, *, processors: Sequence[Processor] = ()) -> Reply:
+        """The reply that a record describes, or a ReplayError that names what differs.
+
+        A record holds only the names of any `processors`, so they must be given again.
+        """
         past = Record.from_json(record)
         if changed := differences(past.origin.model, self._origin.model):
             raise ReplayError(f"the record is of another model: {changed}")
-        request = self._door.request(past.request.tokens, past.request.sampling)
-        if request.sampling != past.request.sampling:
+        sampling = dataclasses.replace(past.request.sampling, processors=processors)
+        if (given := tuple(map(name_of, sampling.processors))) != past.processors:
+            raise ReplayError(f"the record needs the processors {list(past.processors)}, but was given {list(given)}")
+        request = self._door.request(past.request.tokens, sampling)
+        if request.sampling != sampling:
             needed = len(request.tokens) + past.request.sampling.max_tokens
             raise ReplayError(f"the record needs a max_context of {needed}, and it is {self._limits.max_context} here")
         [reply] = self._complete([dataclasses.replace(request, dropped=past.request.dropped)])
@@ -149,7 +180,11 @@ class Engine:
             unchecked = "the recorded reply did not finish, so there are no bits to check this one against"
             warnings.warn(f"{unchecked}; {changed}" if changed else unchecked, stacklevel=2)
         elif reply.record["outcome"] != past.outcome:
-            cause = changed or (_UNEXPLAINED if self._origin.setup.get("invariant", True) else _NOT_INVARIANT)
+            cause = (
+                changed
+                or (_OTHER_PROCESSOR if processors else None)
+                or (_UNEXPLAINED if self._origin.setup.get("invariant", True) else _NOT_INVARIANT)
+            )
             raise ReplayError(f"the reply's tokens or logprob bits are not the recorded ones: {cause}")
         elif changed:
             warnings.warn(f"the reply is the recorded one, although {changed}", stacklevel=2)
@@ -183,12 +218,13 @@ class Engine:
         with self._running(jobs):
             yield from iter(outlet.chunks.get, None)
 
-    def _jobs(self, request: Request, *, streamed: bool) -> tuple[Outlet, list[Generation]]:
+    def _jobs(self, request: Request, *, streamed: bool) -> tuple[Outlet, Sequence[Job]]:
         first, count = request.sampling.first_sample, request.sampling.n
         outlet, family = Outlet(count, streamed=streamed), self._family()
-        return outlet, [
-            Generation(request, first + i, family, outlet, self.tokenizer, self._origin) for i in range(count)
-        ]
+        destination = Destination(request, outlet, self.tokenizer, self._origin)
+        if request.sampling.beams:
+            return outlet, Search(destination, family).beams
+        return outlet, [Generation(destination, first + i, family) for i in range(count)]
 
     def _family(self) -> bytes:
         """Without the prefix cache, only the samples of one request share pages."""

@@ -33,6 +33,11 @@ class Hosts:
         """For a request that sets none. Every process draws the same ones."""
         return self._seeds.getrandbits(53)
 
+    def firsts(self, timings: list[float]) -> list[float]:
+        """The first process's values, of these few."""
+        message = np.array([*timings, *[0] * (_WORDS - len(timings))], np.float32).tobytes()
+        return self._exchange(message)()[0].view(np.float32)[: len(timings)].tolist()
+
     def agree(self, commands: Sequence[Callable[[], object]], *, busy: bool) -> int:
         """How many of these commands every process has. Each gives a description that prints the same on all.
 

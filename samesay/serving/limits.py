@@ -37,10 +37,15 @@ class Wishes:
     max_step_tokens: int = 512
     max_context: int | None = None
     prefix_cache: bool = True
+    draft_tokens: int | None = None  # None adapts
     overlap: bool | None = None  # plan a step ahead. By default on accelerators only: a CPU has no core to spare.
 
     def __post_init__(self) -> None:
         checks.flag("prefix_cache", self.prefix_cache)
+        if self.draft_tokens is not None:
+            object.__setattr__(
+                self, "draft_tokens", checks.integer("draft_tokens", self.draft_tokens, 1, checks.MAX_DRAFT_TOKENS)
+            )
         optional = [name for name in ("num_pages", "max_context") if getattr(self, name) is not None]
         for name in ("page_size", "max_batch", "max_step_tokens", *optional):
             object.__setattr__(self, name, checks.integer(name, getattr(self, name), 1, 2**31 - 1))

@@ -3,46 +3,65 @@
 A step that is planned ahead needs the tokens that the step before it is still drawing. It names them by their rows, and
 the device fills them in. A sequence that turns out to have ended costs one wasted row; its pages can be given away at
 once all the same, since the device runs steps in order.
+
+A step with drafts is never overlapped: it needs the tokens before it, and nobody knows how far it will get.
 """
 
 import contextlib
+import time
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from samesay.cache import Span
-from samesay.decode import Drawn, Row
+from samesay.decode import Row
 from samesay.serving.jobs import Job
-from samesay.serving.runner import Runner, drawn_by_row
-from samesay.serving.scheduler import Scheduler
+from samesay.serving.programs import drawn_by_row
+from samesay.serving.runner import Results, Runner
+from samesay.serving.scheduler import Scheduler, Work
+from samesay.serving.speculator import Round, Speculator
 
 
 class _Flight(NamedTuple):
     """A step whose results have not been recorded."""
 
     rows: dict[Job, range]
-    results: Callable[[], Drawn]
+    results: Callable[[], Results]
+    tokens: int
+    drafting: Round | None
+    started: float | None  # None if something was compiled for it
 
 
 class Pipeline:
-    def __init__(self, runner: Runner, scheduler: Scheduler[Job], *, overlap: bool) -> None:
+    def __init__(
+        self, runner: Runner, scheduler: Scheduler[Job], speculator: Speculator | None, *, overlap: bool
+    ) -> None:
         self.runner = runner
         self.scheduler = scheduler
+        self.speculator = speculator
+        self.runners = [runner, *([speculator.drafter.runner] if speculator and speculator.drafter.runner else [])]
         self.steps = self.overlaps = self.computed_tokens = self.evictions = 0
         self._overlap = overlap
         self._flights: list[_Flight] = []
+        self._landed = 0.0
 
     @property
     def busy(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting)
 
+    @property
+    def compilations(self) -> int:
+        return sum(runner.compilations for runner in self.runners)
+
     def advance(self) -> None:
         """If it raises, call `fail`."""
-        ahead = self._launch() and self._overlap
+        if self._flights and self.speculator and self.speculator.wants(self.scheduler.running):
+            self._land()
+        ahead = self._launch() and self._overlap and not self._flights[-1].drafting
         while len(self._flights) > (1 if ahead and self.busy else 0):
             self._land()
 
     def abort(self, jobs: Iterable[Job], error: str | None) -> None:
-        for job in jobs:
+        for job in [relative for given in jobs for relative in given.relatives()]:
             if self.scheduler.remove(job) and not job.ended:
                 job.abort(error)
 
@@ -56,21 +75,56 @@ class Pipeline:
         with contextlib.suppress(Exception):  # nobody is waiting for these, but Python must not end in mid-step
             while self._flights and not error:
                 self._land()
-        self.runner.release_all()
+        for runner in self.runners:
+            runner.release_all()
 
     def drop_cache(self) -> None:
         self._flights.clear()
         self.runner.release_cache()
         self.scheduler.forget_pages()
+        if self.speculator:
+            self.speculator.drafter.forget()
 
     def _launch(self) -> bool:
         """False if every sequence is waiting for its last results."""
+        if not (plan := self.scheduler.plan()):
+            return False
+        compilations = self.compilations
+        self._move_pages(plan)
+        spans, rows, owners = self._laid_out(plan)
+        tokens, drafting = sum(len(span.tokens) for span in spans), None
+        if self.speculator and not self._flights:
+            drafting = self.speculator.propose(
+                self.scheduler, {job: rows[own[0]] for job, own in owners.items()}, tokens
+            )
+        started = time.perf_counter()
+        if drafting:
+            places, drafted = [-1] * len(rows), sum(drafting.proposal.counts)
+            for place, job in enumerate(drafting.jobs):
+                places[owners[job][0]] = place
+            results = self.runner.start_verifying(spans, rows, drafting.proposal.drafts, places, drafted)
+            tokens += drafted
+        else:
+            results = self.runner.start(spans, rows)
+        self.steps += 1
+        self.overlaps += bool(self._flights)
+        self.computed_tokens += tokens
+        timed = self.compilations == compilations and not any(work.compaction for work in plan)
+        self._flights.append(_Flight(owners, results, tokens, drafting, started if timed else None))
+        return True
+
+    def _move_pages(self, plan: list[Work[Job]]) -> None:
+        for work in plan:
+            if work.compaction and work.sequence.budget:
+                self.runner.evict(work.sequence.tokens[: work.start], work.sequence.budget, *work.compaction)
+                self.evictions += 1
+        if copies := [work.copy for work in plan if work.copy]:
+            self.runner.copy_pages(copies)
+
+    def _laid_out(self, plan: list[Work[Job]]) -> tuple[list[Span], list[Row], dict[Job, range]]:
         rows: list[Row] = []
         spans, owners = [], {}
-        for job, start, end, outputs, compaction in self.scheduler.plan():
-            if compaction and job.budget:
-                self.runner.evict(job.tokens[:start], job.budget, *compaction)
-                self.evictions += 1
+        for job, start, end, outputs, *_ in plan:
             tokens = job.tokens[start:end]
             if end > len(job.tokens):
                 tokens.append(drawn_by_row(self._flights[-1].rows[job][-1]))
@@ -78,19 +132,23 @@ class Pipeline:
             if outputs:
                 owners[job] = range(len(rows), len(rows) + outputs)
                 rows += job.rows(end, outputs)
-        if spans:
-            self.overlaps += bool(self._flights)
-            self._flights.append(_Flight(owners, self.runner.start(spans, rows)))
-            self.steps += 1
-            self.computed_tokens += sum(len(span.tokens) for span in spans)
-        return bool(spans)
+        return spans, rows, owners
 
     def _land(self) -> None:
         flight = self._flights[0]
-        drawn = flight.results()
-        for job, rows in flight.rows.items():
+        drawn, bounds = flight.results()
+        owned = {job: range(bounds[rows.start], bounds[rows.stop]) for job, rows in flight.rows.items()}
+        accepted = {job: len(owned[job]) - 1 for job in flight.drafting.jobs} if flight.drafting else {}
+        before, self._landed = self._landed, time.perf_counter()
+        if self.speculator and self.busy:  # before any reply ends, since it may exchange with other processes
+            seconds = flight.started and self._landed - max(flight.started, before)
+            self.speculator.note(flight.tokens, seconds, flight.drafting, list(accepted.values()))
+        for job, count in accepted.items():
+            self.scheduler.settle(job, count)
+        for job, own in owned.items():
             if not job.ended:
-                job.accept(drawn, rows.start, len(rows))
+                job.accept(drawn, own.start, len(own))
                 if job.ended:
                     self.scheduler.remove(job)
+                    job.carry_on(self.scheduler)
         del self._flights[0]

@@ -12,7 +12,7 @@ import jaxlib.version
 import numpy as np
 
 from samesay import checks
-from samesay.decode.sampling import Sampling
+from samesay.decode.sampling import Sampling, name_of
 from samesay.errors import InputError
 from samesay.model import Pretrained
 from samesay.model.sharding import first_device
@@ -26,6 +26,9 @@ VERSION = 1
 _SETTINGS = [
     field.name for field in dataclasses.fields(Sampling) if field.name not in ("n", "first_sample", "truncate")
 ]
+# These are always written. The others are left out at their defaults, so that a new setting changes no old record.
+_ALWAYS = {"temperature", "top_k", "top_p", "min_p", "seed", "max_tokens", "stop", "stop_tokens", "ignore_eos"}
+_ALWAYS |= {"top_logprobs", "kv_budget"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,17 +70,24 @@ class Record:
     request: Request
     sample: int
     outcome: str | None  # None if the reply was cancelled or failed
+    processors: tuple[str, ...]  # by name, which is all that can be stored of them
+
+    @classmethod
+    def of(cls, origin: Origin, request: Request, sample: int, outcome: str | None) -> "Record":
+        return cls(origin, request, sample, outcome, tuple(map(name_of, request.sampling.processors)))
 
     def to_json(self) -> dict[str, Any]:
         sampling = self.request.sampling
+        written = _ALWAYS | sampling.changed
+        settings = {name: getattr(sampling, name) for name in _SETTINGS if name in written}
         return {
             "version": VERSION,
             "model": _fresh(self.origin.model),
             "setup": _fresh(self.origin.setup),
             "prompt_tokens": list(self.request.tokens),
             "dropped_tokens": self.request.dropped,
-            "strategy": "sample",
-            "sampling": _fresh({name: getattr(sampling, name) for name in _SETTINGS}),
+            "strategy": _strategy(sampling),
+            "sampling": _fresh(settings | ({"processors": self.processors} if self.processors else {})),
             "sample": self.sample,
             "outcome": self.outcome,
         }
@@ -95,17 +105,24 @@ class Record:
         settings = _field(fields, "sampling", Mapping)
         if unknown := sorted(settings.keys() - _SETTINGS):
             raise InputError(f"the record's setting {unknown[0]!r} is unknown to this samesay; upgrade it")
-        if (strategy := _field(fields, "strategy", str)) != "sample":
+        if (strategy := _field(fields, "strategy", str)) not in ("sample", "beam"):
             raise InputError(f"the record's strategy {strategy!r} is unknown to this samesay; upgrade it")
         _field(settings, "seed", int)
         sample = checks.integer("the record's sample", fields.get("sample"), 0, 2**32 - 1)
+        processors = tuple(map(str, _field({"processors": [], **settings}, "processors", list)))
         request = Request(
             tuple(_field(fields, "prompt_tokens", list)),
-            Sampling(**settings, first_sample=sample),
+            Sampling(**{**settings, "processors": (), "first_sample": sample}),
             _field(fields, "dropped_tokens", int),
         )
         origin = Origin(_field(fields, "model", Mapping), _field(fields, "setup", Mapping))
-        return cls(origin, request, sample, _field(fields, "outcome", str | None))
+        if strategy != _strategy(request.sampling):
+            raise InputError(f"the record's strategy is {strategy!r}, which its settings contradict")
+        return cls(origin, request, sample, _field(fields, "outcome", str | None), processors)
+
+
+def _strategy(sampling: Sampling) -> str:
+    return "beam" if sampling.beams else "sample"
 
 
 def outcome(

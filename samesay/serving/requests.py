@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from samesay import checks
-from samesay.decode.sampling import Sampling
+from samesay.decode.sampling import MAX_TOP_LOGPROBS, Sampling, name_of
 from samesay.errors import InputError
 from samesay.model import Tokenizer
 from samesay.model.chat import Message
@@ -22,6 +22,11 @@ class Request:
     tokens: tuple[int, ...]
     sampling: Sampling  # its seed is set, and its max_tokens fits the context
     dropped: int = 0  # tokens that truncation took out of the prompt
+
+    def describe(self) -> object:
+        """In a form that prints the same in every process."""
+        processors = list(map(name_of, self.sampling.processors))
+        return self.tokens, dataclasses.replace(self.sampling, processors=()), processors
 
 
 def as_prompts(prompts: Any) -> list[Any]:
@@ -40,6 +45,7 @@ def as_prompts(prompts: Any) -> list[Any]:
 class Door:
     tokenizer: Tokenizer
     vocabulary: int
+    end_tokens: Sequence[int]
     limits: Limits
     new_seed: Callable[[], int]
 
@@ -47,9 +53,12 @@ class Door:
         if not isinstance(sampling, Sampling | None):
             raise InputError(f"sampling must be a samesay.Sampling, but is {sampling!r:.80}")
         sampling = sampling or Sampling()
-        self._check_ids("stop token", sampling.stop_tokens)
-        if sampling.top_logprobs > self.vocabulary:
-            raise InputError(f"top_logprobs is {sampling.top_logprobs}, but the model has {self.vocabulary} tokens")
+        sampling.check_vocabulary(self.vocabulary)
+        endings, most = len(sampling.ending_tokens(self.end_tokens)), min(MAX_TOP_LOGPROBS, self.vocabulary)
+        if sampling.beams and sampling.beams + endings > most:
+            raise InputError(
+                f"beams and end or stop tokens can number {most} in all, but are {sampling.beams} and {endings}"
+            )
         whole = self._tokens(prompt)
         tokens = self._truncated(whole, sampling.max_tokens) if sampling.truncate else whole
         room = self.limits.max_context - len(tokens)
@@ -65,10 +74,11 @@ class Door:
             sampling.kv_budget,
             f"a prompt of {len(tokens)} tokens with max_tokens={max_tokens}",
         )
-        seed = self.new_seed() if sampling.seed is None else sampling.seed
-        return Request(
-            tokens, dataclasses.replace(sampling, seed=seed, max_tokens=max_tokens), len(whole) - len(tokens)
+        seed = sampling.seed if sampling.seed is not None else 0 if sampling.beams else self.new_seed()
+        fitted = dataclasses.replace(
+            sampling, seed=seed, max_tokens=max_tokens, min_tokens=min(sampling.min_tokens, max_tokens)
         )
+        return Request(tokens, fitted, len(whole) - len(tokens))
 
     def tokens_to_score(self, prompt: Prompt, kv_budget: int | None) -> tuple[int, ...]:
         tokens = self._tokens(prompt)
@@ -90,7 +100,7 @@ class Door:
             tokens = [token if type(token) is int else checks.integer("a token id", token, 0) for token in prompt]
         if not tokens:
             raise InputError("the prompt is empty; a model needs at least one token to continue from")
-        self._check_ids("token id", tokens)
+        self._check_ids(tokens)
         return tuple(tokens)
 
     def _truncated(self, tokens: tuple[int, ...], max_tokens: int) -> tuple[int, ...]:
@@ -101,10 +111,10 @@ class Door:
         start = tokens[:1] if tokens[0] == self.tokenizer.start_token and keep > 1 else ()
         return start + tokens[len(start) - keep :]
 
-    def _check_ids(self, what: str, tokens: Sequence[int]) -> None:
-        if tokens and not 0 <= min(tokens) <= max(tokens) < self.vocabulary:
+    def _check_ids(self, tokens: Sequence[int]) -> None:
+        if not 0 <= min(tokens) <= max(tokens) < self.vocabulary:
             bad = next(token for token in tokens if not 0 <= token < self.vocabulary)
-            raise InputError(f"{what} {bad} is out of range: the model's ids run from 0 to {self.vocabulary - 1}")
+            raise InputError(f"token id {bad} is out of range: the model's ids run from 0 to {self.vocabulary - 1}")
 
     def _check_pool(self, positions: int, kv_budget: int | None, what: str) -> None:
         if (pages := self.limits.pages_for(min(positions, kv_budget or positions))) > self.limits.num_pages:

@@ -1,10 +1,8 @@
-"""Owns the cache on the device, and runs the compiled step."""
+"""Owns a model's cache on the device, and pads each piece of work to a bucket that has a compiled program."""
 
-import dataclasses
-import functools
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,16 +10,16 @@ import numpy as np
 from jaxtyping import Array
 
 from samesay import checks
-from samesay.cache import Batch, KVCache, Span, make_batch
+from samesay.cache import KVCache, Span, make_batch
 from samesay.cache.batch import BatchShape
 from samesay.cache.budget import Budget
-from samesay.decode import Drawn, Draws, Row, make_draws, step
-from samesay.decode.eviction import Eviction, evict, make_eviction
-from samesay.decode.stepping import score_row
+from samesay.decode import Drawn, Row, make_draws
+from samesay.decode.eviction import make_eviction
+from samesay.decode.speculation import Drafts
 from samesay.errors import InputError
 from samesay.model import CausalLM
-from samesay.model.sharding import first_device, on_mesh, replicate
-from samesay.serving import transfer
+from samesay.model.sharding import first_device, replicate
+from samesay.serving import programs, transfer
 from samesay.serving.limits import Limits
 
 logger = logging.getLogger(__name__)
@@ -29,53 +27,77 @@ logger = logging.getLogger(__name__)
 # A CPU's kernels skip padded rows, so its buckets can be far apart and few programs need compiling. An accelerator's
 # tiles follow the bucket, and so do the exchanges on a mesh.
 _CPU_BUCKET_RATIO, _BUCKET_RATIO = 4, 2
-_CARRIED = 3  # words that a row leaves on the device for the next step: its token, and its digest
 
 
-def drawn_by_row(row: int) -> int:
-    """Stands in a span for the token that this row of the previous step draws."""
-    return -1 - row
+class Results(NamedTuple):
+    """In NumPy arrays. Row `r` has those from `bounds[r]` to `bounds[r + 1]`: several, if its drafts were right."""
+
+    drawn: Drawn
+    bounds: Sequence[int]
 
 
 class Runner:
+    """If a call or its result raises, the cache's contents are lost."""
+
     def __init__(self, model: CausalLM, limits: Limits, kv_quant: str | None) -> None:
         self._kv_quant = kv_quant
         self._pool_bytes = limits.num_pages * limits.page_size * model.cache_bytes_per_token(kv_quant, limits.page_size)
-        self._eviction_capacities: set[int] = set()
         self._model = model
         self._limits = limits
         self._weights, self._structure = jax.tree.flatten(model)
-        self._programs: dict[BatchShape, Program] = {}
+        self._programs: dict[tuple[Any, ...], programs.Program] = {}  # the most recently used last
         self._on_cpu = first_device(model.mesh).platform == "cpu"
         self._carried: Array | None = None
         self._cache: KVCache | None = self._allocate()
-
-    @property
-    def compilations(self) -> int:
-        return len(self._programs) + len(self._eviction_capacities)
+        self.compilations = 0
 
     @property
     def cache_bytes(self) -> int:
         return 0 if self._cache is None else self._pool_bytes
 
-    def start(self, spans: Sequence[Span], rows: Sequence[Row]) -> Callable[[], Drawn]:
-        """Starts a step. The result waits for it, and gives NumPy arrays. If either raises, the cache is lost."""
-        shape = self._bucket(sum(len(span.tokens) for span in spans))
-        if shape not in self._programs:
-            logger.info("Compiling the %d-token step", shape.tokens)
-            self._programs[shape] = program_for(self._structure, shape)
-        program = self._programs[shape]
-        inputs = transfer.join((make_batch(spans, shape), make_draws(rows, shape.outputs)))
-        (words, self._carried), self._cache = program.step(self._weights, self._take_cache(), inputs, self._carry())
-        words.copy_to_host_async()
-        return lambda: transfer.split(np.asarray(words), program.drawn_like)
+    def start(self, spans: Sequence[Span], rows: Sequence[Row]) -> Callable[[], Results]:
+        """Starts a step. The result waits for it."""
+        shape = self._shape(sum(len(span.tokens) for span in spans))
+        sent = make_batch(spans, shape), make_draws(rows, shape.outputs)
+        fetch, self._carried = self._run(programs.step, f"the {shape.tokens}-token step", sent, self._carry())
+        return lambda: Results(fetch(), range(len(rows) + 1))
+
+    def start_verifying(
+        self, spans: Sequence[Span], rows: Sequence[Row], drafts: Drafts, places: Sequence[int], drafted: int
+    ) -> Callable[[], Results]:
+        """The same, with `drafted` more tokens. `places` says which of the drafts are each row's, or -1."""
+        shape = self._shape(sum(len(span.tokens) for span in spans) + drafted, max(len(spans), len(rows)))
+        sent = make_batch(spans, shape), make_draws(rows, shape.outputs), _padded(places, shape.outputs, -1)
+        label = f"the {shape.tokens}-token step with drafts"
+        fetch, _ = self._run(programs.verify, label, sent, drafts, drafts.tokens.shape)
+
+        def results() -> Results:
+            drawn, counts = fetch()
+            kept = np.arange(drawn.tokens.shape[1])[None] < counts[:, None]
+            return Results(jax.tree.map(lambda x: x[kept], drawn), [0, *np.cumsum(counts).tolist()])
+
+        return results
+
+    def draft(
+        self, program: programs.Draft, spans: Sequence[Span], rows: Sequence[Row], counts: Sequence[int]
+    ) -> Drafts:
+        """Each span has one or two tokens."""
+        size = self._bucket(len(spans), self._limits.max_batch)
+        shape = BatchShape(2 * size, size, size, self._table_width)
+        sent = make_batch(spans, shape), make_draws(rows, size), _padded(counts, size, 0)
+        return self._run(program, f"drafting for {size} at once", sent)[1]
+
+    def read_ahead(self, spans: Sequence[Span]) -> None:
+        shape = self._shape(sum(len(span.tokens) for span in spans))
+        self._run(programs.read_ahead, f"the drafter's {shape.tokens}-token step", make_batch(spans, shape))
 
     def evict(self, tokens: Sequence[int], budget: Budget, source: Sequence[int], target: Sequence[int]) -> None:
         eviction = make_eviction(tokens, budget, source, target, self._limits.page_size)
-        if eviction.capacity not in self._eviction_capacities:
-            logger.info("Compiling eviction for budgets up to %d", eviction.capacity)
-            self._eviction_capacities.add(eviction.capacity)
-        self._cache = _eviction_program(self._structure)(self._weights, self._take_cache(), eviction)
+        self._run(programs.evict, f"eviction for budgets up to {eviction.capacity}", eviction)
+
+    def copy_pages(self, pairs: Sequence[tuple[int, int]]) -> None:
+        size = self._bucket(len(pairs), self._limits.max_batch)
+        self._run(programs.copy_pages, f"a copy of {size} pages", _padded(pairs, size, (0, self._limits.num_pages)))
 
     def release_cache(self) -> None:
         self._cache = self._carried = None
@@ -84,24 +106,44 @@ class Runner:
         del self._model, self._weights
         self.release_cache()
 
-    def _take_cache(self) -> KVCache:
-        """For a program that it is donated to."""
-        cache, self._cache = self._cache or self._allocate(), None
-        return cache
+    def _run(
+        self, function: Callable[..., Any], label: str, sent: Any, resident: Any = None, variant: object = None
+    ) -> tuple[Callable[[], Any], Any]:
+        form = transfer.Form.of(sent)
+        if (program := self._programs.pop(key := (function, form, variant), None)) is None:
+            logger.info("Compiling %s", label)
+            program = programs.program_for(function, self._structure, form, variant)
+            self.compilations += 1
+            if len(self._programs) == programs.MOST_KEPT:  # every new processor brings programs of its own
+                del self._programs[next(iter(self._programs))]
+        self._programs[key] = program
+        cache, self._cache = self._cache or self._allocate(), None  # it is donated
+        (words, resident), self._cache = program.run(self._weights, cache, transfer.join(sent), resident)
+        if words is not None:
+            words.copy_to_host_async()
+        return lambda: transfer.split(np.asarray(words), program.fetched), resident
 
     def _carry(self) -> Array:
         if self._carried is not None:
             return self._carried
-        nothing = np.zeros((self._limits.max_step_outputs, _CARRIED), np.uint32)
+        nothing = np.zeros((self._limits.max_step_outputs, programs.CARRIED), np.int32)
         return jnp.asarray(nothing) if self._model.mesh is None else replicate(nothing, self._model.mesh)
 
-    def _bucket(self, tokens: int) -> BatchShape:
-        limits, size = self._limits, 1
-        while size < tokens:
+    @property
+    def _table_width(self) -> int:
+        return min(self._limits.pages_for(self._limits.max_context), self._limits.num_pages)
+
+    def _shape(self, tokens: int, rows: int | None = None) -> BatchShape:
+        size = self._bucket(tokens, self._limits.max_step_tokens)
+        rows = size if rows is None else self._bucket(rows, size)
+        limits = self._limits
+        return BatchShape(size, min(rows, limits.max_step_outputs), min(rows, limits.max_batch), self._table_width)
+
+    def _bucket(self, count: int, most: int) -> int:
+        size = 1
+        while size < count:
             size *= _CPU_BUCKET_RATIO if self._on_cpu else _BUCKET_RATIO
-        size = min(size, limits.max_step_tokens)
-        pages = min(limits.pages_for(limits.max_context), limits.num_pages)
-        return BatchShape(size, min(size, limits.max_step_outputs), min(size, limits.max_batch), pages)
+        return min(size, most)
 
     def _allocate(self) -> KVCache:
         pool = f"a pool of {self._limits.num_pages} pages"
@@ -115,41 +157,5 @@ class Runner:
             raise InputError(f"{pool} does not fit on the device; lower num_pages ({error})") from error
 
 
-class Program:
-    """The step for one bucket. It takes the weights as a flat list, because flattening a model takes milliseconds."""
-
-    drawn_like: Drawn  # once it has been traced
-
-    def __init__(self, structure: Any, shape: BatchShape) -> None:
-        self.inputs_like = make_batch([Span([0], 0, [0])], shape), make_draws([score_row(0)], shape.outputs)
-
-        def samesay_step(weights: list[Any], cache: KVCache, inputs: Array, carried: Array) -> tuple[Any, KVCache]:
-            return on_mesh(self._step, structure.unflatten(weights), cache, inputs, carried)
-
-        self.step = jax.jit(samesay_step, donate_argnums=1)
-
-    def _step(self, model: CausalLM, cache: KVCache, inputs: Array, carried: Array) -> tuple[Any, KVCache]:
-        drawn, cache = step(model, cache, *_filled_in(*transfer.split(inputs, self.inputs_like), carried))
-        self.drawn_like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), drawn)
-        rows = jnp.concatenate([drawn.tokens.astype(jnp.uint32)[:, None], drawn.digest], axis=1)
-        return (transfer.join(drawn, jnp), jnp.pad(rows, [(0, len(carried) - len(rows)), (0, 0)])), cache
-
-
-program_for = functools.lru_cache(maxsize=64)(Program)
-
-
-def _filled_in(batch: Batch, draws: Draws, carried: Array) -> tuple[Batch, Draws]:
-    """Undoes `drawn_by_row`."""
-    awaited, source = batch.tokens < 0, carried[jnp.maximum(-1 - batch.tokens, 0)]
-    tokens = jnp.where(awaited, source[:, 0].astype(jnp.int32), batch.tokens)
-    digest = jnp.where(awaited[batch.outputs, None], source[batch.outputs, 1:], draws.digest)
-    return dataclasses.replace(batch, tokens=tokens), dataclasses.replace(draws, digest=digest)
-
-
-@functools.lru_cache(maxsize=8)
-def _eviction_program(structure: Any) -> Callable[[list[Any], KVCache, Eviction], KVCache]:
-    @functools.partial(jax.jit, donate_argnums=1)
-    def samesay_evict(weights: list[Any], cache: KVCache, eviction: Eviction) -> KVCache:
-        return evict(structure.unflatten(weights), cache, eviction)
-
-    return samesay_evict
+def _padded(values: Sequence[Any], size: int, fill: Any) -> np.ndarray:
+    return np.array([*values, *[fill] * (size - len(values))], np.int32)

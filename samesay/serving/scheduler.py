@@ -6,6 +6,7 @@ budget on closing those gaps, oldest sequence first.
 
 import dataclasses
 from collections import OrderedDict
+from collections.abc import Iterable
 from typing import Generic, NamedTuple, TypeVar
 
 from samesay.cache.budget import Budget
@@ -22,6 +23,9 @@ class Sequence:
     expected: int = 0  # tokens that are being drawn, and will follow `tokens` by the time that a step reads them
     computed: int = 0
     published: int = 0  # pages
+    drafted: int = 0  # positions that a drafter's pool holds, in the pages of the same numbers
+    forks: bool = False  # others go on from its end, so even its last, part-full page stays to be found
+    tail: bytes | None = None  # that page's name, once it has left it
     evicted: int = 0  # of the computed tokens, how many have left the cache
     pages: list[int] = dataclasses.field(default_factory=list)
     names: list[bytes] = dataclasses.field(default_factory=list)
@@ -54,6 +58,7 @@ class Work(NamedTuple, Generic[S]):
     end: int
     outputs: int
     compaction: Compaction | None = None  # to carry out before the step, in the order of the plan
+    copy: tuple[int, int] | None = None  # from one page to another, after all the compactions
 
 
 class Scheduler(Generic[S]):
@@ -69,6 +74,12 @@ class Scheduler(Generic[S]):
 
     def add(self, *sequences: S) -> None:
         self.waiting.update(dict.fromkeys(sequences))
+
+    def resume(self, sequences: Iterable[S]) -> None:
+        """Adds the next sequences of something that is under way, at the front of the queue."""
+        for sequence in reversed(list(sequences)):
+            self.waiting[sequence] = None
+            self.waiting.move_to_end(sequence, last=False)
 
     def remove(self, sequence: S) -> bool:
         """Returns whether it was here: a cancellation may come after the end, or without a start."""
@@ -96,10 +107,10 @@ class Scheduler(Generic[S]):
             sequence, seen = self.running[seen], seen + 1
             if sequence.computed == sequence.known:  # it is waiting for its last results
                 continue
-            source = self._evict(sequence)
+            copy, source = self._inherit(sequence), self._evict(sequence)
             if not self._make_room(sequence):
                 break
-            work = self._advance(sequence, tokens, outputs)
+            work = self._advance(sequence, tokens, outputs)._replace(copy=copy)
             if source:
                 target = sequence.pages[: self.limits.pages_for(work.start - sequence.evicted)]
                 work = work._replace(compaction=Compaction(source, target))
@@ -107,6 +118,20 @@ class Scheduler(Generic[S]):
             tokens -= work.end - work.start
             outputs -= work.outputs
         return plan
+
+    def reserve(self, sequence: S, drafts: int) -> int:
+        """Makes room after a planned sequence's last token for as many `drafts` as it can, preempting nobody."""
+        held, pool = sequence.computed - sequence.evicted, self.pool
+        slots = (len(sequence.pages) + pool.free + pool.evictable) * self.limits.page_size
+        drafts = min(drafts, min(slots, sequence.budget.slots if sequence.budget else slots) - held)
+        sequence.pages += pool.acquire(max(0, self.limits.pages_for(held + drafts) - len(sequence.pages))) or []
+        return drafts
+
+    def settle(self, sequence: S, accepted: int) -> None:
+        """This many of its drafts were right. The others are rolled back by not being counted."""
+        sequence.computed += accepted
+        sequence.wanted += accepted
+        sequence.drafted = min(sequence.drafted, sequence.computed)
 
     def _admit(self) -> bool:
         if not self.waiting or len(self.running) >= self.limits.max_batch:
@@ -125,6 +150,22 @@ class Scheduler(Generic[S]):
         self.running.append(sequence)
         return True
 
+    def _inherit(self, sequence: S) -> tuple[int, int] | None:
+        """If it lacks only the part-full page that its parent left, it copies that instead of computing it."""
+        missing = min(sequence.wanted, len(sequence.tokens) - 1) - sequence.computed
+        if not sequence.forks or sequence.computed % self.limits.page_size or not 0 < missing < self.limits.page_size:
+            return None
+        if not (found := self.pool.find([self._tail_name(sequence, sequence.computed + missing)])):
+            return None
+        sequence.computed += missing
+        self.cached_tokens += missing
+        return found[0], sequence.pages[sequence.computed // self.limits.page_size]
+
+    def _tail_name(self, sequence: S, length: int) -> bytes:
+        full = length // self.limits.page_size
+        parent = self._name(sequence, full - 1) if full else sequence.family
+        return page_name(parent, sequence.tokens[full * self.limits.page_size : length])
+
     def _evict(self, sequence: S) -> list[int]:
         """If its cache is full, lets go of all its pages and returns them.
 
@@ -136,19 +177,19 @@ class Scheduler(Generic[S]):
         self._publish(sequence)
         source, sequence.pages = sequence.pages, []
         self.pool.release(source, keep=self.limits.prefix_cache)
+        sequence.drafted = 0
         sequence.evicted += sequence.budget.slots - sequence.budget.kept
         return source
 
     def _make_room(self, sequence: S) -> bool:
         """Preempts the youngest sequences until this one has its pages, or is the youngest itself."""
-        while missing := self.limits.pages_for(sequence.reach - sequence.evicted) - len(sequence.pages):
+        while (missing := self.limits.pages_for(sequence.reach - sequence.evicted) - len(sequence.pages)) > 0:
             if pages := self.pool.acquire(missing):
                 sequence.pages += pages
                 break
             youngest = self.running.pop()
             self._release(youngest)
-            self.waiting[youngest] = None
-            self.waiting.move_to_end(youngest, last=False)
+            self.resume([youngest])
             self.preemptions += 1
             if youngest is sequence:
                 return False
@@ -180,5 +221,8 @@ class Scheduler(Generic[S]):
 
     def _release(self, sequence: S) -> None:
         self._publish(sequence)
-        self.pool.release(sequence.pages, keep=self.limits.prefix_cache)
-        sequence.pages, sequence.computed, sequence.evicted = [], 0, 0
+        if sequence.forks and sequence.computed == len(sequence.tokens) and sequence.computed % self.limits.page_size:
+            sequence.tail = self._tail_name(sequence, sequence.computed)
+            self.pool.publish(sequence.pages[-1], sequence.tail)
+        self.pool.release(sequence.pages, keep=self.limits.prefix_cache or sequence.forks)
+        sequence.pages, sequence.computed, sequence.evicted, sequence.drafted = [], 0, 0, 0

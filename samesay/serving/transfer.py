@@ -1,12 +1,22 @@
 """Moves a pytree of small 32-bit arrays as one array, since a transfer costs much the same whatever its size."""
 
 import math
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-Tree = TypeVar("Tree")
+
+class Form(NamedTuple):
+    """A pytree without its values. It is hashable."""
+
+    structure: Any
+    leaves: tuple[tuple[tuple[int, ...], np.dtype], ...]
+
+    @classmethod
+    def of(cls, tree: Any) -> "Form":
+        leaves, structure = jax.tree.flatten(tree)
+        return cls(structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves))
 
 
 def join(tree: Any, xp: Any = np) -> Any:
@@ -14,12 +24,11 @@ def join(tree: Any, xp: Any = np) -> Any:
     return xp.concatenate([leaf.reshape(-1).view(np.int32) for leaf in jax.tree.leaves(tree)])
 
 
-def split(words: Any, like: Tree) -> Tree:
-    """Undoes `join`, given any tree with the same shapes and types."""
-    leaves, structure = jax.tree.flatten(like)
+def split(words: Any, form: Form) -> Any:
+    """Undoes `join`."""
     parts, start = [], 0
-    for leaf in leaves:
-        end = start + math.prod(leaf.shape)
-        parts.append(words[start:end].view(leaf.dtype).reshape(leaf.shape))
+    for shape, dtype in form.leaves:
+        end = start + math.prod(shape)
+        parts.append(words[start:end].view(dtype).reshape(shape))
         start = end
-    return jax.tree.unflatten(structure, parts)
+    return jax.tree.unflatten(form.structure, parts)

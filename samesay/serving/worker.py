@@ -28,7 +28,7 @@ class Stats:
         used_pages: Held by running sequences.
         cached_pages: Holding a prefix for reuse, until their room is needed.
         free_pages: Holding nothing.
-        cache_bytes: Device memory under the pool; 0 after `release_cache`.
+        cache_bytes: Device memory under the pool, and a drafter's; 0 after `release_cache`.
         running: Sequences that hold pages. Each sample is a sequence.
         waiting: Sequences in the queue.
         steps: Steps run.
@@ -37,6 +37,8 @@ class Stats:
         cached_tokens: Tokens that prefix reuse made it needless to run.
         preemptions: Times that a sequence gave up its pages for an older one.
         evictions: Times that a sequence with a `kv_budget` compacted its cache.
+        drafted_tokens: Tokens that a drafter guessed.
+        accepted_tokens: Those of them that were right, each of which saved its sequence a step.
         compilations: Shapes of step that were compiled, or fetched from a compilation cache.
     """
 
@@ -53,6 +55,8 @@ class Stats:
     cached_tokens: int
     preemptions: int
     evictions: int
+    drafted_tokens: int
+    accepted_tokens: int
     compilations: int
 
 
@@ -63,6 +67,8 @@ class _Command(NamedTuple):
 
 
 _CLOSE = _Command(lambda: None, lambda: "close")
+# A finaliser runs at a time of its own in each process. An idle engine then ends without a word to the others.
+_LEAVE = _Command(lambda: None, lambda: "close")
 
 
 class Worker:
@@ -100,10 +106,10 @@ class Worker:
         self._send(lambda: self._releases.append(answer), lambda: "release_cache")
         answer.wait()
 
-    def close(self) -> None:
+    def close(self, how: _Command = _CLOSE) -> None:
         if os.getpid() != self._process:
             return
-        self._shut("the engine is closed")
+        self._shut("the engine is closed", how)
         if threading.current_thread() is not self._thread:
             self._ended.wait()  # not Thread.join, which takes a live thread for ended once Ctrl-C has interrupted it
 
@@ -111,12 +117,12 @@ class Worker:
         """For the end of the program: shutting Python down in the middle of a step would abort the process."""
         while True:
             with contextlib.suppress(KeyboardInterrupt):
-                return self.close()
+                return self.close(_LEAVE)
 
-    def _shut(self, reason: str) -> None:
+    def _shut(self, reason: str, how: _Command = _LEAVE) -> None:
         with self._door:
             self._refusal = self._refusal or reason
-            self._commands.put(_CLOSE)
+            self._commands.put(how)
 
     def _send(self, run: Callable[[], object], describe: Callable[[], object] | None) -> None:
         if os.getpid() != self._process:
@@ -155,12 +161,12 @@ class Worker:
         self._receive(wait=not busy and not received)
         while received and not received[0].describe:
             received.popleft().run()
-        if not busy and (not received or received[0] is _CLOSE):  # the other processes are idle too, and need no word
+        if not busy and (not received or received[0] is _LEAVE):
             return not received
         shared = [command.describe for command in received if command.describe]
         allowed = self._hosts.agree(shared, busy=busy) if self._hosts else len(shared)
         while received and (allowed or not received[0].describe):
-            if (command := received.popleft()) is _CLOSE:
+            if (command := received.popleft()) in (_CLOSE, _LEAVE):
                 return False
             allowed -= command.describe is not None
             command.run()
@@ -189,7 +195,7 @@ class Worker:
             used_pages=pool.num_pages - pool.free - pool.evictable,
             cached_pages=pool.evictable,
             free_pages=pool.free,
-            cache_bytes=pipeline.runner.cache_bytes,
+            cache_bytes=sum(runner.cache_bytes for runner in pipeline.runners),
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
             steps=pipeline.steps,
@@ -198,5 +204,7 @@ class Worker:
             cached_tokens=scheduler.cached_tokens,
             preemptions=scheduler.preemptions,
             evictions=pipeline.evictions,
-            compilations=pipeline.runner.compilations,
+            drafted_tokens=pipeline.speculator.drafted if pipeline.speculator else 0,
+            accepted_tokens=pipeline.speculator.accepted if pipeline.speculator else 0,
+            compilations=pipeline.compilations,
         )

@@ -4,7 +4,6 @@ Each section runs in a process of its own, so a case that crashes the device or 
 """
 
 import argparse
-import contextlib
 import json
 import os
 import subprocess
@@ -54,32 +53,39 @@ def _shown(value: Any) -> str:
 
 
 def run_section(section: str, report: Report, options: argparse.Namespace, deadline: float) -> None:
-    """A worker says when it begins a case. If it dies there, another goes on with the cases that had not begun."""
-    begun: list[str] = []
+    """A worker says when it begins a case. If it dies there, another goes on with the rest.
+
+    If it dies in several cases at once, they run again one at a time, and only the one at fault is blamed.
+    """
+    done: list[str] = []
+    singly = False
     while True:
-        order = {"section": section, "toy": options.toy, "skip": begun, "device": report.cases[:1]}
+        order = {"section": section, "toy": options.toy, "skip": done, "singly": singly, "device": report.cases[:1]}
         command = [sys.executable, "-m", "scripts.accelerator.worker", json.dumps(order)]
         environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
         unfinished: list[str] = []
+        before = len(done)
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as worker:
             (timer := threading.Timer(max(0, deadline - time.monotonic()), worker.kill)).start()
             for line in worker.stdout or ():
                 if line.startswith(MARK) and "status" in (case := json.loads(line.removeprefix(MARK))):
                     report.add({"section": section} | case)
-                    with contextlib.suppress(ValueError):
-                        unfinished.remove(case["name"])
+                    unfinished.remove(case["name"])
+                    done.append(case["name"])
                 elif line.startswith(MARK):
-                    begun.append(case["name"])
                     unfinished.append(case["name"])
         timer.cancel()
         if worker.returncode == 0:
             return
         late = time.monotonic() >= deadline
+        stuck = late or (len(done) == before and not unfinished)
         cause = "its time ran out" if late else f"its process ended with status {worker.returncode}"
-        for name in [*unfinished, *(["the rest"] if late or not unfinished else [])]:
+        for name in [*(unfinished if late or singly else []), *(["the rest"] if stuck else [])]:
             report.add({"section": section, "name": name, "status": "FAILED", "figures": {"error": cause}})
-        if late or not unfinished:
+            done.append(name)
+        if stuck:
             return
+        singly = True
 
 
 def add_ratios(report: Report, model: str) -> None:

@@ -27,7 +27,7 @@ def say(**case: object) -> None:
         print(f"\n{MARK}{json.dumps(case)}", flush=True)
 
 
-def run(name: str, case: Case) -> None:
+def run(name: str, case: Case, *, alone: bool) -> None:
     say(name=name)
     try:
         say(name=name, status="ok", figures=case())
@@ -37,7 +37,9 @@ def run(name: str, case: Case) -> None:
         say(name=name, status="FAILED", figures=failure.figures)
     except Exception as error:
         traceback.print_exc()
-        say(name=name, status="FAILED", figures={"error": f"{type(error).__name__}: {error!s:.500}"})
+        if alone:  # or it may be another's fault
+            say(name=name, status="FAILED", figures={"error": f"{type(error).__name__}: {error!s:.500}"})
+        os._exit(1)  # an illegal address spoils a GPU for the whole process, so a new one takes over
 
 
 def main() -> None:
@@ -46,11 +48,11 @@ def main() -> None:
     setting = Setting(order["toy"], order["device"][0]["figures"] if order["device"] else {})
     cases = getattr(importlib.import_module(f"scripts.accelerator.{module}"), function)(setting)
     # Checking is mostly compiling. After a crash it goes one case at a time, to find the one at fault.
-    together = min(8, os.cpu_count() or 1) if module == "correctness" and not order["skip"] else 1
+    together = min(8, os.cpu_count() or 1) if module == "correctness" and not order["singly"] else 1
     with ThreadPoolExecutor(together) as pool:
         for name, case in cases:
             if name not in order["skip"]:
-                pool.submit(run, name, case)
+                pool.submit(run, name, case, alone=together == 1)
 
 
 if __name__ == "__main__":

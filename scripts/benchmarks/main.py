@@ -6,16 +6,16 @@ import functools
 import os
 import platform
 import re
-import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 import jax
 import numpy as np
 import peer
+from speculation import speculation
+from tables import compare, row, spread, summary, table
 
 import samesay
 from samesay.cli.flags import DEFAULT_MODEL
@@ -67,30 +67,6 @@ class Work:
 
 DECODE = Work("decode, one stream", 1, 16, 64)
 WORK = [DECODE, Work("prefill of 512", 1, 512, 0), Work("decode, 32 streams", 32, 16, 32)]
-
-
-def row(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def table(*headings: str) -> None:
-    print()
-    row(*headings)
-    row(*["---"] * len(headings))
-
-
-def spread(values: list[float], digits: int) -> str:
-    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
-
-
-def compare(first: Callable[[], float], second: Callable[[], float], rounds: int) -> tuple[str, str, str]:
-    return summary([(first(), second()) for _ in range(rounds + 1)][1:])  # the first round warms up
-
-
-def summary(pairs: list[tuple[float, float]]) -> tuple[str, str, str]:
-    """Each one's median rate, and the ratio within a round."""
-    ours, theirs = (f"{statistics.median(rates):.1f}" for rates in zip(*pairs, strict=True))
-    return ours, theirs, spread([a / b for a, b in pairs], 2)
 
 
 def speed(options: argparse.Namespace) -> None:
@@ -170,7 +146,7 @@ def _watch(arguments: list[str]) -> tuple[float, int]:
     return wait, peak
 
 
-PARTS = {"speed": speed, "costs": costs, "eviction": eviction, "command": command}
+PARTS = {"speed": speed, "costs": costs, "eviction": eviction, "command": command, "speculation": speculation}
 
 
 def main() -> None:
@@ -178,6 +154,8 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--formats", nargs="+", choices=list(FORMATS), default=list(FORMATS))
     parser.add_argument("--parts", nargs="+", choices=list(PARTS), default=list(PARTS))
+    parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", help="the model for speculation")
+    parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="and the one that drafts for it")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())

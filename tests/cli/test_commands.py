@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import math
 import os
 import re
 import subprocess
@@ -7,6 +8,7 @@ import sys
 
 import pytest
 
+import samesay
 from samesay import Sampling
 from samesay.cli import flags
 from tests import tiny
@@ -17,7 +19,7 @@ FLAGS = ["--temperature", "0.7", "--seed", "7", "--max-tokens", "12"]
 
 
 def test_every_setting_has_a_flag():
-    assert list(flags._SAMPLING) == [field.name for field in dataclasses.fields(Sampling)]
+    assert list(flags._SAMPLING) == [x.name for x in dataclasses.fields(Sampling) if x.name != "processors"]
 
 
 @pytest.mark.parametrize(
@@ -42,6 +44,26 @@ def test_json_holds_the_librarys_bits(run, start):
     replies = start(quant="int8").generate([HI], dataclasses.replace(SEEDED, n=2, top_logprobs=2))
     for line, reply in zip(out.splitlines(), replies, strict=True):
         assert json.loads(line).items() >= json.loads(json.dumps(dataclasses.asdict(reply))).items()
+
+
+@pytest.mark.slow
+def test_flags_for_drafts_meshes_biases_beams_and_choosing(run, engine, folder):
+    biased = engine.generate([HI], dataclasses.replace(SEEDED, logit_bias={70: 3, 9: -math.inf}))[0].text + "\n"
+    drafting = ["--draft", folder, "--draft-quant", "int4", "--draft-tokens", 2]
+    assert run("generate", "Hi", *FLAGS, "--logit-bias", "70=3,9=-inf", *drafting)[:2] == (0, biased)
+    assert (
+        run("generate", "Hi", "--beams", 3, "--max-tokens", 5)[1][:-1]
+        == engine.generate([HI], Sampling(beams=3, max_tokens=5))[0].text
+    )
+    samples = engine.generate([HI], dataclasses.replace(SEEDED, n=4))
+    assert run("generate", "Hi", *FLAGS, "--n", 4, "--best")[1] == samesay.best_of(samples).text + "\n"
+    assert (
+        run("generate", "Hi", *FLAGS, "--n", 4, "--vote", "[a-z]")[1]
+        == samesay.vote(samples, "[a-z]").reply.text + "\n"
+    )
+    out = run("generate", "Hi", *FLAGS, "--json", "--mesh", 2, "--no-invariant")[1]
+    assert json.loads(out)["record"]["setup"]["mesh"] == 2
+    assert run("replay", "-", "--json", stdin=out, model=None)[:2] == (0, out)
 
 
 def test_a_drawn_seed_is_shown_and_gives_the_reply_again(run):
@@ -82,20 +104,20 @@ def test_chat_survives_a_turn_that_is_too_long(run, engine):
 
 
 def test_only_chat_starts_from_the_checkpoints_settings(run, tmp_path, engine):
-    suggested = {"temperature": 0.1, "top_k": 2, "repetition_penalty": 1.2}
+    suggested = {"temperature": 0.1, "top_k": 2, "repetition_penalty": 1.2, "no_repeat_ngram_size": 3}
     tiny.write_json(tiny.write(tmp_path) / "generation_config.json", suggested)
-    plain, narrow = engine.generate([HI, HI], [SEEDED, dataclasses.replace(SEEDED, top_k=2)])
+    plain, narrow = engine.generate([HI, HI], [SEEDED, dataclasses.replace(SEEDED, top_k=2, repetition_penalty=1.2)])
     assert plain.text != narrow.text
     _, out, err = run("chat", *FLAGS, stdin="Hi\n", model=tmp_path)
     assert out == narrow.text + "\n"
-    assert "warning: the checkpoint suggests repetition_penalty=1.2" in err
+    assert "warning: the checkpoint suggests no_repeat_ngram_size=3" in err
     assert run("generate", "Hi", *FLAGS, model=tmp_path)[1] == plain.text + "\n"
 
 
 @pytest.mark.slow
 def test_check_holds_in_new_processes_and_on_other_thread_counts(run):
     status, out, _ = run("check", "--dtype", "bfloat16")
-    assert (status, out.splitlines()[-1]) == (0, "17 of 17 cases held.")
+    assert (status, out.splitlines()[-1]) == (0, "20 of 20 cases held.")
     assert re.search(r"in a new process +held", out)
     assert re.search(r"on \d threads?, not \d+ +held", out)
 
@@ -105,6 +127,10 @@ def test_check_holds_in_new_processes_and_on_other_thread_counts(run):
     [
         (["generate"], "required: prompt"),
         (["generate", ""], "empty"),
+        (["generate", "Hi", "--mesh", "5"], "from 1 to 4"),
+        (["generate", "Hi", "--best"], "need --n"),
+        (["generate", "Hi", "--draft-tokens", "2"], "does nothing without a draft"),
+        (["generate", "Hi", "--logit-bias", "5"], "invalid biases value"),
         (["generate", "Hi", "--temp", "1"], "unrecognized arguments"),
         (["generate", "Hi", "--temperature", "nan"], "temperature must be"),
         (["generate", "Hi", "--top-k", "many"], "invalid int"),

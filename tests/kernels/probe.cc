@@ -83,10 +83,11 @@ int main() {
   const std::vector<uint32_t> keys = {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12};
   const Floats temperature = {0, 1, 2, 1, 1, 0.7f}, top_p = {1, 1, 1, 0.8f, 1, 0.9f}, min_p = {0, 0, 0, 0, 0.1f, 0.01f};
   const Ints top_k = {0, 0, 9, 0, 0, 50}, wanted = {0, 1, 2, 3, 4, 4};
+  const Floats floor = {0, 0.001f, 0, 0, 0, 0}, typical_p = {1, 1, 0.5f, 1, 1, 0.9f};
   Ints tokens(6), top(24);
   Floats logprobs(6), top_logprobs(24);
-  kernels.draw({x.data(), keys.data(), temperature.data(), top_k.data(), top_p.data(), min_p.data(), tokens.data(),
-                logprobs.data(), 6, 1010});
+  kernels.draw({x.data(), keys.data(), temperature.data(), top_k.data(), top_p.data(), min_p.data(), floor.data(),
+                typical_p.data(), tokens.data(), logprobs.data(), 6, 1010});
   report("tokens", tokens), report("sampling_logprobs", logprobs);
   kernels.logprobs(
       {x.data(), tokens.data(), wanted.data(), logprobs.data(), top.data(), top_logprobs.data(), 6, 1010, 4});

@@ -21,6 +21,7 @@ SETTINGS = [
     {"top_p": 0.8},
     {"min_p": 0.1},
     {"temperature": 1.7, "top_k": 30, "top_p": 0.9, "min_p": 0.2},
+    {"temperature": 1.2, "top_k": 40, "typical_p": 0.5},
 ]
 
 
@@ -61,7 +62,7 @@ def test_native_draws_what_the_reference_draws_from_a_large_vocabulary(native, s
 
 
 def test_a_row_does_not_depend_on_its_batch(kernels):
-    rows = [Row(Sampling(seed=i, **[*SETTINGS, {"temperature": 0}][i % 7]), 0, (0, 0)) for i in range(21)]
+    rows = [Row(Sampling(seed=i, **[*SETTINGS, {"temperature": 0}][i % 8]), 0, (0, 0)) for i in range(21)]
     draws = make_draws(rows)
 
     def both(live, logits, row_keys, filters):

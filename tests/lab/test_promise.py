@@ -20,7 +20,7 @@ from samesay.lab.promise import Trial
 def test_the_slower_backends_keep_the_promise(folder, monkeypatch, name, options):
     monkeypatch.setenv("SAMESAY_KERNELS", name)
     findings = list(Trial(samesay.model.load(folder, **options), kv_quant="int8" if options else None).findings())
-    assert len(findings) == 15
+    assert len(findings) == 18
     assert [finding for finding in findings if not finding.held] == []
 
 

@@ -4,13 +4,17 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
+from samesay.cache import Span, make_batch
 from samesay.cache.batch import BatchShape
+from samesay.cache.budget import Budget
+from samesay.decode import Row, Sampling, make_draws
+from samesay.decode.eviction import make_eviction
+from samesay.decode.speculation import Drafts
 from samesay.kernels import backend
 from samesay.model import placement, sharding
 from samesay.model.checkpoint import Target
 from samesay.quant import Matrix
-from samesay.serving import transfer
-from samesay.serving.runner import Program
+from samesay.serving import programs, transfer
 from scripts.accelerator.models import checkpoint
 
 PAGES = 8192  # so the page table is as wide as the whole context
@@ -40,11 +44,23 @@ def abstract_model(monkeypatch, config, kernels, mesh, quant):
     return jax.tree.map(value_of, empty)
 
 
-def traced_step(model, tokens, kv_quant=None):
-    """The step, and the cache that it is given."""
-    leaves, structure = jax.tree.flatten(model)
-    weights = [shaped(x.shape, x.dtype, model.mesh, s) for x, s in zip(leaves, sharding.specs_of(model), strict=True)]
-    program = Program(structure, BatchShape(tokens, min(tokens, 64), min(tokens, 64), PAGES))
-    cache = model.cache_shapes(PAGES, 16, kv_quant)
-    inputs = shaped(transfer.join(program.inputs_like).shape, np.int32, model.mesh)
-    return program.step.trace(weights, cache, inputs, shaped((64, 3), np.uint32, model.mesh)), cache
+def traced_step(model, tokens, kv_quant=None, program="step"):
+    """One of the engine's programs, and the cache that it is given."""
+    mesh, rows, (leaves, structure) = model.mesh, min(tokens, 64), jax.tree.flatten(model)
+    weights = [shaped(x.shape, x.dtype, mesh, s) for x, s in zip(leaves, sharding.specs_of(model), strict=True)]
+    batch = make_batch([Span([0], 0, [0])], BatchShape(tokens, rows, rows, PAGES))
+    plain, edited = (
+        make_draws([Row(Sampling(seed=0, presence_penalty=x), 0, (0, 0), -1, [0], 1)], rows) for x in (0, 1)
+    )
+    numbers, drafts = np.zeros(rows, np.int32), Drafts(*(shaped(shape, np.int32, mesh) for shape in [(64, 4), (64,)]))
+    function, sent, resident = {
+        "step": (programs.step, (batch, plain), shaped((64, programs.CARRIED), np.int32, mesh)),
+        "verify": (programs.verify, (batch, edited, numbers), drafts),
+        "draft": (programs.Draft(64, 4, model.config.vocabulary), (batch, plain, numbers), None),
+        "evict": (programs.evict, make_eviction([0] * 512, Budget.of(512), range(32), range(24), 16), None),
+    }[program]
+    run, cache = (
+        programs.Program(function, structure, transfer.Form.of(sent)).run,
+        model.cache_shapes(PAGES, 16, kv_quant),
+    )
+    return run.trace(weights, cache, shaped(transfer.join(sent).shape, np.int32, mesh), resident), cache

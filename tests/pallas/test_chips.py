@@ -83,6 +83,18 @@ def test_the_whole_step_compiles_with_the_cache_in_place(
     assert " conditional(" not in text
 
 
+@pytest.mark.parametrize("chip", ["v6e", "H100"])
+@pytest.mark.parametrize("program", ["draft", "verify", "evict"])
+def test_the_other_programs_compile_with_the_cache_in_place_and_64_bit_types_on(monkeypatch, chip, program):
+    mesh, config = Mesh(devices(chip)[:2], ("model",)), MODELS["1B"] | {"num_hidden_layers": 1, "vocab_size": 4000}
+    with jax.enable_x64(True), jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        model = abstract_model(monkeypatch, config, kernels_for(mesh.devices[0]), mesh, None)
+        traced, cache = traced_step(model, 8, None, program)
+        memory = traced.lower().compile().memory_analysis()
+    held = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(cache)) // 2
+    assert memory.temp_size_in_bytes < held / 4 < memory.alias_size_in_bytes == held
+
+
 @pytest.mark.parametrize("chip", ["v5e", "L4"])
 @pytest.mark.parametrize(("cache", "head_dim", "page_size"), [("int8", 256, 5), ("float32", 64, 100)])
 def test_attention_compiles_with_windows_caps_and_odd_sizes(chip, cache, head_dim, page_size):

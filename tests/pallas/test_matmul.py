@@ -39,11 +39,12 @@ def test_products_match_the_stored_matrix_and_a_row_does_not_depend_on_its_batch
         assert_same_bits(multiply(weights, kernels, x[rows], np.int32(live), residual[rows])[:live], whole[rows[:live]])
 
 
-@pytest.mark.parametrize(("form", "group"), [("int8", 64), ("int4", 32), ("int4", 96), ("nf4", 64)])
+@pytest.mark.parametrize(("form", "group"), [("int8", 64), ("int4", 32), ("int4", 96), ("int4", 512), ("nf4", 64)])
 def test_every_code_is_widened_exactly_in_every_place(interpreted, form, group):
     kernels, rng = interpreted("bfloat16"), np.random.default_rng(0)
-    codes = (np.arange(256)[:, None] + np.arange(192)) % (256 if form == "int8" else 16)
-    scales = rng.choice([-0.5, 1, 2, 2**-20], (256, 192 // group)).astype(
+    depth = 192 + -192 % group  # a large group leaves whole steps past the end of the input
+    codes = (np.arange(256)[:, None] + np.arange(depth)) % (256 if form == "int8" else 16)
+    scales = rng.choice([-0.5, 1, 2, 2**-20], (256, depth // group)).astype(
         np.float16 if form == "int4" else jnp.bfloat16
     )
     zeros = rng.integers(0, 16, scales.shape, np.uint8)
@@ -54,7 +55,8 @@ def test_every_code_is_widened_exactly_in_every_place(interpreted, form, group):
     }[form]()
     weights = laid_out(Matrix.from_rows(form, rows, 192), kernels.layout)
     product = multiply(weights, kernels, np.eye(192, dtype=np.float32), np.int32(192))
-    assert (levels.astype(np.float32) * scales.astype(np.float32).repeat(group, 1) == np.asarray(product).T).all()
+    expected = levels.astype(np.float32) * scales.astype(np.float32).repeat(group, 1)
+    assert (expected[:, :192] == np.asarray(product).T).all()
 
 
 @pytest.mark.parametrize("form", ["bfloat16", "int8", "int4", "nf4"])

@@ -35,6 +35,8 @@ def test_the_sampler_draws_the_references_tokens_in_any_batch(interpreted, vocab
         rng.choice(np.int32([0, 0, 1, 40, vocabulary // 2, 2**31 - 1]), rows),
         rng.choice(np.float32([1, 1, 0.9, 0.5, 1e-6]), rows),
         rng.choice(np.float32([0, 0, 0.05, 1]), rows),
+        rng.choice(np.float32([0, 0, 0, 0.003, 2]), rows),
+        rng.choice(np.float32([1, 1, 0.8, 1e-6]), rows),
     )
     keys = rng.integers(0, 2**32, (rows, 2), np.uint32)
     actual, expected = (sample(k, logits, keys, filters) for k in (kernels, Reference()))

@@ -23,10 +23,11 @@ def test_it_runs_at_toy_size(tmp_path):
 WORKER = """
 import json, os, sys, time
 from scripts.accelerator import worker
-cases = {"raises": lambda: 1 / 0, "dies": lambda: os._exit(3), "works": lambda: {"x": 1}, "hangs": lambda: time.sleep(60)}
+cases = {"raises": lambda: 1 / 0, "dies": lambda: os._exit(3)}
+cases |= {"works": lambda: {"x": 1}, "hangs": lambda: time.sleep(60)}
 for name, case in cases.items():
     if name not in json.loads(sys.argv[1])["skip"]:
-        worker.run(name, case)
+        worker.run(name, case, alone=True)
 """
 
 

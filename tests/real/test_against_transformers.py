@@ -1,9 +1,12 @@
 """Comparisons with transformers, on real checkpoints and on small random ones that it reads too."""
 
+import jax
 import numpy as np
 import pytest
 
 import samesay
+from samesay.cache import Span, make_batch
+from samesay.cache.batch import BatchShape
 from tests import tiny
 
 pytestmark = pytest.mark.real
@@ -34,6 +37,11 @@ def small():
         yield engine
 
 
+@pytest.fixture(scope="module")
+def small_model():
+    return samesay.model.load(SMALL, dtype="float32").model
+
+
 def test_64_greedy_tokens_and_their_alternatives_agree(small):
     [reply] = small.generate([CHAT], samesay.Sampling(temperature=0, max_tokens=64, top_logprobs=20))
     expected = their_logprobs(SMALL, reply.prompt_tokens + reply.tokens)[-65:-1]
@@ -50,6 +58,80 @@ def test_logprobs_of_a_long_text_agree(small, pytestconfig):
     error = largest_error(small, SMALL, tokens)
     print(f"largest error over {len(tokens)} tokens: {error:.1e}")
     assert error < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("prompt", "settings"),
+    [
+        ([{"role": "user", "content": "Name a fruit."}], {"length_penalty": 1.0}),
+        ([{"role": "user", "content": "Say hello. " * 20}], {"length_penalty": 0.5, "min_tokens": 4}),
+        ("The best thing about the sea is", {"length_penalty": 2.0}),
+    ],
+)
+def test_beam_search_returns_their_sequences(small, prompt, settings):
+    import torch
+    import transformers
+
+    replies = small.generate([prompt], samesay.Sampling(beams=4, n=4, max_tokens=20, **settings))
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(SMALL, dtype=torch.float32).generate(
+        torch.tensor([replies[0].prompt_tokens]),
+        num_beams=4,
+        num_return_sequences=4,
+        max_new_tokens=20,
+        min_new_tokens=settings.get("min_tokens"),
+        length_penalty=settings["length_penalty"],
+        pad_token_id=0,
+    )
+    sequences = theirs[:, len(replies[0].prompt_tokens) :].tolist()
+    assert [reply.tokens for reply in replies] == [x[: x.index(2) + 1] if 2 in x else x for x in sequences]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"temperature": 0.7},
+        {"top_k": 20},
+        {"top_p": 0.9},
+        {"min_p": 0.02},
+        {"typical_p": 0.6},
+        {"repetition_penalty": 1.6},
+        {"logit_bias": {2: 14.0, 260: -3.0}},
+        {"logit_bias": {2: 14.0}, "min_tokens": 5},
+        {"temperature": 1.4, "top_k": 200, "top_p": 0.95, "min_p": 0.01, "typical_p": 0.8, "repetition_penalty": 1.2},
+    ],
+    ids=str,
+)
+def test_each_filter_and_penalty_agrees_on_the_same_logits(small_model, small, settings):
+    """A token's sampling logprob is theirs only if the two keep the same tokens, with the same logits."""
+    import torch
+    from transformers import generation
+
+    [reply] = small.generate(["The sea is"], samesay.Sampling(seed=1, max_tokens=24, **settings))
+    tokens, start = reply.prompt_tokens + reply.tokens, len(reply.prompt_tokens)
+    stages = {
+        "logit_bias": lambda x: generation.SequenceBiasLogitsProcessor([[[token], bias] for token, bias in x.items()]),
+        "repetition_penalty": generation.RepetitionPenaltyLogitsProcessor,
+        "min_tokens": lambda x: generation.MinNewTokensLengthLogitsProcessor(start, x, [2]),
+        "temperature": generation.TemperatureLogitsWarper,
+        "top_k": generation.TopKLogitsWarper,
+        "top_p": generation.TopPLogitsWarper,
+        "min_p": generation.MinPLogitsWarper,
+        "typical_p": generation.TypicalLogitsWarper,
+    }
+    chain = generation.LogitsProcessorList(make(settings[name]) for name, make in stages.items() if name in settings)
+    batch = make_batch([Span(tokens, 0, [0, 1], len(tokens))], BatchShape(32, 32, 1, 2))
+    logits = torch.tensor(np.asarray(jax.jit(samesay.model.forward)(small_model, small_model.empty_cache(2), batch)[0]))
+    expected = [
+        chain(torch.tensor([tokens[:at]]), logits[at - 1 : at].clone()).log_softmax(-1)[0, tokens[at]].item()
+        for at in range(start, len(tokens))
+    ]
+    np.testing.assert_allclose(reply.sampling_logprobs, expected, atol=2e-5)
+
+
+def test_mirostat_holds_its_target_surprise(small):
+    sampling = samesay.Sampling(seed=1, mirostat_tau=3, max_tokens=300, ignore_eos=True)
+    [reply] = small.generate(["Once upon a time"], sampling)
+    assert -np.mean(reply.sampling_logprobs[50:]) / np.log(2) == pytest.approx(3, abs=0.15)
 
 
 def test_tokens_and_rendered_chats_agree(small):

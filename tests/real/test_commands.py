@@ -17,7 +17,7 @@ def samesay(*arguments):
 )
 def test_the_promise_holds(form):
     done = samesay("check", "--model", "HuggingFaceTB/SmolLM2-135M-Instruct", *form.split())
-    assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "17 of 17 cases held."), done.stdout
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "20 of 20 cases held."), done.stdout
 
 
 @pytest.mark.parametrize("form", [[], ["--quant", "int8"]])

@@ -53,7 +53,9 @@ def main(folder, port, rank, scenario):
     with samesay.load(folder, mesh=mesh, max_batch=4 + (scenario == "settings") * rank) as engine:
         if scenario == "work":
             return work(engine, rank)
-        if scenario == "diverge":
+        if scenario == "raise" and rank == 0:
+            raise KeyError("the user's own fault")
+        if scenario in ("diverge", "raise"):
             return engine.generate([[5 + rank]])[0].error
         for count, chunk in enumerate(engine.stream([5], Sampling(n=4, max_tokens=250, ignore_eos=True))):
             if scenario == f"kill {rank}" and count == 3:

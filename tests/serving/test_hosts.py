@@ -56,12 +56,18 @@ def test_both_get_the_same_replies_and_they_match_one_device(both):
 def test_they_keep_the_promise(both):
     statuses, results, errors = both("promise")
     assert statuses == [0, 0], errors
-    assert [list(result.values()) for result in results] == [[True] * 15] * 2
+    assert [list(result.values()) for result in results] == [[True] * 18] * 2
 
 
 def test_different_calls_are_an_error_on_both(both):
     _, results, errors = both("diverge")
     assert all("made different calls" in result for result in results), errors
+
+
+def test_an_exception_in_one_is_an_error_in_the_other(both):
+    statuses, results, errors = both("raise")
+    assert (statuses[0], "the user's own fault" in errors[0]) == (1, True)
+    assert "made different calls" in results[1]
 
 
 def test_different_settings_are_refused_on_both(both):

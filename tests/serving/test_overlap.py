@@ -85,11 +85,11 @@ def test_a_step_sends_the_device_one_small_array(start, monkeypatch):
     engine.generate([[5]], LONG)
     [program] = engine._worker._pipeline.runner._programs.values()
 
-    def counted(*arguments, step=program.step):
+    def counted(*arguments, run=program.run):
         calls.append([x for x in jax.tree.leaves(arguments) if not isinstance(x, jax.Array)])
-        return step(*arguments)
+        return run(*arguments)
 
-    monkeypatch.setattr(program, "step", counted)
+    monkeypatch.setattr(program, "run", counted)
     engine.generate([[5]], LONG)
     assert [len(from_host) for from_host in calls] == [1] * 40
     assert calls[0][0].nbytes < 1024

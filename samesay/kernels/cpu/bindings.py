@@ -75,7 +75,7 @@ class Native:
 
     def draw(self, logits: Array, keys: Array, filters: Filters, live: Count) -> tuple[Array, Array]:
         call = self._call("draw", (_ints(len(logits)), _floats(len(logits))))
-        return call(live, logits, keys, filters.temperature, filters.top_k, filters.top_p, filters.min_p)
+        return call(live, logits, keys, *jax.tree.leaves(filters))
 
     def logprobs(self, logits: Array, tokens: Array, wanted: Array, capacity: int, live: Count) -> Logprobs:
         rows = len(logits)

@@ -32,12 +32,20 @@ _MOST_SPREAD_TOKENS, _ENOUGH_PROGRAMS = 64, 1024
 
 
 class Pages(NamedTuple):
-    values: Shaped[Array, "pages page_size 2 kv_heads head_dim"]
+    """int8 is held two to an int16. Pallas gives an array under 4 GiB signed 32-bit offsets, too few for its bytes."""
+
+    values: Shaped[Array, "pages page_size 2 kv_heads width"]
     scales: Int32[Array, "pages page_size kv_heads"] | None  # for int8: the key's and the value's, in one word
 
     @classmethod
     def of(cls, values: Array, scales: Array | None) -> "Pages":
-        return cls(values, None if scales is None else words.join(scales.view(jnp.uint16).swapaxes(-1, -2), 16))
+        if scales is None:
+            return cls(values, None)
+        return cls(values.view(jnp.int16), words.join(scales.view(jnp.uint16).swapaxes(-1, -2), 16))
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.values.dtype if self.scales is None else jnp.dtype(jnp.int8)
 
 
 def to_pages(stored: Array) -> Pages:
@@ -47,7 +55,9 @@ def to_pages(stored: Array) -> Pages:
 def from_pages(pages: Pages, head_dim: int) -> Array:
     if pages.scales is None:
         return slots.join(pages.values, None)
-    return slots.join(pages.values, words.split(pages.scales, 16).astype(jnp.uint16).view(jnp.bfloat16).swapaxes(2, 3))
+    return slots.join(
+        pages.values.view(jnp.int8), words.split(pages.scales, 16).astype(jnp.uint16).view(jnp.bfloat16).swapaxes(2, 3)
+    )
 
 
 class _Tiles(NamedTuple):
@@ -77,20 +87,20 @@ class _Plan:
 def attention(
     qkv: Array, pages: Pages, ragged: Ragged, scores: Scores, dtype: str, interpret: bool
 ) -> tuple[Array, Pages]:
-    num_pages, page_size, _, kv_heads, head_dim = pages.values.shape
-    tokens, heads = len(qkv), qkv.shape[1] - 2 * kv_heads
+    num_pages, page_size, _, kv_heads, _ = pages.values.shape
+    tokens, head_dim, heads = len(qkv), qkv.shape[2], qkv.shape[1] - 2 * kv_heads
     places = ragged.places(tokens, num_pages, page_size)
-    new = Pages.of(*softmax.to_store(qkv[:, heads:].reshape(tokens, 2, kv_heads, head_dim), pages.values.dtype))
+    new = Pages.of(*softmax.to_store(qkv[:, heads:].reshape(tokens, 2, kv_heads, head_dim), pages.dtype))
     pages = jax.tree.map(lambda old, new: old.at[places.page, places.slot].set(new, mode="drop"), pages, new)
 
     positions = jnp.where(places.housed, places.position, -1)
     tiles = _Tiles.of(ragged, tokens, ROWS // (heads // kv_heads))
     ways = min(_STRANDS, power_of_two(pl.cdiv(_ENOUGH_PROGRAMS, len(tiles.first) * kv_heads)))
-    line = head_dim * softmax.operand_type(pages.values.dtype).itemsize
+    line = head_dim * softmax.operand_type(pages.dtype).itemsize
     plan = _Plan(
         scores,
         heads // kv_heads,
-        16 if pages.values.dtype == jnp.float32 else min(64, 16384 // line),
+        16 if pages.dtype == jnp.float32 else min(64, 16384 // line),
         ways if tokens <= _MOST_SPREAD_TOKENS else None,
     )
     result = jax.ShapeDtypeStruct((tokens, heads, head_dim), dtype)
@@ -117,7 +127,7 @@ def _strands_in_use(position: Array) -> Array:
 
 def _attend(plan: _Plan, tiles: _Tiles, positions: Any, table: Any, qkv: Any, pages: Pages, out: Any) -> None:
     tile, kv_head, way = (pl.program_id(axis) for axis in range(3))
-    head_dim, operand = qkv.shape[2], softmax.operand_type(pages.values.dtype)
+    head_dim, operand = qkv.shape[2], softmax.operand_type(pages.dtype)
     sequence, first, count = (ref[tile] for ref in tiles)
     offset = lax.div(down(ROWS), plan.group)
     token, head, used = first + offset, kv_head * plan.group + lax.rem(down(ROWS), plan.group), offset < count
@@ -160,21 +170,25 @@ def _attend(plan: _Plan, tiles: _Tiles, positions: Any, table: Any, qkv: Any, pa
 
 def _gather(pages: Any, table: Any, sequence: Array, kv_head: Array, at: Array, low: Array, high: Array) -> list[Array]:
     """The keys and the values at a column of positions. Outside `low` to `high` nothing is read, and they are 0."""
-    num_pages, page_size, _, _, head_dim = pages.values.shape
+    num_pages, page_size, _, _, width = pages.values.shape
     held = (at >= low) & (at <= high)
     page = plt.load(table.at[sequence, lax.div(at, page_size)], mask=held, other=0)
     page, slot, mask = (
         jnp.clip(page, 0, num_pages - 1),
         lax.rem(at, page_size),
-        jnp.broadcast_to(held, (len(at), head_dim)),
+        jnp.broadcast_to(held, (len(at), width)),
     )
-    pair = [
-        plt.load(pages.values.at[page, slot, side, kv_head, across(head_dim)], mask=mask, other=0) for side in (0, 1)
-    ]
+    pair = [plt.load(pages.values.at[page, slot, side, kv_head, across(width)], mask=mask, other=0) for side in (0, 1)]
     if pages.scales is None:
         return pair
     scales = plt.load(pages.scales.at[page, slot, kv_head], mask=held, other=0)
-    return [x.astype(jnp.bfloat16) * words.half(scales, side).astype(jnp.bfloat16) for side, x in enumerate(pair)]
+    return [
+        _bytes(x).astype(jnp.bfloat16) * words.half(scales, side).astype(jnp.bfloat16) for side, x in enumerate(pair)
+    ]
+
+
+def _bytes(pairs: Array) -> Array:
+    return jnp.stack([pairs.astype(jnp.int8), (pairs >> 8).astype(jnp.int8)], axis=-1).reshape(len(pairs), -1)
 
 
 def _merge(positions: Any, partials: list[Any], out: Any) -> None:

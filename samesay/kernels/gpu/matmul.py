@@ -101,7 +101,7 @@ def matmul(
         warps=tiling.columns // 16,
         stages=tiling.stages,
     )
-    x = pad_axis(x.astype(operand_type(weights)), 1, tiling.step)
+    x = pad_axis(x.astype(operand_type(weights)), 1, tiling.step * tiling.steps * tiling.parts)
     if not tiling.spread:
         return call(live, x, weights.arrays, residual)[0]
     product = functools.reduce(jnp.add, call(live, x, weights.arrays, None))

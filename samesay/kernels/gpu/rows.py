@@ -21,14 +21,15 @@ def rms_norm(x: Array, weight: Array, epsilon: float, live: Count, dtype: str, i
     size = power_of_two(width)
 
     def kernel(live: Any, x: Any, weight: Any, out: Any) -> None:
-        row, inside = pl.program_id(0), jnp.arange(size, dtype=jnp.int32) < width
+        row, column = pl.program_id(0), jnp.arange(size, dtype=jnp.int32)
+        inside = column < width
 
         @pl.when(row < live[()])
         def _() -> None:
-            values = plt.load(x.at[row, pl.ds(0, size)], mask=inside, other=0)
-            gains = plt.load(weight.at[pl.ds(0, size)], mask=inside, other=0)
+            values = plt.load(x.at[row, column], mask=inside, other=0)
+            gains = plt.load(weight.at[column], mask=inside, other=0)
             normed = values * lax.rsqrt((values * values).sum() * (1 / width) + epsilon) * gains
-            plt.store(out.at[row, pl.ds(0, size)], normed.astype(out.dtype), mask=inside)
+            plt.store(out.at[row, column], normed.astype(out.dtype), mask=inside)
 
     result, warps = jax.ShapeDtypeStruct(x.shape, dtype), min(16, max(1, size // 256))
     return launch(kernel, result, (rows,), name="rms_norm", interpret=interpret, warps=warps)(live, x, weight)

@@ -37,7 +37,7 @@ class Sampler:
     def draw(self, logits: Array, keys: Array, filters: Filters, live: Count) -> tuple[Array, Array]:
         # The noise is elementwise, so XLA can spread it over the whole chip.
         noise = jax.vmap(functools.partial(gumbel, vocabulary=logits.shape[1]))(keys)
-        settings = [filters.temperature, filters.top_k, filters.top_p, filters.min_p]
+        settings = [filters.temperature, filters.top_k, filters.top_p, filters.min_p, filters.floor, filters.typical_p]
         tokens, logprobs = self._each_row(_draw, "draw", live, settings, [logits, noise], [jnp.int32, jnp.float32])
         return jnp.clip(tokens[:, 0], 0, logits.shape[1] - 1), logprobs[:, 0]
 
@@ -148,35 +148,55 @@ def _line(x: Array) -> Array:
     return jnp.full((1, LANES), x)
 
 
-def _draw(row: _Row, temperature: Array, top_k: Array, top_p: Array, min_p: Array) -> tuple[Array, Array]:
+def _draw(
+    row: _Row, temperature: Array, top_k: Array, top_p: Array, min_p: Array, floor: Array, typical_p: Array
+) -> tuple[Array, Array]:
     peak, likeliest = row.best(lambda _, logits, __: logits)
 
     def sample() -> tuple[Array, Array]:
-        floor = row.threshold(top_k > 0, top_k.astype(jnp.float32), lambda x: (_rank(x), jnp.ones_like(x)))
+        kth = row.threshold(top_k > 0, top_k.astype(jnp.float32), lambda x: (_rank(x), jnp.ones_like(x)))
         inverse = (1 / _line(temperature)).max()
 
         def scaled(logits: Array) -> Array:
-            return jnp.where(_rank(logits) >= floor, (logits - peak) * inverse, -jnp.inf)
+            return jnp.where(_rank(logits) >= kth, (logits - peak) * inverse, -jnp.inf)
 
-        def ranked(logits: Array) -> tuple[Array, Array]:
+        def by_weight(logits: Array) -> tuple[Array, Array]:
             weights = jnp.exp(scaled(logits))
             return lax.bitcast_convert_type(weights, jnp.int32), weights
 
-        [total] = row.sums(lambda _, logits, __: [ranked(logits)[1]], 1)
-        least = row.threshold(top_p < 1, jnp.maximum(top_p * total, 1), ranked)
+        [total] = row.sums(lambda _, logits, __: [by_weight(logits)[1]], 1)
+        least = row.threshold(top_p < 1, jnp.maximum(top_p * total, 1), by_weight)
+        lightest = jnp.maximum(jnp.maximum(min_p, floor * total), 2.0**-126)
 
-        def kept(logits: Array) -> Array:
-            ranks, weights = ranked(logits)
-            return (ranks >= least) & (weights >= jnp.maximum(min_p, 2.0**-126)) | (logits == peak)
+        def likely(logits: Array) -> Array:
+            ranks, weights = by_weight(logits)
+            return jnp.where((ranks >= least) & (weights >= lightest) | (logits == peak), weights, 0)
 
-        def mass_and_own(ids: Array, logits: Array, _: Array) -> list[Array]:
-            return [jnp.where(kept(logits), ranked(logits)[1], 0), jnp.where(ids == token, scaled(logits), 0)]
-
-        _, token = row.best(lambda _, logits, noise: jnp.where(kept(logits), scaled(logits) + noise, -jnp.inf))
-        mass, own = row.sums(mass_and_own, 2)
+        kept = _typical(row, typical_p, likely, scaled)
+        _, token = row.best(lambda _, logits, noise: jnp.where(kept(logits) > 0, scaled(logits) + noise, -jnp.inf))
+        mass, own = row.sums(lambda ids, logits, _: [kept(logits), jnp.where(ids == token, scaled(logits), 0)], 2)
         return token, own - jnp.log(_line(mass))
 
     return lax.cond(temperature > 0, sample, lambda: (likeliest, jnp.zeros((1, LANES), jnp.float32)))
+
+
+def _typical(
+    row: _Row, typical_p: Array, likely: Callable[[Array], Array], scaled: Callable[[Array], Array]
+) -> Callable[[Array], Array]:
+    """The weights that are left of those that `likely` gives."""
+
+    def moments(_: Array, logits: Array, __: Array) -> list[Array]:
+        weights = likely(logits)
+        return [weights, jnp.where(weights > 0, weights * scaled(logits), 0)]
+
+    mass, moment = lax.cond(typical_p < 1, lambda: row.sums(moments, 2), lambda: [jnp.float32(1)] * 2)
+    mean = (moment / _line(mass)).max()
+
+    def by_nearness(logits: Array) -> tuple[Array, Array]:
+        return _rank(-jnp.abs(scaled(logits) - mean)), likely(logits)
+
+    least = row.threshold(typical_p < 1, jnp.maximum(typical_p * mass, 2.0**-126), by_nearness)
+    return lambda logits: jnp.where(by_nearness(logits)[0] >= least, likely(logits), 0)
 
 
 def _logprobs(vocabulary: int, row: _Row, own: Array, wanted: Array) -> tuple[Array, Array, Array]:

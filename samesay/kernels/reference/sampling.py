@@ -51,11 +51,23 @@ def _sample(logits: Array, key: Array, filters: Filters) -> tuple[Array, Array]:
     def mass_from(least: Array) -> Array:
         return tree_sum(jnp.where(weights >= least, weights, 0))
 
-    share = jnp.maximum(filters.top_p * tree_sum(weights), 1)  # the most likely token weighs 1, and always stays
+    total = tree_sum(weights)
+    share = jnp.maximum(filters.top_p * total, 1)  # the most likely token weighs 1, and always stays
     least = _last_passing(filters.top_p < 1, lambda least: mass_from(least) >= share)
-    least = jnp.clip(jnp.maximum(least, filters.min_p), 2.0**-126, 1)
-    token = jnp.where(weights >= least, scaled + gumbel(key, len(logits)), -jnp.inf).argmax()
-    return token.astype(jnp.int32), scaled[token] - jnp.log(mass_from(least))
+    least = jnp.clip(jnp.maximum(jnp.maximum(least, filters.min_p), filters.floor * total), 2.0**-126, 1)
+    weights = jnp.where(weights >= least, weights, 0)
+    weights = lax.cond(filters.typical_p < 1, lambda: _typical(weights, scaled, filters.typical_p), lambda: weights)
+    token = jnp.where(weights > 0, scaled + gumbel(key, len(logits)), -jnp.inf).argmax()
+    return token.astype(jnp.int32), scaled[token] - jnp.log(tree_sum(weights))
+
+
+def _typical(weights: Array, scaled: Array, typical_p: Array) -> Array:
+    """A token's surprise is as far from the entropy as its scaled logit is from their mean."""
+    mass = tree_sum(weights)
+    nearness = -jnp.abs(scaled - tree_sum(jnp.where(weights > 0, weights * scaled, 0)) / mass)
+    share = jnp.maximum(typical_p * mass, 2.0**-126)
+    least = _last_passing(typical_p < 1, lambda least: tree_sum(jnp.where(nearness >= least, weights, 0)) >= share)
+    return jnp.where(nearness >= least, weights, 0)
 
 
 def _last_passing(enabled: Array, passes: Callable[[Array], Array]) -> Array:

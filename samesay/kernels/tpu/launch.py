@@ -3,13 +3,20 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from samesay.kernels.interface import Count
 from samesay.kernels.pallas.launch import fenced
 
 LANES = 128
 _VMEM_BYTES = 60 << 20  # every chip from v5 on has 64 MiB or more
+
+
+def live_tiles(live: Count, rows: int, height: int) -> Count:
+    """A grid's size may be known only on the device, so padded rows take no programs at all."""
+    return (jnp.clip(live, 1, rows).astype(jnp.int32) + height - 1) // height
 
 
 def launch(

@@ -20,7 +20,7 @@ from samesay.kernels.interface import Count, Weights
 from samesay.kernels.padding import pad_axis, power_of_two, round_up
 from samesay.kernels.pallas import words
 from samesay.kernels.pallas.products import dot, operand_type
-from samesay.kernels.tpu.launch import launch
+from samesay.kernels.tpu.launch import launch, live_tiles
 
 _DEPTH = _COLUMNS = 256  # the side of the largest matrix unit; matrices are padded to multiples of it
 _WEIGHT_BYTES = 2 << 20  # in a block: its copy hides the cost of a program, and the first one is not long to wait for
@@ -83,7 +83,7 @@ def matmul(x: Array, weights: Weights, live: Count, residual: Array | None, inte
     inputs = pl.BlockSpec((height, depth), lambda row, _: (row, 0))
     grid = pltpu.PrefetchScalarGridSpec(
         num_scalar_prefetch=0,
-        grid=(pl.cdiv(jnp.clip(live, 1, rows), height), blocks // together),
+        grid=(live_tiles(live, rows, height), blocks // together),
         in_specs=[inputs, [block(array) for array in weights.arrays], None if residual is None else out],
         out_specs=out,
     )

@@ -12,7 +12,7 @@ from jaxtyping import Array
 
 from samesay.kernels.interface import Count
 from samesay.kernels.padding import pad_axis
-from samesay.kernels.tpu.launch import LANES, launch
+from samesay.kernels.tpu.launch import LANES, launch, live_tiles
 
 _HEIGHT = 16
 
@@ -69,7 +69,7 @@ def _by_tiles(
     rows = len(tiled[0])
     grid = pltpu.PrefetchScalarGridSpec(
         num_scalar_prefetch=0,
-        grid=(pl.cdiv(jnp.clip(live, 1, rows), _HEIGHT),),
+        grid=(live_tiles(live, rows, _HEIGHT),),
         in_specs=[*(tile(x.shape[1]) for x in tiled), *(pl.BlockSpec(x.shape, lambda _: (0, 0)) for x in whole)],
         out_specs=tile(width),
     )

@@ -70,7 +70,7 @@ struct Draw {
   const uint32_t* keys;  // [rows, 2]
   const float* temperature;
   const int32_t* top_k;
-  const float *top_p, *min_p;
+  const float *top_p, *min_p, *floor, *typical_p;
   int32_t* tokens;
   float* logprobs;
   Index rows, vocabulary;

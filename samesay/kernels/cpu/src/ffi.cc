@@ -174,17 +174,18 @@ ffi::Error swiglu(int32_t isa, Ints<0> live, Floats<2> x, Out<Floats<2>> out) {
 }
 
 ffi::Error draw(int32_t isa, Ints<0> live, Floats<2> logits, ffi::Buffer<ffi::U32, 2> keys, Floats<1> temperature,
-                Ints<1> top_k, Floats<1> top_p, Floats<1> min_p, Out<Ints<1>> tokens, Out<Floats<1>> logprobs) {
+                Ints<1> top_k, Floats<1> top_p, Floats<1> min_p, Floats<1> floor, Floats<1> typical_p,
+                Out<Ints<1>> tokens, Out<Floats<1>> logprobs) {
   const Index all = dim(logits, 0);
   REQUIRE(dim(logits, 1) > 0 && shaped(keys, {all, 2}) && shaped(temperature, {all}) && shaped(top_k, {all}) &&
-              shaped(top_p, {all}) && shaped(min_p, {all}),
+              shaped(top_p, {all}) && shaped(min_p, {all}) && shaped(floor, {all}) && shaped(typical_p, {all}),
           "every row of logits needs one key and one of each setting");
   clear_from(count(live), logprobs);
   const Index rows = clear_from(count(live), tokens);
-  return run(
-      isa, &Kernels::draw,
-      Draw{logits.typed_data(), keys.typed_data(), temperature.typed_data(), top_k.typed_data(), top_p.typed_data(),
-           min_p.typed_data(), tokens->typed_data(), logprobs->typed_data(), rows, dim(logits, 1)});
+  return run(isa, &Kernels::draw,
+             Draw{logits.typed_data(), keys.typed_data(), temperature.typed_data(), top_k.typed_data(),
+                  top_p.typed_data(), min_p.typed_data(), floor.typed_data(), typical_p.typed_data(),
+                  tokens->typed_data(), logprobs->typed_data(), rows, dim(logits, 1)});
 }
 
 ffi::Error logprobs(int32_t isa, Ints<0> live, Floats<2> logits, Ints<1> tokens, Ints<1> wanted, Out<Floats<1>> chosen,
@@ -220,7 +221,7 @@ HANDLER(rotate, .Attr<int32_t>("rotated").Arg<Ints<0>>().Arg<Floats<3>>().Arg<Fl
                 .Ret<Floats<3>>())
 HANDLER(swiglu, .Arg<Ints<0>>().Arg<Floats<2>>().Ret<Floats<2>>())
 HANDLER(draw, .Arg<Ints<0>>().Arg<Floats<2>>().Arg<ffi::BufferR2<ffi::U32>>().Arg<Floats<1>>().Arg<Ints<1>>()
-              .Arg<Floats<1>>().Arg<Floats<1>>().Ret<Ints<1>>().Ret<Floats<1>>())
+              .Arg<Floats<1>>().Arg<Floats<1>>().Arg<Floats<1>>().Arg<Floats<1>>().Ret<Ints<1>>().Ret<Floats<1>>())
 HANDLER(logprobs, .Arg<Ints<0>>().Arg<Floats<2>>().Arg<Ints<1>>().Arg<Ints<1>>()
                   .Ret<Floats<1>>().Ret<Ints<2>>().Ret<Floats<2>>())
 // clang-format on

@@ -82,6 +82,23 @@ inline int32_t race(const Candidates& c, float least, const uint32_t* key) {
   return winner;
 }
 
+// Zeroes all weights but those whose surprise is nearest the entropy, which is to say whose scaled
+// logit is nearest their mean, and returns the mass that is left. `near` starts as those logits.
+inline float keep_typical(const Candidates& c, float* near, float typical_p) {
+  const auto weights = [&](Index i) { return load_up_to(c.weights + i, c.count - i); };
+  const auto nearness = [&](Index i) { return load_up_to(near + i, c.count - i); };
+  const float mass = sum_of(c.count, weights);
+  const float mean = sum_of(c.count, [&](Index i) { return weights(i) * nearness(i); }) / mass;
+  for (Index i = 0; i < c.count; ++i) near[i] = -__builtin_fabsf(near[i] - mean);
+  const auto mass_within = [&](float least) {
+    return sum_of(c.count, [&](Index i) { return nearness(i) >= least ? weights(i) : Floats{}; });
+  };
+  const float share = greater(typical_p * mass, 0x1p-126f);
+  const float least = last_passing(-kInfinity, 0, [&](float x) { return mass_within(x) >= share; });
+  for (Index i = 0; i < c.count; ++i) c.weights[i] = near[i] >= least ? c.weights[i] : 0;
+  return mass_within(least);
+}
+
 inline void draw_row(const Draw& d, Index r) {
   const Index n = d.vocabulary, padded = round_up(n, kPanel);
   const float* logits = d.logits + r * n;
@@ -106,16 +123,22 @@ inline void draw_row(const Draw& d, Index r) {
   // Tokens lighter than this cannot add up to the share that top-p leaves out.
   const float negligible = (1 - d.top_p[r]) * total / n;
   float least = greater(greater(0x1p-126f, negligible), d.min_p[r]);
-  least = lesser(least, 1.f);
+  least = lesser(greater(least, d.floor[r] * total), 1.f);
   candidates.gather(weights, n, least);
   if (d.top_p[r] < 1) {
     const float share = d.top_p[r] * total;
     least =
         last_passing(least, 1, [&](float w) { return mass_from(candidates.weights, candidates.count, w) >= share; });
   }
+  float mass = mass_from(weights, n, least);
+  if (d.typical_p[r] < 1) {
+    candidates.gather(weights, n, least);
+    for (Index i = 0; i < candidates.count; ++i) weights[i] = (logits[candidates.ids[i]] - peak) / temperature;
+    mass = keep_typical(candidates, weights, d.typical_p[r]);
+  }
   const int32_t token = race(candidates, least, d.keys + 2 * r);
   d.tokens[r] = token;
-  d.logprobs[r] = (logits[token] - peak) / temperature - log_of(mass_from(weights, n, least));
+  d.logprobs[r] = (logits[token] - peak) / temperature - log_of(mass);
 }
 
 inline void draw(const Draw& d) {

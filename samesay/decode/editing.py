@@ -1,0 +1,58 @@
+"""Biases, penalties, min_tokens and users' processors, in that order.
+
+It is all elementwise, or counts in integers. No product feeds a sum directly, so there is no multiply-add to fuse.
+"""
+
+import functools
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from samesay.decode.draws import Edits
+from samesay.decode.sampling import History, Processor
+from samesay.kernels.interface import Count
+from samesay.kernels.reference.tiling import by_row
+
+
+def edit(
+    logits: Float[Array, "rows vocabulary"],
+    edits: Edits,
+    lengths: Int[Array, " rows"],
+    end_tokens: Sequence[int],
+    live: Count,
+) -> Float[Array, "rows vocabulary"]:
+    """A row with neutral settings comes out as it went in."""
+    row, vocabulary = jnp.arange(len(logits), dtype=jnp.int32)[:, None], logits.shape[1]
+    biased = jnp.where(lengths[:, None] < edits.biased_until, edits.biased, vocabulary)
+    logits = logits.at[row, biased].add(edits.bias, mode="drop")
+
+    # One count serves both: the low bit says that a token is in the prompt, and the rest counts it in the reply.
+    tokens = jnp.where(edits.history < 0, vocabulary, edits.history)
+    in_reply = jnp.arange(tokens.shape[1], dtype=jnp.int32)[None] >= edits.prompt_length[:, None]
+    seen = jnp.zeros(logits.shape, jnp.int32).at[row, jnp.where(in_reply, vocabulary, tokens)].set(1, mode="drop")
+    seen = seen.at[row, jnp.where(in_reply, tokens, vocabulary)].add(2, mode="drop")
+    repetition = edits.repetition[:, None]
+    logits = jnp.where(seen > 0, jnp.where(logits < 0, logits * repetition, logits / repetition), logits)
+    for penalty in (edits.frequency[:, None] * (seen >> 1).astype(jnp.float32), edits.presence[:, None]):
+        logits -= jnp.where(seen > 1, penalty, 0)
+
+    for token in end_tokens:
+        if token < vocabulary:
+            logits = logits.at[:, token].set(jnp.where(lengths < edits.endless_until, -jnp.inf, logits[:, token]))
+    if not edits.chains:
+        return logits
+
+    def process(logits: Array, chain: Array, history: History) -> Array:
+        branches = [functools.partial(_in_turn, processors) for processors in ((), *edits.chains)]
+        return lax.switch(chain + 1, branches, logits, history)
+
+    # One row at a time, so that whatever a processor does, XLA compiles it for one shape.
+    return by_row(process, live, logits, edits.chain, History(edits.history, lengths, edits.prompt_length))
+
+
+def _in_turn(processors: Sequence[Processor], logits: Array, history: History) -> Array:
+    for processor in processors:
+        logits = processor(logits, history)
+    return logits

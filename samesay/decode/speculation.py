@@ -1,0 +1,123 @@
+"""Drafting tokens, and checking them in one step.
+
+The target draws every token as it always does, and a draft is accepted if it is that very token (Daliri, Musco and
+Suresh, arXiv 2408.07978). So drafts can be anything at all. A drafter is right often because it draws with the same
+noise. A rejected draft leaves keys behind in the cache, past the sequence's length, for the next step to overwrite.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Int
+
+from samesay.cache import Batch, KVCache
+from samesay.cache.batch import owners, pack_batch
+from samesay.decode.draws import Drawn, Draws
+from samesay.decode.sampler import choose, sample
+from samesay.kernels.interface import Ragged
+from samesay.model import CausalLM, forward
+
+
+class Drafts(NamedTuple):
+    """For each row of `Draws`, guesses at its next tokens."""
+
+    tokens: Int[Array, "rows most"]
+    counts: Int[Array, " rows"]
+
+
+class Verified(NamedTuple):
+    drawn: Drawn  # with axes [rows, most + 1] in front
+    counts: Int[Array, " rows"]  # of the tokens drawn: the drafts that were accepted, and one more
+    draws: Draws  # for each row's token after those
+
+
+def draft(
+    model: CausalLM, cache: KVCache, batch: Batch, draws: Draws, counts: Int[Array, " rows"], most: int, vocabulary: int
+) -> tuple[Drafts, KVCache]:
+    """Draws `counts` tokens with a drafter, for a target of this `vocabulary`. Each sequence must have one output."""
+    own = model.config.vocabulary
+
+    def one_more(index: Array, state: tuple[Array, KVCache, Batch, Draws]) -> tuple[Array, KVCache, Batch, Draws]:
+        drafted, cache, batch, draws = state
+        logits, cache = forward(model, cache, within_vocabulary(model, batch))
+        logits = jnp.pad(logits[:, :vocabulary], [(0, 0), (0, max(0, vocabulary - own))], constant_values=-jnp.inf)
+        tokens, _, draws = choose(model, logits, draws, batch.output_lengths, batch.live_outputs)
+        going, ragged = (index + 1 < counts).astype(jnp.int32), batch.ragged
+        following = pack_batch(
+            tokens[:, None], going, batch.output_lengths, ragged.lengths, ragged.page_table, len(batch.tokens)
+        )
+        return (
+            drafted.at[:, index].set(tokens),
+            cache,
+            dataclasses.replace(following, live_outputs=batch.live_outputs),
+            draws,
+        )
+
+    start = jnp.zeros((len(counts), most), jnp.int32), cache, batch, draws
+    tokens, cache, _, _ = lax.fori_loop(jnp.int32(0), counts.max(), one_more, start)
+    return Drafts(tokens, counts), cache
+
+
+def within_vocabulary(model: CausalLM, batch: Batch) -> Batch:
+    """A target may draw an id that only pads its vocabulary, and that its drafter lacks."""
+    return dataclasses.replace(batch, tokens=jnp.minimum(batch.tokens, model.config.vocabulary - 1))
+
+
+def verify(model: CausalLM, cache: KVCache, batch: Batch, draws: Draws, drafts: Drafts) -> tuple[Verified, KVCache]:
+    """`step`, with each row going on for as long as its drafts are right.
+
+    A row with drafts must be its sequence's last token. The batch's padding and pages must have room for them.
+    """
+    rows, most = drafts.tokens.shape
+    longer, first = _with_drafts(batch, drafts, min(len(batch.tokens), rows * (most + 1)))
+    logits, cache = forward(model, cache, longer)
+
+    # A place at a time, since Mirostat needs the draw before. No time then goes on the places after a wrong draft.
+    def draw_at(index: Array, going: Array, draws: Draws) -> tuple[Drawn, Draws]:
+        filters = dataclasses.replace(draws.filters, temperature=jnp.where(going, draws.filters.temperature, 0))
+        lengths, cheap = batch.output_lengths + index, dataclasses.replace(draws, filters=filters)
+        drawn, after = sample(model, logits[first + index], cheap, lengths, batch.live_outputs)
+        return drawn, select(going, after, draws)
+
+    def one_more(state: tuple[Array, Array, Verified]) -> tuple[Array, Array, Verified]:
+        index, going, verified = state
+        drawn, draws = draw_at(index, going, verified.draws)
+        all_drawn = jax.tree.map(lambda all_, one: all_.at[:, index].set(one), verified.drawn, drawn)
+        right = (index < drafts.counts) & (drawn.tokens == drafts.tokens[:, jnp.minimum(index, most - 1)])
+        return index + 1, going & right, Verified(all_drawn, verified.counts + going.astype(jnp.int32), draws)
+
+    live = jnp.arange(rows, dtype=jnp.int32) < batch.live_outputs
+    one, _ = jax.eval_shape(draw_at, jnp.int32(0), live, draws)
+    empty = jax.tree.map(lambda x: jnp.zeros((rows, most + 1, *x.shape[1:]), x.dtype), one)
+    start = jnp.int32(0), live, Verified(empty, jnp.zeros(rows, jnp.int32), draws)
+    return lax.while_loop(lambda state: state[1].any(), one_more, start)[2], cache
+
+
+def select(rows: Array, chosen: Any, others: Any) -> Any:
+    """`where` by rows, over pytrees."""
+    return jax.tree.map(lambda a, b: jnp.where(rows.reshape(-1, *[1] * (a.ndim - 1)), a, b), chosen, others)
+
+
+def _with_drafts(batch: Batch, drafts: Drafts, outputs: int) -> tuple[Batch, Int[Array, " rows"]]:
+    """Puts each row's drafts after its token, with an output for each. Also gives where each row's outputs begin."""
+    size, ragged = len(batch.tokens), batch.ragged
+    row = jnp.arange(len(drafts.counts), dtype=jnp.int32)
+    counts = jnp.where(row < batch.live_outputs, drafts.counts, 0)
+    at = jnp.where(counts > 0, batch.outputs, size)
+    added = jnp.zeros(size, jnp.int32).at[at].set(counts, mode="drop")
+    row_of = jnp.zeros(size, jnp.int32).at[at].set(row, mode="drop")
+    moved, source, past = owners(added + 1, size)
+    tokens = jnp.where(past == 0, batch.tokens[source], drafts.tokens[row_of[source], past - 1])
+    starts = moved[ragged.starts]
+    lengths = ragged.lengths + jnp.diff(starts) - jnp.diff(ragged.starts)
+    first, output_row, place = owners(counts + 1, outputs)
+    return Batch(
+        tokens,
+        batch.positions[source] + past,
+        Ragged(starts, lengths, ragged.page_table),
+        jnp.minimum(moved[batch.outputs[output_row]] + place, size - 1),
+        batch.live_outputs + counts.sum(dtype=jnp.int32),
+    ), first[:-1]

@@ -1,0 +1,93 @@
+"""How many tokens to draft, from what steps have cost and how often drafts have been right. Host code."""
+
+import statistics
+from collections import deque
+
+MOST_DRAFTS = 16
+_SAMPLES, _LIFETIME = 5, 600  # of a size's timings: how many count, and for how many steps
+_WORTH_IT = 1.03  # timings are noisy, and a step without drafts can be planned ahead
+_PROBING = 0.01  # of the time may go on trying a drafter that seems to be of no use
+_MEMORY, _LEAST_MEMORY = 0.97, 4  # of acceptance: its decay each step, and the judged drafts below which it stops
+
+
+class Costs:
+    """The seconds that a step takes, by its number of tokens."""
+
+    def __init__(self) -> None:
+        self._steps = 0
+        self._timings: dict[int, deque[float]] = {}
+        self._known: dict[int, tuple[float, int]] = {}  # the median, and when it was last added to
+
+    def note(self, tokens: int, seconds: float) -> None:
+        self._steps += 1
+        size = tokens if tokens <= 32 else tokens >> (shift := tokens.bit_length() - 4) << shift
+        timings = self._timings.setdefault(size, deque(maxlen=_SAMPLES))
+        timings.append(seconds * size / tokens)
+        self._known[size] = statistics.median_low(timings), self._steps
+        for stale in [size for size, (_, when) in self._known.items() if when < self._steps - _LIFETIME]:
+            del self._known[stale], self._timings[stale]
+
+    def of(self, tokens: int) -> float:
+        """For a size that has not run, the least that it could take; so one that might pay gets tried.
+
+        More tokens never take less time, and never more time each.
+        """
+        if tokens in self._known:
+            return self._known[tokens][0]
+        return max((seconds * min(1, tokens / size) for size, (seconds, _) in self._known.items()), default=0)
+
+    def ran(self, tokens: int) -> bool:
+        return any(size <= tokens <= size * 9 // 8 for size in self._known)
+
+    def least_per_token(self) -> float:
+        return min((seconds / size for size, (seconds, _) in self._known.items()), default=0)
+
+
+class Pace:
+    def __init__(self) -> None:
+        self.steps, self.drafting = Costs(), Costs()  # the second is by rows, for one token each
+        self._accepted, self._judged = 2.1, 3.0  # a hopeful start
+        self._longest = 1
+        self._credit = 0.0  # seconds
+
+    def length(self, rows: int, tokens: int, backlog: float = 0) -> int:
+        """For `rows` sequences in a step of `tokens`, where the drafter must first do `backlog` tokens' work."""
+        if not self.steps.ran(rows):
+            return 0
+        plain, base, each = self.steps.of(rows), self.steps.of(tokens), self.drafting.of(rows)
+        chance = min(self._accepted / self._judged, 0.97)
+
+        def extra(count: int) -> float:
+            return max(0, self.steps.of(tokens + rows * count) - base) + count * each
+
+        def gain(count: int) -> float:
+            return (1 - chance ** (count + 1)) / (1 - chance) * plain / (plain + extra(count))
+
+        best = max(range(1, min(2 * self._longest, MOST_DRAFTS) + 1), key=gain)
+        if gain(best) > _WORTH_IT:
+            return best
+        # Unless even a drafter that is always right could not pay, try it now and then.
+        return int(extra(1) < 0.8 * plain and self._credit >= extra(1) + backlog * self.steps.least_per_token())
+
+    def repays(self, backlog: float, rows: int, tokens_left: int) -> bool:
+        """Whether reading a sequence's backlog would cost well under the rest of its reply."""
+        return backlog * self.steps.least_per_token() <= 0.25 * tokens_left * self.steps.of(rows) / rows
+
+    def note_plain(self, seconds: float) -> None:
+        self._credit = min(self._credit + _PROBING * seconds, 20 * seconds)
+        self._forget()
+
+    def note_drafts(self, counts: list[int], accepted: list[int], seconds: float) -> None:
+        """`seconds` is all of the round, the drafter's reading too."""
+        plain = self.steps.of(len(counts))
+        saved = plain * (1 + sum(accepted) / len(counts)) - seconds
+        self._credit = max(0, min(self._credit + saved, 2 * plain))
+        self._forget()
+        self._accepted += sum(accepted)
+        self._judged += sum(min(right + 1, count) for right, count in zip(accepted, counts, strict=True))
+        self._longest = max(self._longest, *counts)
+
+    def _forget(self) -> None:
+        if self._judged > _LEAST_MEMORY:
+            self._accepted *= _MEMORY
+            self._judged *= _MEMORY

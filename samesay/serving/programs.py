@@ -1,0 +1,110 @@
+"""The programs that an engine compiles.
+
+Each has the form `(model, cache, sent, resident) -> (fetched, resident), cache`. What is sent and what is fetched each
+travel as one array. What is resident stays on the device, for another program.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from samesay.cache import Batch, KVCache
+from samesay.decode import Draws, eviction, speculation, stepping
+from samesay.kernels.padding import pad_axis
+from samesay.model import CausalLM
+from samesay.model.sharding import on_mesh
+from samesay.serving import transfer
+
+CARRIED = 4  # words that a row leaves on the device for the next step: its token, its digest, and Mirostat's state
+MOST_KEPT = 128
+Result = tuple[tuple[Any, Any], KVCache]
+
+
+class Program:
+    """It takes the weights as a flat list, because flattening a model takes milliseconds."""
+
+    fetched: transfer.Form  # once it has been traced
+
+    def __init__(self, function: Callable[..., Result], structure: Any, sent: transfer.Form) -> None:
+        def own(model: CausalLM, cache: KVCache, words: Array, resident: Any) -> Result:
+            (fetched, resident), cache = function(model, cache, transfer.split(words, sent), resident)
+            self.fetched = transfer.Form.of(fetched)
+            return (fetched and transfer.join(fetched, jnp), resident), cache
+
+        def samesay_program(weights: list[Any], cache: KVCache, words: Array, resident: Any) -> Result:
+            return on_mesh(own, structure.unflatten(weights), cache, words, resident)
+
+        # Eviction has a product of XLA's own, and a GPU's autotuner could pick another kernel for it in each process.
+        options = {"xla_gpu_autotune_level": 0} if function is evict else None
+        self.run = jax.jit(samesay_program, donate_argnums=1, compiler_options=options)
+
+
+@functools.lru_cache(MOST_KEPT)
+def program_for(function: Callable[..., Result], structure: Any, sent: transfer.Form, variant: object) -> Program:
+    """Engines share them. A `variant` tells apart those whose resident arrays change the form of what is fetched."""
+    return Program(function, structure, sent)
+
+
+def drawn_by_row(row: int) -> int:
+    """Stands in a span for the token that this row of the previous step draws."""
+    return -1 - row
+
+
+def step(model: CausalLM, cache: KVCache, sent: tuple[Batch, Draws], carried: Array) -> Result:
+    drawn, cache = stepping.step(model, cache, *_filled_in(*sent, carried))
+    rows = jnp.column_stack([drawn.tokens, drawn.digest.view(jnp.int32), drawn.allowance])
+    return (drawn, jnp.pad(rows, [(0, len(carried) - len(rows)), (0, 0)])), cache
+
+
+def _filled_in(batch: Batch, draws: Draws, carried: Array) -> tuple[Batch, Draws]:
+    """Undoes `drawn_by_row`."""
+    awaited, source = batch.tokens < 0, carried[jnp.maximum(-1 - batch.tokens, 0)]
+    batch = dataclasses.replace(batch, tokens=jnp.where(awaited, source[:, 0], batch.tokens))
+    own, edits = source[batch.outputs], draws.edits
+    if edits is not None:
+        at = jnp.arange(len(own)), batch.positions[batch.outputs]
+        edits = dataclasses.replace(edits, history=edits.history.at[at].set(own[:, 0], mode="drop"))
+    mirostat = dataclasses.replace(draws.mirostat, allowance=own[:, 3])
+    later = dataclasses.replace(draws, digest=own[:, 1:3].view(jnp.uint32), mirostat=mirostat, edits=edits)
+    return batch, speculation.select(awaited[batch.outputs], later, draws)
+
+
+def verify(model: CausalLM, cache: KVCache, sent: tuple[Batch, Draws, Array], drafts: speculation.Drafts) -> Result:
+    """Also sent is each row's place among the drafts, or -1."""
+    batch, draws, places = sent
+    own = speculation.Drafts(drafts.tokens[places], jnp.where(places < 0, 0, drafts.counts[places]))
+    verified, cache = speculation.verify(model, cache, batch, draws, own)
+    return ((verified.drawn, verified.counts), None), cache
+
+
+@dataclasses.dataclass(frozen=True)
+class Draft:
+    """Its drafts are padded to `rows`, so that one program of the target's can take those of any bucket."""
+
+    rows: int
+    most: int
+    vocabulary: int
+
+    def __call__(self, model: CausalLM, cache: KVCache, sent: tuple[Batch, Draws, Array], _: None) -> Result:
+        drafts, cache = speculation.draft(model, cache, *sent, self.most, self.vocabulary)
+        return (None, jax.tree.map(lambda x: pad_axis(x, 0, self.rows), drafts)), cache
+
+
+def read_ahead(model: CausalLM, cache: KVCache, batch: Batch, _: None) -> Result:
+    """Brings a drafter's cache up to date."""
+    batch = speculation.within_vocabulary(model, batch)
+    return (None, None), model.hidden(cache, batch.tokens, model.step_of(batch))[1]
+
+
+def evict(model: CausalLM, cache: KVCache, sent: eviction.Eviction, _: None) -> Result:
+    return (None, None), eviction.evict(model, cache, sent)
+
+
+def copy_pages(model: CausalLM, cache: KVCache, pairs: Array, _: None) -> Result:
+    """Every source is read before any target is written."""
+    return (None, None), jax.tree.map(lambda x: x.at[pairs[:, 1]].set(x[pairs[:, 0]], mode="drop"), cache)

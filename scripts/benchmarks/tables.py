@@ -1,0 +1,28 @@
+"""Markdown tables of rates and their ratios."""
+
+import statistics
+from collections.abc import Callable
+
+
+def row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def table(*headings: str) -> None:
+    print()
+    row(*headings)
+    row(*["---"] * len(headings))
+
+
+def spread(values: list[float], digits: int) -> str:
+    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+
+
+def compare(first: Callable[[], float], second: Callable[[], float], rounds: int) -> tuple[str, str, str]:
+    return summary([(first(), second()) for _ in range(rounds + 1)][1:])  # the first round warms up
+
+
+def summary(pairs: list[tuple[float, float]]) -> tuple[str, str, str]:
+    """Each one's median rate, and the ratio within a round."""
+    ours, theirs = (f"{statistics.median(rates):.1f}" for rates in zip(*pairs, strict=True))
+    return ours, theirs, spread([a / b for a, b in pairs], 2)
