@@ -122,12 +122,11 @@ class _Loop:
             counts = going * jnp.minimum(self.most, room - state.generated.lengths - 1)
             drafts = speculation.Drafts(jnp.zeros((rows, 1), jnp.int32), counts)
             if draft is not None:
+                goal = speculation.Goal(counts, jnp.float32(0))
                 unseen = jnp.minimum(known, 2) * going
                 tokens = jnp.where((known > 1)[:, None], state.last, state.last[:, 1:])
                 batch, vocabulary = batch_of(tokens, unseen, known - unseen, 2 * rows), model.config.vocabulary
-                drafts, caches[1] = speculation.draft(
-                    draft, caches[1], batch, state.draws, counts, self.most, vocabulary
-                )
+                drafts, caches[1] = speculation.draft(draft, caches[1], batch, state.draws, goal, self.most, vocabulary)
             batch = batch_of(state.last[:, 1:], going, known - 1, rows * (self.most + 1))
             verified, caches[0] = speculation.verify(model, caches[0], batch, state.draws, drafts)
             return self._recorded(state._replace(caches=caches), verified, model, room)

@@ -20,23 +20,14 @@ def sample(
     model: CausalLM, logits: Float[Array, "rows vocabulary"], draws: Draws, lengths: Int[Array, " rows"], live: Count
 ) -> tuple[Drawn, Draws]:
     """Each row's next token after its `lengths`, and the draws for the token after that."""
-    tokens, sampling_logprobs, after = choose(model, logits, draws, lengths, live)
-    logprobs = model.kernels.logprobs(logits, tokens, draws.top_logprobs, MAX_TOP_LOGPROBS, live)
-    return Drawn(
-        tokens, logprobs.chosen, sampling_logprobs, *logprobs[1:], after.digest, after.mirostat.allowance
-    ), after
-
-
-def choose(model: CausalLM, logits: Array, draws: Draws, lengths: Array, live: Count) -> tuple[Array, Array, Draws]:
-    """The same without the model's own logprobs, which a drafter has no use for."""
     draws = lax.optimization_barrier(draws)  # XLA would rewrite arithmetic on settings that it knew to be constant
-    mirostat, edits, drawable = draws.mirostat, draws.edits, draws.given < 0
+    mirostat, edits, drawable, edited = draws.mirostat, draws.edits, draws.given < 0, logits
     if edits is not None:
-        logits = edit(logits, edits, lengths, model.end_tokens, live)
-        drawable &= (logits < jnp.inf).all(axis=1) & (logits > -jnp.inf).any(axis=1)
+        edited = edit(logits, edits, lengths, model.end_tokens, live)
+        drawable &= (edited < jnp.inf).all(axis=1) & (edited > -jnp.inf).any(axis=1)
     floor = jnp.where(mirostat.gain > 0, jnp.exp(mirostat.allowance.astype(jnp.float32) * (-1 / NAT)), 0)
     row_keys = keys.token_keys(draws.seed, draws.sample, draws.digest)
-    tokens, logprobs = model.kernels.draw(logits, row_keys, dataclasses.replace(draws.filters, floor=floor), live)
+    tokens, logprobs = model.kernels.draw(edited, row_keys, dataclasses.replace(draws.filters, floor=floor), live)
     tokens = jnp.where(draws.given < 0, tokens, draws.given)
 
     change = jnp.round((mirostat.target + logprobs) * mirostat.gain).astype(jnp.int32)
@@ -50,4 +41,5 @@ def choose(model: CausalLM, logits: Array, draws: Draws, lengths: Array, live: C
         mirostat=dataclasses.replace(mirostat, allowance=allowance),
         edits=edits,
     )
-    return tokens, jnp.where(drawable, logprobs, jnp.nan), after
+    own = model.kernels.logprobs(logits, tokens, draws.top_logprobs, MAX_TOP_LOGPROBS, live)
+    return Drawn(tokens, own.chosen, jnp.where(drawable, logprobs, jnp.nan), *own[1:], after.digest, allowance), after

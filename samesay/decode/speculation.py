@@ -11,14 +11,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from samesay.cache import Batch, KVCache
 from samesay.cache.batch import owners, pack_batch
 from samesay.decode.draws import Drawn, Draws
-from samesay.decode.sampler import choose, sample
+from samesay.decode.sampler import sample
 from samesay.kernels.interface import Ragged
 from samesay.model import CausalLM, forward
+
+# A draft is right about as often as its probability to this power, as measured for SmolLM2-135M drafting for 1.7B.
+_CONFIDENCE = 0.7
 
 
 class Drafts(NamedTuple):
@@ -34,31 +37,48 @@ class Verified(NamedTuple):
     draws: Draws  # for each row's token after those
 
 
+class Goal(NamedTuple):
+    """When a drafter stops."""
+
+    counts: Int[Array, " rows"]  # the most tokens
+    least_chance: Float[Array, ""]  # or sooner, when it thinks a row's drafts are all right with no more than this
+
+
 def draft(
-    model: CausalLM, cache: KVCache, batch: Batch, draws: Draws, counts: Int[Array, " rows"], most: int, vocabulary: int
+    model: CausalLM, cache: KVCache, batch: Batch, draws: Draws, goal: Goal, most: int, vocabulary: int
 ) -> tuple[Drafts, KVCache]:
-    """Draws `counts` tokens with a drafter, for a target of this `vocabulary`. Each sequence must have one output."""
-    own = model.config.vocabulary
+    """Draws up to `most` tokens with a drafter, for a target of this `vocabulary`. Each sequence has one output."""
+    lacking = max(0, vocabulary - model.config.vocabulary)
 
-    def one_more(index: Array, state: tuple[Array, KVCache, Batch, Draws]) -> tuple[Array, KVCache, Batch, Draws]:
-        drafted, cache, batch, draws = state
-        logits, cache = forward(model, cache, within_vocabulary(model, batch))
-        logits = jnp.pad(logits[:, :vocabulary], [(0, 0), (0, max(0, vocabulary - own))], constant_values=-jnp.inf)
-        tokens, _, draws = choose(model, logits, draws, batch.output_lengths, batch.live_outputs)
-        going, ragged = (index + 1 < counts).astype(jnp.int32), batch.ragged
+    def one_more(state: _Drafting) -> _Drafting:
+        batch, (tokens, counts) = state.batch, state.drafts
+        logits, cache = forward(model, state.cache, within_vocabulary(model, batch))
+        logits = jnp.pad(logits[:, :vocabulary], [(0, 0), (0, lacking)], constant_values=-1e30)
+        drawn, draws = sample(model, logits, state.draws, batch.output_lengths, batch.live_outputs)
+        tokens = tokens.at[:, counts.max()].set(drawn.tokens)
+        counts += state.going.astype(jnp.int32)
+        chance = state.chance * jnp.exp(_CONFIDENCE * drawn.logprobs)
+        going = state.going & (counts < goal.counts) & ~(chance < goal.least_chance)
+        held, table = batch.ragged.lengths, batch.ragged.page_table
         following = pack_batch(
-            tokens[:, None], going, batch.output_lengths, ragged.lengths, ragged.page_table, len(batch.tokens)
+            drawn.tokens[:, None], going.astype(jnp.int32), batch.output_lengths, held, table, len(batch.tokens)
         )
-        return (
-            drafted.at[:, index].set(tokens),
-            cache,
-            dataclasses.replace(following, live_outputs=batch.live_outputs),
-            draws,
-        )
+        following = dataclasses.replace(following, live_outputs=batch.live_outputs)
+        return _Drafting(Drafts(tokens, counts), going, chance, cache, following, draws)
 
-    start = jnp.zeros((len(counts), most), jnp.int32), cache, batch, draws
-    tokens, cache, _, _ = lax.fori_loop(jnp.int32(0), counts.max(), one_more, start)
-    return Drafts(tokens, counts), cache
+    none = Drafts(jnp.zeros((len(goal.counts), most), jnp.int32), jnp.zeros_like(goal.counts))
+    start = _Drafting(none, goal.counts > 0, jnp.ones(len(goal.counts), jnp.float32), cache, batch, draws)
+    end = lax.while_loop(lambda state: state.going.any(), one_more, start)
+    return end.drafts, end.cache
+
+
+class _Drafting(NamedTuple):
+    drafts: Drafts
+    going: Bool[Array, " rows"]
+    chance: Float[Array, " rows"]
+    cache: KVCache
+    batch: Batch
+    draws: Draws
 
 
 def within_vocabulary(model: CausalLM, batch: Batch) -> Batch:

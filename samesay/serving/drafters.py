@@ -38,7 +38,8 @@ class Proposal(NamedTuple):
 class Drafter(Protocol):
     runner: Runner | None  # of its own model and cache, if it has them
 
-    def propose(self, asks: Sequence[Ask], rows: int, most: int) -> Proposal: ...
+    def propose(self, asks: Sequence[Ask], rows: int, most: int, least_chance: float) -> Proposal:
+        """A drafter that can tell may stop where its drafts have less than that chance of all being right."""
 
     def backlog(self, job: Job) -> float:
         """What it has to read before it can draft for this job, as the target's tokens that would take as long."""
@@ -53,7 +54,7 @@ class Lookup:
     runner: Runner | None = None
     _MATCHES = 12, 8, 5, 3, 2  # lengths to look for; a longer match is trusted further
 
-    def propose(self, asks: Sequence[Ask], rows: int, most: int) -> Proposal:
+    def propose(self, asks: Sequence[Ask], rows: int, most: int, least_chance: float) -> Proposal:
         return Proposal.of([self.guess(ask.job.tokens, ask.room) for ask in asks], rows, most)
 
     def guess(self, tokens: list[int], count: int) -> list[int]:
@@ -88,21 +89,25 @@ class SmallModel:
         self._relative_cost = _bytes(model) / _bytes(target)
         self._names: dict[int, bytes] = {}  # of what each page holds in this pool, where it is full
 
-    def propose(self, asks: Sequence[Ask], rows: int, most: int) -> Proposal:
+    def propose(self, asks: Sequence[Ask], rows: int, most: int, least_chance: float) -> Proposal:
         behind, spans = [], []
-        for job, _, count in asks:
+        for job, *_ in asks:
             start, known = self._unread(job), len(job.tokens)
             last = start if known - start <= 2 else known - 1
             behind += [(job, start, last)] if start < last else []
             spans.append(_span(job, last, known, outputs=1))
-            job.drafted = known + count - 1
             named = 0 if job.evicted else job.published
             self._names.update(zip(job.pages[:named], job.names, strict=False))
             for page in job.pages[named:]:
                 self._names.pop(page, None)
         self._read(behind)
         counts, program = [ask.room for ask in asks], programs.Draft(rows, most, self._vocabulary)
-        return Proposal(self._runner.draft(program, spans, [ask.row for ask in asks], counts), counts)
+        drafts = self._runner.draft(program, spans, [ask.row for ask in asks], counts, least_chance)
+        if least_chance:  # the drafts themselves stay on the device
+            counts = np.asarray(drafts.counts)[: len(asks)].tolist()
+        for ask, count in zip(asks, counts, strict=True):
+            ask.job.drafted = len(ask.job.tokens) + count - 1
+        return Proposal(drafts, counts)
 
     def backlog(self, job: Job) -> float:
         return max(0, len(job.tokens) - self._unread(job) - 2) * self._relative_cost

@@ -54,20 +54,19 @@ class Pace:
         """For `rows` sequences in a step of `tokens`, where the drafter must first do `backlog` tokens' work."""
         if not self.steps.ran(rows):
             return 0
-        plain, base, each = self.steps.of(rows), self.steps.of(tokens), self.drafting.of(rows)
-        chance = min(self._accepted / self._judged, 0.97)
-
-        def extra(count: int) -> float:
-            return max(0, self.steps.of(tokens + rows * count) - base) + count * each
-
-        def gain(count: int) -> float:
-            return (1 - chance ** (count + 1)) / (1 - chance) * plain / (plain + extra(count))
-
-        best = max(range(1, min(2 * self._longest, MOST_DRAFTS) + 1), key=gain)
-        if gain(best) > _WORTH_IT:
+        best = max(range(1, min(2 * self._longest, MOST_DRAFTS) + 1), key=lambda count: self._gain(rows, tokens, count))
+        if self._gain(rows, tokens, best) > _WORTH_IT:
             return best
         # Unless even a drafter that is always right could not pay, try it now and then.
-        return int(extra(1) < 0.8 * plain and self._credit >= extra(1) + backlog * self.steps.least_per_token())
+        extra = self._extra(rows, tokens, 1)
+        return int(extra < 0.8 * self.steps.of(rows) and self._credit >= extra + backlog * self.steps.least_per_token())
+
+    def least_chance(self, rows: int, count: int) -> float:
+        """That the drafts so far must have of all being right, for one more to repay its time."""
+        if not (plain := self.steps.of(rows)):
+            return 0
+        tokens_forgone = self._extra(rows, rows, count) / count / plain * self._gain(rows, rows, count)
+        return min(0.7, tokens_forgone / max(self._chance, 0.1))
 
     def repays(self, backlog: float, rows: int, tokens_left: int) -> bool:
         """Whether reading a sequence's backlog would cost well under the rest of its reply."""
@@ -86,6 +85,18 @@ class Pace:
         self._accepted += sum(accepted)
         self._judged += sum(min(right + 1, count) for right, count in zip(accepted, counts, strict=True))
         self._longest = max(self._longest, *counts)
+
+    @property
+    def _chance(self) -> float:
+        return min(self._accepted / self._judged, 0.97)
+
+    def _extra(self, rows: int, tokens: int, count: int) -> float:
+        """The seconds that `count` drafts a row add."""
+        return max(0, self.steps.of(tokens + rows * count) - self.steps.of(tokens)) + count * self.drafting.of(rows)
+
+    def _gain(self, rows: int, tokens: int, count: int) -> float:
+        plain, expected = self.steps.of(rows), (1 - self._chance ** (count + 1)) / (1 - self._chance)
+        return expected * plain / (plain + self._extra(rows, tokens, count))
 
     def _forget(self) -> None:
         if self._judged > _LEAST_MEMORY:

@@ -90,7 +90,7 @@ class Draft:
     most: int
     vocabulary: int
 
-    def __call__(self, model: CausalLM, cache: KVCache, sent: tuple[Batch, Draws, Array], _: None) -> Result:
+    def __call__(self, model: CausalLM, cache: KVCache, sent: tuple[Batch, Draws, speculation.Goal], _: None) -> Result:
         drafts, cache = speculation.draft(model, cache, *sent, self.most, self.vocabulary)
         return (None, jax.tree.map(lambda x: pad_axis(x, 0, self.rows), drafts)), cache
 

@@ -15,7 +15,7 @@ from samesay.cache.batch import BatchShape
 from samesay.cache.budget import Budget
 from samesay.decode import Drawn, Row, make_draws
 from samesay.decode.eviction import make_eviction
-from samesay.decode.speculation import Drafts
+from samesay.decode.speculation import Drafts, Goal
 from samesay.errors import InputError
 from samesay.model import CausalLM
 from samesay.model.sharding import first_device, replicate
@@ -79,12 +79,18 @@ class Runner:
         return results
 
     def draft(
-        self, program: programs.Draft, spans: Sequence[Span], rows: Sequence[Row], counts: Sequence[int]
+        self,
+        program: programs.Draft,
+        spans: Sequence[Span],
+        rows: Sequence[Row],
+        counts: Sequence[int],
+        least_chance: float,
     ) -> Drafts:
         """Each span has one or two tokens."""
         size = self._bucket(len(spans), self._limits.max_batch)
         shape = BatchShape(2 * size, size, size, self._table_width)
-        sent = make_batch(spans, shape), make_draws(rows, size), _padded(counts, size, 0)
+        goal: Any = _padded(counts, size, 0), np.float32(least_chance)
+        sent = make_batch(spans, shape), make_draws(rows, size), Goal(*goal)
         return self._run(program, f"drafting for {size} at once", sent)[1]
 
     def read_ahead(self, spans: Sequence[Span]) -> None:

@@ -48,9 +48,10 @@ class Speculator:
         if not asks:
             return None
         start, steady = time.perf_counter(), not any(self.drafter.backlog(ask.job) for ask in asks)
-        proposal = self.drafter.propose(asks, scheduler.limits.max_batch, self._length or MOST_DRAFTS)
+        least_chance = 0 if self._length else self._pace.least_chance(len(asks), length)
+        proposal = self.drafter.propose(asks, scheduler.limits.max_batch, self._length or MOST_DRAFTS, least_chance)
         if self._length is None:
-            jax.block_until_ready(proposal.drafts)  # only to time it; the drafts stay on the device
+            jax.block_until_ready(proposal.drafts)  # to time it
         drafting = Round([ask.job for ask in asks], proposal, time.perf_counter() - start, steady)
         return drafting if any(proposal.counts) else None
 

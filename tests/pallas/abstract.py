@@ -9,7 +9,7 @@ from samesay.cache.batch import BatchShape
 from samesay.cache.budget import Budget
 from samesay.decode import Row, Sampling, make_draws
 from samesay.decode.eviction import make_eviction
-from samesay.decode.speculation import Drafts
+from samesay.decode.speculation import Drafts, Goal
 from samesay.kernels import backend
 from samesay.model import placement, sharding
 from samesay.model.checkpoint import Target
@@ -56,7 +56,7 @@ def traced_step(model, tokens, kv_quant=None, program="step"):
     function, sent, resident = {
         "step": (programs.step, (batch, plain), shaped((64, programs.CARRIED), np.int32, mesh)),
         "verify": (programs.verify, (batch, edited, numbers), drafts),
-        "draft": (programs.Draft(64, 4, model.config.vocabulary), (batch, plain, numbers), None),
+        "draft": (programs.Draft(64, 4, model.config.vocabulary), (batch, plain, Goal(numbers, np.float32(0))), None),
         "evict": (programs.evict, make_eviction([0] * 512, Budget.of(512), range(32), range(24), 16), None),
     }[program]
     run, cache = (

@@ -9,6 +9,7 @@ import pytest
 import samesay
 from samesay import InputError, Sampling
 from samesay.serving.drafters import Lookup
+from samesay.serving.pacing import Pace
 from samesay.serving.runner import Runner
 from tests import tiny
 from tests.decode.test_editing import no_echo
@@ -78,6 +79,16 @@ def test_a_model_that_drafts_for_itself_is_always_right_even_with_state(start, p
     engine = start(draft=pretrained(), draft_tokens=4)
     assert engine.generate([PROMPT], sampling) == start().generate([PROMPT], sampling)
     assert (engine.stats().drafted_tokens, engine.stats().accepted_tokens, engine.stats().steps) == (48, 48, 13)
+
+
+@pytest.mark.slow
+def test_a_drafter_that_is_unsure_stops_early_and_goes_on_from_there(start, pretrained, monkeypatch):
+    monkeypatch.setattr(Pace, "length", lambda *_: 8)
+    monkeypatch.setattr(Pace, "least_chance", lambda *_: 0.01)
+    engine, prompts = start(draft=pretrained()), [PROMPT, [5], [6, 7]]
+    assert engine.generate(prompts, LONG) == start().generate(prompts, LONG)
+    assert engine.stats().accepted_tokens == engine.stats().drafted_tokens
+    assert 60 / 6 < engine.stats().steps < 60 / 2
 
 
 @pytest.mark.parametrize("errors", [0, 0.3])
