@@ -37,6 +37,7 @@ class Proposal(NamedTuple):
 
 class Drafter(Protocol):
     runner: Runner | None  # of its own model and cache, if it has them
+    relative_cost: float  # roughly, a token of its own over one of the target's
 
     def propose(self, asks: Sequence[Ask], rows: int, most: int, least_chance: float) -> Proposal:
         """A drafter that can tell may stop where its drafts have less than that chance of all being right."""
@@ -52,6 +53,7 @@ class Lookup:
     """Finds the last few tokens earlier in the prompt or reply, and guesses what followed them there."""
 
     runner: Runner | None = None
+    relative_cost = 0.0
     _MATCHES = 12, 8, 5, 3, 2  # lengths to look for; a longer match is trusted further
 
     def propose(self, asks: Sequence[Ask], rows: int, most: int, least_chance: float) -> Proposal:
@@ -86,7 +88,7 @@ class SmallModel:
     def __init__(self, model: CausalLM, target: CausalLM, limits: Limits, kv_quant: str | None) -> None:
         self.runner: Runner | None = Runner(model, limits, kv_quant)
         self._runner, self._limits, self._vocabulary = self.runner, limits, target.config.vocabulary
-        self._relative_cost = _bytes(model) / _bytes(target)
+        self.relative_cost = _bytes(model) / _bytes(target)
         self._names: dict[int, bytes] = {}  # of what each page holds in this pool, where it is full
 
     def propose(self, asks: Sequence[Ask], rows: int, most: int, least_chance: float) -> Proposal:
@@ -110,7 +112,7 @@ class SmallModel:
         return Proposal(drafts, counts)
 
     def backlog(self, job: Job) -> float:
-        return max(0, len(job.tokens) - self._unread(job) - 2) * self._relative_cost
+        return max(0, len(job.tokens) - self._unread(job) - 2) * self.relative_cost
 
     def forget(self) -> None:
         self._names.clear()

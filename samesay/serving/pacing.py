@@ -6,6 +6,9 @@ from collections import deque
 MOST_DRAFTS = 16
 _SAMPLES, _LIFETIME = 5, 600  # of a size's timings: how many count, and for how many steps
 _WORTH_IT = 1.03  # timings are noisy, and a step without drafts can be planned ahead
+# A size that has not run is costed hopefully, and may have to be compiled. And a gain below this may be only a change in
+# the machine's load since the last plain step, so every few steps is a plain one.
+_CLEARLY_WORTH_IT, _RECHECK = 1.25, 8
 _PROBING = 0.01  # of the time may go on trying a drafter that seems to be of no use
 _MEMORY, _LEAST_MEMORY = 0.97, 4  # of acceptance: its decay each step, and the judged drafts below which it stops
 
@@ -44,7 +47,10 @@ class Costs:
 
 
 class Pace:
-    def __init__(self) -> None:
+    def __init__(self, relative_cost: float) -> None:
+        """`relative_cost` is a first guess at a drafter's step over the target's."""
+        self._relative_cost = relative_cost
+        self._since_plain = 0
         self.steps, self.drafting = Costs(), Costs()  # the second is by rows, for one token each
         self._accepted, self._judged = 2.1, 3.0  # a hopeful start
         self._longest = 1
@@ -55,11 +61,15 @@ class Pace:
         if not self.steps.ran(rows):
             return 0
         best = max(range(1, min(2 * self._longest, MOST_DRAFTS) + 1), key=lambda count: self._gain(rows, tokens, count))
-        if self._gain(rows, tokens, best) > _WORTH_IT:
+        if (gain := self._gain(rows, tokens, best)) > _CLEARLY_WORTH_IT:
             return best
-        # Unless even a drafter that is always right could not pay, try it now and then.
-        extra = self._extra(rows, tokens, 1)
-        return int(extra < 0.8 * self.steps.of(rows) and self._credit >= extra + backlog * self.steps.least_per_token())
+        if gain > _WORTH_IT and self.steps.ran(rows * (best + 1)):
+            return best if self._since_plain < _RECHECK else 0
+        # Unless even a drafter that is always right could hardly pay, try it now and then.
+        count = best if gain > _WORTH_IT else 1
+        extra = self._extra(rows, tokens, count)
+        promising = (count + 1) / (1 + extra / self.steps.of(rows)) > _CLEARLY_WORTH_IT
+        return count if promising and self._credit >= extra + backlog * self.steps.least_per_token() else 0
 
     def least_chance(self, rows: int, count: int) -> float:
         """That the drafts so far must have of all being right, for one more to repay its time."""
@@ -74,6 +84,7 @@ class Pace:
 
     def note_plain(self, seconds: float) -> None:
         self._credit = min(self._credit + _PROBING * seconds, 20 * seconds)
+        self._since_plain = 0
         self._forget()
 
     def note_drafts(self, counts: list[int], accepted: list[int], seconds: float) -> None:
@@ -81,6 +92,7 @@ class Pace:
         plain = self.steps.of(len(counts))
         saved = plain * (1 + sum(accepted) / len(counts)) - seconds
         self._credit = max(0, min(self._credit + saved, 2 * plain))
+        self._since_plain += 1
         self._forget()
         self._accepted += sum(accepted)
         self._judged += sum(min(right + 1, count) for right, count in zip(accepted, counts, strict=True))
@@ -92,7 +104,8 @@ class Pace:
 
     def _extra(self, rows: int, tokens: int, count: int) -> float:
         """The seconds that `count` drafts a row add."""
-        return max(0, self.steps.of(tokens + rows * count) - self.steps.of(tokens)) + count * self.drafting.of(rows)
+        each = self.drafting.of(rows) if self.drafting.ran(rows) else self._relative_cost * self.steps.of(rows)
+        return max(0, self.steps.of(tokens + rows * count) - self.steps.of(tokens)) + count * each
 
     def _gain(self, rows: int, tokens: int, count: int) -> float:
         plain, expected = self.steps.of(rows), (1 - self._chance ** (count + 1)) / (1 - self._chance)

@@ -25,7 +25,7 @@ class Speculator:
         """A `length` of None adapts. `agreed` gives every process of a mesh the same timings, so the same plans."""
         self.drafter = drafter
         self.drafted = self.accepted = 0
-        self._length, self._agreed, self._pace = length, agreed, Pace()
+        self._length, self._agreed, self._pace = length, agreed, Pace(drafter.relative_cost)
 
     def wants(self, jobs: Sequence[Job]) -> bool:
         """Whether these would probably get drafts, once their last tokens are known."""

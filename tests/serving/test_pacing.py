@@ -16,7 +16,7 @@ def step_cost(per_token, tokens):
 
 def speed(chance, rows, per_token, drafter, steps=1500):
     """Over that without drafts. `chance` gives the acceptance at each step."""
-    rng, pace, made, spent, unread = random.Random(0), Pace(), 0, 0, 0
+    rng, pace, made, spent, unread = random.Random(0), Pace(drafter), 0, 0, 0
 
     cost = functools.partial(step_cost, per_token)
 
@@ -50,6 +50,15 @@ def test_it_comes_near_the_best_fixed_length_and_never_loses_much(per_token, row
 
     adaptive = speed(lambda _: chance, rows, per_token, drafter, steps=600)
     assert adaptive > max(0.97, 0.88 * max(map(ideal, range(MOST_DRAFTS + 1))))
+
+
+def test_a_busy_moment_does_not_start_drafting_where_arithmetic_is_the_limit():
+    pace = Pace(0.08)
+    pace.steps.note(160, 2.3)
+    for _ in range(50):
+        pace.steps.note(32, 0.62)  # 0.46 at the prefill's rate
+        pace.note_plain(0.62)
+        assert pace.length(32, 32) == 0
 
 
 @pytest.mark.parametrize("drafter", [0, 0.08])
