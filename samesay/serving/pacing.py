@@ -6,9 +6,10 @@ from collections import deque
 MOST_DRAFTS = 16
 _SAMPLES, _LIFETIME = 5, 600  # of a size's timings: how many count, and for how many steps
 _WORTH_IT = 1.03  # timings are noisy, and a step without drafts can be planned ahead
-# A size that has not run is costed hopefully, and may have to be compiled. And a gain below this may be only a change in
-# the machine's load since the last plain step, so every few steps is a plain one.
+# A size that has not run is costed hopefully, and may have to be compiled. And a gain below this may be only a change
+# in the machine's load since the last plain step, so every few steps is a plain one.
 _CLEARLY_WORTH_IT, _RECHECK = 1.25, 8
+_HORIZON = 150  # tokens of a reply, over which a drafter's reading of its backlog must pay off
 _PROBING = 0.01  # of the time may go on trying a drafter that seems to be of no use
 _MEMORY, _LEAST_MEMORY = 0.97, 4  # of acceptance: its decay each step, and the judged drafts below which it stops
 
@@ -61,15 +62,17 @@ class Pace:
         if not self.steps.ran(rows):
             return 0
         best = max(range(1, min(2 * self._longest, MOST_DRAFTS) + 1), key=lambda count: self._gain(rows, tokens, count))
-        if (gain := self._gain(rows, tokens, best)) > _CLEARLY_WORTH_IT:
+        reading = backlog * self.steps.least_per_token()
+        gain = 1 / (1 / self._gain(rows, tokens, best) + reading / self.steps.of(rows) / _HORIZON)
+        if gain > _CLEARLY_WORTH_IT:
             return best
         if gain > _WORTH_IT and self.steps.ran(rows * (best + 1)):
             return best if self._since_plain < _RECHECK else 0
         # Unless even a drafter that is always right could hardly pay, try it now and then.
-        count = best if gain > _WORTH_IT else 1
+        count, reading = (best, 0.0) if gain > _WORTH_IT else (1, reading)
         extra = self._extra(rows, tokens, count)
         promising = (count + 1) / (1 + extra / self.steps.of(rows)) > _CLEARLY_WORTH_IT
-        return count if promising and self._credit >= extra + backlog * self.steps.least_per_token() else 0
+        return count if promising and self._credit >= extra / count + reading else 0
 
     def least_chance(self, rows: int, count: int) -> float:
         """That the drafts so far must have of all being right, for one more to repay its time."""

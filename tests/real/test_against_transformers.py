@@ -72,6 +72,7 @@ def test_beam_search_returns_their_sequences(small, prompt, settings):
     import torch
     import transformers
 
+    torch.set_num_threads(1)  # its threads spin, and another test has the other core
     replies = small.generate([prompt], samesay.Sampling(beams=4, n=4, max_tokens=20, **settings))
     theirs = transformers.AutoModelForCausalLM.from_pretrained(SMALL, dtype=torch.float32).generate(
         torch.tensor([replies[0].prompt_tokens]),
@@ -129,7 +130,8 @@ def test_each_filter_and_penalty_agrees_on_the_same_logits(small_model, small, s
 
 
 def test_mirostat_holds_its_target_surprise(small):
-    sampling = samesay.Sampling(seed=1, mirostat_tau=3, max_tokens=300, ignore_eos=True)
+    """It can only cut tokens off, so the temperature must leave more surprise than the target."""
+    sampling = samesay.Sampling(seed=1, mirostat_tau=3, temperature=1.3, max_tokens=300, ignore_eos=True)
     [reply] = small.generate(["Once upon a time"], sampling)
     assert -np.mean(reply.sampling_logprobs[50:]) / np.log(2) == pytest.approx(3, abs=0.15)
 

@@ -189,7 +189,7 @@ def _typical(
         weights = likely(logits)
         return [weights, jnp.where(weights > 0, weights * scaled(logits), 0)]
 
-    mass, moment = lax.cond(typical_p < 1, lambda: row.sums(moments, 2), lambda: [jnp.float32(1)] * 2)
+    mass, moment = lax.cond(typical_p < 1, lambda: row.sums(moments, 2), lambda: [typical_p] * 2)
     mean = (moment / _line(mass)).max()
 
     def by_nearness(logits: Array) -> tuple[Array, Array]:
