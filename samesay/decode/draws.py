@@ -11,12 +11,13 @@ from jaxtyping import Array, Float, Int, UInt32
 from numpy.typing import DTypeLike
 
 from samesay.checks import MAX_DRAFT_TOKENS
-from samesay.decode.sampling import Processor, Sampling
+from samesay.decode.processors import Frozen, Processor, widths
+from samesay.decode.sampling import RULED_OUT, Sampling
 from samesay.errors import InputError
 from samesay.kernels.interface import Filters
 
 NAT = 1 << 16  # Mirostat's state is an integer, in these parts of a nat, so that no compiler can round it its own way
-_FOR_EVER = 2**31 - 1
+FOR_EVER = 2**31 - 1
 
 
 @jax.tree_util.register_dataclass
@@ -140,15 +141,17 @@ def _edits(rows: Sequence[Row], column: Callable[..., Any]) -> Edits:
         raise InputError("penalties, logit_bias, min_tokens and processors need a Row's tokens and prompt_length")
     entries = {index: _biases(row) for index, row in edited.items()}
     # With room for a token that is still being drawn, and for drafts.
-    width = _bucket(max(len(row.tokens) for row in edited.values()) + MAX_DRAFT_TOKENS + 2, 512)
+    width = widths(max(len(row.tokens) for row in edited.values()) + MAX_DRAFT_TOKENS + 2)[-1]
     history: Any = np.full((len(rows), width), -1, np.int32)
-    shape = len(rows), _bucket(max(map(len, entries.values())), 64)
+    shape = len(rows), widths(max(map(len, entries.values())), 64)[-1]
     biases: list[Any] = [np.zeros(shape, dtype) for dtype in (np.int32, np.float32, np.int32)]
     for index, row in edited.items():
         history[index, : len(row.tokens)] = row.tokens
         for array, values in zip(biases, zip(*entries[index], strict=True), strict=False):
             array[index, : len(values)] = values
-    chains = tuple(dict.fromkeys(tuple(row.sampling.processors) for row in rows if row.sampling.processors))
+    # In an order of their own, so that the order of the rows does not make another program.
+    distinct = {_key(row): tuple(row.sampling.processors) for row in rows if row.sampling.processors}
+    order = sorted(distinct)
     return Edits(
         history,
         column(np.int32, lambda row: row.prompt_length),
@@ -159,8 +162,8 @@ def _edits(rows: Sequence[Row], column: Callable[..., Any]) -> Edits:
         biases[1],
         biases[2],
         column(np.int32, lambda row: 0 if row.sampling.ignore_eos else row.prompt_length + row.sampling.min_tokens),
-        column(np.int32, lambda row: chains.index(row.sampling.processors) if row.sampling.processors else -1),
-        chains,
+        column(np.int32, lambda row: order.index(_key(row)) if row.sampling.processors else -1),
+        tuple(map(distinct.__getitem__, order)),
     )
 
 
@@ -168,11 +171,13 @@ def _biases(row: Row) -> list[tuple[int, float, int]]:
     sampling = row.sampling
     stops = sampling.stop_tokens if sampling.min_tokens else ()
     return [
-        *((token, bias, _FOR_EVER) for token, bias in dict(sampling.logit_bias).items()),
+        *(
+            (token, -math.inf if bias == RULED_OUT else bias, FOR_EVER)
+            for token, bias in dict(sampling.logit_bias).items()
+        ),
         *((token, -math.inf, row.prompt_length + sampling.min_tokens) for token in stops),
     ]
 
 
-def _bucket(size: int, least: int) -> int:
-    """Sizes are far apart, since each is another program."""
-    return least if size <= least else _bucket(size, 8 * least)
+def _key(row: Row) -> tuple[str, ...]:
+    return tuple(x.digest if isinstance(x, Frozen) else str(id(x)) for x in row.sampling.processors)

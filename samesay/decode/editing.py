@@ -11,8 +11,9 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from samesay.decode.draws import Edits
-from samesay.decode.sampling import History, Processor
+from samesay.decode.processors import History, Processor, widths
 from samesay.kernels.interface import Count
+from samesay.kernels.padding import pad_axis
 from samesay.kernels.reference.tiling import by_row
 
 
@@ -44,15 +45,20 @@ def edit(
     if not edits.chains:
         return logits
 
+    sizes = widths(tokens.shape[1])
+
     def process(logits: Array, chain: Array, history: History) -> Array:
-        branches = [functools.partial(_in_turn, processors) for processors in ((), *edits.chains)]
-        return lax.switch(chain + 1, branches, logits, history)
+        branches = [functools.partial(_in_turn, processors, size) for processors in edits.chains for size in sizes]
+        size = jnp.sum(history.length > jnp.array(sizes[:-1], jnp.int32), dtype=jnp.int32)
+        branch = jnp.where(chain < 0, 0, 1 + chain * len(sizes) + size)
+        return lax.switch(branch, [lambda logits, _: logits, *branches], logits, history)
 
-    # One row at a time, so that whatever a processor does, XLA compiles it for one shape.
-    return by_row(process, live, logits, edits.chain, History(edits.history, lengths, edits.prompt_length))
+    # One row at a time, and at a width of its own, so that a processor cannot tell what else is in the batch.
+    padded = pad_axis(tokens, 1, sizes[-1], vocabulary)
+    return by_row(process, live, logits, edits.chain, History(padded, lengths, edits.prompt_length))
 
 
-def _in_turn(processors: Sequence[Processor], logits: Array, history: History) -> Array:
+def _in_turn(processors: Sequence[Processor], width: int, logits: Array, history: History) -> Array:
     for processor in processors:
-        logits = processor(logits, history)
+        logits = processor(logits, history._replace(tokens=history.tokens[:width]))
     return logits

@@ -13,7 +13,7 @@ from samesay import checks
 from samesay.cache import Batch, KVCache
 from samesay.cache.batch import pack_batch
 from samesay.decode import keys, speculation
-from samesay.decode.draws import Draws, Row, make_draws
+from samesay.decode.draws import FOR_EVER, Draws, Row, make_draws
 from samesay.decode.sampling import Sampling
 from samesay.errors import InputError
 from samesay.model import CausalLM, forward
@@ -27,9 +27,10 @@ class Generated(NamedTuple):
 
     tokens: Int[Array, "rows max_tokens"]  # an end token too
     lengths: Int[Array, " rows"]
-    logprobs: Float[Array, "rows max_tokens"]  # a reply ends at a NaN, where an engine's would end with an error
+    logprobs: Float[Array, "rows max_tokens"]
     sampling_logprobs: Float[Array, "rows max_tokens"]
     stopped: Bool[Array, " rows"]  # on an end or stop token, rather than at a limit
+    failed: Bool[Array, " rows"]  # on logits that were not finite, or on edits that left no token to draw
     steps: Int[Array, ""]  # that the model ran after the prompts; drafts make them fewer
 
 
@@ -51,16 +52,21 @@ def generate(
         prompts: Token ids. Each row is padded on the right with anything.
         sampling: Stop strings, `kv_budget`, `beams`, `truncate` and `top_logprobs` are refused.
         key: The seed, if `sampling` has none: one JAX key, or one for each prompt.
-        lengths: Of each prompt, if they are padded. A traced one that is out of range gives an empty reply.
+        lengths: Of each prompt, if they are padded. A traced one that is out of range fails its row.
         draft: A model with the same tokenizer, which changes only the time taken.
         draft_tokens: How many tokens it drafts for each step.
         kv_quant: As for `samesay.load`.
     """
     if not isinstance(sampling, Sampling) or sampling.truncate or sampling.top_logprobs:
         raise InputError("sampling must be a samesay.Sampling without truncate or top_logprobs; those need an engine")
+    if not isinstance(model, CausalLM) or not isinstance(draft, CausalLM | None):
+        raise InputError(
+            'model and draft must each be the .model of what samesay.model.load gives; "ngram" needs an engine'
+        )
     most = checks.integer("draft_tokens", draft_tokens, 1, checks.MAX_DRAFT_TOKENS)
     if draft is not None and draft.mesh != model.mesh:
         raise InputError("the draft model must be on the model's mesh")
+    make_draws([Row(dataclasses.replace(sampling, seed=0), 0, (0, 0), -1, [0], 1)])  # refuses what needs the host
     sampling.check_vocabulary(model.config.vocabulary)
     prompts, lengths = _checked(prompts, lengths, model)
     seeds = keys.seed_words(sampling.seed, key, len(prompts))
@@ -87,6 +93,11 @@ def _checked(prompts: Any, lengths: Any, model: CausalLM) -> tuple[Array, Array]
     valid = (lengths >= 1) & (lengths <= longest)
     if not isinstance(valid, jax.core.Tracer) and not valid.all():
         raise InputError(f"each prompt must have from 1 to {longest} tokens, but their lengths are {lengths}")
+    held = jnp.arange(prompts.shape[1], dtype=lengths.dtype)[None] < lengths[:, None]
+    bad = held & ((prompts < 0) | (prompts >= model.config.vocabulary))
+    if not isinstance(bad, jax.core.Tracer) and bad.any():
+        last = model.config.vocabulary - 1
+        raise InputError(f"token id {prompts[bad][0]} is out of range: the model's ids run from 0 to {last}")
     return prompts.astype(jnp.int32), jnp.where(valid, lengths, 0).astype(jnp.int32)
 
 
@@ -137,7 +148,9 @@ class _Loop:
         if draft is not None:
             caches.append(prefilled(draft, speculation.within_vocabulary(draft, prefill)))
         zeros, none = jnp.zeros((rows, max_tokens), jnp.float32), jnp.zeros_like(lengths)
-        empty = Generated(jnp.full(zeros.shape, -1, jnp.int32), none, zeros, zeros, none > 0, jnp.int32(0))
+        empty = Generated(
+            jnp.full(zeros.shape, -1, jnp.int32), none, zeros, zeros, none > 0, lengths == 0, jnp.int32(0)
+        )
         last = jnp.take_along_axis(prompts, jnp.maximum(lengths[:, None] + np.array([[-2, -1]], np.int32), 0), axis=1)
         start = _State(empty, lengths > 0, last, self._draws(prompts, lengths, seeds), caches)
         return lax.while_loop(lambda state: state.going.any(), advance, start).generated
@@ -150,7 +163,9 @@ class _Loop:
         held = jnp.arange(prompts.shape[1], dtype=jnp.int32)[None] < lengths[:, None]
         if edits := draws.edits:
             history = jnp.pad(jnp.where(held, prompts, -1), [(0, 0), (0, sampling.max_tokens)], constant_values=-1)
-            until = jnp.where(jnp.isinf(edits.bias), edits.biased_until + lengths[:, None] - 1, edits.biased_until)
+            until = jnp.where(
+                edits.biased_until < FOR_EVER, edits.biased_until + lengths[:, None] - 1, edits.biased_until
+            )
             endless = edits.endless_until + lengths - 1
             edits = dataclasses.replace(
                 edits, history=history, prompt_length=lengths, biased_until=until, endless_until=endless
@@ -164,16 +179,18 @@ class _Loop:
         failed = jnp.isnan(drawn.logprobs + drawn.sampling_logprobs)
         counts = jnp.minimum(verified.counts, jnp.where(stops | failed, place + 1, place.size).min(axis=1))
         kept = (place < counts[:, None]) & state.going[:, None]
+        ended, kept = kept & failed, kept & ~failed
         at = jnp.arange(len(kept))[:, None], jnp.where(kept, old.lengths[:, None] + place, self.sampling.max_tokens)
         new = Generated(
             old.tokens.at[at].set(drawn.tokens, mode="drop"),
-            old.lengths + jnp.where(state.going, counts, 0),
+            old.lengths + kept.sum(axis=1, dtype=jnp.int32),
             old.logprobs.at[at].set(drawn.logprobs, mode="drop"),
             old.sampling_logprobs.at[at].set(drawn.sampling_logprobs, mode="drop"),
-            old.stopped | (kept & stops & ~failed).any(axis=1),
+            old.stopped | (kept & stops).any(axis=1),
+            old.failed | ended.any(axis=1),
             old.steps + 1,
         )
-        going = state.going & ~(kept & (stops | failed)).any(axis=1) & (new.lengths < room)
+        going = state.going & ~new.stopped & ~new.failed & (new.lengths < room)
         latest = jnp.concatenate([state.last, drawn.tokens], axis=1)
         last = jnp.take_along_axis(latest, counts[:, None] + np.array([[0, 1]], np.int32), axis=1)
         return _State(new, going, last, verified.draws, state.caches)

@@ -3,35 +3,25 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import jax
-from jaxtyping import Array, Float, Int
 
 from samesay import checks
 from samesay.cache.budget import MIN_BUDGET
 from samesay.decode.keys import seed_number
+from samesay.decode.processors import Processor
 from samesay.errors import InputError
 
 MAX_TOP_LOGPROBS = 64
 MAX_SAMPLES = 100_000
-_MOST_BIAS = 1e30
+RULED_OUT = -1e30  # the bias that stands for -inf
 
 # All that beam search uses. It refuses any other setting rather than ignore it.
 _FOR_BEAMS = {"beams", "length_penalty", "seed", "n", "first_sample", "max_tokens", "min_tokens"}
 _FOR_BEAMS |= {"stop_tokens", "ignore_eos", "top_logprobs", "truncate"}
-
-
-class History(NamedTuple):
-    """What a logits processor knows of its sequence."""
-
-    tokens: Int[Array, " width"]  # the prompt and the reply so far, and then any amount of padding with -1
-    length: Int[Array, ""]  # without the padding
-    prompt_length: Int[Array, ""]
-
-
-Processor = Callable[[Float[Array, " vocabulary"], History], Float[Array, " vocabulary"]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -166,40 +156,12 @@ class Sampling:
                 raise InputError(f"{what} {last} is out of range: the model's ids run from 0 to {size - 1}")
         if self.top_logprobs > size:
             raise InputError(f"top_logprobs is {self.top_logprobs}, but the model has {size} tokens")
-        for processor in self.processors:
-            _try_processor(processor, size)
-
-
-def name_of(processor: Processor) -> str:
-    """For records."""
-    function: Any = processor.func if isinstance(processor, functools.partial) else processor
-    return getattr(function, "__qualname__", type(function).__qualname__)
 
 
 def _processor(value: Any) -> Processor:
-    try:
-        hash(value)
-    except TypeError:
-        value = None
     if not callable(value):
-        raise InputError("each processor must be a hashable function of (logits, history)")
+        raise InputError(f"each processor must be a function of (logits, history), but one is {value!r:.80}")
     return value
-
-
-def _try_processor(processor: Processor, vocabulary: int) -> None:
-    """So that one which cannot be traced fails its own request, and not a step that others share."""
-    logits, number = jax.ShapeDtypeStruct((vocabulary,), "float32"), jax.ShapeDtypeStruct((), "int32")
-    history: Any = jax.ShapeDtypeStruct((512,), "int32"), number, number
-    try:
-        traced = jax.make_jaxpr(processor)(logits, History(*history))
-    except Exception as error:
-        raise InputError(f"the processor {name_of(processor)} cannot be traced: {error!r:.300}") from error
-    if [(x.shape, x.dtype) for x in traced.out_avals] != [(logits.shape, logits.dtype)]:
-        raise InputError(
-            f"the processor {name_of(processor)} must return float32[{vocabulary}], not {traced.out_avals}"
-        )
-    if traced.effects or "callback" in str(traced):
-        raise InputError(f"the processor {name_of(processor)} must be pure, with no callback to the host")
 
 
 def _between(name: str, value: Any, low: float, high: float) -> float:
@@ -217,8 +179,8 @@ def _logit_bias(given: Any) -> tuple[tuple[int, float], ...]:
         token = int(token) if isinstance(token, str) and token.isdecimal() else token
         if (token := checks.integer("a token of logit_bias", token, 0)) in biases:
             raise InputError(f"logit_bias has token {token} twice")
-        ruled_out = isinstance(bias, float) and bias == -math.inf
-        biases[token] = -_MOST_BIAS if ruled_out else _between("a logit bias", bias, -_MOST_BIAS, _MOST_BIAS)
+        ruled_out = isinstance(bias, numbers.Real) and bias == -math.inf
+        biases[token] = RULED_OUT if ruled_out else _between("a logit bias", bias, RULED_OUT, -RULED_OUT)
     return tuple(sorted(biases.items()))
 
 

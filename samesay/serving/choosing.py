@@ -33,6 +33,8 @@ def best_of(replies: Iterable[Reply], score: Callable[[Reply], float | bool] | N
     Replies that failed or were cancelled are left out.
     """
     listed = _listed(replies)
+    if score is not None and not callable(score):
+        raise InputError(f"score must be a function of a reply, but is {score!r:.80}")
     if not (finished := [reply for reply in listed if _is_finished(reply)]):
         raise EngineError(f"none of the {len(listed)} replies finished: {listed[0].error or 'they were cancelled'}")
 
@@ -49,13 +51,17 @@ def best_of(replies: Iterable[Reply], score: Callable[[Reply], float | bool] | N
     return max(finished, key=merit)
 
 
-def vote(replies: Iterable[Reply], extract: str | Callable[[str], Hashable | None] = str.strip) -> Vote:
+def vote(
+    replies: Iterable[Reply], extract: str | re.Pattern[str] | Callable[[str], Hashable | None] = str.strip
+) -> Vote:
     """The answer that most replies give. A tie goes to the answer with the likeliest reply.
 
     `extract` takes a reply's text, and returns its answer or None. It may be a regular expression instead: the
     answer is then its last match, or that match's first group if it has groups.
     """
-    listed, answer_in = _listed(replies), last_match(extract) if isinstance(extract, str) else extract
+    listed, answer_in = _listed(replies), last_match(extract) if isinstance(extract, str | re.Pattern) else extract
+    if not callable(answer_in):
+        raise InputError(f"extract must be a regular expression or a function of the text, but is {extract!r:.80}")
     groups: dict[Hashable, list[Reply]] = {}
     for reply in sorted(filter(_is_finished, listed), key=_likelihood, reverse=True):
         answer = answer_in(reply.text)
@@ -68,7 +74,7 @@ def vote(replies: Iterable[Reply], extract: str | Callable[[str], Hashable | Non
     return Vote(answer=winner, reply=groups[winner][0] if counts else None, counts=counts, abstained=abstained)
 
 
-def last_match(pattern: str) -> Callable[[str], str | None]:
+def last_match(pattern: str | re.Pattern[str]) -> Callable[[str], str | None]:
     try:
         compiled = re.compile(pattern)
     except re.error as error:

@@ -1,7 +1,7 @@
 """From `samesay.load`'s arguments for drafting to what an engine takes."""
 
 import os
-from typing import Any
+from typing import Any, TypeGuard
 
 from samesay.errors import InputError
 from samesay.model import Pretrained, loading
@@ -20,6 +20,8 @@ def check_draft(draft: Any, draft_quant: str | None, draft_tokens: int | None) -
         if not _is_name(draft):
             raise InputError("draft_quant does nothing without a draft model to load")
         check_format(draft_quant)
+    if _is_name(draft):
+        Files(draft, None)
 
 
 def load_draft(draft: Any, draft_quant: str | None, target: Pretrained) -> Pretrained | Drafter | None:
@@ -37,5 +39,5 @@ def check_fit(draft: Pretrained, target: Pretrained) -> None:
         raise InputError("the draft model must be on the model's mesh")
 
 
-def _is_name(draft: Any) -> bool:
+def _is_name(draft: Any) -> TypeGuard[str | os.PathLike[str]]:
     return isinstance(draft, str | os.PathLike) and draft != "ngram"

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import secrets
 import warnings
@@ -13,7 +14,8 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from samesay.decode.keys import new_seed
-from samesay.decode.sampling import Processor, Sampling, check_kv_budget, name_of
+from samesay.decode.processors import Processor, name_of
+from samesay.decode.sampling import Sampling, check_kv_budget
 from samesay.errors import EngineError, InputError, ReplayError
 from samesay.model import Pretrained, Tokenizer, loading
 from samesay.model.causal import check_kv_quant
@@ -134,7 +136,7 @@ class Engine:
         settings = list(sampling) if isinstance(sampling, list | tuple) else [sampling] * len(listed)
         if len(settings) != len(listed):
             raise InputError(f"there are {len(listed)} prompts but {len(settings)} Sampling objects")
-        return self._complete(_check_each(self._door.request, listed, settings))
+        return self._complete(_check_each(functools.partial(self._door.request, frozen={}), listed, settings))
 
     def stream(self, prompt: Prompt, sampling: Sampling | None = None) -> Generator[Chunk, None, None]:
         """The reply in chunks, as it is drawn. Leaving the loop early cancels the request."""

@@ -74,7 +74,7 @@ class Generation(Job):
     def __init__(self, destination: Destination, sample: int, family: bytes) -> None:
         self._request = request = destination.request
         super().__init__(list(request.tokens), len(request.tokens) - 1, family, _budget(request.sampling.kv_budget))
-        on_device = dataclasses.replace(request.sampling, stop=(), kv_budget=None)
+        on_device = dataclasses.replace(request.sampling, stop=(), kv_budget=None, processors=request.processors)
         self._row = Row(on_device, sample, digest(request.tokens), tokens=self.tokens, prompt_length=len(self.tokens))
         self._transcript = Transcript(destination, sample)
         self._limit = len(request.tokens) + request.sampling.max_tokens

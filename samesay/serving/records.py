@@ -12,7 +12,8 @@ import jaxlib.version
 import numpy as np
 
 from samesay import checks
-from samesay.decode.sampling import Sampling, name_of
+from samesay.decode.processors import name_of
+from samesay.decode.sampling import Sampling
 from samesay.errors import InputError
 from samesay.model import Pretrained
 from samesay.model.sharding import first_device

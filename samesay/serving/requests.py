@@ -8,7 +8,8 @@ import jax
 import numpy as np
 
 from samesay import checks
-from samesay.decode.sampling import MAX_TOP_LOGPROBS, Sampling, name_of
+from samesay.decode.processors import Frozen, name_of
+from samesay.decode.sampling import MAX_TOP_LOGPROBS, Sampling
 from samesay.errors import InputError
 from samesay.model import Tokenizer
 from samesay.model.chat import Message
@@ -22,6 +23,7 @@ class Request:
     tokens: tuple[int, ...]
     sampling: Sampling  # its seed is set, and its max_tokens fits the context
     dropped: int = 0  # tokens that truncation took out of the prompt
+    processors: tuple[Frozen, ...] = ()  # what runs in place of `sampling.processors`
 
     def describe(self) -> object:
         """In a form that prints the same in every process."""
@@ -49,7 +51,8 @@ class Door:
     limits: Limits
     new_seed: Callable[[], int]
 
-    def request(self, prompt: Prompt, sampling: Sampling | None) -> Request:
+    def request(self, prompt: Prompt, sampling: Sampling | None, frozen: dict[int, Frozen] | None = None) -> Request:
+        """The requests of one call may share `frozen`, so that a processor is traced once for all of them."""
         if not isinstance(sampling, Sampling | None):
             raise InputError(f"sampling must be a samesay.Sampling, but is {sampling!r:.80}")
         sampling = sampling or Sampling()
@@ -78,7 +81,11 @@ class Door:
         fitted = dataclasses.replace(
             sampling, seed=seed, max_tokens=max_tokens, min_tokens=min(sampling.min_tokens, max_tokens)
         )
-        return Request(tokens, fitted, len(whole) - len(tokens))
+        frozen = {} if frozen is None else frozen
+        for processor in sampling.processors:
+            if id(processor) not in frozen:
+                frozen[id(processor)] = Frozen.of(processor, self.vocabulary, self.limits.max_context)
+        return Request(tokens, fitted, len(whole) - len(tokens), tuple(frozen[id(x)] for x in sampling.processors))
 
     def tokens_to_score(self, prompt: Prompt, kv_budget: int | None) -> tuple[int, ...]:
         tokens = self._tokens(prompt)

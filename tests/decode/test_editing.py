@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
+import samesay
 from samesay import InputError, ReplayError, Sampling
 from samesay.decode import Row, make_draws
 from samesay.decode.editing import edit
+from samesay.decode.processors import Frozen
 from tests import oracle, tiny
 from tests.kernels.helpers import assert_row_invariant, assert_same_bits, normal
 
@@ -63,6 +65,7 @@ def test_an_edited_row_keeps_its_bits_in_any_batch_and_a_neutral_one_is_untouche
     assert_same_bits(jax.jit(edit)(logits, edits, lengths, (), 21)[::2], logits[::2])
 
 
+@pytest.mark.slow
 def test_a_request_is_the_same_beside_others_with_edits_and_when_planned_ahead(start):
     settings = [
         PLAIN,
@@ -117,6 +120,7 @@ def test_a_processor_that_leaves_nothing_to_draw_fails_its_own_request(engine, s
     [
         (lambda x, _: x if x[0] > 0 else -x, "cannot be traced"),
         (lambda x: x, "cannot be traced"),
+        (lambda x, _: (x,), r"must return float32\[301\]"),
         (lambda x, _: x[1:], r"must return float32\[301\]"),
         (lambda x, _: x.astype(jnp.bfloat16), r"must return float32\[301\]"),
         (lambda x, _: jax.pure_callback(np.abs, x, x), "must be pure"),
@@ -125,6 +129,41 @@ def test_a_processor_that_leaves_nothing_to_draw_fails_its_own_request(engine, s
 def test_a_processor_that_cannot_run_is_refused_at_the_door(engine, processor, message):
     with pytest.raises(InputError, match=message):
         engine.generate([PROMPT], with_(processors=[processor]))
+
+
+def test_biases_can_rule_out_every_token(engine):
+    sampling = Sampling(
+        min_tokens=1, logit_bias={token: np.float32("-inf") for token in range(301) if token != tiny.END}
+    )
+    assert "rule out every token" in engine.generate([PROMPT], sampling)[0].error
+
+
+@pytest.mark.parametrize("hold", [int, np.array, jnp.array, lambda x: jnp.full(2000, x)], ids=list("abcd"))
+def test_a_processor_is_known_by_what_it_computes_when_its_request_comes(hold):
+    def frozen(token):
+        held = hold(token)
+        return Frozen.of(lambda logits, _: logits.at[held].add(1), 301, 256)
+
+    assert frozen(7) == frozen(7) != frozen(8)
+
+
+@pytest.mark.slow
+def test_a_processor_sees_the_same_history_beside_any_neighbour_and_is_never_stale(tmp_path):
+    engine, wanted = samesay.load(tiny.write(tmp_path, max_position_embeddings=600), max_step_tokens=4), [7]
+
+    def force(logits, history):
+        return logits.at[wanted[0] + len(history.tokens) // 512].add(99).at[history.tokens].add(0.01)
+
+    sampling, neighbour = with_(processors=[force], max_tokens=3), with_(presence_penalty=1, max_tokens=99)
+    [alone] = engine.generate([[5]], sampling)
+    long = engine.submit(tiny.tokens(490), neighbour)
+    next(iter(long))
+    assert (engine.generate([[5]], sampling), alone.tokens) == ([alone], [8] * 3)
+    long.cancel()
+    wanted[0] = 20
+    assert engine.generate([tiny.tokens(511)], sampling)[0].tokens == [21, 21, 28]
+    with pytest.raises(InputError, match="cannot be traced at width 4096"):
+        engine.generate([[5]], with_(processors=[lambda x, h: x + (h.tokens + jnp.arange(512)).sum().astype(x.dtype)]))
 
 
 def test_a_record_holds_the_new_settings_and_needs_its_processors(engine):

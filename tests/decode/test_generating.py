@@ -15,7 +15,7 @@ PROMPTS = [tiny.tokens(70), [5], tiny.tokens(9, 1), tiny.tokens(63, 2)]
 PADDED = np.array([prompt + [-7] * (70 - len(prompt)) for prompt in PROMPTS], np.int32)
 LENGTHS = np.array(list(map(len, PROMPTS)), np.int32)
 STATEFUL = {"mirostat_tau": 5, "frequency_penalty": 0.4, "repetition_penalty": 1.2, "processors": [no_echo]}
-STOPS = {"stop_tokens": range(100, 130), "min_tokens": 3, "logit_bias": {tiny.END: 2.5}}
+STOPS = {"stop_tokens": range(100, 130), "min_tokens": 3, "logit_bias": {tiny.END: 2.5, 9: -np.inf}}
 
 
 def assert_replies(generated, replies):
@@ -32,8 +32,8 @@ def assert_replies(generated, replies):
 @pytest.mark.parametrize(
     ("settings", "drafts"),
     [
-        ({"top_p": 0.9, "n": 2, "first_sample": 3} | STOPS | STATEFUL, 3),
-        pytest.param({"typical_p": 0.9} | STOPS | STATEFUL, 0, marks=pytest.mark.slow),
+        pytest.param({"top_p": 0.9, "n": 2, "first_sample": 3} | STOPS | STATEFUL, 3, marks=pytest.mark.slow),
+        ({"typical_p": 0.9} | STOPS, 0),
         pytest.param({"temperature": 0, "ignore_eos": True, "max_tokens": 200}, 7, marks=pytest.mark.slow),
     ],
 )
@@ -98,7 +98,7 @@ def test_a_bad_row_spoils_no_other(pretrained, engine):
     sampling, prompts = Sampling(seed=1, max_tokens=4), np.array([[5, 6], [5, 999], [5, 6]], np.int32)
     generated = jax.jit(lambda m, n: generate(m, prompts, sampling, lengths=n))(pretrained().model, np.int32([2, 2, 3]))
     assert generated.tokens[0].tolist() == engine.generate([[5, 6]], sampling)[0].tokens
-    assert (generated.lengths.tolist()[1:], bool(np.isnan(generated.logprobs[1, 0]))) == ([1, 0], True)
+    assert (generated.lengths.tolist(), generated.failed.tolist()) == ([4, 0, 0], [False, True, True])
 
 
 @pytest.mark.parametrize(
@@ -114,6 +114,8 @@ def test_a_bad_row_spoils_no_other(pretrained, engine):
         ({}, {"prompts": [[1, 2], [3]]}, "padded to one width"),
         ({}, {"prompts": [1, 2]}, r"of shape \[prompts, width\]"),
         ({}, {"prompts": [[1.5]]}, "must be integers"),
+        ({}, {"prompts": [[5, 301]]}, "token id 301 is out of range"),
+        ({}, {"draft": "ngram"}, "needs an engine"),
         ({}, {"lengths": [0]}, "from 1 to 2 tokens"),
         ({}, {"draft_tokens": 0}, "draft_tokens"),
     ],

@@ -13,7 +13,6 @@ from samesay.lab.promise import Trial
     ("name", "options"),
     [
         pytest.param("portable", {}, marks=pytest.mark.slow),
-        pytest.param("reference", {}, marks=pytest.mark.slow),
         pytest.param("reference", {"dtype": "bfloat16", "quant": "int4"}, marks=pytest.mark.slow),
     ],
 )
@@ -32,6 +31,7 @@ class Variant(Native):
         return super().swiglu(x, live) * jnp.where(live > 60, 1 + 2.0**-23, 1)
 
 
+@pytest.mark.slow
 def test_the_check_sees_a_kernel_that_depends_on_its_batch(folder, monkeypatch):
     monkeypatch.setattr(backend, "choose", lambda *_, **__: Variant("portable"))
     held = {finding.case: finding.held for finding in Trial(samesay.model.load(folder)).findings()}

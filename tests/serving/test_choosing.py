@@ -1,4 +1,5 @@
 import math
+import re
 
 import pytest
 
@@ -38,7 +39,7 @@ def test_the_best_has_the_highest_score_and_then_the_highest_mean_logprob():
 def test_a_vote_goes_by_the_last_match_and_a_tie_by_likelihood():
     result = vote(REPLIES, r"\d+")
     assert (result.answer, result.reply, result.counts, result.abstained) == ("4", REPLIES[1], {"4": 2, "5": 1}, 2)
-    assert vote([REPLIES[2], REPLIES[0]], r"(\d)$").answer == "5"
+    assert vote([REPLIES[2], REPLIES[0]], re.compile(r"(\d)$")).answer == "5"
     assert vote(REPLIES, lambda text: len(text) > 3).counts == {True: 3, False: 1}
     assert (vote(REPLIES, "z").answer, vote(REPLIES, "z").reply) == (None, None)
 
@@ -52,6 +53,8 @@ def test_a_vote_goes_by_the_last_match_and_a_tie_by_likelihood():
         (lambda: best_of(REPLIES, lambda _: math.nan), InputError, "must be a number"),
         (lambda: best_of(REPLIES, lambda _: None), InputError, "must be a number"),
         (lambda: best_of(REPLIES[3:4]), EngineError, "it broke"),
+        (lambda: vote(REPLIES, None), InputError, "extract must be"),
+        (lambda: best_of(REPLIES, [1, 2]), InputError, "score must be a function"),
         (lambda: vote(REPLIES, "("), InputError, "not a regular expression"),
         (lambda: vote(REPLIES, str.split), InputError, "must be hashable"),
     ],

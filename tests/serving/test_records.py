@@ -83,11 +83,11 @@ def test_an_edited_record_does_not_pass(engine, reply):
     ("section", "changes", "message"),
     [
         (None, {"version": 2}, "has version 2"),
-        (None, {"strategy": "beam"}, "strategy 'beam'"),
+        (None, {"strategy": "oracle"}, "strategy 'oracle'"),
         (None, {"prompt_tokens": "Once"}, "prompt_tokens"),
         (None, {"prompt_tokens": [999]}, "out of range"),
         (None, {"sample": -1}, "sample"),
-        ("sampling", {"mirostat_tau": 5}, "setting 'mirostat_tau'"),
+        ("sampling", {"top_z": 5}, "setting 'top_z'"),
         ("sampling", {"seed": None}, "seed"),
         ("sampling", {"top_p": 7}, "top_p"),
     ],

@@ -87,7 +87,7 @@ class Simulation:
         assert len(dict(writes)) == len(writes)
         self.slots.update(writes)
         results = []
-        for sequence, start, end, outputs, _ in plan:
+        for sequence, start, end, outputs, *_ in plan:
             assert start < end
             assert not sequence.budget or len(sequence.pages) <= self.limits.pages_for(sequence.budget.slots)
             for position in range(sequence.evicted, end):
@@ -140,7 +140,7 @@ def test_decoding_goes_on_beside_a_long_prefill():
     scheduler.add(long)
     for start, end, outputs in [(0, 15, 0), (15, 30, 0), (30, 40, 1)]:
         first, second = scheduler.plan()
-        assert (first.sequence, first.outputs, second) == (short, 1, (long, start, end, outputs, None))
+        assert (first.sequence, first.outputs, second) == (short, 1, (long, start, end, outputs, None, None))
         short.tokens.append(1)
 
 
