@@ -21,6 +21,7 @@ class Costs:
         self._steps = 0
         self._timings: dict[int, deque[float]] = {}
         self._known: dict[int, tuple[float, int]] = {}  # the median, and when it was last added to
+        self._fastest: dict[int, float] = {}
 
     def note(self, tokens: int, seconds: float) -> None:
         self._steps += 1
@@ -28,8 +29,9 @@ class Costs:
         timings = self._timings.setdefault(size, deque(maxlen=_SAMPLES))
         timings.append(seconds * size / tokens)
         self._known[size] = statistics.median_low(timings), self._steps
+        self._fastest[size] = min(timings[-1], self._fastest.get(size, timings[-1]))
         for stale in [size for size, (_, when) in self._known.items() if when < self._steps - _LIFETIME]:
-            del self._known[stale], self._timings[stale]
+            del self._known[stale], self._timings[stale], self._fastest[stale]
 
     def of(self, tokens: int) -> float:
         """For a size that has not run, the least that it could take; so one that might pay gets tried.
@@ -42,6 +44,11 @@ class Costs:
 
     def ran(self, tokens: int) -> bool:
         return any(size <= tokens <= size * 9 // 8 for size in self._known)
+
+    def slowdown(self, tokens: int) -> float:
+        """How much longer this size takes now than it did at its fastest."""
+        sizes = [size for size in self._known if size <= tokens <= size * 9 // 8]
+        return max((self._known[size][0] / self._fastest[size] for size in sizes), default=1)
 
     def least_per_token(self) -> float:
         return min((seconds / size for size, (seconds, _) in self._known.items()), default=0)
@@ -64,14 +71,16 @@ class Pace:
         best = max(range(1, min(2 * self._longest, MOST_DRAFTS) + 1), key=lambda count: self._gain(rows, tokens, count))
         reading = backlog * self.steps.least_per_token()
         gain = 1 / (1 / self._gain(rows, tokens, best) + reading / self.steps.of(rows) / _HORIZON)
-        if gain > _CLEARLY_WORTH_IT:
+        # When the machine is busy, plain steps look slow beside what was timed before.
+        tried, clearly = self.steps.ran(rows * (best + 1)), _CLEARLY_WORTH_IT * self.steps.slowdown(rows)
+        if gain > (_CLEARLY_WORTH_IT if tried else clearly):
             return best
-        if gain > _WORTH_IT and self.steps.ran(rows * (best + 1)):
+        if gain > _WORTH_IT and tried:
             return best if self._since_plain < _RECHECK else 0
         # Unless even a drafter that is always right could hardly pay, try it now and then.
         count, reading = (best, 0.0) if gain > _WORTH_IT else (1, reading)
         extra = self._extra(rows, tokens, count)
-        promising = (count + 1) / (1 + extra / self.steps.of(rows)) > _CLEARLY_WORTH_IT
+        promising = (count + 1) / (1 + extra / self.steps.of(rows)) > clearly
         return count if promising and self._credit >= extra / count + reading else 0
 
     def least_chance(self, rows: int, count: int) -> float:

@@ -55,9 +55,9 @@ def test_it_comes_near_the_best_fixed_length_and_never_loses_much(per_token, row
 def test_a_busy_moment_does_not_start_drafting_where_arithmetic_is_the_limit():
     pace = Pace(0.08)
     pace.steps.note(160, 2.3)
-    for _ in range(50):
-        pace.steps.note(32, 0.62)  # 0.46 at the prefill's rate
-        pace.note_plain(0.62)
+    for seconds in [0.5] * 20 + [0.9] * 300:
+        pace.steps.note(32, seconds)
+        pace.note_plain(seconds)
         assert pace.length(32, 32) == 0
 
 
