@@ -68,17 +68,17 @@ class Pace:
         """For `rows` sequences in a step of `tokens`, where the drafter must first do `backlog` tokens' work."""
         if not self.steps.ran(rows):
             return 0
-        best = max(range(1, min(2 * self._longest, MOST_DRAFTS) + 1), key=lambda count: self._gain(rows, tokens, count))
-        reading = backlog * self.steps.least_per_token()
-        gain = 1 / (1 / self._gain(rows, tokens, best) + reading / self.steps.of(rows) / _HORIZON)
+        reading, counts = backlog * self.steps.least_per_token(), range(1, min(2 * self._longest, MOST_DRAFTS) + 1)
+        gains = {n: 1 / (1 / self._gain(rows, tokens, n) + reading / self.steps.of(rows) / _HORIZON) for n in counts}
+        best = max(gains, key=gains.__getitem__)
         # When the machine is busy, plain steps look slow beside what was timed before.
-        tried, clearly = self.steps.ran(rows * (best + 1)), _CLEARLY_WORTH_IT * self.steps.slowdown(rows)
-        if gain > (_CLEARLY_WORTH_IT if tried else clearly):
+        if gains[best] > (clearly := _CLEARLY_WORTH_IT * self.steps.slowdown(rows)):
             return best
-        if gain > _WORTH_IT and tried:
-            return best if self._since_plain < _RECHECK else 0
+        if proven := [n for n in counts if gains[n] > _WORTH_IT and self.steps.ran(rows * (n + 1))]:
+            best = max(proven, key=gains.__getitem__)
+            return best if gains[best] > _CLEARLY_WORTH_IT or self._since_plain < _RECHECK else 0
         # Unless even a drafter that is always right could hardly pay, try it now and then.
-        count, reading = (best, 0.0) if gain > _WORTH_IT else (1, reading)
+        count, reading = (best, 0.0) if gains[best] > _WORTH_IT else (1, reading)
         extra = self._extra(rows, tokens, count)
         promising = (count + 1) / (1 + extra / self.steps.of(rows)) > clearly
         return count if promising and self._credit >= extra / count + reading else 0
