@@ -30,14 +30,15 @@ def wide(tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "devices", "quant"), [("gpu-interpreted", 2, "int8"), ("tpu-interpreted", None, None)]
+    ("name", "devices", "dtype", "most"),
+    [("gpu-interpreted", 2, "float32", 1e-4), ("tpu-interpreted", None, "bfloat16", 0.1)],
 )
-def test_a_model_generates_through_the_kernels_and_keeps_its_bits(wide, monkeypatch, name, devices, quant):
-    native, kv_quant = samesay.load(wide, dtype="bfloat16", quant=quant, kv_quant=quant), quant
+def test_a_model_generates_through_the_kernels_and_keeps_its_bits(wide, monkeypatch, name, devices, dtype, most):
+    native = samesay.load(wide, dtype=dtype)
     monkeypatch.setenv("SAMESAY_KERNELS", name)
     mesh = devices and Mesh(jax.devices()[:devices], ("model",))
-    pretrained, prompt = samesay.model.load(wide, dtype="bfloat16", quant=quant, mesh=mesh), tiny.tokens(70)
-    with Engine(pretrained, Wishes(num_pages=16, max_step_tokens=256, overlap=True), kv_quant) as engine:
+    pretrained, prompt = samesay.model.load(wide, dtype=dtype, mesh=mesh), tiny.tokens(70)
+    with Engine(pretrained, Wishes(num_pages=16, max_step_tokens=256, overlap=True)) as engine:
         [reply] = engine.generate([prompt], SAMPLING)
         assert reply.record["setup"]["kernels"] == name
         scored, _ = engine.score([prompt + reply.tokens, tiny.tokens(30, 1)])
@@ -45,7 +46,7 @@ def test_a_model_generates_through_the_kernels_and_keeps_its_bits(wide, monkeypa
         [evicting] = engine.generate([prompt], dataclasses.replace(SAMPLING, kv_budget=72))
         assert (evicting.logprobs[:3], engine.stats().evictions) == (reply.logprobs[:3], 1)
         assert evicting.finish_reason == "length"
-    np.testing.assert_allclose(scored, native.score([prompt + reply.tokens])[0], atol=0.1)
+    np.testing.assert_allclose(scored, native.score([prompt + reply.tokens])[0], atol=most)
 
 
 @pytest.mark.slow
