@@ -21,8 +21,8 @@ def rms_norm(x: Array, weight: Array, epsilon: float, live: Count, dtype: str, i
     size = power_of_two(width)
 
     def kernel(live: Any, x: Any, weight: Any, out: Any) -> None:
-        row, column = pl.program_id(0), jnp.arange(size, dtype=jnp.int32)
-        inside = column < width
+        row, inside = pl.program_id(0), jnp.arange(size, dtype=jnp.int32) < width
+        column = pl.ds(0 * row, size)  # JAX 0.12 refuses a static slice past the end, even under a mask
 
         @pl.when(row < live[()])
         def _() -> None:
