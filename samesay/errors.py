@@ -19,3 +19,11 @@ class ReplayError(Error):
 
 class EngineError(Error):
     """The engine is closed, or could not do work that it had accepted."""
+
+
+class ServerError(Error):
+    """A server refused a request, failed, or could not be reached. `code` is the gRPC status, as in "UNAVAILABLE"."""
+
+    def __init__(self, message: str, code: str = "UNKNOWN") -> None:
+        super().__init__(message)
+        self.code = code

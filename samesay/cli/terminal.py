@@ -23,11 +23,8 @@ def note(message: str) -> None:
 
 class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        note(
-            f"{record.getMessage()}..."
-            if record.levelno == logging.INFO
-            else f"samesay: warning: {record.getMessage()}"
-        )
+        message, level = record.getMessage(), record.levelname.lower()
+        note(f"{message}..." if record.levelno == logging.INFO else f"samesay: {level}: {message}")
 
 
 @contextlib.contextmanager

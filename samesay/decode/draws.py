@@ -18,6 +18,7 @@ from samesay.kernels.interface import Filters
 
 NAT = 1 << 16  # Mirostat's state is an integer, in these parts of a nat, so that no compiler can round it its own way
 FOR_EVER = 2**31 - 1
+_TOKENS_A_BIAS = 8  # the room for biases grows with the room for history, so that there are few shapes to compile
 
 
 @jax.tree_util.register_dataclass
@@ -131,6 +132,11 @@ def make_draws(rows: Sequence[Row], size: int | None = None) -> Draws:
     )
 
 
+def history_widths(tokens: int, biases: int) -> list[int]:
+    """Of `Edits`, up to one for this many of each, with room for a token that is still being drawn and for drafts."""
+    return widths(max(tokens + MAX_DRAFT_TOKENS + 2, biases * _TOKENS_A_BIAS))
+
+
 def _target(row: Row) -> float:
     return (row.sampling.mirostat_tau or 0) * math.log(2)
 
@@ -140,10 +146,10 @@ def _edits(rows: Sequence[Row], column: Callable[..., Any]) -> Edits:
     if any(not 0 < row.prompt_length <= len(row.tokens) for row in edited.values()):
         raise InputError("penalties, logit_bias, min_tokens and processors need a Row's tokens and prompt_length")
     entries = {index: _biases(row) for index, row in edited.items()}
-    # With room for a token that is still being drawn, and for drafts.
-    width = widths(max(len(row.tokens) for row in edited.values()) + MAX_DRAFT_TOKENS + 2)[-1]
+    longest = max(len(row.tokens) for row in edited.values())
+    width = history_widths(longest, max(map(len, entries.values())))[-1]
     history: Any = np.full((len(rows), width), -1, np.int32)
-    shape = len(rows), widths(max(map(len, entries.values())), 64)[-1]
+    shape = len(rows), width // _TOKENS_A_BIAS
     biases: list[Any] = [np.zeros(shape, dtype) for dtype in (np.int32, np.float32, np.int32)]
     for index, row in edited.items():
         history[index, : len(row.tokens)] = row.tokens

@@ -2,22 +2,42 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from samesay.decode import keys
 from samesay.decode.draws import NAT, Drawn, Draws
 from samesay.decode.editing import edit
 from samesay.decode.sampling import MAX_TOP_LOGPROBS
-from samesay.kernels.interface import Count
+from samesay.kernels.interface import Count, Kernels
 from samesay.model import CausalLM
 
 _MOST_ALLOWANCE = 1000 * NAT  # it runs away when the target cannot be reached
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Weightless:
+    """All of a model that sampling needs. A program that takes this in its place is small, and many models share it."""
+
+    kernels: Kernels
+    end_tokens: tuple[int, ...]
+    mesh: Mesh | None
+
+    @classmethod
+    def of(cls, model: CausalLM) -> "Weightless":
+        return cls(model.kernels, model.end_tokens, model.mesh)
+
+
 def sample(
-    model: CausalLM, logits: Float[Array, "rows vocabulary"], draws: Draws, lengths: Int[Array, " rows"], live: Count
+    model: CausalLM | Weightless,
+    logits: Float[Array, "rows vocabulary"],
+    draws: Draws,
+    lengths: Int[Array, " rows"],
+    live: Count,
 ) -> tuple[Drawn, Draws]:
     """Each row's next token after its `lengths`, and the draws for the token after that."""
     draws = lax.optimization_barrier(draws)  # XLA would rewrite arithmetic on settings that it knew to be constant

@@ -16,8 +16,8 @@ from jaxtyping import Array, Bool, Float, Int
 from samesay.cache import Batch, KVCache
 from samesay.cache.batch import owners, pack_batch
 from samesay.decode.draws import Drawn, Draws
-from samesay.decode.sampler import sample
-from samesay.kernels.interface import Ragged
+from samesay.decode.sampler import Weightless, sample
+from samesay.kernels.interface import Count, Ragged
 from samesay.model import CausalLM, forward
 
 # A draft is right about as often as its probability to this power, as measured for SmolLM2-135M drafting for 1.7B.
@@ -29,6 +29,16 @@ class Drafts(NamedTuple):
 
     tokens: Int[Array, "rows most"]
     counts: Int[Array, " rows"]
+
+
+class Tried(NamedTuple):
+    """Drafts that have been through the model."""
+
+    drafts: Drafts
+    logits: Float[Array, "places vocabulary"]
+    first: Int[Array, " rows"]  # where each row's places begin
+    lengths: Int[Array, " rows"]  # before the drafts
+    live: Count
 
 
 class Verified(NamedTuple):
@@ -91,15 +101,27 @@ def verify(model: CausalLM, cache: KVCache, batch: Batch, draws: Draws, drafts: 
 
     A row with drafts must be its sequence's last token. The batch's padding and pages must have room for them.
     """
+    tried, cache = try_drafts(model, cache, batch, drafts)
+    return accept(model, tried, draws), cache
+
+
+def try_drafts(model: CausalLM, cache: KVCache, batch: Batch, drafts: Drafts) -> tuple[Tried, KVCache]:
+    """The half of `verify` that runs the model."""
     rows, most = drafts.tokens.shape
     longer, first = _with_drafts(batch, drafts, min(len(batch.tokens), rows * (most + 1)))
     logits, cache = forward(model, cache, longer)
+    return Tried(drafts, logits, first, batch.output_lengths, batch.live_outputs), cache
+
+
+def accept(model: CausalLM | Weightless, tried: Tried, draws: Draws) -> Verified:
+    """The half that samples."""
+    drafts, (rows, most) = tried.drafts, tried.drafts.tokens.shape
 
     # A place at a time, since Mirostat needs the draw before. No time then goes on the places after a wrong draft.
     def draw_at(index: Array, going: Array, draws: Draws) -> tuple[Drawn, Draws]:
         filters = dataclasses.replace(draws.filters, temperature=jnp.where(going, draws.filters.temperature, 0))
-        lengths, cheap = batch.output_lengths + index, dataclasses.replace(draws, filters=filters)
-        drawn, after = sample(model, logits[first + index], cheap, lengths, batch.live_outputs)
+        lengths, cheap = tried.lengths + index, dataclasses.replace(draws, filters=filters)
+        drawn, after = sample(model, tried.logits[tried.first + index], cheap, lengths, tried.live)
         return drawn, select(going, after, draws)
 
     def one_more(state: tuple[Array, Array, Verified]) -> tuple[Array, Array, Verified]:
@@ -109,11 +131,11 @@ def verify(model: CausalLM, cache: KVCache, batch: Batch, draws: Draws, drafts: 
         right = (index < drafts.counts) & (drawn.tokens == drafts.tokens[:, jnp.minimum(index, most - 1)])
         return index + 1, going & right, Verified(all_drawn, verified.counts + going.astype(jnp.int32), draws)
 
-    live = jnp.arange(rows, dtype=jnp.int32) < batch.live_outputs
+    live = jnp.arange(rows, dtype=jnp.int32) < tried.live
     one, _ = jax.eval_shape(draw_at, jnp.int32(0), live, draws)
     empty = jax.tree.map(lambda x: jnp.zeros((rows, most + 1, *x.shape[1:]), x.dtype), one)
     start = jnp.int32(0), live, Verified(empty, jnp.zeros(rows, jnp.int32), draws)
-    return lax.while_loop(lambda state: state[1].any(), one_more, start)[2], cache
+    return lax.while_loop(lambda state: state[1].any(), one_more, start)[2]
 
 
 def select(rows: Array, chosen: Any, others: Any) -> Any:

@@ -18,7 +18,7 @@ Message = Mapping[str, Any]
 
 def render(template: str, messages: Sequence[Message], special_tokens: Mapping[str, str]) -> str:
     """The conversation as text, up to where the assistant's next message begins."""
-    plain = [_plain(message, number) for number, message in enumerate(messages)]
+    plain = [check_message(message, number) for number, message in enumerate(messages)]
     compiled = _compile(template)
     try:
         return compiled.render(messages=plain, add_generation_prompt=True, tools=None, documents=None, **special_tokens)
@@ -26,7 +26,7 @@ def render(template: str, messages: Sequence[Message], special_tokens: Mapping[s
         raise InputError(f"the chat template refused these messages: {error}") from error
 
 
-def _plain(message: object, number: int) -> dict[str, Any]:
+def check_message(message: object, number: int) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str) or not message["role"]:
         raise InputError(f"message {number} must be like {{'role': 'user', 'content': 'Hi'}}, but is {message!r:.80}")
     if not isinstance(message.get("content"), str):

@@ -1,5 +1,6 @@
 """Text and chats to token ids, and back."""
 
+import json
 import operator
 from collections.abc import Iterable, Sequence
 
@@ -23,6 +24,8 @@ class Tokenizer:
         self._special_tokens = special_tokens
         self._template = template
         self.fingerprint = f"xxh3:{xxhash.xxh3_128_hexdigest(definition)}"
+        chatting = json.dumps([template, special_tokens], sort_keys=True).encode()
+        self.chat_fingerprint = None if template is None else f"xxh3:{xxhash.xxh3_128_hexdigest(chatting)}"
         self.start_token: int | None = self._inner.token_to_id(special_tokens.get("bos_token", ""))
         self.end_token: int | None = self._inner.token_to_id(special_tokens.get("eos_token", ""))
 

@@ -33,9 +33,6 @@ class Search:
         self._finished: list[_Path] = []
         self._stale: list[bytes] = []  # the names of the pages that the round before left part full
 
-    def describe(self) -> object:
-        return self._destination.request.describe()
-
     def carry_on(self, scheduler: Scheduler[Job]) -> None:
         if not all(beam.ended for beam in self.beams):
             return
@@ -104,9 +101,6 @@ class Beam(Job):
 
     def rows(self, end: int, count: int) -> list[Row]:
         return [self._search.row]
-
-    def describe(self) -> object:
-        return self._search.describe()
 
     def accept(self, drawn: Drawn, first: int, count: int) -> None:
         self.ended = True

@@ -116,7 +116,6 @@ class SmallModel:
 
     def forget(self) -> None:
         self._names.clear()
-        self._runner.release_cache()
 
     def _unread(self, job: Job) -> int:
         """The first position that this pool lacks. Another sequence may have filled a page that they share."""
@@ -132,10 +131,10 @@ class SmallModel:
                 spans.append(span := _span(job, start, min(end, start + room), outputs=0))
                 start, room = start + len(span.tokens), room - len(span.tokens)
                 if not room:
-                    self._runner.read_ahead(spans)
+                    self._runner.read_ahead(spans, self._limits.max_step_tokens)
                     spans, room = [], self._limits.max_step_tokens
         if spans:
-            self._runner.read_ahead(spans)
+            self._runner.read_ahead(spans, self._limits.max_step_tokens - room)
 
 
 def _span(job: Job, start: int, end: int, outputs: int) -> Span:

@@ -4,42 +4,29 @@ import contextlib
 import dataclasses
 import functools
 import os
-import secrets
 import warnings
-import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self, TypeVar
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self
 
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from samesay.decode.keys import new_seed
 from samesay.decode.processors import Processor, name_of
 from samesay.decode.sampling import Sampling, check_kv_budget
-from samesay.errors import EngineError, InputError, ReplayError
+from samesay.errors import EngineError, ReplayError
 from samesay.model import Pretrained, Tokenizer, loading
 from samesay.model.causal import check_kv_quant
-from samesay.model.sharding import first_device
-from samesay.serving.beams import Search
 from samesay.serving.compilation import keep_compilations
-from samesay.serving.draft_loading import check_draft, check_fit, load_draft
-from samesay.serving.drafters import Drafter, SmallModel
+from samesay.serving.core import Call, Core
+from samesay.serving.draft_loading import check_draft, load_draft
+from samesay.serving.drafters import Drafter
 from samesay.serving.handle import Handle
-from samesay.serving.handoff import Outlet
-from samesay.serving.hosts import Hosts
-from samesay.serving.jobs import Generation, Job, Scoring
 from samesay.serving.limits import Wishes
-from samesay.serving.pipeline import Pipeline
-from samesay.serving.records import Origin, Record, differences
+from samesay.serving.records import Record, differences
 from samesay.serving.replies import Chunk, Reply
-from samesay.serving.requests import Door, Prompt, Request, as_prompts
-from samesay.serving.runner import Runner
-from samesay.serving.scheduler import Scheduler
-from samesay.serving.speculator import Speculator
-from samesay.serving.transcript import Destination
-from samesay.serving.worker import Stats, Worker
+from samesay.serving.requests import Prompt, Request, as_prompts, check_each, with_settings
+from samesay.serving.worker import Stats
 
-Checked = TypeVar("Checked")
 _UNEXPLAINED = "the set-up is the same, so the record was edited or samesay has a fault"
 _OTHER_PROCESSOR = "the set-up is the same, so a processor has changed or is not pure"
 _NOT_INVARIANT = "with invariant=False, they depend on the batch that the reply was in"
@@ -105,24 +92,8 @@ class Engine:
         kv_quant: str | None = None,
         draft: Pretrained | Drafter | None = None,
     ) -> None:
-        model = pretrained.model
-        self._limits = wishes.complete(model.config.context, model.cache_bytes_per_token(kv_quant, wishes.page_size))
-        self._origin = Origin.of(pretrained, kv_quant)
-        overlap = first_device(model.mesh).platform != "cpu" if wishes.overlap is None else wishes.overlap
-        hosts = None
-        if model.mesh is not None and model.mesh.is_multi_process:
-            drafter = (draft.fingerprint, draft.recipe) if isinstance(draft, Pretrained) else type(draft)
-            hosts = Hosts(model.mesh, (self._origin, wishes, drafter))
-        seeds = hosts.new_seed if hosts else new_seed
-        self._door = Door(pretrained.tokenizer, model.config.vocabulary, pretrained.end_tokens, self._limits, seeds)
-        if isinstance(draft, Pretrained):
-            check_fit(draft, pretrained)
-            draft = SmallModel(draft.model, model, self._limits, kv_quant)
-        agreed = hosts.firsts if hosts else list
-        speculator = None if draft is None else Speculator(draft, wishes.draft_tokens, agreed)
-        pipeline = Pipeline(Runner(model, self._limits, kv_quant), Scheduler(self._limits), speculator, overlap=overlap)
-        self._worker = Worker(pipeline, hosts)
-        weakref.finalize(self, self._worker.close_whatever_happens)  # this also runs at exit
+        self._core = Core(pretrained, wishes, kv_quant, draft)
+        self._door, self._worker = self._core.door, self._core.worker
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -132,11 +103,8 @@ class Engine:
         self, prompts: Iterable[Prompt] | Prompt, sampling: Sampling | Sequence[Sampling] | None = None
     ) -> list[Reply]:
         """The replies, in order of prompt and then of sample. `sampling` is one for all, or one for each prompt."""
-        listed = as_prompts(prompts)
-        settings = list(sampling) if isinstance(sampling, list | tuple) else [sampling] * len(listed)
-        if len(settings) != len(listed):
-            raise InputError(f"there are {len(listed)} prompts but {len(settings)} Sampling objects")
-        return self._complete(_check_each(functools.partial(self._door.request, frozen={}), listed, settings))
+        request = functools.partial(self._door.request, frozen={})
+        return self._complete(check_each(request, *with_settings(prompts, sampling)))
 
     def stream(self, prompt: Prompt, sampling: Sampling | None = None) -> Generator[Chunk, None, None]:
         """The reply in chunks, as it is drawn. Leaving the loop early cancels the request."""
@@ -144,9 +112,9 @@ class Engine:
 
     def submit(self, prompt: Prompt, sampling: Sampling | None = None) -> Handle:
         """Starts a request, and returns at once."""
-        outlet, jobs = self._jobs(self._door.request(prompt, sampling), streamed=True)
-        self._worker.add(jobs)
-        return Handle(outlet, lambda: self._worker.cancel(jobs))  # through self, so a handle keeps the engine alive
+        core, call = self._core, self._core.generation([self._door.request(prompt, sampling)], streamed=True)
+        core.start(call)
+        return Handle(call.results[0], lambda: core.cancel(call))  # which also keeps the engine alive
 
     def score(self, prompts: Iterable[Prompt] | Prompt, *, kv_budget: int | None = None) -> list[list[float]]:
         """For each prompt, the logprob of every token after the first; NaN where the logits were not finite.
@@ -154,10 +122,9 @@ class Engine:
         To get the logprobs of a reply that had a `kv_budget`, give the same one.
         """
         kv_budget = check_kv_budget(kv_budget)
-        checked = _check_each(lambda prompt: self._door.tokens_to_score(prompt, kv_budget), as_prompts(prompts))
-        jobs = [Scoring(tokens, self._family(), kv_budget) for tokens in checked]
-        with self._running([job for job in jobs if job.tokens]):
-            return [job.answer.wait() if job.tokens else [] for job in jobs]
+        checked = check_each(lambda prompt: self._door.tokens_to_score(prompt, kv_budget), as_prompts(prompts))
+        with self._running(call := self._core.scoring(checked, kv_budget)):
+            return [answer.wait() for answer in call.results]
 
     def replay(self, record: Mapping[str, Any] | str, *, processors: Sequence[Processor] = ()) -> Reply:
         """The reply that a record describes, or a ReplayError that names what differs.
@@ -165,7 +132,7 @@ class Engine:
         A record holds only the names of any `processors`, so they must be given again.
         """
         past = Record.from_json(record)
-        if changed := differences(past.origin.model, self._origin.model):
+        if changed := differences(past.origin.model, self._core.origin.model):
             raise ReplayError(f"the record is of another model: {changed}")
         sampling = dataclasses.replace(past.request.sampling, processors=processors)
         if (given := tuple(map(name_of, sampling.processors))) != past.processors:
@@ -173,9 +140,11 @@ class Engine:
         request = self._door.request(past.request.tokens, sampling)
         if request.sampling != sampling:
             needed = len(request.tokens) + past.request.sampling.max_tokens
-            raise ReplayError(f"the record needs a max_context of {needed}, and it is {self._limits.max_context} here")
+            raise ReplayError(
+                f"the record needs a max_context of {needed}, and it is {self._door.limits.max_context} here"
+            )
         [reply] = self._complete([dataclasses.replace(request, dropped=past.request.dropped)])
-        changed = differences(past.origin.setup, self._origin.setup)
+        changed = differences(past.origin.setup, self._core.origin.setup)
         if reply.record["outcome"] is None:
             raise EngineError(f"the replay did not finish: {reply.error or 'the engine was closed'}")
         if past.outcome is None:
@@ -185,7 +154,7 @@ class Engine:
             cause = (
                 changed
                 or (_OTHER_PROCESSOR if processors else None)
-                or (_UNEXPLAINED if self._origin.setup.get("invariant", True) else _NOT_INVARIANT)
+                or (_UNEXPLAINED if self._core.origin.setup.get("invariant", True) else _NOT_INVARIANT)
             )
             raise ReplayError(f"the reply's tokens or logprob bits are not the recorded ones: {cause}")
         elif changed:
@@ -194,11 +163,15 @@ class Engine:
 
     def stats(self) -> Stats:
         """Taken between two steps, after everything that this thread has already asked for."""
-        return self._worker.stats()
+        return self._worker.stats().wait()
+
+    def warm_up(self) -> None:
+        """Compiles now what requests would otherwise wait for. It waits until none is running, and forgets prefixes."""
+        self._worker.warm_up().wait()
 
     def release_cache(self) -> None:
         """Waits until no request is running, and frees the pool's memory. The next request allocates it again."""
-        self._worker.release_cache()
+        self._worker.release_cache().wait()
 
     def close(self) -> None:
         """Cancels what is running, and frees the pool and the weights."""
@@ -211,46 +184,19 @@ class Engine:
         self.close()
 
     def _complete(self, requests: list[Request]) -> list[Reply]:
-        prepared = [self._jobs(request, streamed=False) for request in requests]
-        with self._running([job for _, jobs in prepared for job in jobs]):
-            return [reply for outlet, _ in prepared for reply in outlet.replies.wait()]
+        with self._running(call := self._core.generation(requests)):
+            return [reply for outlet in call.results for reply in outlet.replies.wait()]
 
     def _stream(self, request: Request) -> Generator[Chunk, None, None]:
-        outlet, jobs = self._jobs(request, streamed=True)
-        with self._running(jobs):
-            yield from iter(outlet.chunks.get, None)
-
-    def _jobs(self, request: Request, *, streamed: bool) -> tuple[Outlet, Sequence[Job]]:
-        first, count = request.sampling.first_sample, request.sampling.n
-        outlet, family = Outlet(count, streamed=streamed), self._family()
-        destination = Destination(request, outlet, self.tokenizer, self._origin)
-        if request.sampling.beams:
-            return outlet, Search(destination, family).beams
-        return outlet, [Generation(destination, first + i, family) for i in range(count)]
-
-    def _family(self) -> bytes:
-        """Without the prefix cache, only the samples of one request share pages."""
-        return bytes(20) if self._limits.prefix_cache else secrets.token_bytes(20)
+        with self._running(call := self._core.generation([request], streamed=True)):
+            yield from iter(call.results[0].chunks.get, None)
 
     @contextlib.contextmanager
-    def _running(self, jobs: Sequence[Job]) -> Iterator[None]:
-        """Cancels the jobs if the caller stops waiting for them, as on Ctrl-C."""
+    def _running(self, call: Call[Any]) -> Iterator[None]:
+        """Cancels the call if the caller stops waiting for it, as on Ctrl-C."""
         try:
-            self._worker.add(jobs)
+            self._core.start(call)
             yield
         except BaseException:
-            self._worker.cancel(jobs)
+            self._core.cancel(call)
             raise
-
-
-def _check_each(check: Callable[..., Checked], *columns: list[Any]) -> list[Checked]:
-    """Checks all the prompts before any starts, and says which one was refused."""
-    checked = []
-    for index, arguments in enumerate(zip(*columns, strict=True)):
-        try:
-            checked.append(check(*arguments))
-        except InputError as error:
-            if len(columns[0]) == 1:
-                raise
-            raise InputError(f"prompts[{index}]: {error}") from None
-    return checked

@@ -8,18 +8,21 @@ import math
 import queue
 import threading
 import time
+from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from samesay.serving.replies import Chunk, Reply
 
 Value = TypeVar("Value")
+Wake = Callable[[], object]  # tells an event loop that there is news. It runs on the engine's thread.
 
 
 class Answer(Generic[Value]):
     """A value, or an exception, that is set once."""
 
-    def __init__(self) -> None:
+    def __init__(self, wake: Wake | None = None) -> None:
         self.ready = False
+        self._wake = wake
         self._value: Value | Exception
         self._unset = threading.Lock()
         self._unset.acquire()
@@ -27,15 +30,21 @@ class Answer(Generic[Value]):
     def set(self, value: Value | Exception) -> None:
         self._value, self.ready = value, True
         self._unset.release()
+        if self._wake:
+            self._wake()
 
-    def wait(self, timeout: float | None = None) -> Value:
-        deadline = math.inf if timeout is None else time.monotonic() + timeout
-        while not self.ready:
-            if (left := deadline - time.monotonic()) <= 0:
-                raise TimeoutError(f"the request has not ended within {timeout} seconds, and is still running")
+    def within(self, seconds: float) -> bool:
+        """Waits that long at most, and says whether it is ready."""
+        deadline = time.monotonic() + seconds
+        while not self.ready and (left := deadline - time.monotonic()) > 0:
             # A second at a time, in case another waiter was interrupted while it held the lock.
             if self._unset.acquire(timeout=min(left, 1)):
                 self._unset.release()
+        return self.ready
+
+    def wait(self, timeout: float | None = None) -> Value:
+        if not self.within(math.inf if timeout is None else timeout):
+            raise TimeoutError(f"the request has not ended within {timeout} seconds, and is still running")
         if isinstance(self._value, Exception):
             raise self._value
         return self._value
@@ -44,15 +53,19 @@ class Answer(Generic[Value]):
 class Outlet:
     """Where one request's samples put their chunks. None marks the end of them."""
 
-    def __init__(self, samples: int, *, streamed: bool) -> None:
+    def __init__(self, samples: int, *, streamed: bool, wake: Wake | None = None) -> None:
         self.streamed = streamed
+        self.last_put = 0.0  # by perf_counter
         self.chunks: queue.SimpleQueue[Chunk | None] = queue.SimpleQueue()
-        self.replies: Answer[list[Reply]] = Answer()
-        self._samples = samples
+        self.replies: Answer[list[Reply]] = Answer(wake)
+        self._samples, self._wake = samples, wake
         self._ended: list[Reply] = []
 
     def put(self, chunk: Chunk) -> None:
+        self.last_put = time.perf_counter()
         self.chunks.put(chunk)
+        if self.streamed and self._wake:
+            self._wake()
         if chunk.reply is not None:
             self._ended.append(chunk.reply)
             if len(self._ended) == self._samples:

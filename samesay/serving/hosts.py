@@ -1,13 +1,15 @@
 """Keeps the engines of several processes in step.
 
-Every process runs the same script, so each engine gets the same commands in the same order, but at times of its own.
-The scheduler is deterministic. So the engines need only agree on how many commands to carry out before each step.
+The scheduler is deterministic. So the engines need only carry out the same commands before the same steps. Either every
+process runs the same script (`Lockstep`), or one has all the requests and tells the others (`Relay`).
 """
 
 import hashlib
+import json
 import random
 import secrets
 from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import jax
 import numpy as np
@@ -15,7 +17,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from samesay.errors import EngineError, InputError
 
-_WORDS = 4
+Description = Callable[[], list[Any]]  # of a command, as JSON values: its name, and then its arguments
+_SMALL, _LARGE = 16, 1 << 14  # bytes. Each size of exchange is a program.
+_HEARTBEAT = 1.0  # seconds. An exchange that is left waiting for long is taken for a fault.
 
 
 class Hosts:
@@ -23,11 +27,9 @@ class Hosts:
         """Waits for the other processes, and checks that `setup` prints the same on all."""
         self._mesh = mesh
         self._gather = jax.jit(lambda words: words, out_shardings=NamedSharding(mesh, PartitionSpec()))
-        self._done = 0  # commands carried out
-        self._vote: Callable[[], np.ndarray] | None = None
-        if not self._all_have(setup):
+        if not self.all_have(setup):
             raise InputError("the processes of the mesh did not all load the same model with the same settings")
-        self._seeds = random.Random(self._exchange(secrets.token_bytes(4 * _WORDS))()[0].tobytes())
+        self._seeds = random.Random(self.exchange(secrets.token_bytes(_SMALL))()[0].tobytes())
 
     def new_seed(self) -> int:
         """For a request that sets none. Every process draws the same ones."""
@@ -35,31 +37,79 @@ class Hosts:
 
     def firsts(self, timings: list[float]) -> list[float]:
         """The first process's values, of these few."""
-        message = np.array([*timings, *[0] * (_WORDS - len(timings))], np.float32).tobytes()
-        return self._exchange(message)()[0].view(np.float32)[: len(timings)].tolist()
+        return self.exchange(np.array(timings, np.float32).tobytes())()[0].view(np.float32)[: len(timings)].tolist()
 
-    def agree(self, commands: Sequence[Callable[[], object]], *, busy: bool) -> int:
-        """How many of these commands every process has. Each gives a description that prints the same on all.
+    def numbers(self, own: int) -> Callable[[], list[int]]:
+        """Starts sending a number to all. The result waits for theirs."""
+        rows = self.exchange(own.to_bytes(_SMALL, "little"))
+        return lambda: [int.from_bytes(words.tobytes(), "little") for words in rows()]
 
-        A busy engine goes by the vote of one step ago, so that it does not wait for the device. An idle one waits.
+    def all_have(self, value: object) -> bool:
+        digests = self.exchange(hashlib.blake2b(repr(value).encode(), digest_size=_SMALL).digest())()
+        return bool((digests == digests[0]).all())
+
+    def exchange(self, message: bytes, size: int = _SMALL) -> Callable[[], np.ndarray]:
+        """Starts sending a message to all, padded to `size`. The result waits for theirs: a row for each device."""
+        words = np.frombuffer(message.ljust(size, b"\0"), np.uint32)[None]
+        sharding = NamedSharding(self._mesh, PartitionSpec(self._mesh.axis_names))
+        gathered = self._gather(jax.make_array_from_callback((self._mesh.size, size // 4), sharding, lambda _: words))
+        return lambda: np.asarray(gathered)
+
+
+class Peers(Protocol):
+    patience: float | None  # how long an idle engine may wait for a command before it calls `agree`; None is for ever
+
+    def agree(self, commands: Sequence[Description], *, busy: bool) -> int:
+        """How many commands to carry out now.
+
+        A busy engine goes by what was sent one step ago, so that it does not wait for the device. An idle one waits.
         """
-        earlier = self._vote
-        self._vote = self._exchange((self._done + len(commands)).to_bytes(4 * _WORDS, "little"))
+
+
+class Lockstep:
+    """Each engine gets the same commands in the same order, but at times of its own."""
+
+    patience: float | None = None
+
+    def __init__(self, hosts: Hosts) -> None:
+        self._hosts = hosts
+        self._done = 0  # commands carried out
+        self._vote: Callable[[], list[int]] | None = None
+
+    def agree(self, commands: Sequence[Description], *, busy: bool) -> int:
+        earlier, self._vote = self._vote, self._hosts.numbers(self._done + len(commands))
         if not (vote := earlier if busy else self._vote):
             return 0
-        count = max(0, min(int.from_bytes(words.tobytes(), "little") for words in vote()) - self._done)
-        if count and not self._all_have([describe() for describe in commands[:count]]):
+        count = max(0, min(vote()) - self._done)
+        if count and not self._hosts.all_have([describe() for describe in commands[:count]]):
             raise EngineError("the processes of the mesh made different calls; each must make the same, in one order")
         self._done += count
         return count
 
-    def _all_have(self, value: object) -> bool:
-        digests = self._exchange(hashlib.blake2b(repr(value).encode(), digest_size=4 * _WORDS).digest())()
-        return bool((digests == digests[0]).all())
 
-    def _exchange(self, message: bytes) -> Callable[[], np.ndarray]:
-        """Starts sending a few words to all. The result waits for them: one row for each device."""
-        words = np.frombuffer(message, np.uint32)[None]
-        sharding = NamedSharding(self._mesh, PartitionSpec(self._mesh.axis_names))
-        gathered = self._gather(jax.make_array_from_callback((self._mesh.size, _WORDS), sharding, lambda _: words))
-        return lambda: np.asarray(gathered)
+class Relay:
+    """The leader sends its commands to the others, who `follow` each by giving their own engines its like."""
+
+    def __init__(self, hosts: Hosts, follow: Callable[..., object] | None) -> None:
+        self.patience: float | None = 0 if follow else _HEARTBEAT
+        self._hosts, self._follow = hosts, follow
+        self._message = b""
+        self._lengths: Callable[[], list[int]] = lambda: [0]  # of the message that has been announced
+
+    def agree(self, commands: Sequence[Description], *, busy: bool) -> int:
+        count = self._deliver()
+        unsent = [] if self._follow else [describe() for describe in commands[count:]]
+        self._message = json.dumps(unsent).encode() if unsent else b""
+        self._lengths = self._hosts.numbers(len(self._message))
+        return count if busy or count else self._deliver()
+
+    def _deliver(self) -> int:
+        length, self._lengths = max(self._lengths()), lambda: [0]
+        if not length:
+            return 0
+        parts = [self._hosts.exchange(self._message[at : at + _LARGE], _LARGE)() for at in range(0, length, _LARGE)]
+        commands = json.loads(b"".join(rows.max(axis=0).tobytes() for rows in parts)[:length])  # the others sent zeros
+        if self._follow:
+            for command in commands:
+                self._follow(*command)
+        return len(commands)

@@ -16,14 +16,12 @@ from samesay.serving.transcript import Destination, Transcript, top_logprobs
 
 class Job(Sequence, abc.ABC):
     ended = False
+    fault: str | None = None  # why the engine ended it, if that was nothing to do with the request
+    started = answered = 0.0  # when its first step was planned, and when its first results came, by perf_counter
 
     @abc.abstractmethod
     def rows(self, end: int, count: int) -> list[Row]:
         """What to do with the logits of the `count` positions before `end`. Earlier results may be still to come."""
-
-    @abc.abstractmethod
-    def describe(self) -> object:
-        """What it is for, in a form that prints the same in every process."""
 
     @abc.abstractmethod
     def accept(self, drawn: Drawn, first: int, count: int) -> None:
@@ -47,27 +45,26 @@ class Job(Sequence, abc.ABC):
 
 
 class Scoring(Job):
-    def __init__(self, tokens: tuple[int, ...], family: bytes, kv_budget: int | None) -> None:
+    def __init__(
+        self, tokens: collections.abc.Sequence[int], family: bytes, kv_budget: int | None, answer: Answer[list[float]]
+    ) -> None:
         super().__init__(list(tokens[:-1]), 0, family, _budget(kv_budget))
-        self.answer: Answer[list[float]] = Answer()
+        self._answer = answer
         self._following = tokens[1:]
         self._logprobs: list[float] = []
 
     def rows(self, end: int, count: int) -> list[Row]:
         return [score_row(token) for token in self._following[end - count : end]]
 
-    def describe(self) -> object:
-        return self.tokens[:1], self._following, self.budget
-
     def accept(self, drawn: Drawn, first: int, count: int) -> None:
         self._logprobs += drawn.logprobs[first : first + count].tolist()
         if len(self._logprobs) == len(self._following):
             self.ended = True
-            self.answer.set(self._logprobs)
+            self._answer.set(self._logprobs)
 
     def abort(self, error: str | None) -> None:
         self.ended = True
-        self.answer.set(EngineError(error or "the engine was closed while scoring"))
+        self._answer.set(EngineError(error or "the engine was closed while scoring"))
 
 
 class Generation(Job):
@@ -87,9 +84,6 @@ class Generation(Job):
     def rows(self, end: int, count: int) -> list[Row]:
         self.expected += end + 1 < self._limit  # the reply's last token is never run through the model
         return [self._row]
-
-    def describe(self) -> object:
-        return self._request.describe(), self._row.sample
 
     def accept(self, drawn: Drawn, first: int, count: int) -> None:
         self.expected -= len(self.tokens) + 1 < self._limit

@@ -1,10 +1,14 @@
 """The sizes of an engine. Only `max_context` can change a reply, by ending it."""
 
 import dataclasses
+import logging
 
 from samesay import checks
 from samesay.errors import InputError
 
+logger = logging.getLogger(__name__)
+
+MOST_BIASES = 4096  # that warming up provides for: a request's logit_bias and stop_tokens together
 _DEFAULT_POOL_BYTES = 512 << 20
 _DEFAULT_POOL_TOKENS = 8192  # at least, for models whose tokens are large
 
@@ -39,6 +43,7 @@ class Wishes:
     prefix_cache: bool = True
     draft_tokens: int | None = None  # None adapts
     overlap: bool | None = None  # plan a step ahead. By default on accelerators only: a CPU has no core to spare.
+    owns_device: bool = False  # so the pool is sized from free memory, unless `num_pages` is set
 
     def __post_init__(self) -> None:
         checks.flag("prefix_cache", self.prefix_cache)
@@ -50,11 +55,13 @@ class Wishes:
         for name in ("page_size", "max_batch", "max_step_tokens", *optional):
             object.__setattr__(self, name, checks.integer(name, getattr(self, name), 1, 2**31 - 1))
 
-    def complete(self, model_context: int, bytes_per_token: int) -> Limits:
+    def complete(self, model_context: int, bytes_per_token: int, spare_bytes: int | None = None) -> Limits:
         context = self.max_context or model_context
         if context > model_context:
             raise InputError(f"max_context is {context}, but the model was made for at most {model_context} tokens")
         one_sequence = -(-context // self.page_size)
         tokens = max(_DEFAULT_POOL_BYTES // bytes_per_token, self.max_context or _DEFAULT_POOL_TOKENS)
+        if spare_bytes is not None and (tokens := max(1, spare_bytes // bytes_per_token)) < context:
+            logger.warning("free memory has room for %d tokens, short of a context of %d", tokens, context)
         num_pages = self.num_pages or min(-(-tokens // self.page_size), self.max_batch * one_sequence)
         return Limits(self.page_size, num_pages, self.max_batch, self.max_step_tokens, context, self.prefix_cache)

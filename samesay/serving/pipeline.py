@@ -39,7 +39,8 @@ class Pipeline:
         self.scheduler = scheduler
         self.speculator = speculator
         self.runners = [runner, *([speculator.drafter.runner] if speculator and speculator.drafter.runner else [])]
-        self.steps = self.overlaps = self.computed_tokens = self.evictions = 0
+        self.steps = self.overlaps = self.computed_tokens = self.generated_tokens = self.evictions = 0
+        self.failures = 0
         self._overlap = overlap
         self._flights: list[_Flight] = []
         self._landed = 0.0
@@ -63,10 +64,12 @@ class Pipeline:
     def abort(self, jobs: Iterable[Job], error: str | None) -> None:
         for job in [relative for given in jobs for relative in given.relatives()]:
             if self.scheduler.remove(job) and not job.ended:
+                job.fault = error or "the request was cancelled, or the engine was closed"
                 job.abort(error)
 
     def fail(self, error: str) -> None:
         """Those in the steps that were lost are told, and those in the queue get a fresh cache."""
+        self.failures += 1
         self.abort([*self.scheduler.running, *(job for flight in self._flights for job in flight.rows)], error)
         self.drop_cache()
 
@@ -80,7 +83,11 @@ class Pipeline:
 
     def drop_cache(self) -> None:
         self._flights.clear()
-        self.runner.release_cache()
+        for runner in self.runners:
+            runner.release_cache()
+        self.forget_pages()
+
+    def forget_pages(self) -> None:
         self.scheduler.forget_pages()
         if self.speculator:
             self.speculator.drafter.forget()
@@ -99,13 +106,12 @@ class Pipeline:
             )
         started = time.perf_counter()
         if drafting:
-            places, drafted = [-1] * len(rows), sum(drafting.proposal.counts)
+            places, tokens = [-1] * len(rows), tokens + sum(drafting.proposal.counts)
             for place, job in enumerate(drafting.jobs):
                 places[owners[job][0]] = place
-            results = self.runner.start_verifying(spans, rows, drafting.proposal.drafts, places, drafted)
-            tokens += drafted
+            results = self.runner.start_verifying(spans, rows, tokens, drafting.proposal.drafts, places)
         else:
-            results = self.runner.start(spans, rows)
+            results = self.runner.start(spans, rows, tokens)
         self.steps += 1
         self.overlaps += bool(self._flights)
         self.computed_tokens += tokens
@@ -125,6 +131,7 @@ class Pipeline:
         rows: list[Row] = []
         spans, owners = [], {}
         for job, start, end, outputs, *_ in plan:
+            job.started = job.started or time.perf_counter()
             tokens = job.tokens[start:end]
             if end > len(job.tokens):
                 tokens.append(drawn_by_row(self._flights[-1].rows[job][-1]))
@@ -147,7 +154,9 @@ class Pipeline:
             self.scheduler.settle(job, count)
         for job, own in owned.items():
             if not job.ended:
+                job.answered, known = job.answered or self._landed, len(job.tokens)
                 job.accept(drawn, own.start, len(own))
+                self.generated_tokens += len(job.tokens) - known
                 if job.ended:
                     self.scheduler.remove(job)
                     job.carry_on(self.scheduler)

@@ -2,27 +2,32 @@
 
 Each has the form `(model, cache, sent, resident) -> (fetched, resident), cache`. What is sent and what is fetched each
 travel as one array. What is resident stays on the device, for another program.
+
+A step is two of them, the halves of `decode.step`: one runs the model, and one samples. The model takes far longer to
+compile, and so is compiled once for each size of batch, whatever the requests' settings.
 """
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Bool, Float, Int
 
 from samesay.cache import Batch, KVCache
-from samesay.decode import Draws, eviction, speculation, stepping
+from samesay.decode import Draws, eviction, sampler, speculation
+from samesay.decode.sampler import Weightless
+from samesay.kernels.interface import Count
 from samesay.kernels.padding import pad_axis
-from samesay.model import CausalLM
+from samesay.model import CausalLM, forward
 from samesay.model.sharding import on_mesh
 from samesay.serving import transfer
 
 CARRIED = 4  # words that a row leaves on the device for the next step: its token, its digest, and Mirostat's state
-MOST_KEPT = 128
-Result = tuple[tuple[Any, Any], KVCache]
+MOST_KEPT = 1024
+Result = tuple[tuple[Any, Any], KVCache | None]
 
 
 class Program:
@@ -32,9 +37,9 @@ class Program:
 
     def __init__(self, function: Callable[..., Result], structure: Any, sent: transfer.Form) -> None:
         def own(model: CausalLM, cache: KVCache, words: Array, resident: Any) -> Result:
-            (fetched, resident), cache = function(model, cache, transfer.split(words, sent), resident)
+            (fetched, resident), after = function(model, cache, transfer.split(words, sent), resident)
             self.fetched = transfer.Form.of(fetched)
-            return (fetched and transfer.join(fetched, jnp), resident), cache
+            return (fetched and transfer.join(fetched, jnp), resident), after
 
         def samesay_program(weights: list[Any], cache: KVCache, words: Array, resident: Any) -> Result:
             return on_mesh(own, structure.unflatten(weights), cache, words, resident)
@@ -55,31 +60,57 @@ def drawn_by_row(row: int) -> int:
     return -1 - row
 
 
-def step(model: CausalLM, cache: KVCache, sent: tuple[Batch, Draws], carried: Array) -> Result:
-    drawn, cache = stepping.step(model, cache, *_filled_in(*sent, carried))
-    rows = jnp.column_stack([drawn.tokens, drawn.digest.view(jnp.int32), drawn.allowance])
-    return (drawn, jnp.pad(rows, [(0, len(carried) - len(rows)), (0, 0)])), cache
+class Logits(NamedTuple):
+    values: Float[Array, "rows vocabulary"]
+    lengths: Int[Array, " rows"]
+    live: Count
+    awaited: Bool[Array, " rows"]  # the row's token came from the step before
+    carried: Int[Array, "rows words"]  # and so did these
 
 
-def _filled_in(batch: Batch, draws: Draws, carried: Array) -> tuple[Batch, Draws]:
+def logits(model: CausalLM, cache: KVCache, batch: Batch, carried: Array) -> Result:
     """Undoes `drawn_by_row`."""
     awaited, source = batch.tokens < 0, carried[jnp.maximum(-1 - batch.tokens, 0)]
-    batch = dataclasses.replace(batch, tokens=jnp.where(awaited, source[:, 0], batch.tokens))
-    own, edits = source[batch.outputs], draws.edits
+    values, cache = forward(
+        model, cache, dataclasses.replace(batch, tokens=jnp.where(awaited, source[:, 0], batch.tokens))
+    )
+    result = Logits(values, batch.output_lengths, batch.live_outputs, awaited[batch.outputs], source[batch.outputs])
+    return (None, result), cache
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    """What it leaves for the next step is padded to `rows`, so that a step of any bucket can take it."""
+
+    rows: int
+
+    def __call__(self, model: Weightless, _: None, draws: Draws, logits: Logits) -> Result:
+        drawn = sampler.sample(model, logits.values, _caught_up(draws, logits), logits.lengths, logits.live)[0]
+        carried = jnp.column_stack([drawn.tokens, drawn.digest.view(jnp.int32), drawn.allowance])
+        return (drawn, pad_axis(carried, 0, self.rows)), None
+
+
+def _caught_up(draws: Draws, logits: Logits) -> Draws:
+    own, edits = logits.carried, draws.edits
     if edits is not None:
-        at = jnp.arange(len(own)), batch.positions[batch.outputs]
+        at = jnp.arange(len(own)), logits.lengths - 1
         edits = dataclasses.replace(edits, history=edits.history.at[at].set(own[:, 0], mode="drop"))
     mirostat = dataclasses.replace(draws.mirostat, allowance=own[:, 3])
     later = dataclasses.replace(draws, digest=own[:, 1:3].view(jnp.uint32), mirostat=mirostat, edits=edits)
-    return batch, speculation.select(awaited[batch.outputs], later, draws)
+    return speculation.select(logits.awaited, later, draws)
 
 
-def verify(model: CausalLM, cache: KVCache, sent: tuple[Batch, Draws, Array], drafts: speculation.Drafts) -> Result:
+def try_drafts(model: CausalLM, cache: KVCache, sent: tuple[Batch, Array], drafts: speculation.Drafts) -> Result:
     """Also sent is each row's place among the drafts, or -1."""
-    batch, draws, places = sent
+    batch, places = sent
     own = speculation.Drafts(drafts.tokens[places], jnp.where(places < 0, 0, drafts.counts[places]))
-    verified, cache = speculation.verify(model, cache, batch, draws, own)
-    return ((verified.drawn, verified.counts), None), cache
+    tried, cache = speculation.try_drafts(model, cache, batch, own)
+    return (None, tried), cache
+
+
+def accept(model: Weightless, _: None, draws: Draws, tried: speculation.Tried) -> Result:
+    verified = speculation.accept(model, tried, draws)
+    return ((verified.drawn, verified.counts), None), None
 
 
 @dataclasses.dataclass(frozen=True)

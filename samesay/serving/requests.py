@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -16,6 +16,7 @@ from samesay.model.chat import Message
 from samesay.serving.limits import Limits
 
 Prompt = str | Sequence[Message] | Sequence[int] | np.ndarray | jax.Array
+Checked = TypeVar("Checked")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,10 +26,15 @@ class Request:
     dropped: int = 0  # tokens that truncation took out of the prompt
     processors: tuple[Frozen, ...] = ()  # what runs in place of `sampling.processors`
 
-    def describe(self) -> object:
-        """In a form that prints the same in every process."""
-        processors = list(map(name_of, self.sampling.processors))
-        return self.tokens, dataclasses.replace(self.sampling, processors=()), processors
+    def describe(self) -> list[Any]:
+        """As JSON values, which are the same in every process."""
+        settings = {name: getattr(self.sampling, name) for name in sorted(self.sampling.changed)}
+        settings["processors"] = list(map(name_of, self.sampling.processors))
+        return [self.tokens, settings, self.dropped]
+
+    @classmethod
+    def described(cls, tokens: list[int], settings: dict[str, Any], dropped: int) -> "Request":
+        return cls(tuple(tokens), Sampling(**settings), dropped)
 
 
 def as_prompts(prompts: Any) -> list[Any]:
@@ -41,6 +47,39 @@ def as_prompts(prompts: Any) -> list[Any]:
         raise InputError(f"prompts must be a list of texts, chats or lists of token ids, but is {prompts!r:.80}")
     listed = list(prompts)
     return [listed] if listed and isinstance(listed[0], Mapping | int | np.integer) else listed
+
+
+def with_settings(prompts: Any, sampling: Any) -> tuple[list[Any], list[Any]]:
+    """The prompts, and a Sampling for each."""
+    listed = as_prompts(prompts)
+    settings = list(sampling) if isinstance(sampling, list | tuple) else [sampling] * len(listed)
+    if len(settings) != len(listed):
+        raise InputError(f"there are {len(listed)} prompts but {len(settings)} Sampling objects")
+    return listed, settings
+
+
+def check_each(check: Callable[..., Checked], *columns: list[Any]) -> list[Checked]:
+    """Checks all the prompts before any starts, and says which one was refused."""
+    checked = []
+    for index, arguments in enumerate(zip(*columns, strict=True)):
+        try:
+            checked.append(check(*arguments))
+        except InputError as error:
+            if len(columns[0]) == 1:
+                raise
+            raise InputError(f"prompts[{index}]: {error}") from None
+    return checked
+
+
+def plain_prompt(prompt: Any) -> Any:
+    """Text, a list of messages, or a list of ints."""
+    if isinstance(prompt, np.ndarray | jax.Array):
+        prompt = prompt.tolist()
+    if isinstance(prompt, bytes | bytearray) or not isinstance(prompt, Sequence):
+        raise InputError(f"a prompt is text, a list of chat messages or a list of token ids, not {prompt!r:.80}")
+    if isinstance(prompt, str) or (prompt and isinstance(prompt[0], Mapping)):
+        return prompt
+    return [token if type(token) is int else checks.integer("a token id", token, 0) for token in prompt]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,19 +134,14 @@ class Door:
         return tokens
 
     def _tokens(self, prompt: Any) -> tuple[int, ...]:
-        if isinstance(prompt, np.ndarray | jax.Array):
-            prompt = prompt.tolist()
+        tokens = prompt = plain_prompt(prompt)
         if isinstance(prompt, str):
             tokens = self.tokenizer.encode(prompt)
-        elif isinstance(prompt, bytes | bytearray) or not isinstance(prompt, Sequence):
-            raise InputError(f"a prompt is text, a list of chat messages or a list of token ids, not {prompt!r:.80}")
         elif prompt and isinstance(prompt[0], Mapping):
             tokens = self.tokenizer.encode_chat(prompt)
-        else:
-            tokens = [token if type(token) is int else checks.integer("a token id", token, 0) for token in prompt]
         if not tokens:
             raise InputError("the prompt is empty; a model needs at least one token to continue from")
-        self._check_ids(tokens)
+        self.check_ids(tokens)
         return tuple(tokens)
 
     def _truncated(self, tokens: tuple[int, ...], max_tokens: int) -> tuple[int, ...]:
@@ -118,8 +152,8 @@ class Door:
         start = tokens[:1] if tokens[0] == self.tokenizer.start_token and keep > 1 else ()
         return start + tokens[len(start) - keep :]
 
-    def _check_ids(self, tokens: Sequence[int]) -> None:
-        if not 0 <= min(tokens) <= max(tokens) < self.vocabulary:
+    def check_ids(self, tokens: Sequence[int]) -> None:
+        if tokens and not 0 <= min(tokens) <= max(tokens) < self.vocabulary:
             bad = next(token for token in tokens if not 0 <= token < self.vocabulary)
             raise InputError(f"token id {bad} is out of range: the model's ids run from 0 to {self.vocabulary - 1}")
 

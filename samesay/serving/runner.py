@@ -13,8 +13,9 @@ from samesay import checks
 from samesay.cache import KVCache, Span, make_batch
 from samesay.cache.batch import BatchShape
 from samesay.cache.budget import Budget
-from samesay.decode import Drawn, Row, make_draws
+from samesay.decode import Drawn, Draws, Row, make_draws
 from samesay.decode.eviction import make_eviction
+from samesay.decode.sampler import Weightless
 from samesay.decode.speculation import Drafts, Goal
 from samesay.errors import InputError
 from samesay.model import CausalLM
@@ -40,11 +41,13 @@ class Runner:
     """If a call or its result raises, the cache's contents are lost."""
 
     def __init__(self, model: CausalLM, limits: Limits, kv_quant: str | None) -> None:
+        self.vocabulary = model.config.vocabulary
         self._kv_quant = kv_quant
         self._pool_bytes = limits.num_pages * limits.page_size * model.cache_bytes_per_token(kv_quant, limits.page_size)
         self._model = model
         self._limits = limits
         self._weights, self._structure = jax.tree.flatten(model)
+        self._weightless = jax.tree.structure(Weightless.of(model))
         self._programs: dict[tuple[Any, ...], programs.Program] = {}  # the most recently used last
         self._on_cpu = first_device(model.mesh).platform == "cpu"
         self._carried: Array | None = None
@@ -55,21 +58,22 @@ class Runner:
     def cache_bytes(self) -> int:
         return 0 if self._cache is None else self._pool_bytes
 
-    def start(self, spans: Sequence[Span], rows: Sequence[Row]) -> Callable[[], Results]:
-        """Starts a step. The result waits for it."""
-        shape = self._shape(sum(len(span.tokens) for span in spans))
-        sent = make_batch(spans, shape), make_draws(rows, shape.outputs)
-        fetch, self._carried = self._run(programs.step, f"the {shape.tokens}-token step", sent, self._carry())
+    def start(self, spans: Sequence[Span], rows: Sequence[Row], tokens: int) -> Callable[[], Results]:
+        """Starts a step with room for `tokens`. The result waits for it."""
+        shape, sample = self._shape(tokens), programs.Sample(self._limits.max_step_outputs)
+        logits = self._run(programs.logits, f"the {shape.tokens}-token step", make_batch(spans, shape), self._carry())
+        fetch, self._carried = self._sample(sample, make_draws(rows, shape.outputs), logits)
         return lambda: Results(fetch(), range(len(rows) + 1))
 
     def start_verifying(
-        self, spans: Sequence[Span], rows: Sequence[Row], drafts: Drafts, places: Sequence[int], drafted: int
+        self, spans: Sequence[Span], rows: Sequence[Row], tokens: int, drafts: Drafts, places: Sequence[int]
     ) -> Callable[[], Results]:
-        """The same, with `drafted` more tokens. `places` says which of the drafts are each row's, or -1."""
-        shape = self._shape(sum(len(span.tokens) for span in spans) + drafted, max(len(spans), len(rows)))
-        sent = make_batch(spans, shape), make_draws(rows, shape.outputs), _padded(places, shape.outputs, -1)
-        label = f"the {shape.tokens}-token step with drafts"
-        fetch, _ = self._run(programs.verify, label, sent, drafts, drafts.tokens.shape)
+        """The same, where `tokens` counts the drafts too. `places` says which of them are each row's, or -1."""
+        shape = self._shape(tokens, max(len(spans), len(rows)))
+        sent = make_batch(spans, shape), _padded(places, shape.outputs, -1)
+        tried = self._run(programs.try_drafts, f"the {shape.tokens}-token step with drafts", sent, drafts)
+        variant = tried.logits.shape, drafts.tokens.shape
+        fetch, _ = self._sample(programs.accept, make_draws(rows, shape.outputs), tried, variant)
 
         def results() -> Results:
             drawn, counts = fetch()
@@ -91,10 +95,10 @@ class Runner:
         shape = BatchShape(2 * size, size, size, self._table_width)
         goal: Any = _padded(counts, size, 0), np.float32(least_chance)
         sent = make_batch(spans, shape), make_draws(rows, size), Goal(*goal)
-        return self._run(program, f"drafting for {size} at once", sent)[1]
+        return self._run(program, f"drafting for {size} at once", sent)
 
-    def read_ahead(self, spans: Sequence[Span]) -> None:
-        shape = self._shape(sum(len(span.tokens) for span in spans))
+    def read_ahead(self, spans: Sequence[Span], tokens: int) -> None:
+        shape = self._shape(tokens)
         self._run(programs.read_ahead, f"the drafter's {shape.tokens}-token step", make_batch(spans, shape))
 
     def evict(self, tokens: Sequence[int], budget: Budget, source: Sequence[int], target: Sequence[int]) -> None:
@@ -105,6 +109,10 @@ class Runner:
         size = self._bucket(len(pairs), self._limits.max_batch)
         self._run(programs.copy_pages, f"a copy of {size} pages", _padded(pairs, size, (0, self._limits.num_pages)))
 
+    def buckets(self, most: int) -> list[int]:
+        """The sizes that up to `most` of something are padded to."""
+        return sorted({self._bucket(1 << power, most) for power in range(most.bit_length() + 1)})
+
     def release_cache(self) -> None:
         self._cache = self._carried = None
 
@@ -112,22 +120,34 @@ class Runner:
         del self._model, self._weights
         self.release_cache()
 
-    def _run(
-        self, function: Callable[..., Any], label: str, sent: Any, resident: Any = None, variant: object = None
+    def _run(self, function: Callable[..., Any], label: str, sent: Any, resident: Any = None) -> Any:
+        """Runs a program of the model's, and gives what that leaves on the device."""
+        program = self._program(function, self._structure, sent, None, label)
+        cache, self._cache = self._cache or self._allocate(), None  # it is donated
+        (_, resident), self._cache = program.run(self._weights, cache, transfer.join(sent), resident)
+        return resident
+
+    def _sample(
+        self, function: Callable[..., Any], draws: Draws, resident: Any, variant: object = None
     ) -> tuple[Callable[[], Any], Any]:
+        program = self._program(function, self._weightless, draws, variant, None)
+        (words, resident), _ = program.run([], None, transfer.join(draws), resident)
+        words.copy_to_host_async()
+        return lambda: transfer.split(np.asarray(words), program.fetched), resident
+
+    def _program(
+        self, function: Callable[..., Any], structure: Any, sent: Any, variant: object, label: str | None
+    ) -> programs.Program:
         form = transfer.Form.of(sent)
         if (program := self._programs.pop(key := (function, form, variant), None)) is None:
-            logger.info("Compiling %s", label)
-            program = programs.program_for(function, self._structure, form, variant)
+            if label:
+                logger.info("Compiling %s", label)
+            program = programs.program_for(function, structure, form, variant)
             self.compilations += 1
             if len(self._programs) == programs.MOST_KEPT:  # every new processor brings programs of its own
                 del self._programs[next(iter(self._programs))]
         self._programs[key] = program
-        cache, self._cache = self._cache or self._allocate(), None  # it is donated
-        (words, resident), self._cache = program.run(self._weights, cache, transfer.join(sent), resident)
-        if words is not None:
-            words.copy_to_host_async()
-        return lambda: transfer.split(np.asarray(words), program.fetched), resident
+        return program
 
     def _carry(self) -> Array:
         if self._carried is not None:

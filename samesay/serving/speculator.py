@@ -25,6 +25,7 @@ class Speculator:
         """A `length` of None adapts. `agreed` gives every process of a mesh the same timings, so the same plans."""
         self.drafter = drafter
         self.drafted = self.accepted = 0
+        self.most = length or MOST_DRAFTS
         self._length, self._agreed, self._pace = length, agreed, Pace(drafter.relative_cost)
 
     def wants(self, jobs: Sequence[Job]) -> bool:
@@ -49,7 +50,7 @@ class Speculator:
             return None
         start, steady = time.perf_counter(), not any(self.drafter.backlog(ask.job) for ask in asks)
         least_chance = 0 if self._length else self._pace.least_chance(len(asks), length)
-        proposal = self.drafter.propose(asks, scheduler.limits.max_batch, self._length or MOST_DRAFTS, least_chance)
+        proposal = self.drafter.propose(asks, scheduler.limits.max_batch, self.most, least_chance)
         if self._length is None:
             jax.block_until_ready(proposal.drafts)  # to time it
         drafting = Round([ask.job for ask in asks], proposal, time.perf_counter() - start, steady)

@@ -7,14 +7,15 @@ import os
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from samesay.errors import EngineError
 from samesay.serving.handoff import Answer
-from samesay.serving.hosts import Hosts
+from samesay.serving.hosts import Description, Peers
 from samesay.serving.jobs import Job
 from samesay.serving.pipeline import Pipeline
+from samesay.serving.warming import warm_up
 
 logger = logging.getLogger(__name__)
 
@@ -34,12 +35,13 @@ class Stats:
         steps: Steps run.
         overlaps: Steps that were planned while the one before was still on the device.
         computed_tokens: Tokens run through the model.
+        generated_tokens: Tokens drawn for replies, other than by beam search.
         cached_tokens: Tokens that prefix reuse made it needless to run.
         preemptions: Times that a sequence gave up its pages for an older one.
         evictions: Times that a sequence with a `kv_budget` compacted its cache.
         drafted_tokens: Tokens that a drafter guessed.
         accepted_tokens: Those of them that were right, each of which saved its sequence a step.
-        compilations: Shapes of step that were compiled, or fetched from a compilation cache.
+        compilations: Programs that were compiled, or fetched from a compilation cache.
     """
 
     total_pages: int
@@ -52,6 +54,7 @@ class Stats:
     steps: int
     overlaps: int
     computed_tokens: int
+    generated_tokens: int
     cached_tokens: int
     preemptions: int
     evictions: int
@@ -63,55 +66,69 @@ class Stats:
 class _Command(NamedTuple):
     run: Callable[[], object]
     # What the other processes of a mesh must be asking for too. None if it concerns this one alone.
-    describe: Callable[[], object] | None
+    describe: Description | None
 
 
-_CLOSE = _Command(lambda: None, lambda: "close")
+_CLOSE = _Command(lambda: None, lambda: ["close"])
 # A finaliser runs at a time of its own in each process. An idle engine then ends without a word to the others.
-_LEAVE = _Command(lambda: None, lambda: "close")
+_LEAVE = _Command(lambda: None, lambda: ["close"])
+
+
+class _Chore(NamedTuple):
+    """Work for when no request is running. An engine that is closing may stop between its parts."""
+
+    parts: Callable[[], Iterable[object] | None]
+    done: Answer[None]
 
 
 class Worker:
-    def __init__(self, pipeline: Pipeline, hosts: Hosts | None) -> None:
+    def __init__(self, pipeline: Pipeline, peers: Peers | None) -> None:
+        self.refusal: str | None = None  # why no more commands are taken
+        self.ended: Answer[str | None] = Answer()  # with the failure, if there was one
         self._pipeline = pipeline
-        self._hosts = hosts
+        self._peers = peers
         self._commands: queue.SimpleQueue[_Command] = queue.SimpleQueue()
         self._received: deque[_Command] = deque()
         self._door = threading.RLock()  # so that no command slips in behind the last; a finaliser may re-enter it
-        self._refusal: str | None = None  # why no more commands are taken
         self._process = os.getpid()
-        self._ended: Answer[None] = Answer()
-        self._releases: list[Answer[None]] = []
+        self._chores: deque[_Chore] = deque()
         self._thread = threading.Thread(target=self._serve, name="samesay-engine", daemon=True)
+
+    @property
+    def failed_steps(self) -> int:
+        return self._pipeline.failures
+
+    def start(self) -> None:
         self._thread.start()
 
-    def add(self, jobs: Sequence[Job]) -> None:
-        self._send(lambda: self._pipeline.scheduler.add(*jobs), lambda: ("add", [job.describe() for job in jobs]))
+    def add(self, jobs: Sequence[Job], describe: Description) -> None:
+        self._send(lambda: self._pipeline.scheduler.add(*jobs), describe)
 
-    def cancel(self, jobs: Sequence[Job]) -> None:
-        if self._refusal:  # as when a stream is finalised while Python shuts down
+    def cancel(self, jobs: Sequence[Job], describe: Description) -> None:
+        if self.refusal:  # as when a stream is finalised while Python shuts down
             return
         with contextlib.suppress(EngineError):
-            self._send(lambda: self._pipeline.abort(jobs, None), lambda: ("cancel", [job.describe() for job in jobs]))
-            if self._hosts and threading.current_thread() is not self._thread:
-                self.stats()  # or the caller's next collective could overtake the engine's on some processes only
+            self._send(lambda: self._pipeline.abort(jobs, None), describe)
+            if self._peers and self._peers.patience is None and threading.current_thread() is not self._thread:
+                self.stats().wait()  # or on some processes the caller's next collective could overtake the engine's
 
-    def stats(self) -> Stats:
+    def stats(self) -> Answer[Stats]:
         answer: Answer[Stats] = Answer()
         self._send(lambda: answer.set(self._stats()), None)
-        return answer.wait()
+        return answer
 
-    def release_cache(self) -> None:
-        answer: Answer[None] = Answer()
-        self._send(lambda: self._releases.append(answer), lambda: "release_cache")
-        answer.wait()
+    def release_cache(self) -> Answer[None]:
+        return self._when_idle(self._pipeline.drop_cache, "release_cache")
+
+    def warm_up(self) -> Answer[None]:
+        return self._when_idle(lambda: warm_up(self._pipeline), "warm_up")
 
     def close(self, how: _Command = _CLOSE) -> None:
         if os.getpid() != self._process:
             return
         self._shut("the engine is closed", how)
         if threading.current_thread() is not self._thread:
-            self._ended.wait()  # not Thread.join, which takes a live thread for ended once Ctrl-C has interrupted it
+            self.ended.wait()  # not Thread.join, which takes a live thread for ended once Ctrl-C has interrupted it
 
     def close_whatever_happens(self) -> None:
         """For the end of the program: shutting Python down in the middle of a step would abort the process."""
@@ -121,15 +138,20 @@ class Worker:
 
     def _shut(self, reason: str, how: _Command = _LEAVE) -> None:
         with self._door:
-            self._refusal = self._refusal or reason
+            self.refusal = self.refusal or reason
             self._commands.put(how)
 
-    def _send(self, run: Callable[[], object], describe: Callable[[], object] | None) -> None:
+    def _when_idle(self, parts: Callable[[], Iterable[object] | None], name: str) -> Answer[None]:
+        chore = _Chore(parts, Answer())
+        self._send(lambda: self._chores.append(chore), lambda: [name])
+        return chore.done
+
+    def _send(self, run: Callable[[], object], describe: Description | None) -> None:
         if os.getpid() != self._process:
             raise EngineError("an engine does not survive a fork; start the process with 'spawn', and load one there")
         with self._door:
-            if self._refusal:
-                raise EngineError(self._refusal)
+            if self.refusal:
+                raise EngineError(self.refusal)
             self._commands.put(_Command(run, describe))
 
     def _serve(self) -> None:
@@ -137,34 +159,41 @@ class Worker:
         try:
             while self._obey():
                 self._step()
-                if not pipeline.busy:
-                    self._grant_releases()
+                while self._chores and not pipeline.busy:
+                    self._do_chore()
         except BaseException as error:  # a fault of ours or of another process, but nobody may be left waiting
             logger.exception("The engine has failed")
             self._shut(failure := f"the engine has failed: {type(error).__name__}: {error}")
         finally:
             try:
-                self._receive(wait=False)
+                self._receive(0)
                 for command in self._received:
                     command.run()
                 pipeline.close(failure)
-                self._grant_releases()
             finally:
-                self._ended.set(None)
+                for chore in self._chores:
+                    chore.done.set(EngineError(failure) if failure else None)
+                self.ended.set(failure)
 
-    def _receive(self, *, wait: bool) -> None:
-        self._received.extend(self._commands.get() for _ in range(self._commands.qsize() or int(wait)))
+    def _receive(self, patience: float | None) -> None:
+        """Waits that many seconds for a command, or for ever."""
+        with contextlib.suppress(queue.Empty):
+            self._received.append(self._commands.get(timeout=patience))
+        self._received.extend(self._commands.get() for _ in range(self._commands.qsize()))
 
     def _obey(self) -> bool:
         """Carries out the commands that have come, waiting for one if idle. False means that it is time to end."""
-        received, busy = self._received, self._pipeline.busy
-        self._receive(wait=not busy and not received)
+        received, busy, patience = self._received, self._pipeline.busy, self._peers.patience if self._peers else None
+        self._receive(0 if busy or received else patience)
         while received and not received[0].describe:
             received.popleft().run()
-        if not busy and (not received or received[0] is _LEAVE):
+        if patience is None and not busy and (not received or received[0] is _LEAVE):
             return not received
         shared = [command.describe for command in received if command.describe]
-        allowed = self._hosts.agree(shared, busy=busy) if self._hosts else len(shared)
+        allowed = len(shared)
+        if self._peers:
+            allowed = self._peers.agree(shared, busy=busy)
+            self._receive(0)  # a follower's commands come from the agreement itself
         while received and (allowed or not received[0].describe):
             if (command := received.popleft()) in (_CLOSE, _LEAVE):
                 return False
@@ -178,15 +207,16 @@ class Worker:
         except Exception as error:
             # No request can cause this, since all were checked at the door: the device has failed, or run out of
             # memory. One process can carry on, but several could no longer tell where the others stand.
-            if self._hosts:
+            if self._peers:
                 raise
             logger.debug("A step failed", exc_info=True)
             self._pipeline.fail(f"a step failed: {type(error).__name__}: {error}")
 
-    def _grant_releases(self) -> None:
-        while self._releases:
-            self._pipeline.drop_cache()
-            self._releases.pop().set(None)
+    def _do_chore(self) -> None:
+        for _ in self._chores[0].parts() or ():
+            if self.refusal and not self._peers:
+                break
+        self._chores.popleft().done.set(None)
 
     def _stats(self) -> Stats:
         pipeline, scheduler, pool = self._pipeline, self._pipeline.scheduler, self._pipeline.scheduler.pool
@@ -201,6 +231,7 @@ class Worker:
             steps=pipeline.steps,
             overlaps=pipeline.overlaps,
             computed_tokens=pipeline.computed_tokens,
+            generated_tokens=pipeline.generated_tokens,
             cached_tokens=scheduler.cached_tokens,
             preemptions=scheduler.preemptions,
             evictions=pipeline.evictions,

@@ -9,6 +9,7 @@ from samesay.cache.batch import BatchShape
 from samesay.cache.budget import Budget
 from samesay.decode import Row, Sampling, make_draws
 from samesay.decode.eviction import make_eviction
+from samesay.decode.sampler import Weightless
 from samesay.decode.speculation import Drafts, Goal
 from samesay.kernels import backend
 from samesay.model import placement, sharding
@@ -44,8 +45,18 @@ def abstract_model(monkeypatch, config, kernels, mesh, quant):
     return jax.tree.map(value_of, empty)
 
 
+def _step(model, cache, sent, carried):
+    (_, logits), cache = programs.logits(model, cache, sent[0], carried)
+    return programs.Sample(len(carried))(Weightless.of(model), None, sent[1], logits)[0], cache
+
+
+def _verify(model, cache, sent, drafts):
+    (_, tried), cache = programs.try_drafts(model, cache, sent[::2], drafts)
+    return programs.accept(Weightless.of(model), None, sent[1], tried)[0], cache
+
+
 def traced_step(model, tokens, kv_quant=None, program="step"):
-    """One of the engine's programs, and the cache that it is given."""
+    """One of the engine's programs, or both halves of one, and the cache that it is given."""
     mesh, rows, (leaves, structure) = model.mesh, min(tokens, 64), jax.tree.flatten(model)
     weights = [shaped(x.shape, x.dtype, mesh, s) for x, s in zip(leaves, sharding.specs_of(model), strict=True)]
     batch = make_batch([Span([0], 0, [0])], BatchShape(tokens, rows, rows, PAGES))
@@ -54,8 +65,8 @@ def traced_step(model, tokens, kv_quant=None, program="step"):
     )
     numbers, drafts = np.zeros(rows, np.int32), Drafts(*(shaped(shape, np.int32, mesh) for shape in [(64, 4), (64,)]))
     function, sent, resident = {
-        "step": (programs.step, (batch, plain), shaped((64, programs.CARRIED), np.int32, mesh)),
-        "verify": (programs.verify, (batch, edited, numbers), drafts),
+        "step": (_step, (batch, plain), shaped((64, programs.CARRIED), np.int32, mesh)),
+        "verify": (_verify, (batch, edited, numbers), drafts),
         "draft": (programs.Draft(64, 4, model.config.vocabulary), (batch, plain, Goal(numbers, np.float32(0))), None),
         "evict": (programs.evict, make_eviction([0] * 512, Budget.of(512), range(32), range(24), 16), None),
     }[program]

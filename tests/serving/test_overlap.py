@@ -80,16 +80,16 @@ def test_a_cancelled_request_keeps_what_it_had_and_harms_no_other(start):
     assert cut.tokens[:40] == expected.tokens[: len(cut.tokens)]
 
 
-def test_a_step_sends_the_device_one_small_array(start, monkeypatch):
+def test_each_half_of_a_step_sends_the_device_one_small_array(start, monkeypatch):
     engine, calls = start(overlap=True), []
     engine.generate([[5]], LONG)
-    [program] = engine._worker._pipeline.runner._programs.values()
+    for program in engine._worker._pipeline.runner._programs.values():
 
-    def counted(*arguments, run=program.run):
-        calls.append([x for x in jax.tree.leaves(arguments) if not isinstance(x, jax.Array)])
-        return run(*arguments)
+        def counted(*arguments, run=program.run):
+            calls.append([x for x in jax.tree.leaves(arguments) if not isinstance(x, jax.Array)])
+            return run(*arguments)
 
-    monkeypatch.setattr(program, "run", counted)
+        monkeypatch.setattr(program, "run", counted)
     engine.generate([[5]], LONG)
-    assert [len(from_host) for from_host in calls] == [1] * 40
-    assert calls[0][0].nbytes < 1024
+    assert [len(from_host) for from_host in calls] == [1] * 80
+    assert calls[0][0].nbytes + calls[1][0].nbytes < 1024

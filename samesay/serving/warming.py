@@ -1,0 +1,63 @@
+"""Runs each program that a request could need, on one token, so that no request waits for a compiler.
+
+Left out are only programs for users' own processors, and for more than `MOST_BIASES`.
+"""
+
+from collections.abc import Iterator
+
+from samesay.cache import Span
+from samesay.cache.budget import MIN_BUDGET, Budget
+from samesay.decode import Row, Sampling
+from samesay.decode.draws import history_widths
+from samesay.serving import programs
+from samesay.serving.drafters import Proposal
+from samesay.serving.limits import MOST_BIASES, Limits
+from samesay.serving.pipeline import Pipeline
+from samesay.serving.runner import Runner
+from samesay.serving.speculator import Speculator
+
+_SPAN = Span([0], 0, [0])
+
+
+def warm_up(pipeline: Pipeline) -> Iterator[object]:
+    """Yields after each program. No request may be running, since it writes to a page."""
+    pipeline.forget_pages()
+    runner, limits = pipeline.runner, pipeline.scheduler.limits
+    rows = [Row(Sampling(seed=0), 0, (0, 0))]
+    for width in history_widths(limits.max_context, MOST_BIASES):
+        rows.append(Row(Sampling(seed=0, presence_penalty=1), 0, (0, 0), tokens=[0] * (width // 2), prompt_length=1))
+    for size in runner.buckets(limits.max_batch):
+        runner.copy_pages([(0, 0)] * size)
+        yield None
+    for slots in _budgets(limits):
+        pages = [0] * limits.pages_for(slots)
+        runner.evict([0] * slots, Budget.of(slots), pages, pages[:1])
+        yield None
+    if pipeline.speculator:
+        yield from _drafting(runner, pipeline.speculator, limits, rows)
+    for tokens in runner.buckets(limits.max_step_tokens):
+        for row in rows:
+            yield runner.start([_SPAN], [row], tokens)()
+
+
+def _budgets(limits: Limits) -> list[int]:
+    """The least of each size of eviction."""
+    most = min(limits.max_context - 1, limits.num_pages * limits.page_size)
+    least = [MIN_BUDGET, *((MIN_BUDGET << power) + 1 for power in range(most.bit_length()))]
+    return [slots for slots in least if slots <= most]
+
+
+def _drafting(target: Runner, speculator: Speculator, limits: Limits, rows: list[Row]) -> Iterator[object]:
+    drafts = Proposal.of([], limits.max_batch, speculator.most).drafts
+    if runner := speculator.drafter.runner:
+        program = programs.Draft(limits.max_batch, speculator.most, target.vocabulary)
+        for size in runner.buckets(limits.max_batch):
+            for row in rows:
+                yield (drafts := runner.draft(program, [_SPAN] * size, [row], [1], 0))
+        for tokens in runner.buckets(limits.max_step_tokens):
+            runner.read_ahead([_SPAN], tokens)
+            yield None
+    for tokens in target.buckets(limits.max_step_tokens)[1:]:
+        for count in sorted({min(size, limits.max_step_outputs) for size in target.buckets(tokens)}):
+            for row in rows:
+                yield target.start_verifying([_SPAN], [row] * count, tokens, drafts, [])()
