@@ -3,25 +3,30 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from samesay.errors import CheckpointError, EngineError, Error, InputError, ReplayError
+from samesay.errors import CheckpointError, EngineError, Error, InputError, ReplayError, ServerError
 from samesay.version import __version__
 
 if TYPE_CHECKING:
     from samesay import cache, decode, lab, model, quant
     from samesay.decode import Sampling
     from samesay.serving import Chunk, Engine, Handle, Reply, Stats, Vote, best_of, load, vote
+    from samesay.serving.rpc.client import AsyncClient, Client, ModelInfo
 
 __all__ = [
+    "AsyncClient",
     "CheckpointError",
     "Chunk",
+    "Client",
     "Engine",
     "EngineError",
     "Error",
     "Handle",
     "InputError",
+    "ModelInfo",
     "ReplayError",
     "Reply",
     "Sampling",
+    "ServerError",
     "Stats",
     "Vote",
     "__version__",
@@ -34,6 +39,7 @@ __all__ = [
     "quant",
     "vote",
 ]
+_HOMES = {"Sampling": "decode"} | dict.fromkeys(("AsyncClient", "Client", "ModelInfo"), "serving.rpc.client")
 
 
 def __getattr__(name: str) -> Any:
@@ -42,7 +48,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'samesay' has no attribute {name!r}")
     if name in ("cache", "decode", "lab", "model", "quant"):
         return importlib.import_module(f"samesay.{name}")
-    return getattr(importlib.import_module("samesay.decode" if name == "Sampling" else "samesay.serving"), name)
+    return getattr(importlib.import_module(f"samesay.{_HOMES.get(name, 'serving')}"), name)
 
 
 def __dir__() -> list[str]:

@@ -5,13 +5,11 @@ import dataclasses
 from collections.abc import Collection
 from typing import Any
 
-import jax
-
-from samesay import checks
+from samesay.cli import processes
 from samesay.model import Pretrained, loading
 from samesay.model.causal import check_kv_quant
-from samesay.model.division import AXIS
 from samesay.serving.compilation import keep_compilations
+from samesay.serving.core import Core
 from samesay.serving.draft_loading import check_draft, load_draft
 from samesay.serving.drafters import Drafter
 from samesay.serving.limits import Wishes
@@ -49,7 +47,7 @@ _SAMPLING: dict[str, dict[str, Any]] = {
     "stop": {"action": "append", "metavar": "TEXT", "help": "end the reply at this text; may be repeated"},
     "stop_tokens": {"action": "extend", "type": token_ids, "metavar": "IDS", "help": "end it at these ids, as in 2,13"},
     "ignore_eos": {"action": "store_true", "help": "go on past the model's end tokens"},
-    "top_logprobs": {"type": int, "help": "with --json, report this many alternatives at each token"},
+    "top_logprobs": {"type": int, "help": "report this many alternatives at each token"},
     "kv_budget": {"type": int, "help": "keep at most this many tokens in the cache, evicting the least attended"},
     "truncate": {"action": "store_true", "help": "drop the oldest tokens of a prompt that is too long"},
 }
@@ -71,10 +69,10 @@ def add_model(parser: argparse.ArgumentParser, default: str = DEFAULT_MODEL, *, 
         )
 
 
-def add_limits(parser: argparse.ArgumentParser) -> None:
+def add_limits(parser: argparse.ArgumentParser, pool: str = "512 MiB") -> None:
     group = parser.add_argument_group("engine")
     group.add_argument("--page-size", type=int, help=f"tokens in a page (default: {Wishes.page_size})")
-    group.add_argument("--num-pages", type=int, help="pages in the pool")
+    group.add_argument("--num-pages", type=int, help=f"pages in the pool (default: {pool})")
     group.add_argument("--max-batch", type=int, help=f"sequences at once (default: {Wishes.max_batch})")
     group.add_argument("--max-step-tokens", type=int, help=f"tokens in a step (default: {Wishes.max_step_tokens})")
     group.add_argument("--max-context", type=int, help="tokens in a prompt and its reply (default: the model's limit)")
@@ -105,6 +103,12 @@ def model_name(options: argparse.Namespace) -> str:
     return DEFAULT_MODEL if options.model is None else options.model
 
 
+def load_core(options: argparse.Namespace, wishes: Wishes) -> Core:
+    """For a command whose requests come to the first process alone."""
+    pretrained, draft = load_with_draft(options)
+    return Core(pretrained, wishes, options.kv_quant, draft, led=True)
+
+
 def load_with_draft(options: argparse.Namespace) -> tuple[Pretrained, Pretrained | Drafter | None]:
     check_draft(options.draft, options.draft_quant, options.draft_tokens)
     pretrained = load_model(options)
@@ -114,15 +118,11 @@ def load_with_draft(options: argparse.Namespace) -> tuple[Pretrained, Pretrained
 def load_model(options: argparse.Namespace) -> Pretrained:
     check_kv_quant(options.kv_quant)
     keep_compilations()
-    mesh = None
-    if options.mesh is not None:
-        devices = checks.integer("mesh, a number of this machine's devices,", options.mesh, 1, jax.device_count())
-        mesh = jax.make_mesh((devices,), (AXIS,), (jax.sharding.AxisType.Auto,))
     return loading.load(
         model_name(options),
         revision=options.revision,
         dtype=options.dtype,
         quant=options.quant,
-        mesh=mesh,
+        mesh=None if options.mesh is None else processes.mesh_of(options.mesh),
         invariant=options.invariant is not False,
     )

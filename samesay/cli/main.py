@@ -6,13 +6,15 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from samesay.cli import chat, check, evaluate, generate, quantize, replay, terminal
+from samesay.cli import batch, chat, check, evaluate, generate, quantize, replay, serve, terminal
 from samesay.errors import Error, InputError
 from samesay.version import __version__
 
 _COMMANDS = {
     "generate": generate,
     "chat": chat,
+    "batch": batch,
+    "serve": serve,
     "replay": replay,
     "check": check,
     "quantize": quantize,

@@ -15,7 +15,7 @@ from samesay.serving.records import Record
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", help="records, or the output of generate --json; - reads standard input")
+    parser.add_argument("file", help="records, or the output of batch or generate --json; - reads standard input")
     parser.add_argument("--json", action="store_true", help="print each reply, with its record, as a line of JSON")
     flags.add_model(parser, default=f"the one named in the file, or {flags.DEFAULT_MODEL}")
     flags.add_limits(parser)
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     wishes = Wishes(**flags.given(options, Wishes))
-    entries = list(_entries(terminal.read_text(options.file)))
+    entries = [entry for entry in _entries(terminal.read_text(options.file)) if not _is_bad_row(entry)]
     if not entries:
         raise InputError(f"there is no record in {options.file}")
     engine, loaded, status = None, None, 0
@@ -51,6 +51,7 @@ def run(options: argparse.Namespace) -> int:
 def _source(options: argparse.Namespace, entry: Any, record: Record) -> argparse.Namespace:
     """What to load: the flags, and for the rest what the file says."""
     named = entry if isinstance(entry, dict) and "record" in entry and options.model is None else {}
+    named = {} if "line" in named else named  # a batch job's "model" would be a column of the user's
     stored = {"model": named.get("model"), "revision": named.get("revision")}
     stored |= {name: record.origin.model.get(name) for name in ("dtype", "quant", "kv_quant")}
     stored["invariant"], stored["mesh"] = map(record.origin.setup.get, ("invariant", "mesh"))
@@ -58,6 +59,11 @@ def _source(options: argparse.Namespace, entry: Any, record: Record) -> argparse
         stored["mesh"] = None  # it runs all the same, and says that the set-up differs
     flagged = {name: value for name in stored if (value := getattr(options, name)) is not None}
     return argparse.Namespace(**stored | flagged)
+
+
+def _is_bad_row(entry: Any) -> bool:
+    """Of a batch job, which never ran."""
+    return isinstance(entry, dict) and {"line", "error"} <= entry.keys() and "record" not in entry
 
 
 def _entries(text: str) -> Iterator[Any]:

@@ -1,0 +1,114 @@
+"""Reply to every row of a file. If it is stopped, the same command goes on from there."""
+
+import argparse
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import jax
+from tqdm import tqdm
+
+from samesay.cli import flags, processes, terminal
+from samesay.decode.sampling import Sampling
+from samesay.errors import EngineError, InputError
+from samesay.serving.batches.job import Job
+from samesay.serving.batches.output import Output
+from samesay.serving.batches.rows import Defaults
+from samesay.serving.batches.source import FORMATS, Shard, Source
+from samesay.serving.core import Core
+from samesay.serving.limits import Wishes
+
+SOME_ROWS_FAILED = 3  # an exit status of its own, since running the job again will not help
+_REDRAW, _LOG = 1, 30  # seconds between reports of progress: on a terminal, and elsewhere
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("input", metavar="IN", type=Path, help="JSON Lines, CSV, TSV, or text with a prompt a line")
+    parser.add_argument("output", metavar="OUT", type=Path, help="JSON Lines, with a line for each reply")
+    parser.add_argument("--chat", action="store_true", help="send each prompt as a user's message, not as raw text")
+    parser.add_argument("--system", metavar="TEXT", help="with --chat, a system message to put before it")
+    parser.add_argument("--format", choices=list(FORMATS), help="of IN (default: as its name says)")
+    parser.add_argument("--encoding", help="of IN, as in cp1252 (default: UTF-8, or as its byte-order mark says)")
+    parser.add_argument("--shard", metavar="I/N", help="do only every Nth row, where I is from 0 to N-1")
+    parser.add_argument("--force", action="store_true", help="resume although the input, settings or set-up changed")
+    flags.add_model(parser)
+    flags.add_draft(parser)
+    flags.add_sampling(parser)
+    flags.add_limits(parser, pool="as free memory allows")
+    processes.add_arguments(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    defaults = Defaults(flags.given(options, Sampling), options.chat, options.system)
+    wishes = Wishes(**flags.given(options, Wishes), owns_device=True)
+    Sampling(**defaults.sampling)
+    if options.system is not None and not options.chat:
+        raise InputError("--system needs --chat")
+    if "-" in (str(options.input), str(options.output)):
+        raise InputError("IN and OUT must be files, not -, so that the job can resume")
+    processes.join(options, patient=options.mesh is None)
+    if processes.spans_hosts(options.mesh) and jax.process_index():
+        return processes.follow(flags.load_core(options, wishes))
+
+    shard, path = _share(options)
+    source = Source(options.input, options.format, options.encoding, shard)
+    if path.exists() and path.samefile(options.input):
+        raise InputError("IN and OUT are the same file")
+    with contextlib.closing(Output(path)) as output:
+        job = Job(source, output, defaults, force=options.force)
+        with contextlib.closing((core := flags.load_core(options, wishes)).worker):
+            if options.chat:  # so that a model that cannot chat does not fail every row
+                opening = [] if options.system is None else [{"role": "system", "content": options.system}]
+                core.door.tokenizer.encode_chat([*opening, {"role": "user", "content": "Hi"}])
+            Sampling(**defaults.sampling).check_vocabulary(core.door.vocabulary)
+            if output.rows:
+                terminal.note(f"Resuming after line {output.last_line} of {source.path}")
+            terminal.stop_progress()
+            try:
+                with _progress(job, source.rows, core) as tick:
+                    job.run(core, tick)
+            except (EngineError, KeyboardInterrupt):
+                terminal.note(f"Stopped. {path} keeps the rows that are done, and the same command goes on.")
+                raise
+            failed = f'{output.failed} failed: see "error" in their lines' if output.failed else "none failed"
+            terminal.note(f"Wrote {path}: {output.rows} rows, {failed}. {output.tokens} tokens, seed {job.seed}.")
+    return SOME_ROWS_FAILED if output.failed else 0
+
+
+def _share(options: argparse.Namespace) -> tuple[Shard, Path]:
+    """This process's rows, and where their replies go."""
+    shard, path = (
+        Shard(*processes.place("--shard", options.shard)) if options.shard is not None else Shard(),
+        options.output,
+    )
+    if jax.process_count() > 1 and not processes.spans_hosts(options.mesh):
+        if options.shard is not None:
+            raise InputError("--shard is for processes that run apart; those of jax.distributed share out the rows")
+        shard = Shard(jax.process_index(), jax.process_count())
+        path = path.with_name(f"{path.stem}.{shard.index}-of-{shard.count}{path.suffix}")
+    if shard.count > 1 and options.seed is None:
+        raise InputError("shards need a --seed, or each would draw its own")
+    return shard, path
+
+
+@contextlib.contextmanager
+def _progress(job: Job, total: int, core: Core) -> Iterator[Callable[[], None]]:
+    """A bar on a terminal, and a line now and then in a log."""
+    live, initial = sys.stderr.isatty(), total - job.rows_left
+    form = "{percentage:3.0f}% " + "|{bar:20}| " * live + "{n}/{total} rows{postfix}, {remaining} left"
+    started = shown = time.monotonic()
+
+    def show() -> None:
+        nonlocal shown
+        tokens, shown = core.worker.stats().wait().generated_tokens, time.monotonic()
+        rate, done = f"{tokens / (shown - started):.0f} tokens/s", total - job.rows_left
+        meter = tqdm.format_meter(done, total, shown - started, bar_format=form, postfix=rate, initial=initial)
+        print(f"\r{meter}\x1b[K" if live else f"{meter}\n", end="", file=sys.stderr, flush=True)
+
+    try:
+        yield lambda: show() if time.monotonic() > shown + (_REDRAW if live else _LOG) else None
+        show()
+    finally:
+        print(end="\n" * (live and shown > started), file=sys.stderr)

@@ -1,0 +1,87 @@
+"""A command that runs as several processes, joined through jax.distributed."""
+
+import argparse
+import contextlib
+import signal
+from collections.abc import Callable, Iterator
+
+import jax
+from jax.sharding import AxisType, Mesh
+
+from samesay import checks
+from samesay.cli import terminal
+from samesay.errors import EngineError, InputError
+from samesay.model.division import AXIS
+from samesay.serving.core import Core
+from samesay.serving.rpc.settings import is_loopback
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("several hosts, each running this same command")
+    group.add_argument("--distributed", action="store_true", help="let JAX find the others, as on a TPU pod or Slurm")
+    group.add_argument("--coordinator", metavar="HOST:PORT", help="or meet them at this address of the first one's")
+    group.add_argument("--process", metavar="I/N", help="with --coordinator: which this is, from 0/N")
+
+
+def wanted(options: argparse.Namespace) -> bool:
+    if (options.coordinator is None) != (options.process is None):
+        raise InputError("--coordinator and --process go together")
+    return options.distributed or options.coordinator is not None
+
+
+def join(options: argparse.Namespace, *, patient: bool = False) -> None:
+    """Processes wait for each other as they end. A `patient` one waits for as long as the others have work."""
+    if not wanted(options):
+        return
+    arguments: dict[str, object] = {"shutdown_timeout_seconds": 30 * 24 * 3600} if patient else {}
+    if options.coordinator is not None:
+        host, _, port = options.coordinator.rpartition(":")
+        if not host or not port.isdecimal() or not 0 < int(port) < 65536:
+            raise InputError(f"--coordinator must be like 10.0.0.1:8476, but is {options.coordinator!r}")
+        index, count = place("--process", options.process)
+        arguments |= {"coordinator_address": options.coordinator, "process_id": index, "num_processes": count}
+        arguments["cluster_detection_method"] = "deactivate"
+        arguments["coordinator_bind_address"] = options.coordinator if is_loopback(host) else None
+    jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
+    try:
+        jax.distributed.initialize(**arguments)  # type: ignore[arg-type]
+    except (ValueError, RuntimeError) as error:
+        raise EngineError(f"could not join the other processes: {error}") from error
+
+
+def place(flag: str, text: str) -> tuple[int, int]:
+    index, _, count = text.partition("/")
+    if not (index.isdecimal() and count.isdecimal() and int(index) < int(count)):
+        raise InputError(f"{flag} must be I/N, from 0/N up to one less than N, as in 0/4, but is {text!r}")
+    return int(index), int(count)
+
+
+def spans_hosts(devices: int | None) -> bool:
+    return jax.process_count() > 1 and devices == jax.device_count()
+
+
+def mesh_of(devices: int) -> Mesh:
+    """Some of this process's devices, or all of every process's."""
+    if not spans_hosts(devices):
+        everywhere = f" or all {jax.device_count()} of every host's," if jax.process_count() > 1 else ""
+        checks.integer(f"mesh, a number of this machine's devices,{everywhere}", devices, 1, jax.local_device_count())
+    pool = jax.devices() if spans_hosts(devices) else jax.local_devices()
+    return jax.make_mesh((devices,), (AXIS,), (AxisType.Auto,), devices=pool[:devices])
+
+
+def follow(core: Core) -> int:
+    """A signal usually goes to every host at once, and the first cannot finish its requests without the others."""
+    terminal.note("Following the first process")
+    with on_signal(lambda: terminal.note("This process ends when the first one does")):
+        core.follow()
+    return 0
+
+
+@contextlib.contextmanager
+def on_signal(handle: Callable[[], None]) -> Iterator[None]:
+    before = {number: signal.signal(number, lambda *_: handle()) for number in (signal.SIGTERM, signal.SIGINT)}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

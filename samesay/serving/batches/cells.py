@@ -1,0 +1,63 @@
+"""A setting's value, from the text in a table's cell."""
+
+import json
+import re
+import typing
+from typing import Any
+
+from samesay.errors import InputError
+from samesay.serving.batches.columns import SETTINGS
+
+_FLAGS = dict.fromkeys(("true", "yes", "1"), True) | dict.fromkeys(("false", "no", "0"), False)
+_MISSING = {"", "na", "n/a", "null", "none"}
+_GROUPED = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"  # a thousand in one country, and one in another
+
+
+def read_cell(name: str, text: str) -> Any:
+    """None if the cell sets nothing."""
+    if name == "stop":
+        return _stop(text)
+    if (word := text.strip()).casefold() in _MISSING:
+        return None
+    kinds = typing.get_args(SETTINGS.get(name)) or (SETTINGS.get(name),)
+    if name == "stop_tokens":
+        return [_integer(name, part) for part in re.split(r"[,;\s]+", word.strip("[] ")) if part]
+    if bool in kinds:
+        return _FLAGS.get(word.casefold(), word)
+    if int in kinds:
+        return _integer(name, word)
+    if float in kinds:
+        return _real(name, word)
+    try:
+        return json.loads(word)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{name} must be JSON, but is {word!r:.80}: {error}") from None
+
+
+def _stop(text: str) -> Any:
+    """A JSON list, or else the one string."""
+    if re.match(r"""\s*\[\s*["'\]]""", text):
+        try:
+            return json.loads(text)
+        except (ValueError, RecursionError):
+            raise InputError(f'stop must be one string, or a JSON list like ["a", "b"], but is {text!r:.80}') from None
+    return text or None
+
+
+def _integer(name: str, word: str) -> Any:
+    if re.fullmatch(_GROUPED, word):
+        raise InputError(f"{name} is {word!r}, which is ambiguous; write it with digits alone")
+    if whole := re.fullmatch(r"([+-]?\d{1,30})([.,]0+)?", word):
+        return int(whole[1])
+    if re.fullmatch(r"[\d.,]+e\+?\d+", word, re.IGNORECASE):
+        raise InputError(f"{name} is {word!r}, which a spreadsheet may have rounded; write all its digits")
+    return word  # which Sampling refuses
+
+
+def _real(name: str, word: str) -> Any:
+    if "," in word and re.fullmatch(_GROUPED, word):
+        raise InputError(f"{name} is {word!r}, which is ambiguous; write it with a decimal point, or digits alone")
+    try:
+        return float(word.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
+    except ValueError:
+        return word

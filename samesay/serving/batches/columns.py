@@ -1,0 +1,45 @@
+"""The names that mean something in a batch file, however they are spelled."""
+
+import dataclasses
+import difflib
+import functools
+import re
+import unicodedata
+from typing import Any, NamedTuple
+
+from samesay.decode.sampling import Sampling
+
+PROMPTS = "prompt", "messages"
+SETTINGS = {field.name: field.type for field in dataclasses.fields(Sampling) if field.name != "processors"}
+_ELSEWHERE = {"temp": "temperature", "numbeams": "beams", "stopsequences": "stop", "stoptokenids": "stop_tokens"}
+_ELSEWHERE |= {"maxcompletiontokens": "max_tokens", "maxlength": "max_tokens", "randomseed": "seed"}
+
+
+class Entry(NamedTuple):
+    """A row as it is in the file."""
+
+    line: int  # where it starts, from 1
+    fields: dict[str, Any]
+    error: str | None = None  # why it could not be read
+
+
+def _squeezed(name: str) -> str:
+    return re.sub(r"[\s_\-\ufeff\u200b]", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+_KNOWN = {_squeezed(name): name for name in ("id", *PROMPTS, "sampling", *SETTINGS)}
+
+
+@functools.lru_cache(1024)
+def meaning(name: str) -> str | None:
+    """As in "top_p" for "Top P". None for a column of the user's own."""
+    return _KNOWN.get(_squeezed(name[:100]))
+
+
+def near_miss(name: str) -> str | None:
+    """What an unknown name may have been meant for."""
+    squeezed = _squeezed(name[:100])
+    if squeezed in _ELSEWHERE or squeezed.endswith("id"):
+        return _ELSEWHERE.get(squeezed)
+    rearranged = [known for known in _KNOWN if len(known) > 3 and sorted(known) == sorted(squeezed)]
+    return next((_KNOWN[x] for x in rearranged or difflib.get_close_matches(squeezed, _KNOWN, 1, 0.8)), None)

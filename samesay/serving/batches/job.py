@@ -1,0 +1,112 @@
+"""Runs a job's rows, or those that earlier runs left, and writes their replies in order."""
+
+import dataclasses
+import itertools
+import json
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from samesay.decode.keys import new_seed
+from samesay.decode.sampling import Sampling
+from samesay.errors import InputError
+from samesay.serving.batches.columns import Entry
+from samesay.serving.batches.output import Output
+from samesay.serving.batches.rows import Defaults, error_line, read_row, reply_line
+from samesay.serving.batches.source import Source
+from samesay.serving.core import Call, Core
+from samesay.serving.handoff import Outlet
+
+_BATCHES_AHEAD = 16  # of the row that is to be written next, so that one long reply does not leave the batch empty
+_TICK = 0.5  # seconds
+
+
+class _Pending(NamedTuple):
+    entry: Entry
+    call: Call[Outlet] | None = None
+    error: str = ""
+    written: int = 0  # of its samples, by an earlier run
+
+    @property
+    def size(self) -> int:
+        return len(self.call.jobs) if self.call else 1
+
+
+class Job:
+    """Refuses to resume if that would mix two kinds of reply in one file, unless `force` says to go on."""
+
+    def __init__(self, source: Source, output: Output, defaults: Defaults, *, force: bool) -> None:
+        self._source, self._output, self._force = source, output, force
+        given = dict(defaults.sampling)
+        if "seed" not in given:
+            given["seed"] = output.job["settings"].get("seed") if output.job else new_seed()
+        sampling = Sampling(**given)
+        self.seed, self._defaults = sampling.seed, dataclasses.replace(defaults, sampling=given)
+        settings = {name: getattr(sampling, name) for name in sorted(sampling.changed)}
+        shard = f"{source.shard.index}/{source.shard.count}"
+        self._rows_before = sum(1 for _ in itertools.takewhile(lambda x: x.line <= output.last_line, source.entries()))
+        self._sections: dict[str, Any] = {
+            "input": {"content": source.digest, "format": source.format, "encoding": source.encoding, "shard": shard},
+            "settings": json.loads(json.dumps({**settings, "chat": defaults.chat, "system": defaults.system})),
+            "missing_rows": self._rows_before - output.rows,  # after an edit to either file
+        }
+        self._check()
+
+    @property
+    def rows_left(self) -> int:
+        return self._source.rows - self._output.rows - self._sections["missing_rows"]
+
+    def run(self, core: Core, tick: Callable[[], None]) -> None:
+        """Calls `tick` for each row, and now and then while it waits for one."""
+        self._sections["setup"] = core.identity
+        self._check()
+        self._output.begin(self._sections)
+        window: deque[_Pending] = deque()
+        held, room = 0, _BATCHES_AHEAD * core.door.limits.max_batch
+        for pending in self._started(core):
+            window.append(pending)
+            held += pending.size
+            while window and (held >= room or not window[0].call or window[0].call.results[0].replies.ready):
+                held -= window[0].size
+                self._write(window.popleft(), tick)
+        while window:
+            self._write(window.popleft(), tick)
+        self._output.sync()
+
+    def _check(self) -> None:
+        output, changes = self._output, self._output.changes(self._sections)
+        if not changes and output.job and self._sections["missing_rows"] != output.job.get("missing_rows"):
+            changes = [f"it has {output.rows} rows, where the input has {self._rows_before} up to the same line"]
+        if changes and not self._force:
+            raise InputError(
+                f"{output.path} is from another job: {'; '.join(changes)}. Delete it to start again, or use --force "
+                f"to go on after line {output.last_line} of the input"
+            )
+
+    def _started(self, core: Core) -> Iterator[_Pending]:
+        last_line, last_samples = self._output.last_line, self._output.last_samples
+        for entry in self._source.entries():
+            if entry.line < last_line or (entry.line == last_line and last_samples is None):
+                continue
+            written = last_samples or 0 if entry.line == last_line else 0
+            try:
+                request = core.door.request(*read_row(entry, self._defaults, is_table=self._source.is_table))
+            except InputError as error:
+                if not written:
+                    yield _Pending(entry, error=str(error))
+                continue
+            if written < request.sampling.n:
+                core.start(call := core.generation([request]))
+                yield _Pending(entry, call, written=written)
+
+    def _write(self, pending: _Pending, tick: Callable[[], None]) -> None:
+        if pending.call is None:
+            lines = [error_line(pending.entry, pending.error)]
+        else:
+            answer = pending.call.results[0].replies
+            while not answer.within(_TICK):
+                tick()
+            pending.call.check()  # such a row is left for the next run, not written off
+            lines = [reply_line(pending.entry, reply) for reply in answer.wait()[pending.written :]]
+        self._output.write(lines)
+        tick()

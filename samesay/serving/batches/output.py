@@ -1,0 +1,142 @@
+"""A batch job's output file, which is also the record of how far it has got, and the small file beside it."""
+
+import contextlib
+import errno
+import fcntl
+import json
+import logging
+import os
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from samesay.errors import EngineError, InputError
+from samesay.serving.batches.rows import VERSION
+from samesay.serving.lines import LineFile
+from samesay.serving.records import differences
+
+logger = logging.getLogger(__name__)
+
+_SYNC_SECONDS = 5
+_SECTIONS = "input", "settings", "setup"
+
+
+class Output:
+    """Opening it takes a lock, and finds out what is there.
+
+    Attributes:
+        job: What earlier runs were of, by section. Empty if nothing has been written.
+        rows, failed, tokens: In the file so far.
+        last_line: Of the input, for the last row there.
+        last_samples: How many of that row's samples are there. None if it was refused, and so has no more to come.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._job_path = path, path.with_name(f"{path.name}.job")
+        self.rows = self.failed = self.tokens = self.last_line = 0
+        self.last_samples: int | None = None
+        self._last_failed, self._synced = False, time.monotonic()
+        if path.exists() and not path.is_file():
+            raise InputError(f"{path} must be a regular file, since a job resumes from it")
+        try:
+            self._file = LineFile(path)
+        except OSError as error:
+            raise InputError(f"cannot write {path}: {error.strerror}") from error
+        try:
+            self._lock()
+            self.job = self._read_job() if self._file.size else {}
+            self._whole = self._scan()
+        except BaseException:
+            self._file.close()
+            raise
+
+    def changes(self, job: Mapping[str, Any]) -> list[str]:
+        """How the sections that are given differ from those of the earlier runs."""
+        found = {name: differences(self.job[name], job[name]) for name in _SECTIONS if self.job and name in job}
+        return [f"in the {name}, {text}" for name, text in found.items() if text]
+
+    def begin(self, job: Mapping[str, Any]) -> None:
+        """Nothing on disk changes before this."""
+        with self._writing():
+            os.ftruncate(self._file.descriptor, self._whole)
+            if (job := {"version": VERSION, **job}) != self.job:
+                scratch = self._job_path.with_name(f"{self._job_path.name}.new")
+                with scratch.open("w") as file:
+                    json.dump(job, file, indent=1)
+                    file.flush()
+                    os.fsync(file.fileno())
+                scratch.replace(self._job_path)
+
+    def write(self, lines: Sequence[str]) -> None:
+        with self._writing():
+            self._file.append(lines)
+        for line in lines:
+            self._count(json.loads(line))
+        if time.monotonic() > self._synced + _SYNC_SECONDS:
+            self.sync()
+
+    def sync(self) -> None:
+        with self._writing():
+            os.fsync(self._file.descriptor)
+        self._synced = time.monotonic()
+
+    def close(self) -> None:
+        self._file.close()
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise EngineError(f"cannot write {self.path}: {error.strerror}") from error
+
+    def _lock(self) -> None:
+        try:
+            fcntl.flock(self._file.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.EWOULDBLOCK, errno.EACCES):
+                raise InputError(f"another job is writing {self.path}; each shard needs a file of its own") from None
+            logger.warning("%s cannot be locked (%s), so take care that no other job writes it", self.path, error)
+
+    def _read_job(self) -> dict[str, Any]:
+        try:
+            job = json.loads(self._job_path.read_bytes())
+            if job["version"] != VERSION:
+                raise InputError(f"it has version {job['version']}, and this samesay reads {VERSION}; upgrade it")
+            if not all(isinstance(job[name], dict) for name in _SECTIONS):
+                raise ValueError("it is damaged")
+        except FileNotFoundError:
+            raise InputError(
+                f"{self.path} is not empty, and there is no {self._job_path.name} to resume it by; "
+                "delete it, or choose another name"
+            ) from None
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise InputError(f"cannot resume by {self._job_path}: {error}") from error
+        return job
+
+    def _scan(self) -> int:
+        """The length of its whole lines. A crash may have left part of another."""
+        whole = 0
+        with self.path.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                if not line.endswith(b"\n"):
+                    break
+                try:
+                    self._count(json.loads(line))
+                except (ValueError, LookupError, TypeError, AttributeError):
+                    raise InputError(
+                        f"line {number} of {self.path} is damaged or out of order; delete it and all after it"
+                    ) from None
+                whole += len(line)
+        return whole
+
+    def _count(self, fields: Mapping[str, Any]) -> None:
+        if fields["line"] < self.last_line or fields["version"] != VERSION:
+            raise ValueError
+        if fields["line"] > self.last_line:
+            self.rows, self.last_line, self.last_samples, self._last_failed = self.rows + 1, fields["line"], 0, False
+        self.last_samples = (self.last_samples or 0) + 1 if "record" in fields else None
+        self.tokens += len(fields.get("tokens", ()))
+        if "error" in fields and not self._last_failed:
+            self.failed, self._last_failed = self.failed + 1, True

@@ -1,0 +1,179 @@
+"""A batch job's input file. It is read once to check and count it, and again as the job goes."""
+
+import codecs
+import dataclasses
+import functools
+import io
+import json
+import logging
+import os
+import re
+import stat
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from samesay.errors import InputError
+from samesay.serving.batches import tables
+from samesay.serving.batches.columns import PROMPTS, Entry, meaning, near_miss
+from samesay.textfiles import marked_encoding
+
+logger = logging.getLogger(__name__)
+
+FORMATS = {"jsonl": (".jsonl", ".ndjson", ".json"), "csv": (".csv",), "tsv": (".tsv", ".tab"), "text": (".txt",)}
+_UNDECODED = re.compile("[\udc80-\udcff]")  # what surrogateescape makes of a bad byte
+_MOST_NAMES = 1000  # that are looked at for near misses
+
+
+@dataclasses.dataclass(frozen=True)
+class Shard:
+    """It has every `count`th row."""
+
+    index: int = 0
+    count: int = 1
+
+
+class Source:
+    """Raises InputError for what is wrong with the whole file. What is wrong with one row is in its `Entry`."""
+
+    def __init__(self, path: Path, form: str | None, encoding: str | None, shard: Shard) -> None:
+        self.path, self.shard = path, shard
+        try:
+            if not stat.S_ISREG(path.stat().st_mode):
+                raise InputError("it must be a regular file, since a job reads it more than once")
+            self.format = form or _format_of(path)
+            self._stamp = self._current_stamp()
+            self.digest, self.encoding = self._read_bytes(encoding)
+            self._header = tables.find_header(self._lines()) if self.format != "jsonl" else None
+            self._check_format(chosen=form is not None)
+            self.rows = self._survey()
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error.strerror}") from error
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+
+    @property
+    def is_table(self) -> bool:
+        return self.format in ("csv", "tsv")
+
+    def entries(self) -> Iterator[Entry]:
+        """The shard's."""
+        try:
+            for index, entry in enumerate(self._all_entries()):
+                if index % self.shard.count == self.shard.index:
+                    self._check_unchanged()
+                    yield entry
+            self._check_unchanged()
+        except OSError as error:
+            raise InputError(f"cannot read {self.path}: {error.strerror}") from error
+
+    def _check_unchanged(self) -> None:
+        if self._current_stamp() != self._stamp:
+            raise InputError(f"{self.path} was changed while the job was running")
+
+    def _current_stamp(self) -> tuple[int, int]:
+        return (status := os.stat(self.path)).st_size, status.st_mtime_ns
+
+    def _read_bytes(self, encoding: str | None) -> tuple[str, str]:
+        with self.path.open("rb") as file:
+            digest = xxhash.xxh3_128(start := file.read(4096))
+            for block in iter(functools.partial(file.read, 1 << 20), b""):
+                digest.update(block)
+        try:
+            marked, given = marked_encoding(start), encoding and codecs.lookup(encoding).name
+            "".encode(given or "utf-8")  # some codecs are not for text
+        except LookupError:
+            raise InputError(f"there is no text encoding named {encoding!r}") from None
+        if marked and given and not given.startswith(marked.removesuffix("-sig")):
+            raise InputError(f"its byte-order mark says that it is {marked}, not {encoding}")
+        if not (marked or given) and start.count(0) > len(start) / 10:
+            raise InputError("it is not UTF-8 text. If it is UTF-16 with no byte-order mark, use --encoding utf-16-le")
+        return f"xxh3:{digest.hexdigest()}", marked or given or "utf-8"
+
+    def _lines(self) -> Iterator[tables.Line]:
+        """A bad byte in JSON Lines, which is always Unicode, spoils one row. Elsewhere it puts all in doubt."""
+        number = 0
+        try:
+            with io.TextIOWrapper(self.path.open("rb"), self.encoding, "surrogateescape") as file:
+                for number, text in enumerate(file, 1):
+                    if self.format != "jsonl" and _UNDECODED.search(text):
+                        raise InputError(
+                            f"line {number} is not valid {self.encoding}; save the file as UTF-8, or name its "
+                            "encoding, as in --encoding cp1252"
+                        )
+                    if text != "\x1a":  # which ends some files from Windows
+                        yield number, text.removeprefix("\ufeff")  # files that were joined have one each
+        except UnicodeError as error:
+            raise InputError(f"it is not valid {self.encoding} after line {number}: {error}") from error
+
+    def _check_format(self, *, chosen: bool) -> None:
+        first = next((text.strip() for _, text in self._lines() if text.strip()), "")
+        if self.is_table and self._header is None:
+            raise InputError(tables.no_header(self._lines()))
+        if self.is_table and self._header and self._header.titles:
+            logger.warning(
+                "%s: the header is on line %d, so what is above it is left out", self.path, self._header.line
+            )
+        if self.format == "jsonl" and not chosen and re.match(r"[\[{]$|\[\s*\{\s*(?!\s*\"(role|content)\")", first):
+            raise InputError("it is one JSON document, not an object on each line; jq -c '.[]' converts a list")
+        if self.format == "text" and not chosen:
+            if self._header and not self._header.titles:
+                raise InputError("it starts like a table with a header; say which it is with --format tsv, csv or text")
+            if any(meaning(name) in PROMPTS for name in _json_entry(1, first).fields):
+                raise InputError("it starts like JSON Lines; say which it is with --format jsonl or text")
+
+    def _all_entries(self) -> Iterator[Entry]:
+        if self.is_table and self._header:
+            return tables.entries(self._lines(), self._header)
+        filled = ((number, text.removesuffix("\n")) for number, text in self._lines() if text.strip())
+        return (_json_entry(*x) if self.format == "jsonl" else Entry(x[0], {"prompt": x[1]}) for x in filled)
+
+    def _survey(self) -> int:
+        """Points out what is probably a mistake, before any time has gone on it. Returns the shard's rows."""
+        names: set[str] = set()
+        rows, before, repeated = 0, None, False
+        for entry in self._all_entries():
+            rows += 1
+            for name in (name for name in entry.fields if name not in names and len(names) < _MOST_NAMES):
+                names.add(name)
+                if not meaning(name) and (meant := near_miss(name)):
+                    message = "%s, line %d: %r means nothing here, and is only carried through; did you mean %s?"
+                    logger.warning(message, self.path, entry.line, name, meant)
+            asked = {name: value for name, value in entry.fields.items() if meaning(name) not in (None, "id")}
+            if asked and asked == before and not repeated:
+                message = "%s, line %d asks for the same as the row before, so it gets the same reply; n gives others"
+                logger.warning(message, self.path, entry.line)
+                repeated = True
+            before = asked
+        if not rows:
+            raise InputError("it has no rows")
+        return len(range(self.shard.index, rows, self.shard.count))
+
+
+def _format_of(path: Path) -> str:
+    for name, suffixes in FORMATS.items():
+        if path.suffix.lower() in suffixes:
+            return name
+    raise InputError(f"its name does not tell its format; use --format with one of {', '.join(FORMATS)}")
+
+
+def _json_entry(line: int, text: str) -> Entry:
+    if _UNDECODED.search(text):
+        return Entry(line, {}, "it is not valid UTF-8")
+    try:
+        value = json.loads(text, object_pairs_hook=_object)
+    except (ValueError, RecursionError) as error:
+        cause = f"{error.msg} at column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
+        return Entry(line, {}, f"it is not valid JSON: {cause}")
+    if not isinstance(value, dict):
+        return Entry(line, {}, f'a row is an object like {{"prompt": "Hi"}}, but this is {text.strip():.80}')
+    return Entry(line, value)
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(fields := dict(pairs)) < len(pairs):
+        raise ValueError(f"{Counter(name for name, _ in pairs).most_common(1)[0][0]!r:.80} is there twice")
+    return fields
