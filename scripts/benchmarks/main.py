@@ -6,7 +6,6 @@ import functools
 import os
 import platform
 import re
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -14,6 +13,8 @@ from pathlib import Path
 import jax
 import numpy as np
 import peer
+from doors import batch, serving
+from processes import watch
 from speculation import speculation
 from tables import compare, row, spread, summary, table
 
@@ -122,8 +123,8 @@ def command(options: argparse.Namespace) -> None:
         arguments = FORMATS[name][1]
         flags = [f"--{flag}={value}" for flag, value in {"model": options.model, **arguments}.items()]
         start = [sys.executable, "-m", "samesay", "generate", "--seed=7", "--max-tokens=8", *flags]
-        waits = [_watch([*start, "Why is the sky blue?"])[0] for _ in range(options.rounds + 1)][1:]
-        _, peak = _watch([*start, "--n=64", "word " * 1000])  # the largest step there is, and a full batch
+        waits = [watch([*start, "Why is the sky blue?"])[0] for _ in range(options.rounds + 1)][1:]
+        _, peak = watch([*start, "--n=64", "word " * 1000])  # the largest step there is, and a full batch
         pretrained = samesay.model.load(options.model, **arguments)
         weights = sum(leaf.nbytes for leaf in jax.tree.leaves(pretrained.model))
         with Engine(pretrained, Wishes()) as engine:
@@ -131,22 +132,8 @@ def command(options: argparse.Namespace) -> None:
         row(name, spread(waits, 1), *(round(size / 1e6) for size in (peak, weights, pool, peak - weights - pool)))
 
 
-def _watch(arguments: list[str]) -> tuple[float, int]:
-    start = time.perf_counter()
-    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
-        process.stdout.read(1)
-        wait, peak = time.perf_counter() - start, 0
-        # Not getrusage: a child inherits its parent's peak.
-        while process.poll() is None:
-            if found := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
-                peak = int(found[1]) * 1024
-            time.sleep(0.02)
-        if process.returncode:
-            raise RuntimeError(f"the command failed: {process.stderr.read().decode()}")
-    return wait, peak
-
-
 PARTS = {"speed": speed, "costs": costs, "eviction": eviction, "command": command, "speculation": speculation}
+PARTS |= {"serving": serving, "batch": batch}
 
 
 def main() -> None:
@@ -156,6 +143,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=list(PARTS), default=list(PARTS))
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", help="the model for speculation")
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="and the one that drafts for it")
+    parser.add_argument("--small", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for serving and batch")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())

@@ -10,6 +10,7 @@ from scipy import stats
 import samesay
 from samesay import InputError, Sampling
 from tests import oracle, tiny
+from tests.compiling import compilations
 
 PROMPT = tiny.tokens(20)
 LONG = Sampling(seed=5, max_tokens=40, ignore_eos=True)
@@ -228,14 +229,10 @@ def test_nothing_compiles_once_each_bucket_has_run(start):
     engine = start(max_step_tokens=40, num_pages=61)
     for length in (1, 4, 16, 40):
         reply_to(engine, tiny.tokens(length, length), max_tokens=1)
-    events = []
-    jax.monitoring.register_event_duration_secs_listener(listener := lambda event, *_, **__: events.append(event))
-    try:
+    with compilations() as events:
         prompts = [tiny.tokens(n) for n in range(1, 90, 7)]
         engine.generate(prompts, [Sampling(top_k=n, top_p=1 / (n + 1), n=2, max_tokens=n + 1) for n in range(13)])
         engine.score(prompts)
         assert (events, engine.stats().compilations) == ([], 8)
         jax.jit(lambda x: x + 1)(1)
         assert events  # the listener does hear compilations
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listener)

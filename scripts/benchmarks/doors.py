@@ -1,0 +1,82 @@
+"""The gRPC server beside the library, and a batch job's memory."""
+
+import argparse
+import json
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import load
+import numpy as np
+from processes import watch
+from tables import compare, row, table
+
+import samesay
+
+_REQUESTS, _DISTINCT, _A_ROUND = 2000, 500, 384
+
+
+def serving(options: argparse.Namespace) -> None:
+    with (
+        load.server("--model", options.small, "--quant=int8") as server,
+        samesay.load(options.small, quant="int8") as engine,
+    ):
+        with samesay.Client(server.address) as client:
+            vocabulary = client.model_info().vocabulary
+        warmed = server.metrics()["compilations_total"]
+        _throughput(server, engine, vocabulary, options.rounds)
+        _strain(server, engine, vocabulary, warmed)
+
+
+def _throughput(server: load.Server, engine: samesay.Engine, vocabulary: int, rounds: int) -> None:
+    served, called = iter(range(rounds + 1)), iter(range(rounds + 1))
+
+    def rate(seed: int, *, remote: bool) -> float:
+        work, start = load.errands(_A_ROUND, vocabulary, seed, troubled=False), time.perf_counter()
+        if remote:
+            load.run(server.address, work)
+            assert all(errand.reply for errand in work)
+        else:
+            engine.generate([errand.prompt for errand in work], [errand.sampling for errand in work])
+        return sum(errand.sampling.max_tokens for errand in work) / (time.perf_counter() - start)
+
+    table("work", "gRPC, tokens/s", "library, tokens/s", "ratio")
+    figures = compare(lambda: rate(next(served), remote=True), lambda: rate(next(called), remote=False), rounds)
+    row(f"{_A_ROUND} requests from {load.CLIENTS} clients", *figures)
+
+
+def _strain(server: load.Server, engine: samesay.Engine, vocabulary: int, warmed: float) -> None:
+    work, marks = load.errands(_REQUESTS, vocabulary, -1000, distinct=_DISTINCT, troubled=True), [server.metrics()]
+    for start in range(0, _REQUESTS, _REQUESTS // 4):
+        load.run(server.address, work[start : start + _REQUESTS // 4])
+        marks.append(server.metrics())
+    finished = [errand for errand in work if errand.reply]
+    solo = {key: engine.generate([key[0]], key[1])[0] for key in {(x.prompt, x.sampling) for x in finished}}
+
+    table(f"{_REQUESTS} requests from {load.CLIENTS} clients", "result")
+    row("statuses", ", ".join(f"{count} {code}" for code, count in Counter(x.code for x in work).most_common()))
+    row("equal to the solo run", f"{sum(x.reply == solo[x.prompt, x.sampling] for x in finished)} of {len(finished)}")
+    row("pages in use afterwards", round(marks[-1]["used_pages"]))
+    row("programs compiled after warm-up", round(marks[-1]["compilations_total"] - warmed))
+    row("resident MB, every 500 requests", ", ".join(f"{x['process_resident_memory_bytes'] / 1e6:.0f}" for x in marks))
+    for name in ("first_token", "per_token"):
+        seconds = [value for errand in work if (value := getattr(errand, name)) is not None]
+        row(
+            f"{name.replace('_', ' ')}, ms: p50, p99",
+            ", ".join(f"{x * 1000:.0f}" for x in np.percentile(seconds, [50, 99])),
+        )
+
+
+def batch(options: argparse.Namespace) -> None:
+    """One token in and one out, so that many rows take little time."""
+    table("rows", "peak memory, MB", "rows/s")
+    for count in (10_000, 100_000):
+        with tempfile.TemporaryDirectory() as scratch:
+            source, out = Path(scratch, "in.jsonl"), Path(scratch, "out.jsonl")
+            source.write_text("".join(f"{json.dumps({'id': i, 'prompt': [2 + i % 200]})}\n" for i in range(count)))
+            flags = [f"--model={options.small}", "--quant=int8", "--seed=0", "--max-tokens=1", "--num-pages=512"]
+            start = time.perf_counter()
+            _, peak = watch([sys.executable, "-m", "samesay", "batch", str(source), str(out), *flags])
+            row(f"{count:,}", round(peak / 1e6), round(count / (time.perf_counter() - start)))

@@ -1,0 +1,27 @@
+"""Watches a command run."""
+
+import re
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+
+def watch(arguments: list[str]) -> tuple[float, int]:
+    """The seconds until its first byte of output, if it has any; and its peak resident memory."""
+    start, wait, peak = time.perf_counter(), 0.0, 0
+    with (
+        tempfile.TemporaryFile(buffering=0) as out,
+        tempfile.TemporaryFile() as errors,
+        subprocess.Popen(arguments, stdout=out, stderr=errors) as process,
+    ):
+        while process.poll() is None:
+            wait = wait or (out.tell() and time.perf_counter() - start)
+            # Not getrusage: a child inherits its parent's peak.
+            if found := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
+                peak = int(found[1]) * 1024
+            time.sleep(0.02)
+        if process.returncode:
+            errors.seek(0)
+            raise RuntimeError(f"the command failed: {errors.read().decode()}")
+    return wait, peak

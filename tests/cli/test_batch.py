@@ -1,0 +1,214 @@
+import json
+import os
+import random
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from samesay import Sampling
+from samesay.serving.batches.output import Output
+from samesay.serving.runner import Runner
+from tests import tiny
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+FLAGS = ["--max-tokens", 6, "--num-pages", 64]
+ROWS = [
+    {"id": "first", "prompt": "the cab", "topic": {"a": 1}},
+    {"prompt": "x" * 300},
+    {"messages": [{"role": "user", "content": "Hi"}], "n": 3, "temperature": 0.5, "top_logprobs": 2},
+    None,
+    {"prompt": [5, 6, 7], "seed": 9, "max_tokens": 40},
+    {"prompt": "last"},
+]
+
+
+def write_rows(path, rows):
+    path.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    return path
+
+
+def lines_of(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+@pytest.fixture
+def source(tmp_path):
+    return write_rows(tmp_path / "in.jsonl", ROWS)
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out.jsonl"
+
+
+@pytest.fixture
+def batch(run, source, out):
+    """Gives the exit status and standard error."""
+    return lambda *flags, out=out: run("batch", source, out, *FLAGS, *flags)[::2]
+
+
+def test_good_rows_get_the_librarys_replies_in_order_and_bad_ones_their_errors(batch, out, engine, run):
+    status, errors = batch("--seed", 3)
+    lines = lines_of(out)
+    assert (status, "6 rows, 2 failed" in errors, "6/6 rows" in errors, "tokens/s" in errors) == (3, True, True, True)
+    assert [line["line"] for line in lines] == [1, 2, 3, 3, 3, 4, 5, 6]
+    assert (lines[0]["id"], lines[0]["topic"]) == ("first", {"a": 1})
+    assert lines[1]["error"].startswith("line 2: the prompt has 301 tokens")
+    assert lines[5]["error"].startswith("line 4: a row is an object")
+
+    common, good = {"seed": 3, "max_tokens": 6}, [line for line in lines if "error" not in line]
+    settings = [{}, {"n": 3, "temperature": 0.5, "top_logprobs": 2}, {"seed": 9, "max_tokens": 40}, {}]
+    prompts = ["the cab", ROWS[2]["messages"], [5, 6, 7], "last"]
+    for line, reply in zip(good, engine.generate(prompts, [Sampling(**common | x) for x in settings]), strict=True):
+        expected = json.loads(json.dumps(vars(reply)))
+        assert all(line[name] == value for name, value in expected.items() if value and name != "prompt_tokens")
+    status, replayed, _ = run("replay", out, "--json", "--num-pages", 64)
+    assert (status, [json.loads(x)["record"] for x in replayed.splitlines()]) == (0, [x["record"] for x in good])
+
+
+def test_cut_anywhere_it_resumes_to_the_same_bytes_under_the_seed_that_it_drew(batch, out):
+    batch()
+    whole = out.read_bytes()
+    ends = [at + 1 for at, byte in enumerate(whole) if byte == ord("\n")]
+    for cut in (1, ends[0], ends[1], ends[2] - 1, ends[3], ends[3] + 50, ends[5], len(whole)):
+        out.write_bytes(whole[:cut])
+        status, errors = batch("--max-batch", 64, "--no-prefix-cache")
+        assert (out.read_bytes(), status, "6 rows, 2 failed" in errors) == (whole, 3, True)
+    out.unlink()
+    batch()
+    assert out.read_bytes() != whole  # a new job, with a new seed
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (["--temperature", 0.5], "in the settings, temperature was None and is 0.5"),
+        (["--seed", 4], "seed was 3 and is 4"),
+        (["--chat"], "chat was False"),
+        (["--shard", "0/2", "--seed", 3], "shard was 0/1"),
+        (["--max-context", 200], "in the setup, max_context was 256 and is 200"),
+        ("input", "in the input, content was"),
+        ("output", "it has 2 rows, where the input has 3"),
+    ],
+)
+def test_it_does_not_mix_two_jobs_unless_told_to(batch, source, out, change, message):
+    batch("--seed", 3)
+    kept = b"".join(out.read_bytes().splitlines(keepends=True)[change == "output" : 5])
+    out.write_bytes(kept + b'{"line": 4, "i')
+    if change == "input":
+        write_rows(source, [*ROWS, {"prompt": "more"}])
+    flags, job = change if isinstance(change, list) else [], Path(f"{out}.job").read_bytes()
+    status, errors = batch(*flags)
+    assert (status, message in errors, "--force" in errors) == (2, True, True)
+    assert (out.read_bytes(), Path(f"{out}.job").read_bytes()) == (kept + b'{"line": 4, "i', job)
+
+    assert batch(*flags, "--force")[0] == 3
+    assert (whole := out.read_bytes()).startswith(kept)
+    assert lines_of(out)[-1]["line"] == (7 if change == "input" else 5 if "--shard" in flags else 6)
+    assert (batch(*flags)[0], out.read_bytes()) == (3, whole)  # and from then on, this is the job
+
+
+def test_it_overwrites_nothing_that_is_not_its_own(batch, source, out):
+    out.write_text("precious\n")
+    assert "no out.jsonl.job to resume it by" in batch("--force")[1]
+    assert "the same file" in batch(out=source)[1]
+    assert (out.read_text(), lines_of(source)) == ("precious\n", ROWS)
+    out.unlink()
+    batch()
+    running = Output(out)
+    assert "another job is writing" in batch()[1]
+    running.close()
+    out.write_bytes(damaged := out.read_bytes().replace(b'{"line": 2', b"\0\0\0"))
+    assert "line 2 of" in batch()[1]
+    assert out.read_bytes() == damaged
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--shard", "0/2"], "shards need a --seed"),
+        (["--shard", "2/2"], "--shard must be I/N"),
+        (["--system", "s"], "--system needs --chat"),
+        (["--stop-tokens", 999], "out of range"),
+        (["--process", "0/2"], "go together"),
+    ],
+)
+def test_a_fault_of_the_whole_job_is_not_blamed_on_its_rows(batch, out, flags, message):
+    status, errors = batch(*flags)
+    assert (status, message in errors) == (2, True)
+    assert not out.exists() or not out.read_bytes()
+
+
+def test_shards_together_hold_the_lines_of_one_run(batch, out, tmp_path):
+    batch("--seed", 3)
+    parts = [tmp_path / f"part{index}.jsonl" for index in range(4)]
+    assert [batch("--seed", 3, "--shard", f"{i}/4", out=part)[0] for i, part in enumerate(parts)] == [0, 3, 0, 3]
+    assert subprocess.check_output(["sort", "-s", "-t:", "-k2,2n", *parts]) == out.read_bytes()
+
+
+def test_a_full_disk_loses_nothing_that_was_written(batch, out, tmp_path):
+    batch("--seed", 3, out=tmp_path / "whole")
+    whole, limits = (tmp_path / "whole").read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(whole) // 2, limits[1]))
+    try:
+        status, errors = batch("--seed", 3)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (status, f"cannot write {out}: File too large" in errors, "the same command goes on" in errors) == (
+        1,
+        True,
+        True,
+    )
+    assert out.read_bytes() == whole[: whole.rfind(b"\n", 0, len(whole) // 2) + 1]
+    assert (batch("--seed", 3)[0], out.read_bytes()) == (3, whole)
+
+
+def test_rows_that_a_failed_step_cut_short_are_left_for_the_next_run(batch, out, tmp_path, monkeypatch):
+    batch("--seed", 3, out=tmp_path / "whole")
+    with monkeypatch.context() as patch:
+        patch.setattr(Runner, "start", lambda *_: 1 / 0)
+        status, errors = batch("--seed", 3)
+    assert (status, "a step failed: ZeroDivisionError" in errors) == (1, True)
+    assert (batch("--seed", 3)[0], out.read_bytes()) == (3, (tmp_path / "whole").read_bytes())
+
+
+def test_an_input_that_changes_under_the_job_stops_it(batch, source, monkeypatch):
+    begin = Output.begin
+    monkeypatch.setattr(Output, "begin", lambda *x: (begin(*x), write_rows(source, ROWS[:2])))
+    assert "was changed while the job was running" in batch()[1]
+
+
+def test_a_job_of_format_1_resumes(run, tmp_path):
+    shutil.copytree(FIXTURES / "batch-v1", job := tmp_path / "job")
+    before = (job / "out.jsonl").read_bytes()
+    status, _, errors = run("batch", job / "in.csv", job / "out.jsonl", *FLAGS, "--force")  # the set-up has moved on
+    assert (status, "Resuming after line 4" in errors) == (3, True)
+    assert (job / "out.jsonl").read_bytes().startswith(before)
+    lines = lines_of(job / "out.jsonl")
+    assert [(x["line"], x.get("sample")) for x in lines] == [(2, 0), (3, None), (4, 0), (4, 1), (5, 0)]
+    assert {x["record"]["sampling"]["seed"] for x in lines if "record" in x} == {3}
+
+
+@pytest.mark.slow
+def test_killed_at_random_moments_it_ends_byte_for_byte_the_same(run, folder, source, out, tmp_path):
+    rng = random.Random(0)
+    rows = [{"prompt": tiny.tokens(rng.randint(0, 20), i), "n": rng.randint(1, 3)} for i in range(1500)]
+    run("batch", write_rows(source, rows), tmp_path / "whole", *FLAGS, "--seed", 3)
+    whole = (tmp_path / "whole").read_bytes()
+    command = [
+        *map(str, [sys.executable, "-m", "samesay", "batch", source, out, "--model", folder, *FLAGS, "--seed", 3])
+    ]
+    for size in sorted(rng.sample(range(len(whole) // 2), 4)):
+        with subprocess.Popen(command) as process:
+            while process.poll() is None and not (out.exists() and out.stat().st_size > size):
+                time.sleep(0.001)
+            os.kill(process.pid, signal.SIGKILL)
+        assert process.returncode == -signal.SIGKILL
+        assert size < out.stat().st_size < len(whole)
+    assert (subprocess.run(command, check=False).returncode, out.read_bytes()) == (3, whole)

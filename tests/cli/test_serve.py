@@ -1,0 +1,133 @@
+"""`samesay serve` as a process of its own."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import jax
+import pytest
+
+import samesay
+from samesay import Sampling
+from scripts.benchmarks import load
+from tests import tiny
+from tests.serving.rpc.conftest import eventually
+
+SMALL = ["--max-context=96", "--max-step-tokens=64"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "token", "message"),
+    [
+        (["--tls-cert", "c"], None, "both a certificate and its key"),
+        ([], "", "a token must be"),
+        (["--token-file", "absent"], None, "cannot read absent"),
+        (["--port", 0, "--record-log", "absent/log"], None, "cannot write the record log"),
+        (["--coordinator", "nowhere", "--process", "0/2"], None, "--coordinator must be like"),
+    ],
+)
+def test_bad_flags_are_one_line(run, monkeypatch, flags, token, message):
+    if token is not None:
+        monkeypatch.setenv("SAMESAY_TOKEN", token)
+    status, _, errors = run("serve", *flags)
+    assert (status, errors.count("\n"), message in errors) == (2, 1, True)
+
+
+@pytest.mark.slow
+def test_under_load_every_reply_is_its_solo_run_and_sigterm_drains(folder, start, monkeypatch):
+    monkeypatch.setenv("JAX_LOG_COMPILES", "1")
+    work, engine = load.errands(2000, 300, 0, distinct=200, troubled=True), start(max_context=96)
+    with load.server("--model", folder, *SMALL, "--num-pages=16") as server:
+        load.run(server.address, work)
+        eventually(lambda: not any(server.metrics()[name] for name in ("used_pages", "running", "waiting")))
+        assert server.metrics()["preemptions_total"] > 0
+        before, _, after = server.log.read_text().partition("Serving on")
+        assert ("XLA compilation" in before, after.count("\n")) == (True, 1), after
+
+        with samesay.Client(server.address) as client:
+            chunks = client.stream([5], sampling := Sampling(seed=1, n=32, max_tokens=90, ignore_eos=True))
+            next(chunks)
+            server.process.send_signal(signal.SIGTERM)
+            drained = sorted((chunk.reply for chunk in chunks if chunk.reply), key=lambda reply: reply.sample)
+        assert server.process.wait(60) == 0
+    assert drained == engine.generate([[5]], sampling)
+
+    outcomes = Counter((errand.manner, errand.code) for errand in work)
+    del outcomes["late", "OK"]
+    troubles = {("cancelled", "CANCELLED"), ("late", "DEADLINE_EXCEEDED"), ("invalid", "INVALID_ARGUMENT")}
+    assert outcomes.keys() == {("whole", "OK"), ("streamed", "OK"), *troubles}
+    solo = {key: engine.generate([key[0]], key[1])[0] for key in {(x.prompt, x.sampling) for x in work}}
+    assert all(x.reply == solo[x.prompt, x.sampling] for x in work if x.code == "OK")
+
+
+@pytest.mark.slow
+def test_the_manuals_grpcurl_commands_work_through_reflection_alone(folder, engine):
+    assert shutil.which("grpcurl"), "this test needs grpcurl on PATH; .ci/run shows how to get it"
+    page = (Path(__file__).parents[2] / "docs" / "serving.md").read_text().replace("\\\n", "")
+    with load.server("--model", folder, "--no-warm-up") as server:
+        commands = [x.replace("127.0.0.1:50051", server.address) for x in re.findall(r"^grpcurl .*", page, re.M)]
+        listed, whole, streamed, health = (subprocess.check_output(shlex.split(x), text=True) for x in commands)
+    [reply] = engine.generate([[{"role": "user", "content": "Why is the sky blue?"}]], Sampling(seed=7, max_tokens=32))
+    assert "samesay.v1.Inference.GetModelInfo" in listed
+    assert json.loads(json.loads(whole)["completions"][0]["record"]) == reply.record
+    assert '"finish_reason"' in streamed
+    assert json.loads(health) == {"status": "SERVING"}
+
+
+@pytest.fixture
+def two_hosts(monkeypatch):
+    """The flags of each of two processes on loopback."""
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return [[f"--coordinator=127.0.0.1:{free.getsockname()[1]}", f"--process={rank}/2"] for rank in (0, 1)]
+
+
+@pytest.mark.slow
+def test_on_two_hosts_the_first_serves_and_the_other_follows(folder, two_hosts):
+    flags = ["--model", folder, "--max-context=64", "--max-step-tokens=16", "--max-batch=4"]
+    prompts, sampling = (
+        [tiny.tokens(9) * 3, "the cab", tiny.tokens(5) * 2000],
+        Sampling(seed=1, n=2, max_tokens=20, truncate=True),
+    )
+    biased = Sampling(seed=1, max_tokens=3, stop_tokens=[7] * 4096, stop=["😀" * 1000] * 4)  # it travels in parts
+    with subprocess.Popen([sys.executable, "-m", "samesay", "serve", *map(str, flags), *two_hosts[1]]) as follower:
+        try:
+            with load.server(*flags, *two_hosts[0]) as server, samesay.Client(server.address) as client:
+                for _ in client.stream([5], Sampling(n=50, max_tokens=60, ignore_eos=True)):
+                    break
+                served = client.generate(prompts, sampling), client.generate("a", biased), client.score(prompts[0])
+                eventually(lambda: not server.metrics()["used_pages"])
+                assert server.metrics()["generated_tokens_total"] < 50 * 60
+                for process in (follower, server.process):
+                    os.kill(process.pid, signal.SIGTERM)
+                assert (server.process.wait(60), follower.wait(60)) == (0, 0), server.log.read_text()
+        finally:
+            follower.kill()
+    with samesay.load(folder, mesh=jax.make_mesh((2,), ("model",)), max_context=64) as engine:
+        assert served == (engine.generate(prompts, sampling), engine.generate("a", biased), engine.score(prompts[0]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mesh", [[], ["--mesh=2"]])
+def test_two_hosts_share_out_a_batch_jobs_rows_or_its_model(run, folder, two_hosts, tmp_path, mesh):
+    (source := tmp_path / "in.txt").write_text("a\nb\nthe\ncab\nab\n")
+    flags = ["--seed=1", "--max-tokens=4", *SMALL, *mesh]
+    command = [sys.executable, "-m", "samesay", "batch", source, tmp_path / "out.jsonl", "--model", folder, *flags]
+    processes = [subprocess.Popen([*command, *own]) for own in two_hosts]
+    try:
+        assert [process.wait(200) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+    outputs = sorted(tmp_path.glob("out*.jsonl"))
+    assert [x.name for x in outputs] == (["out.jsonl"] if mesh else ["out.0-of-2.jsonl", "out.1-of-2.jsonl"])
+    assert run("batch", source, tmp_path / "one", *flags)[0] == 0
+    assert subprocess.check_output(["sort", "-s", "-t:", "-k2,2n", *outputs]) == (tmp_path / "one").read_bytes()

@@ -1,0 +1,208 @@
+"""Files as people save them. None of this needs a model."""
+
+import csv
+import io
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from samesay import InputError, Sampling
+from samesay.serving.batches.columns import near_miss
+from samesay.serving.batches.rows import Defaults, error_line, read_row
+from samesay.serving.batches.source import Shard, Source
+
+CLEAN = '"id",prompt,top_p,max_tokens,topic\na,"Héllo, ""you""\nthere",0.5,,x\nb, 😀 ; | ,,7,y\n'
+EXPECTED = [('Héllo, "you"\nthere', Sampling(top_p=0.5)), (" 😀 ; | ", Sampling(max_tokens=7))]
+
+
+@pytest.fixture
+def read(tmp_path):
+    """Each row's prompt and settings, or its line and error."""
+
+    def read(name, content, form=None, encoding=None, shard=Shard(), defaults=Defaults({})):  # noqa: B008
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        source, rows = Source(tmp_path / name, form, encoding, shard), []
+        for entry in source.entries():
+            try:
+                rows.append(read_row(entry, defaults, is_table=source.is_table))
+            except InputError as error:
+                rows.append((entry.line, str(error)))
+        assert source.rows == len(rows)
+        return rows
+
+    return read
+
+
+def rewritten(delimiter, **options):
+    csv.writer(text := io.StringIO(), delimiter=delimiter, **options).writerows(csv.reader(io.StringIO(CLEAN)))
+    return text.getvalue()
+
+
+SAVED = {
+    "clean": CLEAN,
+    "a mark before a quoted header": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.encode("utf-16"),
+    "utf-16, big-endian": ("\ufeff" + CLEAN).encode("utf-16-be"),
+    "utf-32": CLEAN.encode("utf-32"),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "no last newline": CLEAN.rstrip(),
+    "ctrl-z": CLEAN + "\x1a",
+    "semicolons and decimal commas": rewritten(";").replace("0.5", "0,5"),
+    "a line that names the separator": "sep=;\n" + rewritten(";"),
+    "tabs": rewritten("\t"),
+    "all quoted": rewritten(",", quoting=csv.QUOTE_ALL),
+    "blank rows": "\n,,,\n" + CLEAN.replace("x\n", "x\n\n,,,,\n  \n") + "\n\n",
+    "a title": 'Prompts for "run 3; final",,,,\nPrompt\n\n' + CLEAN,
+    "another case": CLEAN.replace('"id",prompt,top_p,max_tokens', " ID , Prompt,Top P,maxTokens"),
+    "empty columns": CLEAN.replace("topic\n", "topic,,\n").replace("x\n", "x,,\n"),
+    "a short row": CLEAN.replace(",,x", ""),
+    "numbers from a data frame": CLEAN.replace(",,7,", ",NA,7.0,"),
+    "two files joined": CLEAN.replace("x\n", "x\n\ufeff" + CLEAN.partition("\n")[0] + "\n"),
+}
+
+
+@pytest.mark.parametrize("how", SAVED)
+def test_a_table_reads_the_same_however_it_was_saved(read, how):
+    assert read("in.CSV", SAVED[how]) == EXPECTED
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_so_do_json_lines_and_text(read, encoding, newline):
+    rows = [
+        {"Prompt": EXPECTED[0][0], "sampling": {"top_p": 0.5}, "seed": None},
+        {"prompt": " 😀 ; | ", "max_tokens": 7.0},
+    ]
+    lines = ["", *(json.dumps(row, ensure_ascii=False) for row in rows), " ", ""]
+    assert read("in.jsonl", newline.join(lines).encode(encoding)) == EXPECTED
+    text = newline.join([' a, "b\u2028c ', "", "é"]).encode(encoding)
+    assert read("in.txt", text) == [(' a, "b\u2028c ', Sampling()), ("é", Sampling())]
+
+
+CELLS = st.text(st.sampled_from("ab ,;\t\"|\né\\'"), min_size=1).filter(str.strip)
+
+
+@settings(max_examples=60)
+@given(st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=4), st.sampled_from(",;\t"))
+def test_whatever_a_csv_writer_wrote_comes_back(tmp_path_factory, rows, delimiter):
+    with (path := tmp_path_factory.mktemp("table") / "in.csv").open("w", newline="") as file:
+        csv.writer(file, delimiter=delimiter).writerows([("note", "prompt"), *rows])
+    assert [tuple(entry.fields.values()) for entry in Source(path, None, None, Shard()).entries()] == rows
+
+
+def test_a_bad_json_line_is_an_error_of_its_own(read):
+    bad = ["null", '{"prompt": "a"', '"a"', '{"prompt": "a", "prompt": "b"}', '{"text": "a"}', "[" * 100_000]
+    bad += ['{"prompt": "a", "messages": []}', '{"prompt": "a", "temperature": NaN}', '{"messages": "a"}']
+    bad += ['{"prompt": "a", "sampling": {"temprature": 0}}', '{"prompt": "a", "n": 1, "N": 2}']
+    content = "\n".join(['{"prompt": [5, 6]}', *bad, ""]).encode() + b'{"prompt": "\xe9"}\n{"prompt": "z"}'
+    first, *errors, last = read("in.jsonl", content)
+    assert (first, last) == (([5, 6], Sampling()), ("z", Sampling()))
+    causes = ["this is null", "not valid JSON", 'this is "a"', "'prompt' is there twice", "no prompt", "not valid JSON"]
+    causes += ["both", "temperature must", "messages must", "sampling must", "n is given twice", "not valid UTF-8"]
+    assert [(line, cause in error) for (line, error), cause in zip(errors, causes, strict=True)] == [
+        (line, True) for line in range(2, 14)
+    ]
+
+
+def test_a_broken_quote_or_a_stray_comma_costs_one_row(read):
+    rows = read("in.csv", 'id,prompt\n1,"never closed\n2,b\n3,"c"\n4,d, and e\n5,\n6,a 5" nail\n7,"open')
+    assert [row[0] for row in rows] == [2, "b", "c", 5, 6, 'a 5" nail', 8]
+    assert "not closed" in rows[0][1]
+    assert "more cells than the header's 2" in rows[3][1]
+
+
+def test_one_column_has_no_delimiter_and_tsv_needs_no_quoting(read):
+    assert [row[0] for row in read("in.csv", 'prompt\na, b; c\n"d,\ne"\nprompt\n')] == ["a, b; c", "d,\ne", "prompt"]
+    assert read("in.tsv", 'prompt\tn\n"Hi," she said\t2\n') == [('"Hi," she said', Sampling(n=2))]
+
+
+@pytest.mark.parametrize(
+    ("name", "cell", "value"),
+    [
+        ("ignore_eos", "TRUE", True),
+        ("seed", "18446744073709551615", 2**64 - 1),
+        ("temperature", "0,125", 0.125),
+        ("stop", " none", " none"),
+        ("stop", '["\\n", "a"]', ["\n", "a"]),
+        ("stop_tokens", "2, 13", [2, 13]),
+        ("logit_bias", '{"5": -Infinity}', {5: float("-inf")}),
+        ("max_tokens", "1,000", InputError("ambiguous")),
+        ("max_tokens", "1.000", InputError("ambiguous")),
+        ("repetition_penalty", "1,250", InputError("ambiguous")),
+        ("seed", "1.23457E+15", InputError("may have rounded")),
+        ("stop", "['a', 'b']", InputError("JSON list")),
+        ("truncate", "maybe", InputError("True or False")),
+        ("top_k", "2.5", InputError("an integer")),
+    ],
+)
+def test_a_cell_is_read_as_its_setting_or_said_to_be_ambiguous(read, name, cell, value):
+    csv.writer(text := io.StringIO()).writerows([("prompt", name), ("a", cell)])
+    [(_, result)] = read("in.csv", text.getvalue())
+    assert str(value) in result if isinstance(value, InputError) else result == Sampling(**{name: value})
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("in.csv", "prompt\na\ncafé\n".encode("cp1252"), "line 3 is not valid utf-8.*--encoding"),
+        ("in.txt", "abc\n".encode("utf-16-le"), "--encoding utf-16-le"),
+        ("in.txt", "abc\n".encode("utf-16")[:-1], "not valid utf-16"),
+        ("in.csv", "id,promt\n1,a\n", "is 'promt' meant to be prompt"),
+        ("in.csv", "Why is it so?\n", "--format text"),
+        ("in.csv", "prompt,n,Prompt\na,1,b\n", "the column 'prompt' 2 times"),
+        ("in.csv", "prompt\n", "no rows"),
+        ("in.jsonl", "", "no rows"),
+        ("in.json", '[\n{"prompt": "a"}\n]', "one JSON document"),
+        ("in.txt", "id\tprompt\n1\ta\n".encode("utf-16"), "starts like a table"),
+        ("in.txt", '{"prompt": "a"}\n', "starts like JSON Lines"),
+        ("in.xlsx", "PK", "use --format"),
+    ],
+)
+def test_a_file_that_is_ambiguous_as_a_whole_is_refused_with_the_cause(read, name, content, message):
+    with pytest.raises(InputError, match=message):
+        read(name, content)
+
+
+def test_flags_settle_what_was_ambiguous(read):
+    assert read("in.dat", "prompt\ncafé\n".encode("cp1252"), "csv", "cp1252") == [("café", Sampling())]
+    assert [row[0] for row in read("in.txt", "prompt\na\n", "text")] == ["prompt", "a"]
+    with pytest.raises(InputError, match="byte-order mark says"):
+        read("in.txt", "a".encode("utf-16"), None, "cp1252")
+
+
+def test_a_row_overrides_the_job_and_chat_wraps_only_text(read):
+    chat = [{"role": "user", "content": "b"}]
+    content = "\n".join(map(json.dumps, [{"prompt": "b", "seed": 0}, {"messages": chat}]))
+    assert read("in.jsonl", content, defaults=Defaults({"seed": 4, "top_k": 2}, chat=True, system="s")) == [
+        ([{"role": "system", "content": "s"}, *chat], Sampling(seed=0, top_k=2)),
+        (chat, Sampling(seed=4, top_k=2)),
+    ]
+
+
+def test_likely_mistakes_are_pointed_out_once(read, caplog):
+    read("in.jsonl", '{"prompt": "a"}\n' + '{"prompt": "a", "temprature": 0, "topic": 1}\n' * 3)
+    [miss, repeat] = caplog.messages
+    assert "line 2: 'temprature' means nothing here" in miss
+    assert miss.endswith("did you mean temperature?")
+    assert "line 2 asks for the same as the row before" in repeat
+    meant = {"max_new_tokens": "max_tokens", "temp": "temperature", "sede": "seed", "prompts": "prompt"}
+    meant |= dict.fromkeys(["topic", "answer", "prompt_id", "label", "source", "split", "step"])
+    assert {name: near_miss(name) for name in meant} == meant
+
+
+def test_other_columns_are_carried_through_without_overwriting_ours(tmp_path):
+    (path := tmp_path / "in.jsonl").write_text('{"ID": 7, "text": 1, "input_text": 2, "x": [NaN], "error": "\\ud800"}')
+    [entry] = Source(path, None, None, Shard()).entries()
+    assert json.loads(error_line(entry, "why").encode()) == {
+        "line": 1,
+        "id": 7,
+        "error": "line 1: why",
+        "version": 1,
+        "input_input_text": 1,
+        "input_text": 2,
+        "x": [None],
+        "input_error": "\ud800",
+    }
