@@ -1,12 +1,27 @@
 """Text files as editors and shells save them."""
 
 import codecs
+import sys
+from pathlib import Path
+
+from samesay.errors import InputError
 
 _MARKS = {
     "utf-8-sig": (codecs.BOM_UTF8,),
     "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
     "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
 }
+
+
+def read_text(path: Path | None) -> str:
+    """A user's file, or standard input for None."""
+    source = path or "standard input"
+    try:
+        return decode_text(path.read_bytes() if path else sys.stdin.buffer.read())
+    except OSError as error:
+        raise InputError(f"cannot read {source}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{source} is not valid {error.encoding} at byte {error.start}; save it as UTF-8") from error
 
 
 def decode_text(data: bytes) -> str:

@@ -11,6 +11,7 @@ from jaxtyping import Array, Int
 
 from samesay.errors import InputError
 from samesay.kernels.interface import Count, Ragged
+from samesay.kernels.segments import owners
 
 
 @jax.tree_util.register_dataclass
@@ -21,6 +22,7 @@ class Batch:
     ragged: Ragged
     outputs: Int[Array, " rows"]  # the indices of the tokens whose logits are wanted
     live_outputs: Count
+    adapters: Int[Array, " sequences"] | None = None  # of an adapted model's, or -1. None: its first, for all.
 
     @property
     def live_tokens(self) -> Count:
@@ -40,6 +42,7 @@ class Span(NamedTuple):
     pages: Sequence[int]  # the sequence's pages in order, enough for `start + len(tokens)` positions
     outputs: int = 1  # logits are wanted for this many of the last tokens
     evicted: int = 0  # how many of the earlier positions have left the cache, and so take no room in `pages`
+    adapter: int | None = None  # which of an adapted model's it uses, if the spans differ in that
 
 
 class BatchShape(NamedTuple):
@@ -71,6 +74,7 @@ def make_batch(spans: Sequence[Span], shape: BatchShape | None = None) -> Batch:
         starts.append(len(tokens))
         page_table[row, : len(span.pages)] = span.pages
     lengths = [span.start + len(span.tokens) - span.evicted for span in spans]
+    adapters = [-1 if span.adapter is None else span.adapter for span in spans]
     ragged = Ragged(_padded(starts, shape.sequences + 1, len(tokens)), _padded(lengths, shape.sequences), page_table)
     return Batch(
         _padded(tokens, shape.tokens),
@@ -78,6 +82,7 @@ def make_batch(spans: Sequence[Span], shape: BatchShape | None = None) -> Batch:
         ragged,
         _padded(outputs, shape.outputs),
         _padded([len(outputs)], 1).reshape(()),
+        _padded(adapters, shape.sequences, -1) if any(span.adapter is not None for span in spans) else None,
     )
 
 
@@ -91,14 +96,6 @@ def pack_batch(
     starts, sequence, offset = owners(counts, size)
     ragged, outputs = Ragged(starts, held + counts, page_table), jnp.maximum(starts[1:] - 1, 0)
     return Batch(tokens[sequence, offset], start[sequence] + offset, ragged, outputs, jnp.int32(len(counts)))
-
-
-def owners(counts: Int[Array, " parts"], size: int) -> tuple[Array, Array, Array]:
-    """For parts laid end to end: their bounds; and for each of `size` places, its part and its offset in that."""
-    bounds = jnp.concatenate([jnp.zeros(1, jnp.int32), jnp.cumsum(counts, dtype=jnp.int32)])
-    place = jnp.arange(size, dtype=jnp.int32)
-    part = jnp.sum(place[:, None] >= bounds[None, 1:-1], axis=1, dtype=jnp.int32)
-    return bounds, part, place - bounds[part]
 
 
 def _padded(values: list[int], size: int, fill: int = 0) -> Any:

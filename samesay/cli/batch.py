@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import datetime
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -29,10 +30,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("output", metavar="OUT", type=Path, help="JSON Lines, with a line for each reply")
     parser.add_argument("--chat", action="store_true", help="send each prompt as a user's message, not as raw text")
     parser.add_argument("--system", metavar="TEXT", help="with --chat, a system message to put before it")
+    parser.add_argument(
+        "--date",
+        type=datetime.date.fromisoformat,
+        help="for a chat template that shows one (default: the day that the job began)",
+    )
     parser.add_argument("--format", choices=list(FORMATS), help="of IN (default: as its name says)")
     parser.add_argument("--encoding", help="of IN, as in cp1252 (default: UTF-8, or as its byte-order mark says)")
     parser.add_argument("--shard", metavar="I/N", help="do only every Nth row, where I is from 0 to N-1")
     parser.add_argument("--force", action="store_true", help="resume although the input, settings or set-up changed")
+    flags.add_adapters(parser)
     flags.add_model(parser)
     flags.add_draft(parser)
     flags.add_sampling(parser)
@@ -41,24 +48,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    defaults = Defaults(flags.given(options, Sampling), options.chat, options.system)
+    defaults = Defaults(flags.given(options, Sampling), options.chat, options.system, options.date)
     wishes = Wishes(**flags.given(options, Wishes), owns_device=True)
     Sampling(**defaults.sampling)
     if options.system is not None and not options.chat:
         raise InputError("--system needs --chat")
     if "-" in (str(options.input), str(options.output)):
         raise InputError("IN and OUT must be files, not -, so that the job can resume")
-    processes.join(options, patient=options.mesh is None)
-    if processes.spans_hosts(options.mesh) and jax.process_index():
-        return processes.follow(flags.load_core(options, wishes))
+    processes.join(options)
+    if not (shared := processes.spans_hosts(options.mesh)):
+        processes.part_company()
+    elif jax.process_index():
+        return processes.follow(lambda: flags.load_core(options, wishes))
 
-    shard, path = _share(options)
-    source = Source(options.input, options.format, options.encoding, shard)
-    if path.exists() and path.samefile(options.input):
-        raise InputError("IN and OUT are the same file")
-    with contextlib.closing(Output(path)) as output:
-        job = Job(source, output, defaults, force=options.force)
-        with contextlib.closing((core := flags.load_core(options, wishes)).worker):
+    with contextlib.ExitStack() as stack:
+        with processes.leading(shared):
+            shard, path = _share(options)
+            source = Source(options.input, options.format, options.encoding, shard)
+            if path.exists() and path.samefile(options.input):
+                raise InputError("IN and OUT are the same file")
+            output = stack.enter_context(contextlib.closing(Output(path)))
+            job = Job(source, output, defaults, force=options.force)
+        with contextlib.closing(flags.load_core(options, wishes)) as core:
             if options.chat:  # so that a model that cannot chat does not fail every row
                 opening = [] if options.system is None else [{"role": "system", "content": options.system}]
                 core.door.tokenizer.encode_chat([*opening, {"role": "user", "content": "Hi"}])
@@ -68,7 +79,7 @@ def run(options: argparse.Namespace) -> int:
             terminal.stop_progress()
             try:
                 with _progress(job, source.rows, core) as tick:
-                    job.run(core, tick)
+                    job.run(core, tick, pool_is_fixed=wishes.num_pages is not None)
             except (EngineError, KeyboardInterrupt):
                 terminal.note(f"Stopped. {path} keeps the rows that are done, and the same command goes on.")
                 raise

@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     chosen, wishes = flags.given(options, Sampling), Wishes(**flags.given(options, Wishes))
     Sampling(**chosen)  # refuse bad flags before the wait for a model
-    pretrained, draft = flags.load_with_draft(options)
+    adapters, (pretrained, draft) = flags.read_adapters(options), flags.load_with_draft(options)
     opening = [] if options.system is None else [{"role": "system", "content": options.system}]
     pretrained.tokenizer.encode_chat([*opening, {"role": "user", "content": "Hi"}])  # likewise a model that cannot chat
     suggested = {} if options.beams else _suggested(pretrained.generation_config)
@@ -40,7 +40,7 @@ def run(options: argparse.Namespace) -> int:
         terminal.note(f"[to get this conversation again: --seed {sampling.seed}]")
 
     history, failed = list(opening), False
-    with Engine(pretrained, wishes, options.kv_quant, draft) as engine:
+    with Engine(pretrained, wishes, options.kv_quant, draft, adapters) as engine:
         for line in _lines():
             if line == "/reset":
                 history = list(opening)

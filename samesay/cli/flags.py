@@ -2,11 +2,13 @@
 
 import argparse
 import dataclasses
+import os
 from collections.abc import Collection
 from typing import Any
 
 from samesay.cli import processes
-from samesay.model import Pretrained, loading
+from samesay.errors import InputError
+from samesay.model import Adapter, Pretrained, loading
 from samesay.model.causal import check_kv_quant
 from samesay.serving.compilation import keep_compilations
 from samesay.serving.core import Core
@@ -50,6 +52,7 @@ _SAMPLING: dict[str, dict[str, Any]] = {
     "top_logprobs": {"type": int, "help": "report this many alternatives at each token"},
     "kv_budget": {"type": int, "help": "keep at most this many tokens in the cache, evicting the least attended"},
     "truncate": {"action": "store_true", "help": "drop the oldest tokens of a prompt that is too long"},
+    "adapter": {"help": "a LoRA adapter in PEFT's format: a folder or a hub name"},
 }
 
 
@@ -86,6 +89,15 @@ def add_draft(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--draft-tokens", type=int, help="how many to guess in a step (default: it adapts)")
 
 
+def add_adapters(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--load-adapter",
+        action="append",
+        metavar="[NAME=]SOURCE",
+        help="a LoRA adapter for requests to choose by name, from a folder or the hub; may be repeated",
+    )
+
+
 def add_sampling(parser: argparse.ArgumentParser, without: Collection[str] = ()) -> None:
     group = parser.add_argument_group("sampling")
     for name, keywords in _SAMPLING.items():
@@ -103,10 +115,22 @@ def model_name(options: argparse.Namespace) -> str:
     return DEFAULT_MODEL if options.model is None else options.model
 
 
+def read_adapters(options: argparse.Namespace) -> dict[str, Adapter]:
+    """Those of --load-adapter; and that of --adapter, which goes by its own source unless it is one of them."""
+    sources: dict[str, str] = {}
+    for text in getattr(options, "load_adapter", None) or ():
+        name, source = text.split("=", 1) if "=" in text and not os.path.isdir(text) else (text, text)
+        if sources.setdefault(name, source) != source:
+            raise InputError(f"--load-adapter has the name {name!r} twice")
+    if chosen := getattr(options, "adapter", None):
+        sources.setdefault(chosen, chosen)
+    return {name: Adapter.load(source) for name, source in sources.items()}
+
+
 def load_core(options: argparse.Namespace, wishes: Wishes) -> Core:
     """For a command whose requests come to the first process alone."""
-    pretrained, draft = load_with_draft(options)
-    return Core(pretrained, wishes, options.kv_quant, draft, led=True)
+    adapters, (pretrained, draft) = read_adapters(options), load_with_draft(options)
+    return Core(pretrained, wishes, options.kv_quant, draft, adapters=adapters, led=True)
 
 
 def load_with_draft(options: argparse.Namespace) -> tuple[Pretrained, Pretrained | Drafter | None]:

@@ -38,8 +38,8 @@ def run(options: argparse.Namespace) -> int:
     if (choosing := options.best or options.vote is not None) and sampling.n == 1:
         raise InputError("--best and --vote choose among samples, so they need --n")
     prompt, extract = _prompt(options), None if options.vote is None else last_match(options.vote)
-    pretrained, draft = flags.load_with_draft(options)
-    with Engine(pretrained, wishes, options.kv_quant, draft) as engine:
+    adapters, (pretrained, draft) = flags.read_adapters(options), flags.load_with_draft(options)
+    with Engine(pretrained, wishes, options.kv_quant, draft, adapters) as engine:
         if sampling.n == 1 and not options.json:
             replies = [terminal.print_stream(engine.stream(prompt, sampling))]
         else:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from samesay.cli import batch, chat, check, evaluate, generate, quantize, replay, serve, terminal
+from samesay.cli import batch, chat, check, evaluate, finetune, generate, quantize, replay, serve, terminal
 from samesay.errors import Error, InputError
 from samesay.version import __version__
 
@@ -18,6 +18,7 @@ _COMMANDS = {
     "replay": replay,
     "check": check,
     "quantize": quantize,
+    "finetune": finetune,
     "eval": evaluate,
 }
 

@@ -6,6 +6,8 @@ import signal
 from collections.abc import Callable, Iterator
 
 import jax
+import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh
 
 from samesay import checks
@@ -29,11 +31,10 @@ def wanted(options: argparse.Namespace) -> bool:
     return options.distributed or options.coordinator is not None
 
 
-def join(options: argparse.Namespace, *, patient: bool = False) -> None:
-    """Processes wait for each other as they end. A `patient` one waits for as long as the others have work."""
+def join(options: argparse.Namespace) -> None:
     if not wanted(options):
         return
-    arguments: dict[str, object] = {"shutdown_timeout_seconds": 30 * 24 * 3600} if patient else {}
+    arguments: dict[str, object] = {}
     if options.coordinator is not None:
         host, _, port = options.coordinator.rpartition(":")
         if not host or not port.isdecimal() or not 0 < int(port) < 65536:
@@ -47,6 +48,24 @@ def join(options: argparse.Namespace, *, patient: bool = False) -> None:
         jax.distributed.initialize(**arguments)  # type: ignore[arg-type]
     except (ValueError, RuntimeError) as error:
         raise EngineError(f"could not join the other processes: {error}") from error
+
+
+def part_company() -> None:
+    """For processes that know their numbers and share no work. Each may then end, or fail, without the others."""
+    if jax.process_count() > 1:
+        jax.distributed.shutdown()
+
+
+@contextlib.contextmanager
+def leading(followed: bool) -> Iterator[None]:
+    """Around what the first process checks alone. Any others wait in `follow` to hear how that went."""
+    ready = False
+    try:
+        yield
+        ready = True
+    finally:
+        if followed:
+            multihost_utils.broadcast_one_to_all(np.int32(ready))
 
 
 def place(flag: str, text: str) -> tuple[int, int]:
@@ -69,8 +88,11 @@ def mesh_of(devices: int) -> Mesh:
     return jax.make_mesh((devices,), (AXIS,), (AxisType.Auto,), devices=pool[:devices])
 
 
-def follow(core: Core) -> int:
+def follow(load: Callable[[], Core]) -> int:
     """A signal usually goes to every host at once, and the first cannot finish its requests without the others."""
+    if not multihost_utils.broadcast_one_to_all(np.int32(0)):
+        raise InputError("the first process could not start; its own message says why")
+    core = load()
     terminal.note("Following the first process")
     with on_signal(lambda: terminal.note("This process ends when the first one does")):
         core.follow()

@@ -17,6 +17,7 @@ from samesay.serving.records import Record
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", help="records, or the output of batch or generate --json; - reads standard input")
     parser.add_argument("--json", action="store_true", help="print each reply, with its record, as a line of JSON")
+    flags.add_adapters(parser)
     flags.add_model(parser, default=f"the one named in the file, or {flags.DEFAULT_MODEL}")
     flags.add_limits(parser)
 
@@ -26,14 +27,14 @@ def run(options: argparse.Namespace) -> int:
     entries = [entry for entry in _entries(terminal.read_text(options.file)) if not _is_bad_row(entry)]
     if not entries:
         raise InputError(f"there is no record in {options.file}")
-    engine, loaded, status = None, None, 0
+    engine, loaded, status, adapters = None, None, 0, flags.read_adapters(options)
     for number, entry in enumerate(entries, 1):
         record = entry.get("record", entry) if isinstance(entry, dict) else entry
         try:
             source = _source(options, entry, Record.from_json(record))
             if engine is None or source != loaded:
                 engine = None  # free the last model first
-                engine, loaded = Engine(flags.load_model(source), wishes, source.kv_quant), source
+                engine, loaded = Engine(flags.load_model(source), wishes, source.kv_quant, None, adapters), source
             reply = engine.replay(record)
         except Error as error:
             if len(entries) == 1:

@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--token-file", metavar="FILE", help="require the bearer token in it (default: $SAMESAY_TOKEN)")
     group.add_argument("--tls-cert", type=Path, metavar="FILE", help="a certificate chain, in PEM")
     group.add_argument("--tls-key", type=Path, metavar="FILE", help="its private key, in PEM")
+    flags.add_adapters(parser)
     flags.add_model(parser)
     flags.add_draft(parser)
     flags.add_limits(parser, pool="as free memory allows")
@@ -46,9 +47,11 @@ def run(options: argparse.Namespace) -> int:
         if not processes.spans_hosts(options.mesh):
             raise InputError(f"several hosts serve one model on all their {jax.device_count()} devices; drop --mesh")
         if jax.process_index():
-            return processes.follow(flags.load_core(options, wishes))
+            return processes.follow(lambda: flags.load_core(options, wishes))
 
-    with Server(settings) as server, contextlib.closing((core := flags.load_core(options, wishes)).worker):
+    with processes.leading(jax.process_count() > 1):
+        server = Server(settings)
+    with server, contextlib.closing(flags.load_core(options, wishes)) as core:
         if not options.no_warm_up:
             core.worker.warm_up().wait()
         signals: queue.SimpleQueue[None] = queue.SimpleQueue()

@@ -10,9 +10,8 @@ import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from samesay.errors import InputError
+from samesay import textfiles
 from samesay.serving.replies import Chunk, Reply
-from samesay.textfiles import decode_text
 
 _LOGGER = logging.getLogger("samesay")
 
@@ -70,10 +69,4 @@ def print_json(reply: Reply, model: str, revision: str | None) -> None:
 
 def read_text(path: str) -> str:
     """A file, or standard input for "-"."""
-    source = "standard input" if path == "-" else path
-    try:
-        return decode_text(sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes())
-    except OSError as error:
-        raise InputError(f"cannot read {source}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{source} is not valid {error.encoding} at byte {error.start}; save it as UTF-8") from error
+    return textfiles.read_text(None if path == "-" else Path(path))

@@ -98,10 +98,8 @@ def make_draws(rows: Sequence[Row], size: int | None = None) -> Draws:
     rows = [*rows, *[_PADDING] * ((size or 0) - len(rows))]
     if any(row.sampling.seed is None for row in rows):
         raise InputError("a pure function cannot draw a seed of its own; set one in Sampling")
-    if any(row.sampling.stop or row.sampling.kv_budget or row.sampling.beams for row in rows):
-        raise InputError(
-            "stop strings, kv_budget and beams need the host, which a pure function cannot call; use an engine"
-        )
+    for row in rows:
+        row.sampling.check_pure()
 
     def column(dtype: DTypeLike, value: Callable[[Any], object]) -> Any:
         return np.array([value(row) for row in rows], dtype)

@@ -20,8 +20,8 @@ from jaxtyping import Array, Float, Int
 from samesay.cache import Batch, KVCache, Span, make_batch
 from samesay.cache.batch import BatchShape
 from samesay.cache.budget import MAX_WINDOW, Budget
-from samesay.kernels import slots
-from samesay.kernels.interface import Kernels, Pages, Scores
+from samesay.kernels import formulas, slots
+from samesay.kernels.interface import Pages, Scores
 from samesay.kernels.padding import power_of_two
 from samesay.kernels.reference.tiling import tree_sum
 from samesay.model import CausalLM
@@ -42,12 +42,19 @@ class Eviction:
 
 
 def make_eviction(
-    tokens: Sequence[int], budget: Budget, source: Sequence[int], target: Sequence[int], page_size: int
+    tokens: Sequence[int],
+    budget: Budget,
+    source: Sequence[int],
+    target: Sequence[int],
+    page_size: int,
+    adapter: int | None = None,
 ) -> Eviction:
     """`tokens` are all that the sequence has computed, and its cache is full."""
     capacity = power_of_two(budget.slots)
     width = -(-capacity // page_size)
-    span = Span(tokens[-budget.window :], len(tokens) - budget.window, range(width), 0, len(tokens) - budget.slots)
+    span = Span(
+        tokens[-budget.window :], len(tokens) - budget.window, range(width), 0, len(tokens) - budget.slots, adapter
+    )
 
     def padded(pages: Sequence[int], fill: int) -> Any:
         return np.array([*pages, *[fill] * (width - len(pages))], np.int32)
@@ -71,28 +78,39 @@ def _evict(model: CausalLM, cache: KVCache, eviction: Eviction) -> tuple[None, K
 class _Evicting(Step):
     eviction: Eviction
 
-    def attend(self, kernels: Kernels, qkv: Array, pages: Pages, scores: Scores) -> tuple[Array, Pages]:
+    def attend(self, qkv: Array, pages: Pages, scores: Scores) -> tuple[Array, Pages]:
+        kernels = self.kernels
         eviction, copy = self.eviction, jax.tree.map(lambda x: x[self.eviction.source], pages)
         paged = kernels.from_pages(copy, qkv.shape[2])
         stored = paged.reshape(-1, *paged.shape[2:])
         # The barrier hides the page size, which must not shape the arithmetic.
         keys = slots.read(lax.optimization_barrier(stored[: eviction.capacity, 0]))
-        importance = _importance(qkv[:, : -2 * keys.shape[1]] * scores.scale, keys, eviction.budget)
-        order = _kept_first(importance, eviction.budget).T
+        importance = _importance(qkv[:, : -2 * keys.shape[1]] * scores.scale, keys, eviction.budget, scores.cap)
+        budget = eviction.budget
+        if scores.window:  # a layer whose whole window fits keeps just that, and loses nothing
+            fits = budget.kept >= scores.window
+            budget = budget._replace(
+                first=jnp.where(fits, 0, budget.first), recent=jnp.where(fits, budget.kept, budget.recent)
+            )
+        order = _kept_first(importance, budget).T
         order = jnp.pad(order, [(0, len(stored) - len(order)), (0, 0)])
         compact = jnp.take_along_axis(stored, order[:, None, :, None], axis=0, mode="promise_in_bounds")
-        attended, _ = super().attend(kernels, qkv, copy, scores)
+        attended, _ = super().attend(qkv, copy, scores)
         kept = kernels.to_pages(compact.reshape(paged.shape))
         return attended, jax.tree.map(lambda old, new: old.at[eviction.target].set(new, mode="drop"), pages, kept)
 
 
 def _importance(
-    queries: Float[Array, "window heads head_dim"], keys: Float[Array, "capacity kv_heads head_dim"], budget: Budget
+    queries: Float[Array, "window heads head_dim"],
+    keys: Float[Array, "capacity kv_heads head_dim"],
+    budget: Budget,
+    cap: float | None,
 ) -> Float[Array, "kv_heads capacity"]:
     """The attention that each slot gets from the window."""
     capacity, kv_heads, head_dim = keys.shape
     grouped = queries.reshape(len(queries), kv_heads, -1, head_dim)
     scores = jnp.einsum("thgd,shd->htgs", grouped, keys, precision=lax.Precision.HIGHEST)
+    scores = formulas.soft_cap(scores, cap) if cap else scores
     token = jnp.arange(len(queries), dtype=jnp.int32)[None, :, None, None]
     slot = jnp.arange(capacity, dtype=jnp.int32)[None, None, None]
     scores = jnp.where(slot <= budget.slots - budget.window + token, scores, -jnp.inf)

@@ -1,7 +1,7 @@
 """A whole generation as one pure function: no engine, and no trip to the host."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from samesay.decode.sampling import Sampling
 from samesay.errors import InputError
 from samesay.model import CausalLM, forward
 from samesay.model.sharding import on_mesh
+from samesay.model.token_arrays import check_tokens
 
 _PAGE = 64
 
@@ -66,39 +67,15 @@ def generate(
     most = checks.integer("draft_tokens", draft_tokens, 1, checks.MAX_DRAFT_TOKENS)
     if draft is not None and draft.mesh != model.mesh:
         raise InputError("the draft model must be on the model's mesh")
-    make_draws([Row(dataclasses.replace(sampling, seed=0), 0, (0, 0), -1, [0], 1)])  # refuses what needs the host
+    sampling.check_pure()
     sampling.check_vocabulary(model.config.vocabulary)
-    prompts, lengths = _checked(prompts, lengths, model)
+    prompts, lengths = check_tokens(prompts, lengths, model.config.vocabulary, model.config.context - 1)
     seeds = keys.seed_words(sampling.seed, key, len(prompts))
     prompts, lengths, seeds = (jnp.repeat(x, sampling.n, axis=0) for x in (prompts, lengths, seeds))
     loop = _Loop(sampling, most if draft is not None else 0, kv_quant)
     return on_mesh(
         lambda models, _, *given: (loop.run(*models, *given), None), (model, draft), None, prompts, lengths, seeds
     )[0]
-
-
-def _checked(prompts: Any, lengths: Any, model: CausalLM) -> tuple[Array, Array]:
-    try:
-        prompts = jnp.asarray(prompts)
-        lengths = jnp.full(prompts.shape[:1], prompts.shape[-1]) if lengths is None else jnp.asarray(lengths)
-    except (TypeError, ValueError, IndexError) as error:
-        raise InputError(f"prompts must be an array of token ids, padded to one width: {error}") from error
-    integers = all(jnp.issubdtype(x.dtype, jnp.integer) for x in (prompts, lengths))
-    if not integers or prompts.ndim != 2 or not prompts.size or lengths.shape != prompts.shape[:1]:
-        raise InputError(
-            f"prompts must be integers of shape [prompts, width], and lengths of shape [prompts], but they are "
-            f"{prompts.dtype}{list(prompts.shape)} and {lengths.dtype}{list(lengths.shape)}"
-        )
-    longest = min(prompts.shape[1], model.config.context - 1)
-    valid = (lengths >= 1) & (lengths <= longest)
-    if not isinstance(valid, jax.core.Tracer) and not valid.all():
-        raise InputError(f"each prompt must have from 1 to {longest} tokens, but their lengths are {lengths}")
-    held = jnp.arange(prompts.shape[1], dtype=lengths.dtype)[None] < lengths[:, None]
-    bad = held & ((prompts < 0) | (prompts >= model.config.vocabulary))
-    if not isinstance(bad, jax.core.Tracer) and bad.any():
-        last = model.config.vocabulary - 1
-        raise InputError(f"token id {prompts[bad][0]} is out of range: the model's ids run from 0 to {last}")
-    return prompts.astype(jnp.int32), jnp.where(valid, lengths, 0).astype(jnp.int32)
 
 
 class _State(NamedTuple):

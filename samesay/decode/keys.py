@@ -15,6 +15,7 @@ from jaxtyping import Array, Bool, Int, UInt32
 
 from samesay import checks
 from samesay.errors import InputError
+from samesay.model.token_arrays import key_words
 
 _LANE_OFFSETS = np.array([0x9E3779B9, 0x7F4A7C15], np.uint32)
 
@@ -41,13 +42,7 @@ def seed_words(seed: Any, key: Any, prompts: int) -> UInt32[Array, "prompts 2"]:
     """From a checked seed, or from keys that may be traced."""
     if (seed is None) == (key is None):
         raise InputError("a pure function needs exactly one seed: give either a key, or a seed in Sampling")
-    if key is None:
-        key = np.array(divmod(seed, 2**32), np.uint32)
-    elif isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
-        key = jax.random.key_data(key)
-    if getattr(key, "dtype", None) != np.uint32 or key.shape not in ((2,), (prompts, 2)):
-        raise InputError(f"key must be one threefry key, or one for each of the {prompts} prompts, but is {key!r:.80}")
-    return jnp.broadcast_to(key, (prompts, 2))
+    return key_words(np.array(divmod(seed, 2**32), np.uint32) if key is None else key, prompts)
 
 
 def digest(tokens: Sequence[int]) -> tuple[int, int]:

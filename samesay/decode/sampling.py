@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 import numbers
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -21,7 +22,7 @@ RULED_OUT = -1e30  # the bias that stands for -inf
 
 # All that beam search uses. It refuses any other setting rather than ignore it.
 _FOR_BEAMS = {"beams", "length_penalty", "seed", "n", "first_sample", "max_tokens", "min_tokens"}
-_FOR_BEAMS |= {"stop_tokens", "ignore_eos", "top_logprobs", "truncate"}
+_FOR_BEAMS |= {"stop_tokens", "ignore_eos", "top_logprobs", "truncate", "adapter"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -59,6 +60,7 @@ class Sampling:
         top_logprobs: How many of the most likely tokens to report at each position.
         kv_budget: The most tokens to keep in the cache. Past it, those least attended to are evicted.
         truncate: Drops the oldest tokens of a prompt that leaves no room for the reply, instead of refusing it.
+        adapter: A LoRA adapter: a name given to `Engine.load_adapter`, or a folder.
     """
 
     temperature: float = 1.0
@@ -86,6 +88,7 @@ class Sampling:
     top_logprobs: int = 0
     kv_budget: int | None = None
     truncate: bool = False
+    adapter: str | None = None
 
     def __post_init__(self) -> None:
         n = checks.integer("n", self.n, 1, MAX_SAMPLES)
@@ -119,6 +122,7 @@ class Sampling:
             "top_logprobs": checks.integer("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS),
             "kv_budget": check_kv_budget(self.kv_budget),
             "truncate": checks.flag("truncate", self.truncate),
+            "adapter": check_adapter(self.adapter),
         }
         for name, value in checked.items():
             object.__setattr__(self, name, value)
@@ -144,6 +148,15 @@ class Sampling:
     def edits_logits(self) -> bool:
         penalties = {"repetition_penalty", "frequency_penalty", "presence_penalty"}
         return not self.changed.isdisjoint({"logit_bias", "min_tokens", "processors", *penalties})
+
+    def check_pure(self) -> None:
+        """Refuses what needs an engine."""
+        if self.stop or self.kv_budget or self.beams:
+            raise InputError(
+                "stop strings, kv_budget and beams need the host, which a pure function cannot call; use an engine"
+            )
+        if self.adapter:
+            raise InputError("a pure function has no adapters by name; give it samesay.model.adapt(model, adapter)")
 
     def ending_tokens(self, end_tokens: Iterable[int]) -> set[int]:
         """Given the checkpoint's."""
@@ -176,12 +189,21 @@ def _logit_bias(given: Any) -> tuple[tuple[int, float], ...]:
         raise InputError(f"logit_bias must map token ids to numbers, but is {given!r:.80}") from error
     biases: dict[int, float] = {}
     for token, bias in pairs:
-        token = int(token) if isinstance(token, str) and token.isdecimal() else token
+        token = int(token) if isinstance(token, str) and token.isdecimal() and len(token) < 20 else token
         if (token := checks.integer("a token of logit_bias", token, 0)) in biases:
             raise InputError(f"logit_bias has token {token} twice")
         ruled_out = isinstance(bias, numbers.Real) and bias == -math.inf
         biases[token] = RULED_OUT if ruled_out else _between("a logit bias", bias, RULED_OUT, -RULED_OUT)
     return tuple(sorted(biases.items()))
+
+
+def check_adapter(adapter: Any) -> str | None:
+    name = os.fspath(adapter) if isinstance(adapter, os.PathLike) else adapter
+    if name is not None and not (isinstance(name, str) and name):
+        raise InputError(
+            f"adapter must be a name or a folder, but is {adapter!r:.80}; Engine.load_adapter takes others"
+        )
+    return name
 
 
 def check_kv_budget(kv_budget: Any) -> int | None:

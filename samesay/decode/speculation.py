@@ -14,10 +14,11 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from samesay.cache import Batch, KVCache
-from samesay.cache.batch import owners, pack_batch
+from samesay.cache.batch import pack_batch
 from samesay.decode.draws import Drawn, Draws
 from samesay.decode.sampler import Weightless, sample
 from samesay.kernels.interface import Count, Ragged
+from samesay.kernels.segments import owners
 from samesay.model import CausalLM, forward
 
 # A draft is right about as often as its probability to this power, as measured for SmolLM2-135M drafting for 1.7B.
@@ -162,4 +163,5 @@ def _with_drafts(batch: Batch, drafts: Drafts, outputs: int) -> tuple[Batch, Int
         Ragged(starts, lengths, ragged.page_table),
         jnp.minimum(moved[batch.outputs[output_row]] + place, size - 1),
         batch.live_outputs + counts.sum(dtype=jnp.int32),
+        batch.adapters,
     ), first[:-1]

@@ -10,12 +10,14 @@ import jax
 from jaxtyping import Array
 
 from samesay.kernels import probe
+from samesay.kernels.formulas import Activation
 from samesay.kernels.gpu import Gpu
 from samesay.kernels.gpu.attention import ROWS
 from samesay.kernels.interface import Count, Filters, Kernels, Layout, Logprobs, Needs, Pages, Ragged, Scores, Weights
 from samesay.kernels.pallas.products import xla_matmul
 from samesay.kernels.quantised import WIDEN
 from samesay.kernels.reference import Reference
+from samesay.kernels.segments import Segments
 from samesay.kernels.tpu import Tpu
 from samesay.kernels.tpu.launch import LANES
 
@@ -47,14 +49,23 @@ class Accelerated:
             return xla_matmul(x, weights, residual)
         return kernels.matmul(x, weights, live, residual)
 
-    def rms_norm(self, x: Array, weight: Array, epsilon: float, live: Count) -> Array:
-        return self._for(_ROWS).rms_norm(x, weight, epsilon, live)
+    def grouped_matmul(self, x: Array, stack: Weights, segments: Segments) -> Array:
+        return self._for(_MATMULS[stack.form]).grouped_matmul(x, stack, segments)
+
+    def rms_norm(self, x: Array, weight: Array, epsilon: float, live: Count, centred: bool = False) -> Array:
+        return self._for(_ROWS).rms_norm(x, weight, epsilon, live, centred)
 
     def rotate(self, x: Array, cos: Array, sin: Array, rotated: int, live: Count) -> Array:
         return self._for(_ROWS).rotate(x, cos, sin, rotated, live)
 
-    def swiglu(self, x: Array, live: Count) -> Array:
-        return self._for(_ROWS).swiglu(x, live)
+    def activate(self, x: Array, kind: Activation, live: Count) -> Array:
+        return self._for(_ROWS).activate(x, kind, live)
+
+    def soft_cap(self, x: Array, cap: float, live: Count) -> Array:
+        return self._for(_ROWS).soft_cap(x, cap, live)
+
+    def exp(self, x: Array, live: Count) -> Array:
+        return self._for(_ROWS).exp(x, live)
 
     def to_pages(self, slots: Array) -> Pages:
         return self._for(_ATTENTION).to_pages(slots)
@@ -124,6 +135,11 @@ def faults(fast: Gpu | Tpu, needs: Needs, device: Any) -> dict[str, str]:
     heads = needs.heads, needs.kv_heads, needs.head_dim
     probes: list[tuple[str, Callable[[], probe.Verdict]]] = [
         *((part, functools.partial(probe.matmul, fast, form, needs.dtype)) for form, part in _MATMULS.items()),
+        *(
+            (part, functools.partial(probe.grouped_matmul, fast, form, needs.dtype))
+            for form, part in _MATMULS.items()
+            if needs.experts
+        ),
         *(
             (_ATTENTION, functools.partial(probe.attention, fast, x, needs.dtype, *heads))
             for x in (needs.dtype, "int8")

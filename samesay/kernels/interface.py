@@ -1,9 +1,9 @@
 """What every backend provides.
 
 Every kernel is row-invariant: a row's bits depend on that row alone, never on how many rows there are or where it
-stands among them. Activations are float32, but `rms_norm`, `swiglu` and `attention` feed a matmul, and may round their
-result to the model's dtype for it. Rows from `live` on are padding, cost next to nothing, and come out as unspecified
-values.
+stands among them. Activations are float32, but `rms_norm`, `activate` and `attention` feed a matmul, and may round
+their result to the model's dtype for it. Rows from `live` on are padding, cost next to nothing, and come out as
+unspecified values.
 """
 
 import dataclasses
@@ -13,6 +13,9 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Shaped, UInt32
+
+from samesay.kernels.formulas import Activation
+from samesay.kernels.segments import Segments, located
 
 Count = Int[Array, ""]
 Pages = Any  # one layer's cache: a pytree of the backend's own, with pages along the first axis of each array
@@ -33,7 +36,7 @@ class Ragged:
 
     def places(self, tokens: int, num_pages: int, page_size: int) -> "Places":
         token = jnp.arange(tokens, dtype=jnp.int32)
-        sequence = jnp.sum(token[:, None] >= self.starts[None, 1:-1], axis=1, dtype=jnp.int32)
+        sequence, _ = located(self.starts, tokens)
         position = self.lengths[sequence] - (self.starts[sequence + 1] - token)
         page = self.page_table.at[sequence, position // page_size].get(mode="fill", fill_value=-1)
         housed = (token < self.starts[-1]) & (position >= 0) & (page >= 0) & (page < num_pages)
@@ -72,6 +75,7 @@ class Needs(NamedTuple):
     heads: int
     kv_heads: int
     head_dim: int
+    experts: bool = False
 
 
 class Scores(NamedTuple):
@@ -83,7 +87,10 @@ class Scores(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """A matrix in one of the formats that `quantised.py` defines, or "dense", as a `Layout` packed it."""
+    """A matrix in one of the formats that `quantised.py` defines, or "dense", as a `Layout` packed it.
+
+    A stack of them has one more axis in front of each array.
+    """
 
     form: str
     arrays: tuple[Array, ...]
@@ -142,9 +149,18 @@ class Kernels(Protocol):
         sides to bfloat16 for a quantised one.
         """
 
+    def grouped_matmul(
+        self, x: Float[Array, "rows depth"], stack: Weights, segments: Segments
+    ) -> Float[Array, "rows columns"]:
+        """Each row times its own matrix of the stack. The others are not read.
+
+        Zeros at the end of a dense matrix's depth change no bit, up to a depth of 768.
+        """
+
     def rms_norm(
-        self, x: Float[Array, "rows width"], weight: Float[Array, " width"], epsilon: float, live: Count
-    ) -> Float[Array, "rows width"]: ...
+        self, x: Float[Array, "rows width"], weight: Array, epsilon: float, live: Count, centred: bool = False
+    ) -> Float[Array, "rows width"]:
+        """A `centred` one takes off the mean first, as a layer norm does."""
 
     def rotate(
         self,
@@ -156,8 +172,14 @@ class Kernels(Protocol):
     ) -> Float[Array, "rows heads head_dim"]:
         """Rotates the two halves of each of the first `rotated` heads, and leaves the other heads alone."""
 
-    def swiglu(self, x: Float[Array, "rows 2*width"], live: Count) -> Float[Array, "rows width"]:
-        """`silu(first half) * second half`."""
+    def activate(self, x: Float[Array, "rows width"], kind: Activation, live: Count) -> Float[Array, "rows after"]:
+        """With a gate, that is the function of the first half, times the second half."""
+
+    def soft_cap(self, x: Float[Array, "rows width"], cap: float, live: Count) -> Float[Array, "rows width"]:
+        """`cap * tanh(x / cap)`."""
+
+    def exp(self, x: Float[Array, "rows width"], live: Count) -> Float[Array, "rows width"]:
+        """Of numbers that are at most 0."""
 
     def to_pages(self, slots: Shaped[Array, "pages page_size 2 kv_heads width"]) -> Pages:
         """Keys and values, as `slots.store` gives them, in the backend's own order within each page."""

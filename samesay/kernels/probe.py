@@ -13,6 +13,7 @@ from samesay.kernels import slots
 from samesay.kernels.interface import Filters, Kernels, Ragged, Scores, Weights
 from samesay.kernels.quantised import BLOCK, GROUP
 from samesay.kernels.reference import Reference
+from samesay.kernels.segments import Segments
 
 # Of the error's norm, relative to the result's. Rounding both sides of a product to bfloat16 gives about 3e-3.
 TOLERANCES = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1e-2}
@@ -44,6 +45,21 @@ def matmul(kernels: Kernels, form: str, dtype: str, outputs: int = 192, inputs: 
     )
 
 
+def grouped_matmul(kernels: Kernels, form: str, dtype: str, outputs: int = 192, inputs: int = 1024) -> Verdict:
+    """Five matrices, of which one has no rows, and one has more than a tile."""
+    rng = np.random.default_rng(0)
+    rows = [array.reshape(5, outputs, -1) for array in random_rows(form, dtype, 5 * outputs, inputs, rng)]
+
+    def product(kernels: Kernels, live: Array, x: Array, chosen: Array, rows: list[Array]) -> Array:
+        arrays = tuple(jax.vmap(lambda rows: kernels.layout.pack(form, rows))(rows))
+        starts = jnp.searchsorted(chosen, jnp.arange(6, dtype=jnp.int32)).astype(jnp.int32)
+        stack = Weights(form, arrays, outputs, tuple(row.shape[2] for row in rows))
+        return kernels.grouped_matmul(x, stack, Segments(starts, jnp.arange(5, dtype=jnp.int32)))
+
+    arrays = _normal(rng, 90, inputs), np.repeat(np.arange(5, dtype=np.int32), [3, 70, 0, 16, 1])
+    return _by_rows(kernels, product, arrays, [rows], dtype if form == "dense" else "bfloat16", heights=(1, 20))
+
+
 def random_rows(form: str, dtype: str, outputs: int, inputs: int, rng: np.random.Generator) -> list[Any]:
     """A matrix as it is stored, whose products are of about the size of their input."""
     if form == "dense":
@@ -60,7 +76,9 @@ def random_rows(form: str, dtype: str, outputs: int, inputs: int, rng: np.random
 def small_operations(kernels: Kernels, dtype: str, head_dim: int, heads: int = 6) -> Verdict:
     def each(kernels: Kernels, live: Array, x: Array, cos: Array, sin: Array, weight: Array) -> list[Array]:
         turned = kernels.rotate(x.reshape(len(x), heads, head_dim), cos, sin, heads - 1, live)
-        return [kernels.rms_norm(x, weight, 1e-5, live), turned, kernels.swiglu(x, live)]
+        norms = [kernels.rms_norm(x + float(centred), weight, 1e-5, live, centred) for centred in (False, True)]
+        activated = [kernels.activate(x, kind, live) for kind in ("swiglu", "geglu", "gelu")]
+        return [*norms, turned, *activated, kernels.soft_cap(x, 1.5, live), kernels.exp(-jnp.abs(x), live)]
 
     rng = np.random.default_rng(0)
     x, angles, weight = (

@@ -17,12 +17,13 @@ from samesay import checks
 from samesay.cache import Span, make_batch
 from samesay.errors import CheckpointError, InputError
 from samesay.kernels.interface import Count, Kernels
+from samesay.kernels.padding import power_of_two
+from samesay.kernels.segments import Segments
 from samesay.lab.windows import cut_windows
 from samesay.model import CausalLM, Pretrained, stored
-from samesay.model.checkpoint import Checkpoint
 from samesay.model.files import Files
-from samesay.model.layers import Slot
-from samesay.model.loading import dtype_name, is_quantised
+from samesay.model.layers.slots import Slot
+from samesay.model.loading import Source, dtype_name
 from samesay.model.placement import place
 from samesay.model.weights import Weights, fill
 from samesay.quant import Matrix, gptq, recipes
@@ -80,20 +81,22 @@ def quantize(
         raise InputError(f"{'GPTQ' if gptq else 'bits'} applies to int4 only, but quant is {quant!r}")
     bits, dtype = 4 if bits is None else checks.integer("bits", bits, 3, 4), dtype_name(dtype)
     files = Files(model, revision)
-    if is_quantised(files):
+    if (source := Source(files)).recipe:
         raise InputError(f"{files.name} is already quantised; start from the unquantised model")
-    checkpoint, recipe = Checkpoint(files), recipes.rounding(quant, bits)
+    checkpoint, recipe = source.checkpoint, recipes.rounding(quant, bits)
     if gptq is None:
-        weights = Weights(checkpoint, None, dtype)
+        weights = source.weights(dtype)
         filled = fill(weights.empty, lambda slot: weights.convert(slot, quant, bits))
     else:
         windows = cut_windows(
             checkpoint.tokenizer, checkpoint.config, gptq.text, gptq.window, gptq.windows, spread=True
         )
         # A block's widest activations are held for all the tokens at once.
-        needed = 4 * windows.size * (3 * checkpoint.config.intermediate + 4 * checkpoint.config.hidden)
+        config = checkpoint.config
+        widest = max(3 * config.intermediate, config.experts_used * (3 * config.expert_width + 2 * config.hidden))
+        needed = 4 * windows.size * (widest + 4 * config.hidden)
         checks.memory(needed, f"calibrating on {windows.size} tokens", "lower windows")
-        weights = Weights(checkpoint, None, dtype)
+        weights = source.weights(dtype)
         filled = _calibrate(weights, windows, bits, gptq)
         digest = hashlib.sha256(windows.astype("<i4").tobytes()).hexdigest()[:32]
         calibration = {"windows": len(windows), "window": windows.shape[1], "tokens": digest}
@@ -105,44 +108,60 @@ def quantize(
 class _Pending:
     """Stands in for a matrix, and is solved when its input arrives. So each sees the errors of all before it."""
 
-    solve: Callable[[Array], Matrix]
+    solve: Callable[[list[Array]], Matrix]  # from the input of each matrix in a stack
     solved: Matrix | None = None
 
     def multiply(self, kernels: Kernels, x: Array, live: Count, residual: Array | None = None) -> Array:
-        self.solved = self.solve(x)
+        self.solved = self.solve([x])
         return self.solved.multiply(kernels, x, live, residual)
 
-    def beside_outputs(self, vector: Array) -> Array:
-        return vector
+    def multiply_by(self, kernels: Kernels, x: Array, segments: Segments) -> Array:
+        self.solved = self.solve(list(map(jnp.asarray, np.split(np.asarray(x), np.asarray(segments.starts)[1:])[:-1])))
+        return self.solved.multiply_by(kernels, x, segments)
+
+    def summed(self, kernels: Kernels, parts: Array) -> Array:
+        return parts
+
+    def beside_outputs(self, values: Array) -> Array:
+        return values
 
 
-def _calibrate(weights: Weights, windows: np.ndarray, bits: int, settings: Gptq) -> CausalLM:
+def _calibrate(weights: Weights | stored.Restored, windows: np.ndarray, bits: int, settings: Gptq) -> CausalLM:
     """One pass over all the windows at once, a block at a time, outside `jit`."""
 
     def is_solved(slot: Slot) -> bool:
-        return slot.split is not None and not slot.split.sensitive
+        return slot.split is not None and not slot.split.sensitive and slot.split.kind != "whole"
 
-    def solve(slot: Slot, x: Array) -> Matrix:
-        matrix, moments = weights.read(slot).astype(np.float32), gptq.second_moments(x)
-        if not jnp.isfinite(moments).all():
+    def solve_one(slot: Slot, matrix: np.ndarray, x: Array) -> Matrix:
+        if slot.stack:  # whose experts get different numbers of tokens, or none; and must keep their inputs in order
+            x = jnp.asarray(
+                np.pad(x, [(0, power_of_two(len(x) + 1) - len(x)), (0, 0)]) if len(x) else np.eye(x.shape[1], dtype="f")
+            )
+        if not jnp.isfinite(moments := gptq.second_moments(x)).all():
             raise CheckpointError(f"the input to {next(iter(slot.tensors))} is not finite on the calibration text")
-        solved, factored = gptq.solve(
-            matrix, moments, bits=bits, damping=settings.damping, act_order=settings.act_order
-        )
+        act_order = settings.act_order and not slot.stack
+        solved, factored = gptq.solve(matrix, moments, bits=bits, damping=settings.damping, act_order=act_order)
         if not factored:
             raise InputError(f"GPTQ is unstable at {next(iter(slot.tensors))}; raise damping, or use more text")
+        return solved
+
+    def solve(slot: Slot, inputs: list[Array]) -> Matrix:
+        matrices = np.split(weights.read(slot).astype(np.float32), len(inputs))
+        parts = [solve_one(slot, *pair) for pair in zip(matrices, inputs, strict=True)]
+        rows = [jnp.concatenate(arrays) for arrays in zip(*(part.arrays for part in parts), strict=True)]
         progress.update()
-        return place(weights.empty, slot, solved)
+        return place(weights.empty, slot, Matrix.from_rows("int4", rows, slot.shape[1], parts[0].order))
 
     def value_of(slot: Slot) -> Any:
-        return _Pending(lambda x: solve(slot, x)) if is_solved(slot) else weights.convert(slot, "int4")
+        return _Pending(lambda inputs: solve(slot, inputs)) if is_solved(slot) else weights.convert(slot, "int4")
 
     model = fill(weights.empty, value_of)
     count, width = len(windows), -(-windows.shape[1] // _PAGE)
     spans = [Span(tokens, 0, range(i * width, (i + 1) * width), 0) for i, tokens in enumerate(windows.tolist())]
     batch = jax.tree.map(jnp.asarray, make_batch(spans))
     layer = model.cache_shapes(count * width, _PAGE, None).layers[0]
-    x, step, pages = model.embed(batch.tokens), model.step_of(batch), jax.tree.map(jnp.zeros_like, layer)
+    step, pages = model.step_of(batch), jax.tree.map(jnp.zeros_like, layer)
+    x = model.embed(batch.tokens, step)
     with tqdm(
         desc="GPTQ", total=sum(map(is_solved, jax.tree.leaves(weights.empty))), unit="matrix", mininterval=2
     ) as progress:

@@ -1,5 +1,9 @@
 """What every family has in common: an embedding, blocks over a paged cache, and a head."""
 
+import dataclasses
+from collections.abc import Iterable
+from typing import Any, Self
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -9,42 +13,81 @@ from jaxtyping import Array, Float, Int
 from samesay.cache import Batch, KVCache
 from samesay.errors import InputError
 from samesay.kernels import slots
-from samesay.kernels.interface import Count, Kernels, Pages
+from samesay.kernels.interface import Kernels, Pages
+from samesay.kernels.segments import Segments
 from samesay.model.config import Config
 from samesay.model.division import Division
-from samesay.model.layers import Step
+from samesay.model.fields import Fields
+from samesay.model.layers import Linear, Norm, Step
+from samesay.model.layers.slots import BY_VOCABULARY
 from samesay.model.sharding import SHARED_OUT, on_mesh
 
 
 class CausalLM(nnx.Module):
-    """A model with its weights. It is a pytree: pass it to `jit` as an argument."""
+    """A model with its weights. It is a pytree: pass it to `jit` as an argument.
 
-    blocks: nnx.List  # each maps (x, pages, step) to (x, pages)
+    A family is a subclass with a `read_config`, and an `__init__` that takes only the config. Each block maps
+    `(x, pages, step)` to `(x, pages)`.
+    """
 
-    def __init__(self, kernels: Kernels, config: Config, dtype: str) -> None:
-        self.kernels = kernels
+    architectures: tuple[str, ...] = ()  # that a config.json may name; any, if there are none
+    embedding_name, head_name = "model.embed_tokens", "lm_head"  # in the checkpoint
+
+    # The loader sets these.
+    kernels: Kernels
+    dtype: str
+    mesh: Mesh | None
+    end_tokens: tuple[int, ...]
+
+    def __init__(self, config: Config, blocks: Iterable[nnx.Module], norm: Norm) -> None:
         self.config = config
-        self.dtype = dtype
-        self.mesh: Mesh | None = None
-        self.end_tokens: tuple[int, ...] = ()
+        self.embedding = Linear(config.hidden, {self.embedding_name: config.vocabulary}, BY_VOCABULARY)
+        self.blocks = nnx.List(blocks)
+        self.norm = norm
+        self.head = None if config.tied else Linear(config.hidden, {self.head_name: config.vocabulary}, BY_VOCABULARY)
+
+    @classmethod
+    def read_config(cls, fields: Fields) -> Config:
+        """It must refuse any value that would change the maths and is not implemented."""
+        raise NotImplementedError
+
+    @staticmethod
+    def tensor_name(stored: str) -> str | None:
+        """What the layers call a tensor of the checkpoint's. None for one that is to be left out."""
+        return stored
 
     @property
     def division(self) -> Division:
         return Division.of(self.config, self.mesh)
 
-    def embed(self, tokens: Int[Array, " tokens"]) -> Float[Array, "tokens hidden"]:
-        raise NotImplementedError
+    def blank(self) -> Self:
+        """The same model, with a `Slot` for each parameter."""
+        family: Any = type(self)
+        blank = family(self.config)
+        blank.kernels, blank.dtype, blank.mesh, blank.end_tokens = self.kernels, self.dtype, self.mesh, self.end_tokens
+        return blank
 
-    def logits(self, x: Float[Array, "rows hidden"], live: Count) -> Float[Array, "rows vocabulary"]:
-        raise NotImplementedError
+    def embed(self, tokens: Int[Array, " tokens"], step: Step) -> Float[Array, "tokens hidden"]:
+        return self.embedding.matrix.take(tokens)
+
+    def logits(self, x: Float[Array, "rows hidden"], step: Step) -> Float[Array, "rows vocabulary"]:
+        logits = (self.embedding if self.head is None else self.head)(self.norm(x, step), step)
+        cap = self.config.logit_cap
+        return logits if cap is None else step.kernels.soft_cap(logits, cap, step.live)
 
     def step_of(self, batch: Batch) -> Step:
-        return Step(batch.ragged, batch.live_tokens, *self.config.rope.angles(batch.positions), self.division.kv_heads)
+        ragged, angles = batch.ragged, tuple(rope.angles(batch.positions) for rope in self.config.ropes)
+        if batch.adapters is None:
+            adapters = Segments(jnp.stack([ragged.starts[0], batch.live_tokens]), jnp.zeros(1, jnp.int32))
+        else:
+            adapters = Segments(ragged.starts, batch.adapters)
+        heads = self.division.kv_heads
+        return Step(ragged, batch.live_tokens, batch.positions, angles, adapters, None, self.kernels, heads)
 
     def hidden(self, cache: KVCache, tokens: Array, step: Step) -> tuple[Float[Array, "tokens hidden"], KVCache]:
-        x, layers = self.embed(tokens), []
+        x, layers = self.embed(tokens, step), []
         for block, pages in zip(self.blocks, cache.layers, strict=True):
-            x, written = _apply(block, x, pages, step)
+            x, written = run_block(block, x, pages, step)
             layers.append(written)
         return x, KVCache(tuple(layers))
 
@@ -87,11 +130,11 @@ def forward(model: CausalLM, cache: KVCache, batch: Batch) -> tuple[Float[Array,
 
 
 def _forward(model: CausalLM, cache: KVCache, batch: Batch) -> tuple[Array, KVCache]:
-    x, cache = model.hidden(cache, batch.tokens, model.step_of(batch))
-    return model.logits(x[batch.outputs], batch.live_outputs), cache
+    x, cache = model.hidden(cache, batch.tokens, step := model.step_of(batch))
+    return model.logits(x[batch.outputs], dataclasses.replace(step, live=batch.live_outputs)), cache
 
 
 @jax.jit
-def _apply(block: nnx.Module, x: Array, pages: Pages, step: Step) -> tuple[Array, Pages]:
+def run_block(block: nnx.Module, x: Array, pages: Pages, step: Step) -> tuple[Array, Pages]:
     """Blocks that are alike are traced and lowered once."""
     return block(x, pages, step)

@@ -16,12 +16,20 @@ from samesay.errors import CheckpointError, InputError
 Message = Mapping[str, Any]
 
 
-def render(template: str, messages: Sequence[Message], special_tokens: Mapping[str, str]) -> str:
-    """The conversation as text, up to where the assistant's next message begins."""
+def render(
+    template: str,
+    messages: Sequence[Message],
+    special_tokens: Mapping[str, str],
+    now: datetime.datetime | None,
+    *,
+    reply: bool,
+) -> str:
+    """The conversation as text. If a `reply` is to follow, it runs up to where that begins."""
     plain = [check_message(message, number) for number, message in enumerate(messages)]
     compiled = _compile(template)
     try:
-        return compiled.render(messages=plain, add_generation_prompt=True, tools=None, documents=None, **special_tokens)
+        given = {"tools": None, "documents": None, "strftime_now": (now or datetime.datetime.now()).strftime}
+        return compiled.render(messages=plain, add_generation_prompt=reply, **given, **special_tokens)
     except Exception as error:  # a template is a program, and may fail in any way
         raise InputError(f"the chat template refused these messages: {error}") from error
 
@@ -55,7 +63,6 @@ def _compile(template: str) -> jinja2.Template:
     )
     environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)  # Jinja's own escapes HTML
     environment.globals["raise_exception"] = _refuse
-    environment.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
     try:
         return environment.from_string(template)
     except jinja2.TemplateError as error:

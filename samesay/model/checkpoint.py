@@ -6,19 +6,18 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from samesay.errors import CheckpointError
 from samesay.kernels import backend
 from samesay.kernels.interface import Needs
-from samesay.model import llama
+from samesay.model import families
 from samesay.model.causal import CausalLM
 from samesay.model.config import Config
 from samesay.model.division import Division
-from samesay.model.fields import Fields, read_text
+from samesay.model.fields import Fields, read_bytes, read_text
 from samesay.model.files import Files
 from samesay.model.sharding import first_device
 from samesay.model.tokenizer import Tokenizer
 
-# The files that this module and the tokenizer read.
+# The files that this module and the tokenizer read, beside the tokenizer's own.
 COMPANIONS = (
     "config.json",
     "generation_config.json",
@@ -51,12 +50,12 @@ class Target:
     mesh: Mesh | None = None
     invariant: bool = True
 
-    def empty(self, config: Config, dtype: str) -> CausalLM:
+    def empty(self, family: Any, config: Config, dtype: str) -> CausalLM:
         """The model, with a `Slot` for each parameter."""
-        division = Division.of(config, self.mesh)
-        needs = Needs(dtype, division.heads, division.kv_heads, config.head_dim)
-        model = llama.Llama(backend.choose(first_device(self.mesh), needs, invariant=self.invariant), config, dtype)
-        model.mesh = self.mesh
+        model, division = family(config), Division.of(config, self.mesh)
+        needs = Needs(dtype, division.heads, division.kv_heads, config.head_dim, bool(config.experts))
+        model.kernels = backend.choose(first_device(self.mesh), needs, invariant=self.invariant)
+        model.dtype, model.mesh = dtype, self.mesh
         return model
 
 
@@ -67,14 +66,18 @@ class Checkpoint:
         self.files = files
         self._target = target or Target()
         self.fields = Fields.read(files.folder / "config.json")
-        if (family := self.fields.text("model_type")) != "llama":
-            raise CheckpointError(
-                f"{self.fields.source}: the architecture {family!r} is not supported; only 'llama' is"
-            )
-        self.config = llama.read_config(self.fields)
+        self.family = family = families.find(self.fields)
+        self.fields.require("is_causal", True)
+        if family.architectures:
+            self.fields.require("architectures", *([name] for name in family.architectures))
+        self.config = dataclasses.replace(family.read_config(self.fields), family=self.fields.text("model_type"))
         self.tokenizer = Tokenizer.read(files)
         self._generation = files.fields("generation_config.json")
         self._companions = {name: read_text(path).encode() for name in COMPANIONS if (path := files.find(name))}
+        if self.tokenizer.source not in COMPANIONS:
+            self._companions |= {
+                x: read_bytes(path) for x in (self.tokenizer.source, "added_tokens.json") if (path := files.find(x))
+            }
         # Checkpoints name their end tokens in three places, which often disagree. All of them count.
         named = {
             *self.fields.token_ids("eos_token_id"),
@@ -86,7 +89,7 @@ class Checkpoint:
         )
 
     def empty(self, dtype: str, *, tied: bool) -> CausalLM:
-        model = self._target.empty(dataclasses.replace(self.config, tied=tied), dtype)
+        model = self._target.empty(self.family, dataclasses.replace(self.config, tied=tied), dtype)
         model.end_tokens = self._end_tokens
         return model
 

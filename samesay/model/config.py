@@ -1,10 +1,15 @@
 """The sizes and constants of a decoder-only transformer."""
 
 import dataclasses
+from collections.abc import Callable
+from typing import Self
 
 from samesay.errors import CheckpointError
 from samesay.model.fields import Fields
 from samesay.model.rope import Rope
+
+_LAYER_TYPES = "full_attention", "sliding_attention"
+_MOST_USED = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,13 +23,24 @@ class Config:
     head_dim: int
     context: int
     norm_epsilon: float
-    rope: Rope
+    rope: Rope | None
     tied: bool
     attention_bias: bool
     mlp_bias: bool
+    family: str = "llama"  # the checkpoint's model_type
+    windows: tuple[int | None, ...] = ()  # how far back each layer sees, if any is limited
+    local_rope: Rope | None = None  # for those that are, if it differs
+    query_scale: float | None = None  # if not one over the root of head_dim
+    attention_cap: float | None = None
+    logit_cap: float | None = None
+    experts: int = 0
+    experts_used: int = 0  # by each token
+    expert_width: int = 0
+    normalised_routing: bool = False  # the shares of a token's experts add up to 1
+    dense_layers: tuple[int, ...] = ()  # that have no experts, in a model that has them
 
     @classmethod
-    def read(cls, fields: Fields) -> "Config":
+    def read(cls, fields: Fields) -> Self:
         """Reads the names in a Hugging Face config.json, with Llama's defaults."""
         hidden, heads = fields.count("hidden_size"), fields.count("num_attention_heads")
         kv_heads, head_dim = fields.count("num_key_value_heads", heads), fields.count("head_dim", hidden // heads)
@@ -49,8 +65,32 @@ class Config:
             mlp_bias=fields.flag("mlp_bias", False),
         )
 
+    def with_windows(self, fields: Fields, slides: Callable[[int], bool]) -> Self:
+        """`slides` says which layers have the sliding_window, for a config that does not list their types."""
+        kinds = fields.get("layer_types") or [_LAYER_TYPES[slides(layer)] for layer in range(self.layers)]
+        if not isinstance(kinds, list) or len(kinds) != self.layers or any(x not in _LAYER_TYPES for x in kinds):
+            raise CheckpointError(f"{fields.source}: layer_types must be {self.layers} of {' or '.join(_LAYER_TYPES)}")
+        window = None if fields.get("sliding_window") is None else fields.count("sliding_window")
+        windows = tuple(window if kind == _LAYER_TYPES[True] else None for kind in kinds)
+        return dataclasses.replace(self, windows=windows if any(windows) else ())
+
+    def with_experts(self, fields: Fields, width: int) -> Self:
+        count, used = (
+            fields.count("num_local_experts", fields.count("num_experts")),
+            fields.count("num_experts_per_tok"),
+        )
+        if used > min(count, _MOST_USED):
+            raise CheckpointError(
+                f"{fields.source}: num_experts_per_tok is {used}, but can be {min(count, _MOST_USED)}"
+            )
+        return dataclasses.replace(self, experts=count, experts_used=used, expert_width=width)
+
+    @property
+    def ropes(self) -> list[Rope]:
+        return [rope for rope in (self.rope, self.local_rope) if rope is not None]
+
     def identity(self) -> dict[str, object]:
         """For the weights' fingerprint. A field added later must have a default, so that older records still match."""
         values = {field: getattr(self, field.name) for field in dataclasses.fields(self)}
         named = {field.name: value for field, value in values.items() if value != field.default}
-        return named | {"rope": self.rope.settings}
+        return {name: value.settings if isinstance(value, Rope) else value for name, value in named.items()}

@@ -13,7 +13,7 @@ from samesay.kernels.padding import round_up
 from samesay.model.config import Config
 
 AXIS = "model"  # of the mesh
-Axis = Literal["queries", "keys", "intermediate", "vocabulary"]
+Axis = Literal["queries", "keys", "intermediate", "expert_width", "vocabulary"]
 _ALIGNMENT = 128  # so that a cut falls between groups of quantised weights
 
 

@@ -11,11 +11,16 @@ from samesay.errors import CheckpointError
 from samesay.textfiles import decode_text
 
 
-def read_text(path: Path) -> str:
+def read_bytes(path: Path) -> bytes:
     try:
-        return decode_text(path.read_bytes())
+        return path.read_bytes()
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
+
+
+def read_text(path: Path) -> str:
+    try:
+        return decode_text(read_bytes(path))
     except UnicodeDecodeError as error:
         raise CheckpointError(f"{path} is not valid {error.encoding} at byte {error.start}") from error
 
@@ -39,6 +44,16 @@ class Fields:
 
     def get(self, name: str) -> Any:
         return self.values.get(name)
+
+    def or_else(self, **defaults: Any) -> "Fields":
+        """With these for fields that are left out. A null stays, since for some it means that there is none."""
+        return Fields({**defaults, **self.values}, self.source)
+
+    def replaced(self, **values: Any) -> "Fields":
+        return Fields({**self.values, **values}, self.source)
+
+    def natural(self, name: str, default: int | None = None) -> int:
+        return self._checked(name, default, "an integer of at least 0", lambda x: type(x) is int and x >= 0)
 
     def count(self, name: str, default: int | None = None) -> int:
         return self._checked(name, default, "a positive integer", lambda x: type(x) is int and x > 0)

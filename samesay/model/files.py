@@ -11,7 +11,7 @@ from samesay.model.fields import Fields
 class Files:
     """The files of one revision of a model. Those on the hub are downloaded when first asked for."""
 
-    def __init__(self, model: str | os.PathLike[str], revision: str | None) -> None:
+    def __init__(self, model: str | os.PathLike[str], revision: str | None, first: str = "config.json") -> None:
         if not isinstance(model, str | os.PathLike) or not os.fspath(model):
             raise InputError(f"model must be a hub name or a folder, but is {model!r}")
         if not isinstance(revision, str | None):
@@ -24,11 +24,11 @@ class Files:
             if revision is not None:
                 raise InputError(f"revision applies to hub models only, and {self.name} is a folder")
         elif os.path.exists(self.folder):
-            raise CheckpointError(f"{self.name} is a file; give the folder that holds config.json and the weights")
+            raise CheckpointError(f"{self.name} is a file; give the folder that holds {first} and the weights")
         elif not isinstance(model, str) or self.name.startswith(("/", ".", "~")):
             raise CheckpointError(f"there is no folder {self.name}")
         else:
-            self.folder = self._download("config.json", revision).parent
+            self.folder = self._download(first, revision).parent
 
     def find(self, name: str) -> Path | None:
         """The file, or None if the model has none of that name."""

@@ -14,7 +14,7 @@ from samesay.kernels.padding import pad_axis
 from samesay.kernels.quantised import BLOCK
 from samesay.model.checkpoint import Checkpoint
 from samesay.model.fields import Fields
-from samesay.model.layers import Slot
+from samesay.model.layers.slots import Slot
 from samesay.model.tensors import Tensors
 from samesay.quant import Matrix
 

@@ -34,23 +34,32 @@ def load(
     if quant is not None:
         check_format(quant)
     wanted, target = dtype_name(dtype), Target(check_mesh(mesh), checks.flag("invariant", invariant))
-    files = Files(model, revision)
-    if manifest := stored.Manifest.find(files):
-        _refuse_second_rounding(files, manifest.recipe["format"], quant)
-        manifest.verify(files)
-        return stored.restore(Checkpoint(files, target), manifest, wanted)
-    checkpoint = Checkpoint(files, target)
-    recipe = None if quant is None else recipes.rounding(quant)
-    if layout := GptqLayout.find(checkpoint):
-        _refuse_second_rounding(files, "int4", quant)
-        recipe, quant = layout.recipe, None
-    weights = Weights(checkpoint, layout, wanted)
+    source = Source(Files(model, revision), target)
+    if source.recipe and quant not in (None, source.recipe["format"]):
+        name, stored_as = source.checkpoint.files.name, source.recipe["format"]
+        raise InputError(f"quant is {quant!r}, but {name} is already {stored_as}; start from the unquantised model")
+    weights, quant = source.weights(wanted), None if source.recipe else quant
     filled = fill(weights.empty, lambda slot: weights.convert(slot, quant))
-    return checkpoint.pretrained(filled, recipe and stored.pinned(recipe, filled), weights.fingerprint())
+    recipe = recipes.rounding(quant) if quant else source.recipe
+    if recipe and "result" not in recipe:
+        recipe = stored.pinned(recipe, filled)
+    return source.checkpoint.pretrained(filled, recipe, weights.fingerprint())
 
 
-def is_quantised(files: Files) -> bool:
-    return bool(stored.Manifest.find(files) or GptqLayout.find(Checkpoint(files)))
+class Source:
+    """A model's files, before its weights are read. `recipe` says how they are quantised, if they are."""
+
+    def __init__(self, files: Files, target: Target | None = None) -> None:
+        if manifest := stored.Manifest.find(files):
+            manifest.verify(files)
+        self.checkpoint, self._manifest = Checkpoint(files, target), manifest
+        self._layout = None if manifest else GptqLayout.find(self.checkpoint)
+        self.recipe = manifest.recipe if manifest else self._layout.recipe if self._layout else None
+
+    def weights(self, dtype: str | None) -> Weights | stored.Restored:
+        if self._manifest:
+            return stored.Restored(self.checkpoint, self._manifest, dtype)
+        return Weights(self.checkpoint, self._layout, dtype)
 
 
 def dtype_name(dtype: DTypeLike | None) -> str | None:
@@ -63,10 +72,3 @@ def dtype_name(dtype: DTypeLike | None) -> str | None:
     if name not in FLOAT_TYPES.values():
         raise InputError(f"dtype is {dtype!r}, but must be one of {', '.join(FLOAT_TYPES.values())}")
     return name
-
-
-def _refuse_second_rounding(files: Files, stored_as: str, quant: str | None) -> None:
-    if quant not in (None, stored_as):
-        raise InputError(
-            f"quant is {quant!r}, but {files.name} is already {stored_as}; start from the unquantised model"
-        )

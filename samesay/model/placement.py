@@ -1,5 +1,6 @@
 """Puts a parameter where it will be used: on its devices, in its format, and laid out for the kernels."""
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from samesay.kernels.interface import Layout
 from samesay.model.causal import CausalLM
-from samesay.model.layers import Slot, Split
+from samesay.model.layers.slots import Slot, Split
 from samesay.model.sharding import Sharded, Share, replicate
 from samesay.quant import Matrix, quantize
 from samesay.quant.recipes import SENSITIVE_FORMAT
@@ -19,8 +20,8 @@ class Rounding(NamedTuple):
     form: str
     bits: int = 4
 
-    def of(self, split: Split) -> "Rounding":
-        return Rounding(SENSITIVE_FORMAT) if split.sensitive else self
+    def of(self, split: Split) -> "Rounding | None":
+        return None if split.kind == "whole" else Rounding(SENSITIVE_FORMAT) if split.sensitive else self
 
 
 def place(model: CausalLM, slot: Slot, value: Any, rounding: Rounding | None = None) -> Any:
@@ -29,7 +30,10 @@ def place(model: CausalLM, slot: Slot, value: Any, rounding: Rounding | None = N
         vector = np.asarray(value, np.float32)
         return jnp.asarray(vector) if model.mesh is None else replicate(vector, model.mesh)
     assert slot.split
-    if model.mesh is not None:
+    value = dataclasses.replace(value, stack=slot.stack)
+    if model.mesh is not None and slot.split.kind == "whole":
+        value = jax.tree.map(functools.partial(replicate, mesh=model.mesh), value)
+    elif model.mesh is not None and slot.split.kind != "whole":
         cuts = tuple(map(model.division.cut, slot.split.axes))
         value = Sharded.scatter(value, Share(model.mesh, slot.split.kind, cuts))
     return jax.block_until_ready(finish(value, model.dtype, rounding and rounding.of(slot.split), model.kernels.layout))
@@ -40,11 +44,12 @@ def finish(matrix: Matrix, dtype: str, rounding: Rounding | None, layout: Layout
     def own(matrix: Matrix) -> Matrix:
         if matrix.form == "dense":
             [values] = matrix.to_rows()
-            matrix = (
+            made = (
                 quantize(values, rounding.form, bits=rounding.bits)
                 if rounding
                 else quantize(values.astype(dtype), None)
             )
+            matrix = dataclasses.replace(made, stack=matrix.stack)
         return matrix.laid_out(layout)
 
     return matrix.mapped(own)

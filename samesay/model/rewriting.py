@@ -7,6 +7,7 @@ import jax
 from samesay.errors import InputError
 from samesay.model.causal import CausalLM
 from samesay.model.layers import Linear
+from samesay.model.parameters import is_linear
 from samesay.model.placement import Rounding, finish
 from samesay.quant import Matrix
 from samesay.quant.rounding import check_format
@@ -17,15 +18,19 @@ def quantize(model: CausalLM, quant: str) -> CausalLM:
     check_format(quant)
 
     def rewrite(layer: Any) -> Any:
-        if not isinstance(layer, Linear):
+        if not is_linear(layer):
             return layer
         if layer.matrix.form != "dense":
             raise InputError(f"the model is already quantised: it has {layer.matrix.form} weights")
-        rounded = finish(layer.matrix, model.dtype, Rounding(quant).of(layer.split), model.kernels.layout)
-        return jax.tree.map(lambda x: rounded if _is_matrix(x) else x, layer, is_leaf=_is_matrix)
+        return with_matrix(
+            layer, finish(layer.matrix, model.dtype, Rounding(quant).of(layer.split), model.kernels.layout)
+        )
 
-    return jax.tree.map(rewrite, model, is_leaf=lambda node: isinstance(node, Linear))
+    return jax.tree.map(rewrite, model, is_leaf=is_linear)
 
 
-def _is_matrix(node: Any) -> bool:
-    return isinstance(node, Matrix)
+def with_matrix(layer: Linear, matrix: Matrix) -> Linear:
+    """A copy of the layer."""
+    copy = jax.tree.map(lambda x: x, layer)
+    copy.weight.set_value(matrix)
+    return copy

@@ -25,6 +25,8 @@ class Rope:
         for fields in (config, rope):
             fields.require("partial_rotary_factor", 1.0)
         config.require("rope_interleaved", False)
+        for name in ("full_attention", "sliding_attention", "mrope_section"):
+            rope.require(name, None)
         kind = rope.text("rope_type", rope.text("type", "default"))
         if kind not in _SCALINGS:
             raise CheckpointError(

@@ -16,9 +16,10 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
-from samesay.errors import InputError
+from samesay.errors import CheckpointError, InputError
 from samesay.kernels.interface import Count, Kernels, Layout
 from samesay.kernels.quantised import GROUP
+from samesay.kernels.segments import Segments
 from samesay.model.division import AXIS, Cut
 from samesay.quant import Matrix
 
@@ -85,6 +86,10 @@ class Sharded(Matrix):
         [outputs, inputs], each = matrix.shape, share.cuts[0].each
         group = GROUP if matrix.form == "dense" else matrix.group  # a dense one may yet be quantised
         if share.kind == "inputs" and (matrix.order is not None or each % group):
+            if matrix.stack:
+                raise CheckpointError(
+                    f"experts that are quantised in groups of {group}, or out of order, cannot be sharded"
+                )
             share = Share(share.mesh, "between", (Cut(outputs, -(-outputs // share.devices)),))
         indices = share.indices
 
@@ -98,8 +103,9 @@ class Sharded(Matrix):
             return _from_shares(share, shape, array.dtype, lambda d: _rows_or_zeros(array, indices[d]))
 
         arrays = tuple(scattered(np.asarray(array)) for array in matrix.arrays)
+        widths = tuple(array.shape[1] for array in arrays)
         order = None if matrix.order is None else replicate(matrix.order, share.mesh)
-        return cls(arrays, order, matrix.form, matrix.shape, tuple(array.shape[1] for array in arrays), share=share)
+        return cls(arrays, order, matrix.form, matrix.shape, widths, None, matrix.stack, share=share)
 
     def mapped(self, function: Callable[[Matrix], Matrix]) -> Self:
         def own(sharded: Self) -> tuple[Array, ...]:
@@ -131,14 +137,19 @@ class Sharded(Matrix):
         kind = self.share.kind
         if kind == "outputs":
             return self._own.multiply(kernels, x, live, residual)
-        if kind == "between":
-            x = lax.all_gather(x, AXIS, axis=1, tiled=True)[:, : self.shape[1]]
-        y = self._own.multiply(kernels, x, live)
-        if kind == "inputs":
-            y = _sum_in_order(y, self.share.devices) if kernels.invariant else lax.psum(y, AXIS)
-        else:
-            y = lax.all_gather(y, AXIS, axis=1, tiled=True)[:, : self.shape[0]]
+        y = self._own.multiply(kernels, self.whole_inputs(x) if kind == "between" else x, live)
+        y = (
+            self.summed(kernels, y)
+            if kind == "inputs"
+            else lax.all_gather(y, AXIS, axis=1, tiled=True)[:, : self.shape[0]]
+        )
         return y if residual is None else y + residual
+
+    def multiply_by(self, kernels: Kernels, x: Array, segments: Segments) -> Array:
+        return self._own.multiply_by(kernels, x, segments)
+
+    def summed(self, kernels: Kernels, parts: Array) -> Array:
+        return _sum_in_order(parts, self.share.devices) if kernels.invariant else lax.psum(parts, AXIS)
 
     def take(self, outputs: Array) -> Array:
         """One device has each row and the others add zeros, so the order of this sum cannot matter."""
@@ -147,17 +158,21 @@ class Sharded(Matrix):
         rows = lax.psum(jnp.where(((place >= 0) & (place < cut.each))[:, None], self._own.take(place), 0), AXIS)
         return jnp.where(((outputs >= 0) & (outputs < cut.size))[:, None], rows, jnp.nan)
 
-    def beside_outputs(self, vector: Array) -> Array:
+    def beside_outputs(self, values: Array) -> Array:
         if self.share.kind != "outputs":
-            return vector
+            return values
         indices = jnp.asarray(self.share.indices)[lax.axis_index(AXIS)]
-        return jnp.where(indices < 0, 0, vector[indices])
+        return jnp.where(indices[None] < 0, 0, values[:, indices])
+
+    def whole_inputs(self, x: Array) -> Array:
+        is_cut = self.share.kind in ("inputs", "between")
+        return lax.all_gather(x, AXIS, axis=1, tiled=True)[:, : self.shape[1]] if is_cut else x
 
     @property
     def _own(self) -> Matrix:
         each = sum(cut.each for cut in self.share.cuts)
         shape = (self.shape[0], each) if self.share.kind == "inputs" else (each, self.shape[1])
-        return Matrix(self.arrays, self.order, self.form, shape, self.widths, self.layout)
+        return Matrix(self.arrays, self.order, self.form, shape, self.widths, self.layout, self.stack)
 
 
 def on_mesh(function: Callable[..., tuple[Result, Any]], model: Any, cache: Any, *others: Any) -> tuple[Result, Any]:

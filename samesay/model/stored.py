@@ -1,10 +1,9 @@
-"""samesay's own checkpoints of quantised models, in Orbax. docs/quantisation.md describes the format."""
+"""samesay's own checkpoints, in Orbax. docs/quantisation.md describes the format."""
 
 import dataclasses
 import json
 import os
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -16,9 +15,9 @@ from samesay.errors import CheckpointError, InputError
 from samesay.model.causal import CausalLM
 from samesay.model.checkpoint import COMPANIONS, Checkpoint, Pretrained
 from samesay.model.files import Files
-from samesay.model.layers import Slot
-from samesay.model.placement import place
-from samesay.model.weights import fill
+from samesay.model.layers.slots import Slot
+from samesay.model.parameters import content_hash, parameters, refuse_adapted
+from samesay.model.placement import Rounding, place
 from samesay.quant import Matrix
 
 VERSION = 1
@@ -29,7 +28,7 @@ _ARRAYS = ("values", "scales", "zeros")
 @dataclasses.dataclass(frozen=True)
 class Manifest:
     version: int
-    recipe: dict[str, Any]
+    recipe: dict[str, Any] | None  # None at full precision
     fingerprint: str
     dtype: str
     tied: bool
@@ -69,11 +68,16 @@ class Manifest:
             raise CheckpointError(f"{files.name} has been altered: {added[0]} was not part of it")
 
 
-def check_destination(out: str | os.PathLike[str]) -> Path:
-    """For before the work that would be saved there."""
+def check_orbax_path(out: str | os.PathLike[str]) -> Path:
     path = Path(os.path.expanduser(out)).absolute()
     if awkward := sorted(set(str(path.resolve())) & set("[]*?\\")):  # Orbax reads them as patterns, and loses files
         raise InputError(f"cannot write {path}: Orbax does not support {awkward[0]} in a path")
+    return path
+
+
+def check_destination(out: str | os.PathLike[str]) -> Path:
+    """For before the work that would be saved there."""
+    path = check_orbax_path(out)
     try:
         if path.is_mount() or path.resolve() == Path.cwd():
             raise InputError(f"{out} is in use, and cannot be replaced whole; name a new folder inside it")
@@ -86,16 +90,17 @@ def check_destination(out: str | os.PathLike[str]) -> Path:
 
 
 def save(pretrained: Pretrained, out: str | os.PathLike[str]) -> None:
-    """Writes a quantised model as a folder that `samesay.load` opens. It appears whole or not at all."""
-    if pretrained.recipe is None:
-        raise InputError("only a quantised model can be saved; load it with quant set")
+    """Writes a model as a folder that `samesay.load` opens. It appears whole or not at all."""
+    if not isinstance(pretrained, Pretrained):
+        raise InputError("save takes what load or with_weights gives; for parameters, use with_weights(loaded, params)")
+    refuse_adapted(pretrained.model)
     if jax.process_count() > 1:
-        raise InputError("a model cannot be saved from several processes; quantise and save it in one")
+        raise InputError("a model cannot be saved from several processes; save it in one")
     path = check_destination(out)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{path.name}.unfinished-", dir=path.parent) as scratch:
-            _write(pretrained, dict(pretrained.recipe), folder := Path(scratch, "checkpoint"))
+            _write(pretrained, folder := Path(scratch, "checkpoint"))
             for written in [*folder.rglob("*"), folder]:
                 _sync(written)
             try:
@@ -108,24 +113,32 @@ def save(pretrained: Pretrained, out: str | os.PathLike[str]) -> None:
         raise CheckpointError(f"could not write {out}: {error}") from error
 
 
-def restore(checkpoint: Checkpoint, manifest: Manifest, dtype: str | None) -> Pretrained:
-    """Of files that the manifest has verified."""
-    files, empty = checkpoint.files, checkpoint.empty(dtype or manifest.dtype, tied=manifest.tied)
-    try:
-        with _checkpointer() as reader:
-            stored = reader.restore((files.folder / WEIGHTS).absolute())
-    except (OSError, ValueError) as error:
-        raise CheckpointError(f"Orbax could not read {files.folder / WEIGHTS}: {error}") from error
-    names = {id(slot): name for name, slot in _parameters(empty)}
+class Restored:
+    """As `Weights`, for files that the manifest has verified. Each slot can be read once."""
 
-    def value_of(slot: Slot) -> Any:
-        arrays = stored.pop(name := names[id(slot)])
-        if name not in manifest.formats:
-            return place(empty, slot, arrays["values"])
+    def __init__(self, checkpoint: Checkpoint, manifest: Manifest, dtype: str | None) -> None:
+        folder, self._manifest = checkpoint.files.folder / WEIGHTS, manifest
+        self.empty = checkpoint.empty(dtype or manifest.dtype, tied=manifest.tied)
+        try:
+            with _checkpointer() as reader:
+                self._stored = reader.restore(folder.absolute())
+        except (OSError, ValueError) as error:
+            raise CheckpointError(f"Orbax could not read {folder}: {error}") from error
+        self._names = {id(slot): name for name, slot in parameters(self.empty)}
+
+    def convert(self, slot: Slot, form: str | None, bits: int = 4) -> Any:
+        arrays = self._stored.pop(name := self._names[id(slot)])
+        if name not in self._manifest.formats:
+            return place(self.empty, slot, arrays["values"])
         rows = [arrays[part] for part in _ARRAYS if part in arrays]
-        return place(empty, slot, Matrix.from_rows(manifest.formats[name], rows, slot.shape[1], arrays.get("order")))
+        matrix = Matrix.from_rows(self._manifest.formats[name], rows, slot.shape[1], arrays.get("order"))
+        return place(self.empty, slot, matrix, Rounding(form, bits) if form else None)
 
-    return checkpoint.pretrained(fill(empty, value_of), manifest.recipe, manifest.fingerprint)
+    def read(self, slot: Slot) -> Any:
+        return self._stored.pop(self._names[id(slot)])["values"]
+
+    def fingerprint(self) -> str:
+        return self._manifest.fingerprint
 
 
 def pinned(recipe: dict[str, Any], model: CausalLM) -> dict[str, Any]:
@@ -136,32 +149,29 @@ def pinned(recipe: dict[str, Any], model: CausalLM) -> dict[str, Any]:
 def weights_digest(model: CausalLM) -> str:
     """A hash of the parameters as they would be stored."""
     digest = xxhash.xxh3_128()
-    for _, value in _parameters(model):
+    for _, value in parameters(model):
         for array in _stored_arrays(value).values():
             digest.update(np.ascontiguousarray(array).view(np.uint8).data)
     return f"xxh3:{digest.hexdigest()}"
 
 
-def _write(pretrained: Pretrained, recipe: dict[str, Any], folder: Path) -> None:
+def _write(pretrained: Pretrained, folder: Path) -> None:
     folder.mkdir()
     for name, content in pretrained.companions.items():
         (folder / name).write_bytes(content)
     model = pretrained.model
-    parameters = dict(_parameters(model))
+    named = dict(parameters(model))
     with _checkpointer() as writer:
-        writer.save(folder / WEIGHTS, {name: _stored_arrays(value) for name, value in parameters.items()})
+        writer.save(folder / WEIGHTS, {name: _stored_arrays(value) for name, value in named.items()})
     if (note := folder / WEIGHTS / "commit_success.txt").exists():
         note.write_text("Checkpoint commit was successful\n")  # without the writer's own path, which Orbax adds
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
     files = {path.relative_to(folder).as_posix(): [path.stat().st_size, _file_digest(path)] for path in paths}
-    formats = {name: value.form for name, value in parameters.items() if isinstance(value, Matrix)}
-    Manifest(VERSION, recipe, pretrained.fingerprint, model.dtype, model.config.tied, formats, files).write(folder)
-
-
-def _parameters(model: CausalLM) -> Iterator[tuple[str, Any]]:
-    """By names such as "blocks.0.mlp.down.weight". Stored checkpoints depend on them."""
-    for path, value in jax.tree.leaves_with_path(model, is_leaf=lambda node: isinstance(node, Matrix)):
-        yield jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value"), value
+    formats = {name: value.form for name, value in named.items() if isinstance(value, Matrix)}
+    recipe = None if pretrained.recipe is None else dict(pretrained.recipe)
+    # At full precision these are the weights from now on, whatever they were cast or trained from.
+    fingerprint = content_hash(model) if recipe is None else pretrained.fingerprint
+    Manifest(VERSION, recipe, fingerprint, model.dtype, model.config.tied, formats, files).write(folder)
 
 
 def _stored_arrays(value: Any) -> dict[str, np.ndarray]:

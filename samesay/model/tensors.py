@@ -27,11 +27,11 @@ class Entry(NamedTuple):
 class Tensors:
     """A checkpoint's tensors by name. Opening reads and checks the headers only."""
 
-    def __init__(self, files: Files, other_stem: str | None = None) -> None:
-        self.source = files.name
+    def __init__(self, source: str, paths: list[Path]) -> None:
+        self.source = source
         self.entries: dict[str, Entry] = {}
         self.digests: dict[str, str] = {}  # of those that have been read
-        for path in _shards(files, other_stem):
+        for path in paths:
             with _opened(path) as shard:
                 for name in shard.keys():  # noqa: SIM118  (it is not a mapping)
                     if name in self.entries:
@@ -58,7 +58,7 @@ class Tensors:
         return tensor
 
 
-def _shards(files: Files, other_stem: str | None) -> list[Path]:
+def shards(files: Files, other_stem: str | None) -> list[Path]:
     for stem in ("model", other_stem):
         if stem and Path(stem).name == stem and (single := files.find(f"{stem}.safetensors")):
             return [single]
@@ -66,12 +66,12 @@ def _shards(files: Files, other_stem: str | None) -> list[Path]:
     if index is None:
         raise files.lacks("model.safetensors or model.safetensors.index.json (pickled .bin weights are never read)")
     weight_map = Fields.read(index).section("weight_map")
-    shards = []
+    paths = []
     for name in sorted({weight_map.text(tensor) for tensor in weight_map.values}):
         if Path(name).name != name or (path := files.find(name)) is None:
             raise files.lacks(f"shard {name}, which {index.name} lists")
-        shards.append(path)
-    return shards
+        paths.append(path)
+    return paths
 
 
 @contextlib.contextmanager

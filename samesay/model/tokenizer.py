@@ -1,5 +1,7 @@
 """Text and chats to token ids, and back."""
 
+import datetime
+import functools
 import json
 import operator
 from collections.abc import Iterable, Sequence
@@ -9,61 +11,96 @@ import xxhash
 
 from samesay.errors import CheckpointError, InputError
 from samesay.model import chat
-from samesay.model.fields import Fields, read_text
+from samesay.model.fields import Fields, read_bytes, read_text
 from samesay.model.files import Files
+from samesay.model.pieces import Pieces
+
+_DEFINITIONS = "tokenizer.json", "tokenizer.model", "spiece.model"  # the first that a checkpoint has counts
+
+
+class _Whole:
+    """A tokenizer.json, which says everything about itself."""
+
+    def __init__(self, definition: bytes, special: dict[str, str]) -> None:
+        self.definition, self.special = definition, special
+        self._inner = tokenizers.Tokenizer.from_buffer(definition)
+        # Some files were saved with a trainer's settings still on.
+        self._inner.no_truncation()
+        self._inner.no_padding()
+        self.id_of, self.decode = (
+            self._inner.token_to_id,
+            functools.partial(self._inner.decode, skip_special_tokens=False),
+        )
+
+    @property
+    def vocabulary(self) -> dict[str, int]:
+        return self._inner.get_vocab()
+
+    def encode(self, text: str, *, add_start: bool) -> list[int]:
+        # Unlike encode(), this lets go of the GIL, so a long prompt does not stall the engine.
+        [encoding] = self._inner.encode_batch([text], add_special_tokens=add_start)
+        ids = encoding.ids
+        return ids[1:] if len(ids) > 1 and ids[0] == ids[1] and encoding.sequence_ids[0] is None else ids
 
 
 class Tokenizer:
     """A checkpoint's tokenizer and chat template. Safe to share between threads."""
 
-    def __init__(self, definition: bytes, special_tokens: dict[str, str], template: str | None) -> None:
-        self._inner = tokenizers.Tokenizer.from_buffer(definition)
-        # Some files were saved with a trainer's settings still on.
-        self._inner.no_truncation()
-        self._inner.no_padding()
-        self._special_tokens = special_tokens
-        self._template = template
-        self.fingerprint = f"xxh3:{xxhash.xxh3_128_hexdigest(definition)}"
-        chatting = json.dumps([template, special_tokens], sort_keys=True).encode()
+    def __init__(self, inner: _Whole | Pieces, template: str | None, source: str) -> None:
+        self._inner, self._template = inner, template
+        self.source = source  # the file's name
+        self.fingerprint = f"xxh3:{xxhash.xxh3_128_hexdigest(inner.definition)}"
+        chatting = json.dumps([template, inner.special], sort_keys=True).encode()
         self.chat_fingerprint = None if template is None else f"xxh3:{xxhash.xxh3_128_hexdigest(chatting)}"
-        self.start_token: int | None = self._inner.token_to_id(special_tokens.get("bos_token", ""))
-        self.end_token: int | None = self._inner.token_to_id(special_tokens.get("eos_token", ""))
+        self.shows_date = "strftime_now" in (template or "")
+        self.start_token: int | None = inner.id_of(inner.special.get("bos_token", ""))
+        self.end_token: int | None = inner.id_of(inner.special.get("eos_token", ""))
 
     @classmethod
     def read(cls, files: Files) -> "Tokenizer":
-        path = files.find("tokenizer.json")
-        if path is None:
-            raise files.lacks("tokenizer.json")
+        if (path := next(filter(None, map(files.find, _DEFINITIONS)), None)) is None:
+            raise files.lacks("tokenizer.json, and no SentencePiece tokenizer.model")
         settings = files.fields("tokenizer_config.json")
-        special_tokens = _special_tokens(files.fields("special_tokens_map.json")) | _special_tokens(settings)
-        definition, template = read_text(path).encode(), _template(files, settings)
+        special = _special_tokens(files.fields("special_tokens_map.json")) | _special_tokens(settings)
+        template = _template(files, settings)
         try:
-            return cls(definition, special_tokens, template)
-        except Exception as error:  # the library raises no narrower class
+            if path.suffix == ".json":
+                return cls(_Whole(read_text(path).encode(), special), template, path.name)
+            return cls(
+                Pieces(read_bytes(path), settings, files.fields("added_tokens.json"), special), template, path.name
+            )
+        except CheckpointError:
+            raise
+        except Exception as error:  # the libraries raise no narrower class
             raise CheckpointError(f"{path} is not a valid tokenizer: {error}") from error
 
     def encode(self, text: str) -> list[int]:
         """A raw prompt's tokens, with the start token if the tokenizer adds one and the text lacks it."""
-        encoding = self._encode(text, add_special_tokens=True)
-        ids = encoding.ids
-        doubled = len(ids) > 1 and ids[0] == ids[1] and encoding.sequence_ids[0] is None
-        return ids[1:] if doubled else ids
+        return self._encode(text, add_start=True)
 
-    def encode_chat(self, messages: Sequence[chat.Message]) -> list[int]:
-        """A conversation's tokens, ready for the assistant's reply. The template alone supplies special tokens."""
+    def encode_chat(
+        self, messages: Sequence[chat.Message], *, reply: bool = True, now: datetime.datetime | None = None
+    ) -> list[int]:
+        """A conversation's tokens, ready for the assistant's `reply`. The template alone supplies special tokens.
+
+        `now` is for a template that shows the date.
+        """
         if self._template is None:
             raise InputError("this model has no chat template; send the prompt as raw text (--raw on the command line)")
-        return self._encode(chat.render(self._template, messages, self._special_tokens), add_special_tokens=False).ids
+        return self._encode(
+            chat.render(self._template, messages, self._inner.special, now, reply=reply), add_start=False
+        )
 
     def difference(self, other: "Tokenizer") -> str | None:
         """A token that the two do not give the same id, if there is one."""
-        ours, theirs = self._inner.get_vocab(), other._inner.get_vocab()
-        return min((piece for piece, _ in ours.items() ^ theirs.items()), default=None)
+        return min(
+            (piece for piece, _ in self._inner.vocabulary.items() ^ other._inner.vocabulary.items()), default=None
+        )
 
     def decode(self, tokens: Iterable[int]) -> str:
         """The text, special tokens included. An id that only pads the model's vocabulary has none."""
         try:
-            return self._inner.decode(list(map(operator.index, tokens)), skip_special_tokens=False)
+            return self._inner.decode(list(map(operator.index, tokens)))
         except (TypeError, OverflowError) as error:
             raise InputError(f"decode takes token ids, which are integers from 0 up, but got {tokens!r:.80}") from error
         except (KeyboardInterrupt, SystemExit):
@@ -71,15 +108,14 @@ class Tokenizer:
         except BaseException as error:  # a panic in the library is not an Exception
             raise CheckpointError(f"the tokenizer failed to decode {tokens!r:.80}: {error}") from error
 
-    def _encode(self, text: str, *, add_special_tokens: bool) -> tokenizers.Encoding:
+    def _encode(self, text: str, *, add_start: bool) -> list[int]:
         if not isinstance(text, str):
             raise InputError(f"encode takes a string, but got {text!r:.80}")
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"the text is not valid Unicode: character {error.start} is a lone surrogate") from error
-        # Unlike encode(), this lets go of the GIL, so a long prompt does not stall the engine.
-        return self._inner.encode_batch([text], add_special_tokens=add_special_tokens)[0]
+        return self._inner.encode(text, add_start=add_start)
 
 
 def _special_tokens(fields: Fields) -> dict[str, str]:

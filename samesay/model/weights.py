@@ -11,28 +11,31 @@ import jax
 import numpy as np
 import xxhash
 
-from samesay.model import llama
 from samesay.model.causal import CausalLM
 from samesay.model.checkpoint import Checkpoint
 from samesay.model.gptq_layout import GptqLayout
-from samesay.model.layers import Slot
+from samesay.model.layers.slots import Slot
 from samesay.model.placement import Rounding, place
-from samesay.model.tensors import FLOAT_TYPES, Tensors
+from samesay.model.tensors import FLOAT_TYPES, Tensors, shards
 from samesay.quant import Matrix
-
-_EMBEDDING, _HEAD = f"{llama.EMBEDDING}.weight", f"{llama.HEAD}.weight"
 
 
 class Weights:
     """A checkpoint's tensors, all checked against the model before any is converted."""
 
     def __init__(self, checkpoint: Checkpoint, layout: GptqLayout | None, dtype: str | None) -> None:
-        config = checkpoint.config
-        self._tensors = tensors = Tensors(checkpoint.files, layout.file_stem if layout else None)
+        config, family = checkpoint.config, checkpoint.family
+        self._embedding, self._head = f"{family.embedding_name}.weight", f"{family.head_name}.weight"
+        self._tensors = tensors = Tensors(
+            checkpoint.files.name, shards(checkpoint.files, layout.file_stem if layout else None)
+        )
+        tensors.entries = {
+            name: entry for stored, entry in tensors.entries.items() if (name := family.tensor_name(stored))
+        }
         self._layout = layout
         tied = config.tied and self._is_tied((config.vocabulary, config.hidden))
-        tensors.require(_EMBEDDING, (config.vocabulary, config.hidden))
-        self.empty = checkpoint.empty(dtype or FLOAT_TYPES[tensors.entries[_EMBEDDING].dtype], tied=tied)
+        tensors.require(self._embedding, (config.vocabulary, config.hidden))
+        self.empty = checkpoint.empty(dtype or FLOAT_TYPES[tensors.entries[self._embedding].dtype], tied=tied)
         needed = {name for slot in jax.tree.leaves(self.empty) for name in self._require(slot)}
         if unused := sorted(name for name in tensors.entries.keys() - needed if not self._is_harmless(name)):
             warnings.warn(
@@ -45,11 +48,13 @@ class Weights:
         if self._layout and self._layout.holds(self._tensors, slot):
             return place(self.empty, slot, self._layout.read(self._tensors, slot))
         values = self.read(slot)
-        value = values if values.ndim == 1 else Matrix.from_rows("dense", [values], values.shape[1])
+        value = values if slot.split is None else Matrix.from_rows("dense", [values], values.shape[1])
         return place(self.empty, slot, value, Rounding(form, bits) if form else None)
 
     def read(self, slot: Slot) -> Any:
-        first, *others = parts = [self._tensors.read(name) for name in slot.tensors]
+        first, *others = parts = [x.T if slot.transposed else x for x in map(self._tensors.read, slot.tensors)]
+        if slot.offset:
+            return np.concatenate(parts).astype(np.float32) + np.float32(slot.offset)
         mixed = any(other.dtype != first.dtype for other in others)
         return np.concatenate([x.astype(np.float32) for x in parts] if mixed else parts) if others else first
 
@@ -63,21 +68,21 @@ class Weights:
         if self._layout and self._layout.holds(self._tensors, slot):
             return self._layout.require(self._tensors, slot)
         for name, shape in slot.tensors.items():
-            self._tensors.require(name, shape)
+            self._tensors.require(name, shape[::-1] if slot.transposed else shape)
         return list(slot.tensors)
 
     def _is_tied(self, shape: tuple[int, int]) -> bool:
         """A tied checkpoint may store either matrix, or both. If it stores two that differ, both are used."""
         tensors = self._tensors
-        if _HEAD not in tensors.entries:
-            return f"{llama.HEAD}.qweight" not in tensors.entries
-        tensors.require(_HEAD, shape)
-        if _EMBEDDING in tensors.entries:
-            for name in (_EMBEDDING, _HEAD):
+        if self._head not in tensors.entries:
+            return self._head.replace(".weight", ".qweight") not in tensors.entries
+        tensors.require(self._head, shape)
+        if self._embedding in tensors.entries:
+            for name in (self._embedding, self._head):
                 tensors.read(name)
-            if tensors.digests[_EMBEDDING] != tensors.digests[_HEAD]:
+            if tensors.digests[self._embedding] != tensors.digests[self._head]:
                 return False
-        tensors.entries.setdefault(_EMBEDDING, tensors.entries.pop(_HEAD))
+        tensors.entries.setdefault(self._embedding, tensors.entries.pop(self._head))
         return True
 
     def _is_harmless(self, unused: str) -> bool:

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 from samesay.errors import InputError
 from samesay.kernels import quantised
 from samesay.kernels.interface import Count, Kernels, Layout, Weights
+from samesay.kernels.segments import Segments
 
 
 @jax.tree_util.register_dataclass
@@ -24,6 +25,9 @@ class Matrix:
     - "nf4": codes, and a bfloat16 scale for every 64.
 
     That is how it is made and stored. To multiply, it is `laid_out` in the order that the kernels read.
+
+    A `stack` is that many matrices of one shape, such as a layer's experts, with their rows end to end. Laid out, its
+    arrays have an axis in front for them.
     """
 
     arrays: tuple[Array, ...]
@@ -32,6 +36,7 @@ class Matrix:
     shape: tuple[int, int] = dataclasses.field(metadata={"static": True})  # (outputs, inputs), as in a checkpoint
     widths: tuple[int, ...] = dataclasses.field(metadata={"static": True})  # of the rows of each array
     layout: Layout | None = dataclasses.field(default=None, metadata={"static": True})
+    stack: int | None = dataclasses.field(default=None, metadata={"static": True})
 
     @classmethod
     def from_rows(cls, form: str, rows: Sequence[Array], inputs: int, order: Array | None = None) -> Self:
@@ -39,13 +44,25 @@ class Matrix:
 
     def to_rows(self) -> list[Array]:
         """The arrays without any layout: what `from_rows` takes, and what is stored on disk."""
-        rows = self.arrays if self.layout is None else self.layout.unpack(self._weights)
-        return [array[: self.shape[0], :width] for array, width in zip(rows, self.widths, strict=True)]
+        if (layout := self.layout) is None:
+            return list(self.arrays)
+
+        def unpacked(arrays: tuple[Array, ...]) -> list[Array]:
+            rows = layout.unpack(weights := self._weights._replace(arrays=arrays))
+            return [array[: weights.outputs, :width] for array, width in zip(rows, self.widths, strict=True)]
+
+        if self.stack is None:
+            return unpacked(self._weights.arrays)
+        return [array.reshape(self.shape[0], -1) for array in jax.vmap(unpacked)(self._weights.arrays)]
 
     def laid_out(self, layout: Layout | None) -> Self:
         """For the kernels that have this `layout`; or for none, in plain rows."""
-        rows = self.to_rows()
-        arrays = rows if layout is None else layout.pack(self.form, rows)
+        arrays: Sequence[Array] = self.to_rows()
+        if layout is not None and self.stack is None:
+            arrays = layout.pack(self.form, arrays)
+        elif layout is not None:
+            apart = [array.reshape(self.stack, -1, array.shape[1]) for array in arrays]
+            arrays = jax.vmap(lambda rows: layout.pack(self.form, rows))(apart)
         return dataclasses.replace(self, arrays=tuple(arrays), layout=layout)
 
     def mapped(self, function: Callable[["Matrix"], "Matrix"]) -> "Matrix":
@@ -60,9 +77,15 @@ class Matrix:
         residual: Float[Array, "rows outputs"] | None = None,
     ) -> Float[Array, "rows outputs"]:
         """`x @ matrix.T + residual`."""
-        if self.layout != kernels.layout:
-            raise InputError(f"the matrix is not laid out for the {kernels.name} kernels; use laid_out(kernels.layout)")
-        return kernels.matmul(x if self.order is None else x[:, self.order], self._weights, live, residual)
+        return kernels.matmul(self._inputs(kernels, x), self._weights, live, residual)
+
+    def multiply_by(self, kernels: Kernels, x: Float[Array, "rows inputs"], segments: Segments) -> Array:
+        """Each row by its own matrix of the stack. On a mesh the result may be one part of a sum: see `summed`."""
+        return kernels.grouped_matmul(self._inputs(kernels, x), self._weights, segments)
+
+    def summed(self, kernels: Kernels, parts: Array) -> Array:
+        """Finishes `multiply_by`. Anything linear may come between the two."""
+        return parts
 
     def take(self, outputs: Int[Array, " count"]) -> Float[Array, "count inputs"]:
         """`matrix[outputs]` in float32: an embedding lookup. A row that does not exist is NaN."""
@@ -72,9 +95,18 @@ class Matrix:
         rows = jnp.where(((outputs >= 0) & (outputs < self.shape[0]))[:, None], rows, jnp.nan)
         return rows if self.order is None else rows[:, self.order.argsort()]
 
-    def beside_outputs(self, vector: Float[Array, " outputs"]) -> Array:
-        """A vector such as a bias, lined up with what `multiply` gives on this device."""
-        return vector
+    def beside_outputs(self, values: Float[Array, "rows outputs"]) -> Array:
+        """Something such as a bias, lined up with what `multiply` gives on this device."""
+        return values
+
+    def whole_inputs(self, x: Array) -> Float[Array, "rows inputs"]:
+        """From what `multiply` takes on this device."""
+        return x
+
+    def _inputs(self, kernels: Kernels, x: Array) -> Array:
+        if self.layout != kernels.layout:
+            raise InputError(f"the matrix is not laid out for the {kernels.name} kernels; use laid_out(kernels.layout)")
+        return x if self.order is None else x[:, self.order]
 
     @property
     def group(self) -> int:
@@ -82,4 +114,4 @@ class Matrix:
 
     @property
     def _weights(self) -> Weights:
-        return Weights(self.form, self.arrays, self.shape[0], self.widths)
+        return Weights(self.form, self.arrays, self.shape[0] // (self.stack or 1), self.widths)

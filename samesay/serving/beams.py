@@ -23,7 +23,8 @@ class _Path(NamedTuple):
 
 
 class Search:
-    def __init__(self, destination: Destination, family: bytes) -> None:
+    def __init__(self, destination: Destination, family: bytes, adapter: int | None) -> None:
+        self.adapter = adapter
         self._destination, self._sampling = destination, destination.request.sampling
         self._width, self._ending_tokens = self._sampling.beams or 1, destination.ending_tokens
         # Enough for a full set of beams to go on from any one, even if every ending token is among its best.
@@ -95,7 +96,7 @@ class Search:
 
 class Beam(Job):
     def __init__(self, search: Search, path: _Path, tokens: list[int], family: bytes, names: list[bytes]) -> None:
-        super().__init__(tokens, len(tokens) - 1, family, forks=True, names=names)
+        super().__init__(tokens, len(tokens) - 1, family, adapter=search.adapter, forks=True, names=names)
         self.path, self._search = path, search
         self.choices: TopLogprobs = {}
 

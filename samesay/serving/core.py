@@ -5,16 +5,17 @@ import hashlib
 import itertools
 import json
 import secrets
+import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import jax
 
 from samesay.decode.keys import new_seed
 from samesay.errors import EngineError
-from samesay.model import Pretrained
+from samesay.model import Adapter, Pretrained
 from samesay.model.sharding import first_device
 from samesay.serving.beams import Search
 from samesay.serving.draft_loading import check_fit
@@ -23,9 +24,9 @@ from samesay.serving.handoff import Answer, Outlet, Wake
 from samesay.serving.hosts import Description, Hosts, Lockstep, Peers, Relay
 from samesay.serving.jobs import Generation, Job, Scoring
 from samesay.serving.limits import Limits, Wishes
+from samesay.serving.loadout import Choice, Loadout
 from samesay.serving.memory import spare_bytes
 from samesay.serving.pipeline import Pipeline
-from samesay.serving.records import Origin
 from samesay.serving.requests import Door, Request
 from samesay.serving.runner import Runner
 from samesay.serving.scheduler import Scheduler
@@ -36,7 +37,7 @@ from samesay.serving.worker import Worker
 Result = TypeVar("Result")
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Call(Generic[Result]):
     """Prompts that start together and are cancelled together."""
 
@@ -44,6 +45,7 @@ class Call(Generic[Result]):
     results: list[Result]  # where each one's will be
     jobs: list[Job]
     describe: Description
+    loadout: Loadout | None  # until it starts: a handle must not keep old weights alive
 
     @property
     def ended(self) -> bool:
@@ -56,7 +58,7 @@ class Call(Generic[Result]):
 
 
 class Core:
-    """Any thread may call it. Only `follow` waits.
+    """Any thread may call it. Only `follow` and `close` wait for the engine's.
 
     On a mesh of several processes, all make the same calls; or if it is `led`, the first does and the others `follow`.
     """
@@ -68,19 +70,20 @@ class Core:
         kv_quant: str | None = None,
         draft: Pretrained | Drafter | None = None,
         *,
+        adapters: Mapping[str, Adapter] | None = None,
         led: bool = False,
     ) -> None:
-        model, self.origin = pretrained.model, Origin.of(pretrained, kv_quant)
+        model, loadout = pretrained.model, Loadout(pretrained, kv_quant).with_adapters(adapters or {})
+        self._loadout: Loadout | None = loadout
+        self._changing = threading.Lock()
         if isinstance(draft, Pretrained):
             check_fit(draft, pretrained)
         hosts = None
         peers: Peers | None = None
-        self.is_follower = False
         if model.mesh is not None and model.mesh.is_multi_process:
             drafter = (draft.fingerprint, draft.recipe) if isinstance(draft, Pretrained) else type(draft)
-            hosts = Hosts(model.mesh, (self.origin, wishes, drafter, led))
-            self.is_follower = led and jax.process_index() > 0
-            peers = Relay(hosts, self._imitate if self.is_follower else None) if led else Lockstep(hosts)
+            hosts = Hosts(model.mesh, (loadout.origin, loadout.fingerprints, wishes, drafter, led))
+            peers = Relay(hosts, self._imitate if jax.process_index() else None) if led else Lockstep(hosts)
         limits = _limits(pretrained, wishes, kv_quant, draft, hosts)
         seeds = hosts.new_seed if hosts else new_seed
         self.door = Door(pretrained.tokenizer, model.config.vocabulary, pretrained.end_tokens, limits, seeds)
@@ -92,15 +95,27 @@ class Core:
         pipeline = Pipeline(Runner(model, limits, kv_quant), Scheduler(limits), speculator, overlap=overlap)
         self._numbers = itertools.count()
         self._imitated: OrderedDict[int, Call[Any]] = OrderedDict()  # by the leader's numbers
-        self.worker = Worker(pipeline, peers)
+        self.worker = Worker(pipeline, loadout, peers)
         self.worker.start()
         weakref.finalize(self, self.worker.close_whatever_happens)  # this also runs at exit
 
     @property
+    def loadout(self) -> Loadout:
+        """That the next request gets."""
+        if (loadout := self._loadout) is None:
+            raise EngineError(self.worker.refusal or "the engine is closed")
+        return loadout
+
+    @property
     def identity(self) -> dict[str, Any]:
         """All that decides a reply, beside its request. A record needs less, since its prompt is already tokens."""
-        own = {"chat_template": self.door.tokenizer.chat_fingerprint, "max_context": self.door.limits.max_context}
-        return json.loads(json.dumps({**self.origin.model, **self.origin.setup, **own}))
+        loadout = self.loadout
+        own: dict[str, Any] = {
+            "chat_template": self.door.tokenizer.chat_fingerprint,
+            "max_context": self.door.limits.max_context,
+        }
+        own |= {f"adapter {name}": fingerprint for name, fingerprint in loadout.fingerprints.items()}
+        return json.loads(json.dumps({**loadout.origin.model, **loadout.origin.setup, **own}))
 
     @property
     def fingerprint(self) -> str:
@@ -109,26 +124,43 @@ class Core:
     def generation(
         self, requests: Sequence[Request], *, streamed: bool = False, wake: Wake | None = None
     ) -> Call[Outlet]:
+        loadout, number = self.loadout, next(self._numbers)
         outlets = [Outlet(request.sampling.n, streamed=streamed, wake=wake) for request in requests]
-        jobs = [job for pair in zip(requests, outlets, strict=True) for job in self._jobs(*pair)]
-        number = next(self._numbers)
-        return Call(number, outlets, jobs, lambda: ["generate", number, [request.describe() for request in requests]])
+        jobs = [job for pair in zip(requests, outlets, strict=True) for job in self._jobs(loadout, *pair)]
+        return Call(number, outlets, jobs, lambda: ["generate", number, [x.describe() for x in requests]], loadout)
 
     def scoring(
-        self, prompts: Sequence[Sequence[int]], kv_budget: int | None, wake: Wake | None = None
+        self,
+        prompts: Sequence[Sequence[int]],
+        kv_budget: int | None = None,
+        adapter: str | None = None,
+        wake: Wake | None = None,
     ) -> Call[Answer[list[float]]]:
+        loadout, number = self.loadout, next(self._numbers)
         answers: list[Answer[list[float]]] = [Answer(wake) for _ in prompts]
         jobs: list[Job] = []
         for tokens, answer in zip(prompts, answers, strict=True):
+            choice = self._choice(loadout, adapter)
             if len(tokens) > 1:
-                jobs.append(Scoring(tokens, self._family(), kv_budget, answer))
+                jobs.append(Scoring(tokens, choice.family, choice.number, kv_budget, answer))
             else:
                 answer.set([])
-        number = next(self._numbers)
-        return Call(number, answers, jobs, lambda: ["score", number, prompts, kv_budget])
+        return Call(number, answers, jobs, lambda: ["score", number, prompts, kv_budget, adapter], loadout)
 
     def start(self, call: Call[Any]) -> None:
-        self.worker.add(call.jobs, call.describe)
+        loadout, call.loadout = call.loadout, None
+        assert loadout is not None
+        self.worker.add(call.jobs, loadout, call.describe)
+
+    def change(self, changed: Callable[[Loadout], Loadout]) -> None:
+        """Later calls get the result, and start when those before them have ended. If this raises, nothing changes."""
+        with self._changing:
+            loadout = changed(self.loadout)
+            self._loadout = None if self._loadout is None else loadout
+
+    def close(self) -> None:
+        self.worker.close()
+        self._loadout = None
 
     def cancel(self, call: Call[Any]) -> None:
         self.worker.cancel(call.jobs, lambda: ["cancel", call.number])
@@ -146,23 +178,24 @@ class Core:
         match command:
             case "generate", number, requests:
                 self.start(calls.setdefault(number, self.generation([Request.described(*x) for x in requests])))
-            case "score", number, prompts, kv_budget:
-                self.start(calls.setdefault(number, self.scoring(prompts, kv_budget)))
+            case "score", number, prompts, kv_budget, adapter:
+                self.start(calls.setdefault(number, self.scoring(prompts, kv_budget, adapter)))
             case "cancel", number:
                 self.cancel(calls.get(number) or self.generation([]))
             case _:
                 getattr(self.worker, command[0])()
 
-    def _jobs(self, request: Request, outlet: Outlet) -> Sequence[Job]:
-        sampling, destination = request.sampling, Destination(request, outlet, self.door.tokenizer, self.origin)
-        family = self._family()
+    def _jobs(self, loadout: Loadout, request: Request, outlet: Outlet) -> Sequence[Job]:
+        sampling, (origin, adapter, family) = request.sampling, self._choice(loadout, request.sampling.adapter)
+        destination = Destination(request, outlet, self.door.tokenizer, origin)
         if sampling.beams:
-            return Search(destination, family).beams
-        return [Generation(destination, sampling.first_sample + i, family) for i in range(sampling.n)]
+            return Search(destination, family, adapter).beams
+        return [Generation(destination, sampling.first_sample + i, family, adapter) for i in range(sampling.n)]
 
-    def _family(self) -> bytes:
+    def _choice(self, loadout: Loadout, adapter: str | None) -> Choice:
         """Without the prefix cache, only the samples of one request share pages."""
-        return bytes(20) if self.door.limits.prefix_cache else secrets.token_bytes(20)
+        choice = loadout.choose(adapter)
+        return choice if self.door.limits.prefix_cache else choice._replace(family=secrets.token_bytes(20))
 
 
 def _limits(pretrained: Pretrained, wishes: Wishes, kv_quant: str | None, draft: object, hosts: Hosts | None) -> Limits:

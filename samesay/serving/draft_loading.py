@@ -28,7 +28,7 @@ def load_draft(draft: Any, draft_quant: str | None, target: Pretrained) -> Pretr
     """A model is loaded as the target was, unless it comes quantised."""
     if not _is_name(draft):
         return Lookup() if draft == "ngram" else draft
-    model, quant = target.model, draft_quant or (None if loading.is_quantised(Files(draft, None)) else target.quant)
+    model, quant = target.model, draft_quant or (None if loading.Source(Files(draft, None)).recipe else target.quant)
     return loading.load(draft, dtype=model.dtype, quant=quant, mesh=model.mesh, invariant=model.kernels.invariant)
 
 

@@ -11,10 +11,11 @@ from typing import Any, Self
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from samesay.decode.processors import Processor, name_of
-from samesay.decode.sampling import Sampling, check_kv_budget
-from samesay.errors import EngineError, ReplayError
-from samesay.model import Pretrained, Tokenizer, loading
+from samesay.decode.processors import Frozen, Processor, name_of
+from samesay.decode.sampling import Sampling, check_adapter, check_kv_budget
+from samesay.errors import EngineError, InputError, ReplayError
+from samesay.model import Adapter, CausalLM, Pretrained, Tokenizer, loading
+from samesay.model.adapter import stamp_of
 from samesay.model.causal import check_kv_quant
 from samesay.serving.compilation import keep_compilations
 from samesay.serving.core import Call, Core
@@ -91,9 +92,11 @@ class Engine:
         wishes: Wishes,
         kv_quant: str | None = None,
         draft: Pretrained | Drafter | None = None,
+        adapters: Mapping[str, Adapter] | None = None,
     ) -> None:
-        self._core = Core(pretrained, wishes, kv_quant, draft)
+        self._core = Core(pretrained, wishes, kv_quant, draft, adapters=adapters)
         self._door, self._worker = self._core.door, self._core.worker
+        self._stamps: dict[str, object] = {}  # of the folders that requests have named as their adapter
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -103,27 +106,30 @@ class Engine:
         self, prompts: Iterable[Prompt] | Prompt, sampling: Sampling | Sequence[Sampling] | None = None
     ) -> list[Reply]:
         """The replies, in order of prompt and then of sample. `sampling` is one for all, or one for each prompt."""
-        request = functools.partial(self._door.request, frozen={})
+        request = functools.partial(self._request, frozen={})
         return self._complete(check_each(request, *with_settings(prompts, sampling)))
 
     def stream(self, prompt: Prompt, sampling: Sampling | None = None) -> Generator[Chunk, None, None]:
         """The reply in chunks, as it is drawn. Leaving the loop early cancels the request."""
-        return self._stream(self._door.request(prompt, sampling))
+        return self._stream(self._request(prompt, sampling))
 
     def submit(self, prompt: Prompt, sampling: Sampling | None = None) -> Handle:
         """Starts a request, and returns at once."""
-        core, call = self._core, self._core.generation([self._door.request(prompt, sampling)], streamed=True)
+        core, call = self._core, self._core.generation([self._request(prompt, sampling)], streamed=True)
         core.start(call)
         return Handle(call.results[0], lambda: core.cancel(call))  # which also keeps the engine alive
 
-    def score(self, prompts: Iterable[Prompt] | Prompt, *, kv_budget: int | None = None) -> list[list[float]]:
+    def score(
+        self, prompts: Iterable[Prompt] | Prompt, *, kv_budget: int | None = None, adapter: str | None = None
+    ) -> list[list[float]]:
         """For each prompt, the logprob of every token after the first; NaN where the logits were not finite.
 
-        To get the logprobs of a reply that had a `kv_budget`, give the same one.
+        To get the logprobs of a reply that had a `kv_budget` or an `adapter`, give the same.
         """
-        kv_budget = check_kv_budget(kv_budget)
+        kv_budget, adapter = check_kv_budget(kv_budget), check_adapter(adapter)
+        self._open_folder(adapter)
         checked = check_each(lambda prompt: self._door.tokens_to_score(prompt, kv_budget), as_prompts(prompts))
-        with self._running(call := self._core.scoring(checked, kv_budget)):
+        with self._running(call := self._core.scoring(checked, kv_budget, adapter)):
             return [answer.wait() for answer in call.results]
 
     def replay(self, record: Mapping[str, Any] | str, *, processors: Sequence[Processor] = ()) -> Reply:
@@ -131,10 +137,14 @@ class Engine:
 
         A record holds only the names of any `processors`, so they must be given again.
         """
-        past = Record.from_json(record)
-        if changed := differences(past.origin.model, self._core.origin.model):
+        past, loadout = Record.from_json(record), self._core.loadout
+        names = {fingerprint: name for name, fingerprint in loadout.fingerprints.items()}
+        if (wanted := past.origin.model.get("adapter")) is not None and str(wanted) not in names:
+            raise ReplayError(f"the record needs the adapter whose fingerprint is {wanted}; load it first")
+        origin = loadout.choose(adapter := names.get(str(wanted))).origin
+        if changed := differences(past.origin.model, origin.model):
             raise ReplayError(f"the record is of another model: {changed}")
-        sampling = dataclasses.replace(past.request.sampling, processors=processors)
+        sampling = dataclasses.replace(past.request.sampling, processors=processors, adapter=adapter)
         if (given := tuple(map(name_of, sampling.processors))) != past.processors:
             raise ReplayError(f"the record needs the processors {list(past.processors)}, but was given {list(given)}")
         request = self._door.request(past.request.tokens, sampling)
@@ -144,7 +154,7 @@ class Engine:
                 f"the record needs a max_context of {needed}, and it is {self._door.limits.max_context} here"
             )
         [reply] = self._complete([dataclasses.replace(request, dropped=past.request.dropped)])
-        changed = differences(past.origin.setup, self._core.origin.setup)
+        changed = differences(past.origin.setup, origin.setup)
         if reply.record["outcome"] is None:
             raise EngineError(f"the replay did not finish: {reply.error or 'the engine was closed'}")
         if past.outcome is None:
@@ -154,34 +164,75 @@ class Engine:
             cause = (
                 changed
                 or (_OTHER_PROCESSOR if processors else None)
-                or (_UNEXPLAINED if self._core.origin.setup.get("invariant", True) else _NOT_INVARIANT)
+                or (_UNEXPLAINED if origin.setup.get("invariant", True) else _NOT_INVARIANT)
             )
             raise ReplayError(f"the reply's tokens or logprob bits are not the recorded ones: {cause}")
         elif changed:
             warnings.warn(f"the reply is the recorded one, although {changed}", stacklevel=2)
         return reply
 
+    def update_weights(self, params: CausalLM) -> None:
+        """Swaps in a copy of these weights, in the engine's own number formats. Nothing is compiled again.
+
+        Requests that have already come finish on the old weights, and this waits for them. If it raises, the old
+        weights stay. `params` is a model of the same shape: one from `samesay.model.load`, or an optimiser's update.
+        """
+        self._core.change(lambda loadout: loadout.with_weights(params))
+        self._worker.settle(self._core.loadout).wait()
+
+    def load_adapter(self, name: str, adapter: Adapter | str | os.PathLike[str]) -> None:
+        """Lets requests choose a copy of this LoRA adapter by `name`, in place of any that had that name.
+
+        It may be a hub name or a folder in PEFT's format. Requests that have already come are not affected.
+        """
+        opened = Adapter.load(adapter) if isinstance(adapter, str | os.PathLike) else adapter
+        if not isinstance(opened, Adapter):
+            raise InputError(
+                f"the adapter must be a samesay.model.Adapter, a folder or a hub name, not {adapter!r:.80}"
+            )
+        self._core.change(lambda loadout: loadout.with_adapters({name: opened}))
+        self._stamps.pop(name, None)
+
+    def unload_adapter(self, name: str) -> None:
+        self._core.change(lambda loadout: loadout.with_adapters({name: None}))
+        self._stamps.pop(name, None)
+
     def stats(self) -> Stats:
         """Taken between two steps, after everything that this thread has already asked for."""
         return self._worker.stats().wait()
 
     def warm_up(self) -> None:
-        """Compiles now what requests would otherwise wait for. It waits until none is running, and forgets prefixes."""
+        """Compiles now what requests would otherwise wait for. It waits for those under way, and forgets prefixes."""
+        self._worker.settle(self._core.loadout)
         self._worker.warm_up().wait()
 
     def release_cache(self) -> None:
-        """Waits until no request is running, and frees the pool's memory. The next request allocates it again."""
+        """Waits for the requests under way, and frees the pool's memory. The next request allocates it again."""
         self._worker.release_cache().wait()
 
     def close(self) -> None:
         """Cancels what is running, and frees the pool and the weights."""
-        self._worker.close()
+        self._core.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _request(self, prompt: Prompt, sampling: Sampling | None, frozen: dict[int, Frozen] | None = None) -> Request:
+        request = self._door.request(prompt, sampling, frozen)
+        self._open_folder(request.sampling.adapter)
+        return request
+
+    def _open_folder(self, adapter: str | None) -> None:
+        """An adapter that is not a loaded name may be a folder. It is read again when its files change."""
+        if adapter is None or (adapter in self._core.loadout.adapters and adapter not in self._stamps):
+            return
+        if os.path.isdir(os.path.expanduser(adapter)) and (stamp := stamp_of(adapter)) != self._stamps.get(adapter):
+            self.load_adapter(adapter, adapter)
+            self._stamps[adapter] = stamp
+        self._core.loadout.choose(adapter)
 
     def _complete(self, requests: list[Request]) -> list[Reply]:
         with self._running(call := self._core.generation(requests)):

@@ -46,9 +46,14 @@ class Job(Sequence, abc.ABC):
 
 class Scoring(Job):
     def __init__(
-        self, tokens: collections.abc.Sequence[int], family: bytes, kv_budget: int | None, answer: Answer[list[float]]
+        self,
+        tokens: collections.abc.Sequence[int],
+        family: bytes,
+        adapter: int | None,
+        kv_budget: int | None,
+        answer: Answer[list[float]],
     ) -> None:
-        super().__init__(list(tokens[:-1]), 0, family, _budget(kv_budget))
+        super().__init__(list(tokens[:-1]), 0, family, _budget(kv_budget), adapter)
         self._answer = answer
         self._following = tokens[1:]
         self._logprobs: list[float] = []
@@ -68,10 +73,14 @@ class Scoring(Job):
 
 
 class Generation(Job):
-    def __init__(self, destination: Destination, sample: int, family: bytes) -> None:
+    def __init__(self, destination: Destination, sample: int, family: bytes, adapter: int | None) -> None:
         self._request = request = destination.request
-        super().__init__(list(request.tokens), len(request.tokens) - 1, family, _budget(request.sampling.kv_budget))
-        on_device = dataclasses.replace(request.sampling, stop=(), kv_budget=None, processors=request.processors)
+        super().__init__(
+            list(request.tokens), len(request.tokens) - 1, family, _budget(request.sampling.kv_budget), adapter
+        )
+        on_device = dataclasses.replace(
+            request.sampling, stop=(), kv_budget=None, adapter=None, processors=request.processors
+        )
         self._row = Row(on_device, sample, digest(request.tokens), tokens=self.tokens, prompt_length=len(self.tokens))
         self._transcript = Transcript(destination, sample)
         self._limit = len(request.tokens) + request.sampling.max_tokens

@@ -27,10 +27,13 @@ class LineFile:
                 os.ftruncate(self.descriptor, start + data.rfind(b"\n", 0, written) + 1)
             raise
 
-    def end_line(self) -> None:
-        """So that what is added does not run on from a line that a crash cut short."""
-        if self.size and os.pread(self.descriptor, 1, self.size - 1) != b"\n":
-            self.append([""])
+    def drop_broken_line(self) -> None:
+        """One that a crash cut short."""
+        end = size = self.size
+        while end and (at := os.pread(self.descriptor, end - (start := max(0, end - 4096)), start).rfind(b"\n")) < 0:
+            end = start
+        if (whole := end and start + at + 1) < size:
+            os.ftruncate(self.descriptor, whole)
 
     def close(self) -> None:
         os.close(self.descriptor)

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from samesay.cache import Span
 from samesay.decode import Row
 from samesay.serving.jobs import Job
+from samesay.serving.loadout import Loadout
 from samesay.serving.programs import drawn_by_row
 from samesay.serving.runner import Results, Runner
 from samesay.serving.scheduler import Scheduler, Work
@@ -40,7 +41,7 @@ class Pipeline:
         self.speculator = speculator
         self.runners = [runner, *([speculator.drafter.runner] if speculator and speculator.drafter.runner else [])]
         self.steps = self.overlaps = self.computed_tokens = self.generated_tokens = self.evictions = 0
-        self.failures = 0
+        self.failure: str | None = None  # of the last step
         self._overlap = overlap
         self._flights: list[_Flight] = []
         self._landed = 0.0
@@ -69,7 +70,7 @@ class Pipeline:
 
     def fail(self, error: str) -> None:
         """Those in the steps that were lost are told, and those in the queue get a fresh cache."""
-        self.failures += 1
+        self.failure = error
         self.abort([*self.scheduler.running, *(job for flight in self._flights for job in flight.rows)], error)
         self.drop_cache()
 
@@ -80,6 +81,11 @@ class Pipeline:
                 self._land()
         for runner in self.runners:
             runner.release_all()
+
+    def install(self, loadout: Loadout) -> None:
+        """Nothing may be running. Pages are named after their adapter, so only new weights make them stale."""
+        if self.runner.install(loadout.pretrained.model, loadout.loras):
+            self.forget_pages()
 
     def drop_cache(self) -> None:
         self._flights.clear()
@@ -121,8 +127,8 @@ class Pipeline:
 
     def _move_pages(self, plan: list[Work[Job]]) -> None:
         for work in plan:
-            if work.compaction and work.sequence.budget:
-                self.runner.evict(work.sequence.tokens[: work.start], work.sequence.budget, *work.compaction)
+            if work.compaction and (job := work.sequence).budget:
+                self.runner.evict(job.tokens[: work.start], job.budget, *work.compaction, job.adapter)
                 self.evictions += 1
         if copies := [work.copy for work in plan if work.copy]:
             self.runner.copy_pages(copies)
@@ -135,7 +141,7 @@ class Pipeline:
             tokens = job.tokens[start:end]
             if end > len(job.tokens):
                 tokens.append(drawn_by_row(self._flights[-1].rows[job][-1]))
-            spans.append(Span(tokens, start, job.pages, outputs, job.evicted))
+            spans.append(Span(tokens, start, job.pages, outputs, job.evicted, job.adapter))
             if outputs:
                 owners[job] = range(len(rows), len(rows) + outputs)
                 rows += job.rows(end, outputs)
@@ -144,6 +150,7 @@ class Pipeline:
     def _land(self) -> None:
         flight = self._flights[0]
         drawn, bounds = flight.results()
+        self.failure = None
         owned = {job: range(bounds[rows.start], bounds[rows.stop]) for job, rows in flight.rows.items()}
         accepted = {job: len(owned[job]) - 1 for job in flight.drafting.jobs} if flight.drafting else {}
         before, self._landed = self._landed, time.perf_counter()

@@ -23,9 +23,11 @@ from samesay.version import __version__
 
 VERSION = 1
 
-# A record is of one sample, and of the prompt as it was after truncation.
+# A record is of one sample, and of the prompt as it was after truncation. It names an adapter by its content.
 _SETTINGS = [
-    field.name for field in dataclasses.fields(Sampling) if field.name not in ("n", "first_sample", "truncate")
+    field.name
+    for field in dataclasses.fields(Sampling)
+    if field.name not in ("n", "first_sample", "truncate", "adapter")
 ]
 # These are always written. The others are left out at their defaults, so that a new setting changes no old record.
 _ALWAYS = {"temperature", "top_k", "top_p", "min_p", "seed", "max_tokens", "stop", "stop_tokens", "ignore_eos"}

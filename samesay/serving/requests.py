@@ -1,6 +1,7 @@
 """The door: a prompt and its settings become a `Request` that the rest of the engine trusts."""
 
 import dataclasses
+import datetime
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -17,6 +18,10 @@ from samesay.serving.limits import Limits
 
 Prompt = str | Sequence[Message] | Sequence[int] | np.ndarray | jax.Array
 Checked = TypeVar("Checked")
+
+
+class PoolTooSmall(InputError):
+    """The same request would be taken by an engine with more memory."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,6 +94,7 @@ class Door:
     end_tokens: Sequence[int]
     limits: Limits
     new_seed: Callable[[], int]
+    now: datetime.datetime | None = None  # for chat templates that show the date
 
     def request(self, prompt: Prompt, sampling: Sampling | None, frozen: dict[int, Frozen] | None = None) -> Request:
         """The requests of one call may share `frozen`, so that a processor is traced once for all of them."""
@@ -138,7 +144,7 @@ class Door:
         if isinstance(prompt, str):
             tokens = self.tokenizer.encode(prompt)
         elif prompt and isinstance(prompt[0], Mapping):
-            tokens = self.tokenizer.encode_chat(prompt)
+            tokens = self.tokenizer.encode_chat(prompt, now=self.now)
         if not tokens:
             raise InputError("the prompt is empty; a model needs at least one token to continue from")
         self.check_ids(tokens)
@@ -159,7 +165,7 @@ class Door:
 
     def _check_pool(self, positions: int, kv_budget: int | None, what: str) -> None:
         if (pages := self.limits.pages_for(min(positions, kv_budget or positions))) > self.limits.num_pages:
-            raise InputError(
+            raise PoolTooSmall(
                 f"{what} needs {pages} pages of {self.limits.page_size} tokens, but the whole pool has "
                 f"{self.limits.num_pages}; raise num_pages, ask for fewer tokens, or lower max_context and set truncate"
             )

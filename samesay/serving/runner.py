@@ -5,12 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from samesay import checks
-from samesay.cache import KVCache, Span, make_batch
+from samesay.cache import Batch, KVCache, Span, make_batch
 from samesay.cache.batch import BatchShape
 from samesay.cache.budget import Budget
 from samesay.decode import Drawn, Draws, Row, make_draws
@@ -19,6 +18,8 @@ from samesay.decode.sampler import Weightless
 from samesay.decode.speculation import Drafts, Goal
 from samesay.errors import InputError
 from samesay.model import CausalLM
+from samesay.model.adapting import attach
+from samesay.model.layers.linear import Lora
 from samesay.model.sharding import first_device, replicate
 from samesay.serving import programs, transfer
 from samesay.serving.limits import Limits
@@ -37,6 +38,12 @@ class Results(NamedTuple):
     bounds: Sequence[int]
 
 
+class _Flat(NamedTuple):
+    weights: list[Array]
+    structure: Any
+    shape: object  # stands for the structure, which is slow to hash
+
+
 class Runner:
     """If a call or its result raises, the cache's contents are lost."""
 
@@ -46,7 +53,8 @@ class Runner:
         self._pool_bytes = limits.num_pages * limits.page_size * model.cache_bytes_per_token(kv_quant, limits.page_size)
         self._model = model
         self._limits = limits
-        self._weights, self._structure = jax.tree.flatten(model)
+        self._plain = self._flattened(model, None)
+        self._adapted: _Flat | None = None
         self._weightless = jax.tree.structure(Weightless.of(model))
         self._programs: dict[tuple[Any, ...], programs.Program] = {}  # the most recently used last
         self._on_cpu = first_device(model.mesh).platform == "cpu"
@@ -57,6 +65,17 @@ class Runner:
     @property
     def cache_bytes(self) -> int:
         return 0 if self._cache is None else self._pool_bytes
+
+    @property
+    def has_adapters(self) -> bool:
+        return self._adapted is not None
+
+    def install(self, model: CausalLM, loras: Sequence[Lora | None] | None) -> bool:
+        """Returns whether the weights are new. Whatever keeps its shape keeps its programs."""
+        is_new, self._model = model is not self._model, model
+        self._plain = self._flattened(model, self._plain) if is_new else self._plain
+        self._adapted = self._flattened(attach(model, loras), self._adapted) if loras else None
+        return is_new
 
     def start(self, spans: Sequence[Span], rows: Sequence[Row], tokens: int) -> Callable[[], Results]:
         """Starts a step with room for `tokens`. The result waits for it."""
@@ -101,8 +120,10 @@ class Runner:
         shape = self._shape(tokens)
         self._run(programs.read_ahead, f"the drafter's {shape.tokens}-token step", make_batch(spans, shape))
 
-    def evict(self, tokens: Sequence[int], budget: Budget, source: Sequence[int], target: Sequence[int]) -> None:
-        eviction = make_eviction(tokens, budget, source, target, self._limits.page_size)
+    def evict(
+        self, tokens: Sequence[int], budget: Budget, source: Sequence[int], target: Sequence[int], adapter: int | None
+    ) -> None:
+        eviction = make_eviction(tokens, budget, source, target, self._limits.page_size, adapter)
         self._run(programs.evict, f"eviction for budgets up to {eviction.capacity}", eviction)
 
     def copy_pages(self, pairs: Sequence[tuple[int, int]]) -> None:
@@ -117,29 +138,32 @@ class Runner:
         self._cache = self._carried = None
 
     def release_all(self) -> None:
-        del self._model, self._weights
+        del self._model, self._plain, self._adapted
         self.release_cache()
 
     def _run(self, function: Callable[..., Any], label: str, sent: Any, resident: Any = None) -> Any:
         """Runs a program of the model's, and gives what that leaves on the device."""
-        program = self._program(function, self._structure, sent, None, label)
+        batches = jax.tree.leaves(sent, is_leaf=lambda node: isinstance(node, Batch)) if self._adapted else []
+        adapted = any(isinstance(batch, Batch) and batch.adapters is not None for batch in batches)
+        model = self._adapted if adapted and self._adapted else self._plain
+        program = self._program(function, model.structure, sent, None, label + " with adapters" * adapted, model.shape)
         cache, self._cache = self._cache or self._allocate(), None  # it is donated
-        (_, resident), self._cache = program.run(self._weights, cache, transfer.join(sent), resident)
+        (_, resident), self._cache = program.run(model.weights, cache, transfer.join(sent), resident)
         return resident
 
     def _sample(
         self, function: Callable[..., Any], draws: Draws, resident: Any, variant: object = None
     ) -> tuple[Callable[[], Any], Any]:
-        program = self._program(function, self._weightless, draws, variant, None)
+        program = self._program(function, self._weightless, draws, variant, None, None)
         (words, resident), _ = program.run([], None, transfer.join(draws), resident)
         words.copy_to_host_async()
         return lambda: transfer.split(np.asarray(words), program.fetched), resident
 
     def _program(
-        self, function: Callable[..., Any], structure: Any, sent: Any, variant: object, label: str | None
+        self, function: Callable[..., Any], structure: Any, sent: Any, variant: object, label: str | None, shape: object
     ) -> programs.Program:
         form = transfer.Form.of(sent)
-        if (program := self._programs.pop(key := (function, form, variant), None)) is None:
+        if (program := self._programs.pop(key := (function, form, variant, shape), None)) is None:
             if label:
                 logger.info("Compiling %s", label)
             program = programs.program_for(function, structure, form, variant)
@@ -149,11 +173,21 @@ class Runner:
         self._programs[key] = program
         return program
 
+    def _flattened(self, model: CausalLM, before: _Flat | None) -> _Flat:
+        weights, structure = jax.tree.flatten(self._committed(model))
+        if before and structure == before.structure:
+            return before._replace(weights=weights)
+        return _Flat(weights, structure, object())
+
+    def _committed(self, arrays: Any) -> Any:
+        """JAX compiles again for an array that is tied to its device where the last was not. This copies nothing."""
+        return jax.device_put(arrays, first_device(None)) if self._model.mesh is None else arrays
+
     def _carry(self) -> Array:
         if self._carried is not None:
             return self._carried
         nothing = np.zeros((self._limits.max_step_outputs, programs.CARRIED), np.int32)
-        return jnp.asarray(nothing) if self._model.mesh is None else replicate(nothing, self._model.mesh)
+        return self._committed(nothing) if self._model.mesh is None else replicate(nothing, self._model.mesh)
 
     @property
     def _table_width(self) -> int:
@@ -176,9 +210,8 @@ class Runner:
         if self._on_cpu:
             checks.memory(self._pool_bytes, pool, "lower num_pages")
         try:
-            return jax.block_until_ready(
-                self._model.empty_cache(self._limits.num_pages, self._limits.page_size, self._kv_quant)
-            )
+            cache = self._model.empty_cache(self._limits.num_pages, self._limits.page_size, self._kv_quant)
+            return jax.block_until_ready(self._committed(cache))
         except jax.errors.JaxRuntimeError as error:
             raise InputError(f"{pool} does not fit on the device; lower num_pages ({error})") from error
 

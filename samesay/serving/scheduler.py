@@ -20,6 +20,7 @@ class Sequence:
     wanted: int  # logits are still wanted from this position on, so the cache cannot stand in for it
     family: bytes  # only sequences of one family share pages
     budget: Budget | None = None
+    adapter: int | None = None
     expected: int = 0  # tokens that are being drawn, and will follow `tokens` by the time that a step reads them
     computed: int = 0
     published: int = 0  # pages

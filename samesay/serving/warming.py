@@ -3,6 +3,7 @@
 Left out are only programs for users' own processors, and for more than `MOST_BIASES`.
 """
 
+import itertools
 from collections.abc import Iterator
 
 from samesay.cache import Span
@@ -29,15 +30,15 @@ def warm_up(pipeline: Pipeline) -> Iterator[object]:
     for size in runner.buckets(limits.max_batch):
         runner.copy_pages([(0, 0)] * size)
         yield None
-    for slots in _budgets(limits):
+    spans = [_SPAN, *[_SPAN._replace(adapter=0)] * runner.has_adapters]
+    for span, slots in itertools.product(spans, _budgets(limits)):
         pages = [0] * limits.pages_for(slots)
-        runner.evict([0] * slots, Budget.of(slots), pages, pages[:1])
+        runner.evict([0] * slots, Budget.of(slots), pages, pages[:1], span.adapter)
         yield None
     if pipeline.speculator:
-        yield from _drafting(runner, pipeline.speculator, limits, rows)
-    for tokens in runner.buckets(limits.max_step_tokens):
-        for row in rows:
-            yield runner.start([_SPAN], [row], tokens)()
+        yield from _drafting(runner, pipeline.speculator, limits, spans, rows)
+    for span, tokens, row in itertools.product(spans, runner.buckets(limits.max_step_tokens), rows):
+        yield runner.start([span], [row], tokens)()
 
 
 def _budgets(limits: Limits) -> list[int]:
@@ -47,7 +48,9 @@ def _budgets(limits: Limits) -> list[int]:
     return [slots for slots in least if slots <= most]
 
 
-def _drafting(target: Runner, speculator: Speculator, limits: Limits, rows: list[Row]) -> Iterator[object]:
+def _drafting(
+    target: Runner, speculator: Speculator, limits: Limits, spans: list[Span], rows: list[Row]
+) -> Iterator[object]:
     drafts = Proposal.of([], limits.max_batch, speculator.most).drafts
     if runner := speculator.drafter.runner:
         program = programs.Draft(limits.max_batch, speculator.most, target.vocabulary)
@@ -59,5 +62,5 @@ def _drafting(target: Runner, speculator: Speculator, limits: Limits, rows: list
             yield None
     for tokens in target.buckets(limits.max_step_tokens)[1:]:
         for count in sorted({min(size, limits.max_step_outputs) for size in target.buckets(tokens)}):
-            for row in rows:
-                yield target.start_verifying([_SPAN], [row] * count, tokens, drafts, [])()
+            for span, row in itertools.product(spans, rows):
+                yield target.start_verifying([span], [row] * count, tokens, drafts, [])()

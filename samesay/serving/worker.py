@@ -14,6 +14,7 @@ from samesay.errors import EngineError
 from samesay.serving.handoff import Answer
 from samesay.serving.hosts import Description, Peers
 from samesay.serving.jobs import Job
+from samesay.serving.loadout import Loadout
 from samesay.serving.pipeline import Pipeline
 from samesay.serving.warming import warm_up
 
@@ -75,18 +76,21 @@ _LEAVE = _Command(lambda: None, lambda: ["close"])
 
 
 class _Chore(NamedTuple):
-    """Work for when no request is running. An engine that is closing may stop between its parts."""
+    """Work for when the requests before it have ended. An engine that is closing may stop between its parts."""
 
     parts: Callable[[], Iterable[object] | None]
     done: Answer[None]
+    behind: dict[Job, None]  # what has come since, and waits for it
 
 
 class Worker:
-    def __init__(self, pipeline: Pipeline, peers: Peers | None) -> None:
+    def __init__(self, pipeline: Pipeline, loadout: Loadout, peers: Peers | None) -> None:
         self.refusal: str | None = None  # why no more commands are taken
         self.ended: Answer[str | None] = Answer()  # with the failure, if there was one
         self._pipeline = pipeline
         self._peers = peers
+        self._latest: Loadout | None = loadout  # that will be in place after the chores
+        pipeline.install(loadout)
         self._commands: queue.SimpleQueue[_Command] = queue.SimpleQueue()
         self._received: deque[_Command] = deque()
         self._door = threading.RLock()  # so that no command slips in behind the last; a finaliser may re-enter it
@@ -95,20 +99,30 @@ class Worker:
         self._thread = threading.Thread(target=self._serve, name="samesay-engine", daemon=True)
 
     @property
-    def failed_steps(self) -> int:
-        return self._pipeline.failures
+    def failure(self) -> str | None:
+        """Of the last step."""
+        return self._pipeline.failure
 
     def start(self) -> None:
         self._thread.start()
 
-    def add(self, jobs: Sequence[Job], describe: Description) -> None:
-        self._send(lambda: self._pipeline.scheduler.add(*jobs), describe)
+    def add(self, jobs: Sequence[Job], loadout: Loadout, describe: Description) -> None:
+        def run() -> None:
+            if loadout is not self._latest:
+                self._latest = loadout
+                self._chores.append(_Chore(lambda: self._pipeline.install(loadout), Answer(), {}))
+            if self._chores:
+                self._chores[-1].behind.update(dict.fromkeys(jobs))
+            else:
+                self._pipeline.scheduler.add(*jobs)
+
+        self._send(run, describe)
 
     def cancel(self, jobs: Sequence[Job], describe: Description) -> None:
         if self.refusal:  # as when a stream is finalised while Python shuts down
             return
         with contextlib.suppress(EngineError):
-            self._send(lambda: self._pipeline.abort(jobs, None), describe)
+            self._send(lambda: self._abort(jobs), describe)
             if self._peers and self._peers.patience is None and threading.current_thread() is not self._thread:
                 self.stats().wait()  # or on some processes the caller's next collective could overtake the engine's
 
@@ -119,6 +133,11 @@ class Worker:
 
     def release_cache(self) -> Answer[None]:
         return self._when_idle(self._pipeline.drop_cache, "release_cache")
+
+    def settle(self, loadout: Loadout) -> Answer[None]:
+        """Puts it in place now, rather than for the first request that needs it."""
+        self.add([], loadout, lambda: ["install", loadout.origin.model])
+        return self._when_idle(lambda: None, "settle")
 
     def warm_up(self) -> Answer[None]:
         return self._when_idle(lambda: warm_up(self._pipeline), "warm_up")
@@ -142,7 +161,7 @@ class Worker:
             self._commands.put(how)
 
     def _when_idle(self, parts: Callable[[], Iterable[object] | None], name: str) -> Answer[None]:
-        chore = _Chore(parts, Answer())
+        chore = _Chore(parts, Answer(), {})
         self._send(lambda: self._chores.append(chore), lambda: [name])
         return chore.done
 
@@ -169,10 +188,14 @@ class Worker:
                 self._receive(0)
                 for command in self._received:
                     command.run()
+                pipeline.scheduler.add(*(job for chore in self._chores for job in chore.behind))
                 pipeline.close(failure)
             finally:
                 for chore in self._chores:
                     chore.done.set(EngineError(failure) if failure else None)
+                self._chores.clear()
+                self._received.clear()
+                self._latest = None
                 self.ended.set(failure)
 
     def _receive(self, patience: float | None) -> None:
@@ -216,7 +239,16 @@ class Worker:
         for _ in self._chores[0].parts() or ():
             if self.refusal and not self._peers:
                 break
-        self._chores.popleft().done.set(None)
+        chore = self._chores.popleft()
+        self._pipeline.scheduler.add(*chore.behind)
+        chore.done.set(None)
+
+    def _abort(self, jobs: Sequence[Job]) -> None:
+        for chore in self._chores:
+            for job in filter(chore.behind.__contains__, jobs):
+                del chore.behind[job]
+                self._pipeline.scheduler.add(job)  # which is where an abort looks for it
+        self._pipeline.abort(jobs, None)
 
     def _stats(self) -> Stats:
         pipeline, scheduler, pool = self._pipeline, self._pipeline.scheduler, self._pipeline.scheduler.pool
@@ -227,7 +259,7 @@ class Worker:
             free_pages=pool.free,
             cache_bytes=sum(runner.cache_bytes for runner in pipeline.runners),
             running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
+            waiting=len(scheduler.waiting) + sum(len(chore.behind) for chore in self._chores),
             steps=pipeline.steps,
             overlaps=pipeline.overlaps,
             computed_tokens=pipeline.computed_tokens,

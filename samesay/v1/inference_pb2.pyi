@@ -16,7 +16,7 @@ class Message(_message.Message):
     def __init__(self, role: _Optional[str] = ..., content: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
 
 class Sampling(_message.Message):
-    __slots__ = ("temperature", "top_k", "top_p", "min_p", "mirostat_tau", "mirostat_eta", "typical_p", "logit_bias", "repetition_penalty", "frequency_penalty", "presence_penalty", "beams", "length_penalty", "seed", "n", "first_sample", "max_tokens", "min_tokens", "stop", "stop_tokens", "ignore_eos", "top_logprobs", "kv_budget", "truncate")
+    __slots__ = ("temperature", "top_k", "top_p", "min_p", "mirostat_tau", "mirostat_eta", "typical_p", "logit_bias", "repetition_penalty", "frequency_penalty", "presence_penalty", "beams", "length_penalty", "seed", "n", "first_sample", "max_tokens", "min_tokens", "stop", "stop_tokens", "ignore_eos", "top_logprobs", "kv_budget", "truncate", "adapter")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -48,6 +48,7 @@ class Sampling(_message.Message):
     TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     KV_BUDGET_FIELD_NUMBER: _ClassVar[int]
     TRUNCATE_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
     temperature: float
     top_k: int
     top_p: float
@@ -72,7 +73,8 @@ class Sampling(_message.Message):
     top_logprobs: int
     kv_budget: int
     truncate: bool
-    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., mirostat_tau: _Optional[float] = ..., mirostat_eta: _Optional[float] = ..., typical_p: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., beams: _Optional[int] = ..., length_penalty: _Optional[float] = ..., seed: _Optional[int] = ..., n: _Optional[int] = ..., first_sample: _Optional[int] = ..., max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., ignore_eos: bool = ..., top_logprobs: _Optional[int] = ..., kv_budget: _Optional[int] = ..., truncate: bool = ...) -> None: ...
+    adapter: str
+    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., mirostat_tau: _Optional[float] = ..., mirostat_eta: _Optional[float] = ..., typical_p: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., beams: _Optional[int] = ..., length_penalty: _Optional[float] = ..., seed: _Optional[int] = ..., n: _Optional[int] = ..., first_sample: _Optional[int] = ..., max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., ignore_eos: bool = ..., top_logprobs: _Optional[int] = ..., kv_budget: _Optional[int] = ..., truncate: bool = ..., adapter: _Optional[str] = ...) -> None: ...
 
 class GenerateRequest(_message.Message):
     __slots__ = ("prompt", "messages", "prompt_tokens", "sampling", "fingerprint")
@@ -173,18 +175,20 @@ class GenerateChunk(_message.Message):
     def __init__(self, text: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., sampling_logprobs: _Optional[_Iterable[float]] = ..., top_logprobs: _Optional[_Iterable[_Union[TopLogprobs, _Mapping]]] = ..., sample: _Optional[int] = ..., completion: _Optional[_Union[Completion, _Mapping]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., fingerprint: _Optional[str] = ...) -> None: ...
 
 class ScoreRequest(_message.Message):
-    __slots__ = ("prompt", "messages", "prompt_tokens", "kv_budget", "fingerprint")
+    __slots__ = ("prompt", "messages", "prompt_tokens", "kv_budget", "fingerprint", "adapter")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     MESSAGES_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     KV_BUDGET_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
     prompt: str
     messages: _containers.RepeatedCompositeFieldContainer[Message]
     prompt_tokens: _containers.RepeatedScalarFieldContainer[int]
     kv_budget: int
     fingerprint: str
-    def __init__(self, prompt: _Optional[str] = ..., messages: _Optional[_Iterable[_Union[Message, _Mapping]]] = ..., prompt_tokens: _Optional[_Iterable[int]] = ..., kv_budget: _Optional[int] = ..., fingerprint: _Optional[str] = ...) -> None: ...
+    adapter: str
+    def __init__(self, prompt: _Optional[str] = ..., messages: _Optional[_Iterable[_Union[Message, _Mapping]]] = ..., prompt_tokens: _Optional[_Iterable[int]] = ..., kv_budget: _Optional[int] = ..., fingerprint: _Optional[str] = ..., adapter: _Optional[str] = ...) -> None: ...
 
 class ScoreResponse(_message.Message):
     __slots__ = ("tokens", "logprobs", "fingerprint")
@@ -231,7 +235,7 @@ class GetModelInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ModelInfo(_message.Message):
-    __slots__ = ("model", "fingerprint", "identity", "vocabulary", "max_context", "end_tokens", "limits")
+    __slots__ = ("model", "fingerprint", "identity", "vocabulary", "max_context", "end_tokens", "limits", "adapters")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
@@ -239,6 +243,7 @@ class ModelInfo(_message.Message):
     MAX_CONTEXT_FIELD_NUMBER: _ClassVar[int]
     END_TOKENS_FIELD_NUMBER: _ClassVar[int]
     LIMITS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     model: str
     fingerprint: str
     identity: str
@@ -246,10 +251,11 @@ class ModelInfo(_message.Message):
     max_context: int
     end_tokens: _containers.RepeatedScalarFieldContainer[int]
     limits: Limits
-    def __init__(self, model: _Optional[str] = ..., fingerprint: _Optional[str] = ..., identity: _Optional[str] = ..., vocabulary: _Optional[int] = ..., max_context: _Optional[int] = ..., end_tokens: _Optional[_Iterable[int]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ...) -> None: ...
+    adapters: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, model: _Optional[str] = ..., fingerprint: _Optional[str] = ..., identity: _Optional[str] = ..., vocabulary: _Optional[int] = ..., max_context: _Optional[int] = ..., end_tokens: _Optional[_Iterable[int]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., adapters: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Limits(_message.Message):
-    __slots__ = ("max_message_bytes", "max_queue", "max_n", "max_stops", "max_stop_length", "max_biases", "max_logprobs")
+    __slots__ = ("max_message_bytes", "max_queue", "max_n", "max_stops", "max_stop_length", "max_biases", "max_logprobs", "max_batch")
     MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_QUEUE_FIELD_NUMBER: _ClassVar[int]
     MAX_N_FIELD_NUMBER: _ClassVar[int]
@@ -257,6 +263,7 @@ class Limits(_message.Message):
     MAX_STOP_LENGTH_FIELD_NUMBER: _ClassVar[int]
     MAX_BIASES_FIELD_NUMBER: _ClassVar[int]
     MAX_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    MAX_BATCH_FIELD_NUMBER: _ClassVar[int]
     max_message_bytes: int
     max_queue: int
     max_n: int
@@ -264,4 +271,5 @@ class Limits(_message.Message):
     max_stop_length: int
     max_biases: int
     max_logprobs: int
-    def __init__(self, max_message_bytes: _Optional[int] = ..., max_queue: _Optional[int] = ..., max_n: _Optional[int] = ..., max_stops: _Optional[int] = ..., max_stop_length: _Optional[int] = ..., max_biases: _Optional[int] = ..., max_logprobs: _Optional[int] = ...) -> None: ...
+    max_batch: int
+    def __init__(self, max_message_bytes: _Optional[int] = ..., max_queue: _Optional[int] = ..., max_n: _Optional[int] = ..., max_stops: _Optional[int] = ..., max_stop_length: _Optional[int] = ..., max_biases: _Optional[int] = ..., max_logprobs: _Optional[int] = ..., max_batch: _Optional[int] = ...) -> None: ...

@@ -17,7 +17,7 @@ from samesay.kernels.interface import Kernels, Needs
 from samesay.model import Pretrained
 from samesay.model.checkpoint import Checkpoint, Target
 from samesay.model.files import Files
-from samesay.model.layers import Slot
+from samesay.model.layers.slots import Slot
 from samesay.model.placement import Rounding, place
 from samesay.model.weights import fill
 from samesay.quant import Matrix, recipes

@@ -78,5 +78,5 @@ def batch(options: argparse.Namespace) -> None:
             source.write_text("".join(f"{json.dumps({'id': i, 'prompt': [2 + i % 200]})}\n" for i in range(count)))
             flags = [f"--model={options.small}", "--quant=int8", "--seed=0", "--max-tokens=1", "--num-pages=512"]
             start = time.perf_counter()
-            _, peak = watch([sys.executable, "-m", "samesay", "batch", str(source), str(out), *flags])
+            _, peak, _ = watch([sys.executable, "-m", "samesay", "batch", str(source), str(out), *flags])
             row(f"{count:,}", round(peak / 1e6), round(count / (time.perf_counter() - start)))

@@ -14,6 +14,7 @@ import jax
 import numpy as np
 import peer
 from doors import batch, serving
+from learning import adapters, experts, finetuning, swap
 from processes import watch
 from speculation import speculation
 from tables import compare, row, spread, summary, table
@@ -124,7 +125,7 @@ def command(options: argparse.Namespace) -> None:
         flags = [f"--{flag}={value}" for flag, value in {"model": options.model, **arguments}.items()]
         start = [sys.executable, "-m", "samesay", "generate", "--seed=7", "--max-tokens=8", *flags]
         waits = [watch([*start, "Why is the sky blue?"])[0] for _ in range(options.rounds + 1)][1:]
-        _, peak = watch([*start, "--n=64", "word " * 1000])  # the largest step there is, and a full batch
+        _, peak, _ = watch([*start, "--n=64", "word " * 1000])  # the largest step there is, and a full batch
         pretrained = samesay.model.load(options.model, **arguments)
         weights = sum(leaf.nbytes for leaf in jax.tree.leaves(pretrained.model))
         with Engine(pretrained, Wishes()) as engine:
@@ -133,19 +134,24 @@ def command(options: argparse.Namespace) -> None:
 
 
 PARTS = {"speed": speed, "costs": costs, "eviction": eviction, "command": command, "speculation": speculation}
-PARTS |= {"serving": serving, "batch": batch}
+PARTS |= {"serving": serving, "batch": batch, "experts": experts, "adapters": adapters, "swap": swap}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--formats", nargs="+", choices=list(FORMATS), default=list(FORMATS))
-    parser.add_argument("--parts", nargs="+", choices=list(PARTS), default=list(PARTS))
+    parser.add_argument("--parts", nargs="+", choices=[*PARTS, "finetuning"], default=list(PARTS))
+    parser.add_argument("--texts", nargs=2, metavar=("TRAINING", "HELD_OUT"), help="text files, for finetuning")
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", help="the model for speculation")
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="and the one that drafts for it")
-    parser.add_argument("--small", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for serving and batch")
+    parser.add_argument(
+        "--small", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for serving, batch and finetuning"
+    )
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
+    if ("finetuning" in options.parts) != (options.texts is not None):
+        parser.error("--parts finetuning and --texts go together")
     named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     print(
         f"{options.model}; {named[1] if named else platform.machine()}; {default_threads()} of {os.cpu_count()} cores;"
@@ -153,7 +159,7 @@ def main() -> None:
     kernels = samesay.model.load(options.model).model.kernels.name
     print(f"{kernels} kernels; JAX {jax.__version__}; llama-cpp-python {peer.VERSION}")
     for part in options.parts:
-        PARTS[part](options)
+        PARTS.get(part, finetuning)(options)
 
 
 if __name__ == "__main__":

@@ -7,8 +7,8 @@ import time
 from pathlib import Path
 
 
-def watch(arguments: list[str]) -> tuple[float, int]:
-    """The seconds until its first byte of output, if it has any; and its peak resident memory."""
+def watch(arguments: list[str]) -> tuple[float, int, str]:
+    """The seconds until its first byte of output, its peak resident memory, and its output."""
     start, wait, peak = time.perf_counter(), 0.0, 0
     with (
         tempfile.TemporaryFile(buffering=0) as out,
@@ -24,4 +24,5 @@ def watch(arguments: list[str]) -> tuple[float, int]:
         if process.returncode:
             errors.seek(0)
             raise RuntimeError(f"the command failed: {errors.read().decode()}")
-    return wait, peak
+        out.seek(0)
+        return wait, peak, out.read().decode()

@@ -178,6 +178,29 @@ def test_rows_that_a_failed_step_cut_short_are_left_for_the_next_run(batch, out,
     assert (batch("--seed", 3)[0], out.read_bytes()) == (3, (tmp_path / "whole").read_bytes())
 
 
+def test_a_row_is_not_written_off_for_the_memory_that_was_free_that_day(run, source, out, tmp_path, monkeypatch):
+    flags = ["--max-tokens", 6, "--seed", 3]
+    run("batch", source, tmp_path / "whole", *flags, "--num-pages", 64)
+    monkeypatch.setattr("samesay.serving.core.spare_bytes", lambda model: 32 * model.cache_bytes_per_token())
+    status, _, errors = run("batch", source, out, *flags)
+    assert (status, "line 5: a prompt of 3 tokens" in errors, lines_of(out)[-1]["line"]) == (1, True, 4)
+    assert (run("batch", source, out, *flags, "--num-pages", 64)[0], out.read_bytes()) == (
+        3,
+        (tmp_path / "whole").read_bytes(),
+    )
+
+
+def test_a_template_that_shows_the_date_keeps_the_one_on_which_the_job_began(run, folder, source, out, tmp_path):
+    shutil.copytree(folder, dated := tmp_path / "dated")
+    (dated / "chat_template.jinja").write_text("{{ strftime_now('%Y %H %S') }}{{ messages[0].content }}")
+    run("batch", source, out, *FLAGS, "--date", "1999-01-01", model=dated)
+    whole = out.read_bytes()
+    out.write_bytes(whole.partition(b"\n")[0] + b"\n")
+    assert (run("batch", source, out, *FLAGS, model=dated)[0], out.read_bytes()) == (3, whole)
+    assert tiny.byte_tokenizer().decode(lines_of(out)[2]["record"]["prompt_tokens"]) == "1999 00 00Hi"
+    assert "shards need a --date" in run("batch", source, tmp_path / "o", "--seed=1", "--shard=0/2", model=dated)[2]
+
+
 def test_an_input_that_changes_under_the_job_stops_it(batch, source, monkeypatch):
     begin = Output.begin
     monkeypatch.setattr(Output, "begin", lambda *x: (begin(*x), write_rows(source, ROWS[:2])))

@@ -90,6 +90,15 @@ def two_hosts(monkeypatch):
         return [[f"--coordinator=127.0.0.1:{free.getsockname()[1]}", f"--process={rank}/2"] for rank in (0, 1)]
 
 
+def statuses(command, each_ones_flags):
+    processes = [subprocess.Popen([*command, *own]) for own in each_ones_flags]
+    try:
+        return [process.wait(200) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+
+
 @pytest.mark.slow
 def test_on_two_hosts_the_first_serves_and_the_other_follows(folder, two_hosts):
     flags = ["--model", folder, "--max-context=64", "--max-step-tokens=16", "--max-batch=4"]
@@ -116,17 +125,18 @@ def test_on_two_hosts_the_first_serves_and_the_other_follows(folder, two_hosts):
 
 
 @pytest.mark.slow
+def test_if_the_first_host_refuses_the_other_does_not_wait_for_it(folder, two_hosts, tmp_path):
+    command = [sys.executable, "-m", "samesay", "batch", tmp_path / "absent.txt", tmp_path / "out", "--mesh=2"]
+    assert statuses([*command, "--model", folder], two_hosts) == [2, 2]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("mesh", [[], ["--mesh=2"]])
 def test_two_hosts_share_out_a_batch_jobs_rows_or_its_model(run, folder, two_hosts, tmp_path, mesh):
     (source := tmp_path / "in.txt").write_text("a\nb\nthe\ncab\nab\n")
     flags = ["--seed=1", "--max-tokens=4", *SMALL, *mesh]
     command = [sys.executable, "-m", "samesay", "batch", source, tmp_path / "out.jsonl", "--model", folder, *flags]
-    processes = [subprocess.Popen([*command, *own]) for own in two_hosts]
-    try:
-        assert [process.wait(200) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
+    assert statuses(command, two_hosts) == [0, 0]
     outputs = sorted(tmp_path.glob("out*.jsonl"))
     assert [x.name for x in outputs] == (["out.jsonl"] if mesh else ["out.0-of-2.jsonl", "out.1-of-2.jsonl"])
     assert run("batch", source, tmp_path / "one", *flags)[0] == 0

@@ -77,8 +77,14 @@ int main() {
   report("rms_norm", out);
   kernels.rotate({x.data(), other.data(), other.data() + 1, out.data(), 6, 5, 3, 202});
   report("rotate", out);
-  kernels.swiglu({x.data(), out.data(), 6, 505});
-  report("swiglu", out);
+  kernels.rms_norm({x.data(), other.data(), out.data(), 6, 1010, 1e-5f, true});
+  report("layer_norm", out);
+  Floats negative = x;
+  for (float& value : negative) value = value < 0 ? value : -value;
+  for (Curve curve : {Curve::swiglu, Curve::geglu, Curve::gelu, Curve::soft_cap, Curve::exp}) {
+    kernels.pointwise({curve == Curve::exp ? negative.data() : x.data(), out.data(), 6, 505, curve, 3});
+    report("pointwise", out);
+  }
 
   const std::vector<uint32_t> keys = {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12};
   const Floats temperature = {0, 1, 2, 1, 1, 0.7f}, top_p = {1, 1, 1, 0.8f, 1, 0.9f}, min_p = {0, 0, 0, 0, 0.1f, 0.01f};

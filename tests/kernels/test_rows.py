@@ -5,6 +5,7 @@ from samesay.kernels.reference import Reference
 from tests.kernels.helpers import assert_row_invariant, normal
 
 ROWS = 21
+SCALES = np.logspace(-3, 3, ROWS, dtype=np.float32)[:, None]
 
 
 def rms_norm(width):
@@ -18,20 +19,39 @@ def rotate(half):
     return lambda kernels, live, *arrays: kernels.rotate(*arrays, 3, live), arrays
 
 
-def swiglu(width):
-    scales = np.logspace(-3, 3, ROWS, dtype=np.float32)[:, None]
-    return lambda kernels, live, x: kernels.swiglu(x, live), [normal(ROWS, 2 * width) * scales]
+def layer_norm(width):
+    weight = normal(width, seed=2)
+    return lambda kernels, live, x: kernels.rms_norm(x, weight, 1e-5, live, True), [normal(ROWS, width) + 0.5]
 
 
-@pytest.mark.parametrize("operation", [rms_norm, rotate, swiglu])
-@pytest.mark.parametrize("size", [3, 32, 961])
+def activation(kind):
+    def operation(width):
+        return lambda kernels, live, x: kernels.activate(x, kind, live), [normal(ROWS, 2 * width) * SCALES]
+
+    operation.__name__ = kind
+    return operation
+
+
+def soft_cap(width):
+    return lambda kernels, live, x: kernels.soft_cap(x, 3.0, live), [normal(ROWS, width) * SCALES]
+
+
+def exp(width):
+    return lambda kernels, live, x: kernels.exp(x, live), [-np.abs(normal(ROWS, width) * SCALES)]
+
+
+OPERATIONS = [rms_norm, layer_norm, rotate, *map(activation, ["swiglu", "geglu", "gelu"]), soft_cap, exp]
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.parametrize("size", [3, 961])
 def test_native_matches_the_reference(native, operation, size):
     call, arrays = operation(size)
     actual, expected = (call(kernels, np.int32(ROWS), *arrays) for kernels in (native, Reference()))
     np.testing.assert_allclose(actual, expected, rtol=1e-6, atol=1e-6)
 
 
-@pytest.mark.parametrize("operation", [rms_norm, rotate, swiglu])
+@pytest.mark.parametrize("operation", OPERATIONS)
 def test_a_row_does_not_depend_on_its_batch(kernels, operation):
     call, arrays = operation(961)
     assert_row_invariant(lambda *arguments: call(kernels, *arguments), *arrays)

@@ -27,8 +27,8 @@ def test_the_slower_backends_keep_the_promise(folder, monkeypatch, name, options
 class Variant(Native):
     """Is off by one unit in the last place when there are over 60 rows."""
 
-    def swiglu(self, x, live):
-        return super().swiglu(x, live) * jnp.where(live > 60, 1 + 2.0**-23, 1)
+    def activate(self, x, kind, live):
+        return super().activate(x, kind, live) * jnp.where(live > 60, 1 + 2.0**-23, 1)
 
 
 @pytest.mark.slow

@@ -129,10 +129,8 @@ def test_a_newer_or_edited_manifest_is_refused(saved, changes, message):
         load(saved)
 
 
-def test_weights_are_not_quantised_twice_or_saved_unquantised(original, pretrained, tmp_path):
+def test_weights_are_not_quantised_twice(original):
     with pytest.raises(InputError, match="already int4"):
         load(original, quant="int8")
     with pytest.raises(InputError, match="already quantised"):
         samesay.lab.quantize(original)
-    with pytest.raises(InputError, match="only a quantised model"):
-        save(pretrained(), tmp_path / "out")

@@ -11,8 +11,12 @@ from jaxtyping import Array
 
 from samesay.kernels import slots
 from samesay.kernels.cpu.build import INSTRUCTION_SETS
+from samesay.kernels.formulas import Activation, width_after
 from samesay.kernels.interface import Count, Filters, Logprobs, Ragged, Scores, Weights
 from samesay.kernels.panels import Panels
+from samesay.kernels.segments import Segments
+
+_CURVES = "swiglu", "geglu", "gelu", "soft_cap", "exp"  # as in api.h
 
 
 def _floats(*shape: int) -> jax.ShapeDtypeStruct:
@@ -44,14 +48,31 @@ class Native:
         call = self._call("matmul", _floats(len(x), weights.outputs))
         return call(live, x, *weights.arrays, residual, group=np.int32(0 if weights.form == "dense" else weights.group))
 
-    def rms_norm(self, x: Array, weight: Array, epsilon: float, live: Count) -> Array:
-        return self._call("rms_norm", _floats(*x.shape))(live, x, weight, epsilon=np.float32(epsilon))
+    def grouped_matmul(self, x: Array, stack: Weights, segments: Segments) -> Array:
+        call, group = (
+            self._call("grouped_matmul", _floats(len(x), stack.outputs)),
+            0 if stack.form == "dense" else stack.group,
+        )
+        return call(segments.starts, segments.chosen, x, *stack.arrays, group=np.int32(group))
+
+    def rms_norm(self, x: Array, weight: Array, epsilon: float, live: Count, centred: bool = False) -> Array:
+        return self._call("rms_norm", _floats(*x.shape))(live, x, weight, epsilon=np.float32(epsilon), centred=centred)
 
     def rotate(self, x: Array, cos: Array, sin: Array, rotated: int, live: Count) -> Array:
         return self._call("rotate", _floats(*x.shape))(live, x, cos, sin, rotated=np.int32(rotated))
 
-    def swiglu(self, x: Array, live: Count) -> Array:
-        return self._call("swiglu", _floats(len(x), x.shape[1] // 2))(live, x)
+    def activate(self, x: Array, kind: Activation, live: Count) -> Array:
+        return self._curve(kind, x, width_after(kind, x.shape[1]), live)
+
+    def soft_cap(self, x: Array, cap: float, live: Count) -> Array:
+        return self._curve("soft_cap", x, x.shape[1], live, cap)
+
+    def exp(self, x: Array, live: Count) -> Array:
+        return self._curve("exp", x, x.shape[1], live)
+
+    def _curve(self, name: str, x: Array, width: int, live: Count, cap: float = 0) -> Array:
+        call = self._call("pointwise", _floats(len(x), width))
+        return call(live, x, curve=np.int32(_CURVES.index(name)), cap=np.float32(cap))
 
     def to_pages(self, stored: Array) -> Array:
         count, _, _, kv_heads, _ = stored.shape

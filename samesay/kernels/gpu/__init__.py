@@ -6,10 +6,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 from jaxtyping import Array
 
+from samesay.kernels.formulas import Activation
 from samesay.kernels.gpu import attention, matmul, rows
 from samesay.kernels.interface import Count, Filters, Logprobs, Ragged, Scores, Weights
 from samesay.kernels.padding import power_of_two
+from samesay.kernels.pallas import pointwise
 from samesay.kernels.pallas.sampling import LANES, Sampler
+from samesay.kernels.segments import Segments
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,15 +32,20 @@ class Gpu:
     def matmul(self, x: Array, weights: Weights, live: Count, residual: Array | None = None) -> Array:
         return matmul.matmul(x, weights, live, residual, self.shared_bytes, self.interpret)
 
-    def rms_norm(self, x: Array, weight: Array, epsilon: float, live: Count) -> Array:
-        return rows.rms_norm(x, weight, epsilon, live, self.dtype, self.interpret)
+    def grouped_matmul(self, x: Array, stack: Weights, segments: Segments) -> Array:
+        return matmul.grouped_matmul(x, stack, segments, self.shared_bytes, self.interpret)
+
+    def rms_norm(self, x: Array, weight: Array, epsilon: float, live: Count, centred: bool = False) -> Array:
+        return rows.rms_norm(x, weight, epsilon, live, centred, self.dtype, self.interpret)
 
     def rotate(self, x: Array, cos: Array, sin: Array, rotated: int, live: Count) -> Array:
         return rows.rotate(x, cos, sin, rotated, live, self.interpret)
 
-    def swiglu(self, x: Array, live: Count) -> Array:
-        return rows.swiglu(x, live, self.dtype, self.interpret)
+    def activate(self, x: Array, kind: Activation, live: Count) -> Array:
+        return rows.activate(x, kind, live, self.dtype, self.interpret)
 
+    soft_cap = staticmethod(pointwise.soft_cap)
+    exp = staticmethod(pointwise.exp)
     to_pages = staticmethod(attention.to_pages)
     from_pages = staticmethod(attention.from_pages)
 

@@ -25,6 +25,7 @@ from samesay.kernels.interface import Count, Weights
 from samesay.kernels.padding import pad_axis, power_of_two
 from samesay.kernels.pallas import words
 from samesay.kernels.pallas.products import dot, operand_type
+from samesay.kernels.segments import Segments
 
 _COLUMNS = 128  # matrices are padded to a multiple of this
 _DENSE_STEP_BYTES = 128
@@ -67,16 +68,17 @@ class _Tiling:
     stages: int
 
     @classmethod
-    def of(cls, weights: Weights, rows: int, shared_bytes: int) -> "_Tiling":
+    def of(cls, weights: Weights, rows: int, together: int, shared_bytes: int) -> "_Tiling":
+        """Of all the `rows`, about `together` at a time share a matrix."""
         values = weights.arrays[0]
         if weights.form == "dense":
             step = _DENSE_STEP_BYTES // values.dtype.itemsize
-            width, steps, programs = len(values), values.shape[1] // step, 256
+            width, steps, programs = values.shape[0], values.shape[1] // step, 256
         else:  # widening needs more warps at work than copying does
             step, (steps, width, _), programs = words.STEP, values.shape, 512
         choices = [n for n in range(1, 9) if n == 1 or (steps % n == 0 and steps // n * step >= _LEAST_PART)]
         parts = next((n for n in choices if n * width // 64 >= programs), choices[-1])
-        height = min(128, max(16, power_of_two(rows)))
+        height = min(128, max(16, power_of_two(together)))
         columns = 128 if height == 128 else 64
         line_bytes = (
             _DENSE_STEP_BYTES if weights.form == "dense" else 4 * (values.shape[2] + weights.arrays[1].shape[1])
@@ -89,13 +91,26 @@ class _Tiling:
 def matmul(
     x: Array, weights: Weights, live: Count, residual: Array | None, shared_bytes: int, interpret: bool
 ) -> Array:
-    rows, tiling = len(x), _Tiling.of(weights, len(x), shared_bytes)
+    tiling = _Tiling.of(weights, len(x), len(x), shared_bytes)
+    return _multiply(tiling, pl.cdiv(len(x), tiling.rows), (live,), x, weights, residual, interpret)
+
+
+def grouped_matmul(x: Array, stack: Weights, segments: Segments, shared_bytes: int, interpret: bool) -> Array:
+    one = stack._replace(arrays=jax.eval_shape(lambda arrays: tuple(array[0] for array in arrays), stack.arrays))
+    tiling = _Tiling.of(one, len(x), pl.cdiv(len(x), len(segments.chosen)), shared_bytes)
+    tiles = segments.tiles(len(x), tiling.rows)
+    return _multiply(tiling, len(tiles.first), (tiles.first, tiles.end, tiles.chosen), x, stack, None, interpret)
+
+
+def _multiply(
+    tiling: _Tiling, tiles: int, places: Any, x: Array, weights: Weights, residual: Array | None, interpret: bool
+) -> Array:
     programs = tiling.parts if tiling.spread else 1
     call = launch(
         functools.partial(_kernel, tiling),
-        jax.ShapeDtypeStruct((programs, rows, weights.outputs), jnp.float32),
+        jax.ShapeDtypeStruct((programs, len(x), weights.outputs), jnp.float32),
         # Rows go first, so that the programs that share a tile of weights run at the same time.
-        (pl.cdiv(rows, tiling.rows), pl.cdiv(weights.outputs, tiling.columns), programs),
+        (tiles, pl.cdiv(weights.outputs, tiling.columns), programs),
         name=f"matmul_{weights.form}",
         interpret=interpret,
         warps=tiling.columns // 16,
@@ -103,28 +118,26 @@ def matmul(
     )
     x = pad_axis(x.astype(operand_type(weights)), 1, tiling.step * tiling.steps * tiling.parts)
     if not tiling.spread:
-        return call(live, x, weights.arrays, residual)[0]
-    product = functools.reduce(jnp.add, call(live, x, weights.arrays, None))
+        return call(places, x, weights.arrays, residual)[0]
+    product = functools.reduce(jnp.add, call(places, x, weights.arrays, None))
     return product if residual is None else product + residual
 
 
-def _kernel(tiling: _Tiling, live: Any, x: Any, weights: Sequence[Any], residual: Any, out: Any) -> None:
-    first_row, first_column, own_part = (
-        pl.program_id(0) * tiling.rows,
-        pl.program_id(1) * tiling.columns,
-        pl.program_id(2),
-    )
+def _kernel(tiling: _Tiling, places: Any, x: Any, weights: Sequence[Any], residual: Any, out: Any) -> None:
+    """`places` is the count of live rows; or for a stack, each tile's first row, last row and matrix."""
+    tile, first_column, own_part = pl.program_id(0), pl.program_id(1) * tiling.columns, pl.program_id(2)
+    first_row, live, *own = [x[tile] for x in places] if len(places) > 1 else [tile * tiling.rows, places[0][()]]
     rows, columns = pl.ds(first_row, tiling.rows), pl.ds(first_column, tiling.columns)
-    live = jnp.minimum(live[()], x.shape[0])
+    live = jnp.minimum(live, x.shape[0])
     is_live = first_row + down(tiling.rows) < live
 
     def add_step(step: Array, sums: Array) -> Array:
         start = step * tiling.step
         if tiling.form == "dense":
-            planes = [weights[0][columns, pl.ds(start, tiling.step)]]
+            planes = [weights[0][*own, columns, pl.ds(start, tiling.step)]]
         else:
-            scales = [weights[1][step, word, columns][:, None] for word in range(weights[1].shape[1])]
-            planes = words.widen(tiling.form, weights[0][step, columns, :], scales, _pairs, _low_half)
+            scales = [weights[1][*own, step, word, columns][:, None] for word in range(weights[1].shape[-2])]
+            planes = words.widen(tiling.form, weights[0][*own, step, columns, :], scales, _pairs, _low_half)
         depth = tiling.step // len(planes)
         for index, plane in enumerate(planes):
             mask = jnp.broadcast_to(is_live, (tiling.rows, depth))

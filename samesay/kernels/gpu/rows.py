@@ -9,14 +9,16 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 from jaxtyping import Array
 
+from samesay.kernels import formulas
 from samesay.kernels.gpu.launch import across, down, launch
 from samesay.kernels.interface import Count
 from samesay.kernels.padding import power_of_two
+from samesay.kernels.pallas.pointwise import sigmoid
 
 _PIECE = 1024  # of a row, for the operations that need not see all of it
 
 
-def rms_norm(x: Array, weight: Array, epsilon: float, live: Count, dtype: str, interpret: bool) -> Array:
+def rms_norm(x: Array, weight: Array, epsilon: float, live: Count, centred: bool, dtype: str, interpret: bool) -> Array:
     rows, width = x.shape
     size = power_of_two(width)
 
@@ -28,6 +30,8 @@ def rms_norm(x: Array, weight: Array, epsilon: float, live: Count, dtype: str, i
         def _() -> None:
             values = plt.load(x.at[row, column], mask=inside, other=0)
             gains = plt.load(weight.at[column], mask=inside, other=0)
+            if centred:
+                values = jnp.where(inside, values - values.sum() * (1 / width), 0)
             normed = values * lax.rsqrt((values * values).sum() * (1 / width) + epsilon) * gains
             plt.store(out.at[row, column], normed.astype(out.dtype), mask=inside)
 
@@ -55,8 +59,8 @@ def rotate(x: Array, cos: Array, sin: Array, rotated: int, live: Count, interpre
     return launch(kernel, result, grid, name="rotate", interpret=interpret)(live, x, cos, sin)
 
 
-def swiglu(x: Array, live: Count, dtype: str, interpret: bool) -> Array:
-    rows, width = len(x), x.shape[1] // 2
+def activate(x: Array, kind: formulas.Activation, live: Count, dtype: str, interpret: bool) -> Array:
+    rows, width = len(x), formulas.width_after(kind, x.shape[1])
 
     def kernel(live: Any, x: Any, out: Any) -> None:
         row, first = pl.program_id(0), pl.program_id(1) * _PIECE
@@ -64,9 +68,11 @@ def swiglu(x: Array, live: Count, dtype: str, interpret: bool) -> Array:
         @pl.when(row < live[()])
         def _() -> None:
             inside = first + jnp.arange(_PIECE, dtype=jnp.int32) < width
-            gate, value = (plt.load(x.at[row, pl.ds(at + first, _PIECE)], mask=inside, other=0) for at in (0, width))
-            gated = gate / (1 + jnp.exp(-gate)) * value
-            plt.store(out.at[row, pl.ds(first, _PIECE)], gated.astype(out.dtype), mask=inside)
+            own = plt.load(x.at[row, pl.ds(first, _PIECE)], mask=inside, other=0)
+            activated = own * sigmoid(formulas.gate_of(kind, own))
+            if width < x.shape[1]:
+                activated *= plt.load(x.at[row, pl.ds(width + first, _PIECE)], mask=inside, other=0)
+            plt.store(out.at[row, pl.ds(first, _PIECE)], activated.astype(out.dtype), mask=inside)
 
     result, grid = jax.ShapeDtypeStruct((rows, width), dtype), (rows, pl.cdiv(width, _PIECE))
-    return launch(kernel, result, grid, name="swiglu", interpret=interpret)(live, x)
+    return launch(kernel, result, grid, name=kind, interpret=interpret)(live, x)

@@ -14,10 +14,13 @@ class Reference:
     invariant = True
     layout = Panels()
 
+    grouped_matmul = staticmethod(matmul.grouped_matmul)
     matmul = staticmethod(matmul.matmul)
     rms_norm = staticmethod(rows.rms_norm)
     rotate = staticmethod(rows.rotate)
-    swiglu = staticmethod(rows.swiglu)
+    activate = staticmethod(rows.activate)
+    soft_cap = staticmethod(rows.soft_cap)
+    exp = staticmethod(rows.exp)
     to_pages = staticmethod(attention.to_pages)
     from_pages = staticmethod(attention.from_pages)
     attention = staticmethod(attention.attention)

@@ -6,10 +6,13 @@ from jaxtyping import Array
 
 from samesay.kernels import quantised
 from samesay.kernels.interface import Count, Weights
+from samesay.kernels.padding import pad_axis
 from samesay.kernels.panels import PANEL, STRIP, unpack
 from samesay.kernels.reference.tiling import by_tiles
+from samesay.kernels.segments import Segments
 
 _TILE_ROWS = 8
+_PIECE = 64  # of depth
 
 
 def matmul(x: Array, weights: Weights, live: Count, residual: Array | None = None) -> Array:
@@ -17,7 +20,7 @@ def matmul(x: Array, weights: Weights, live: Count, residual: Array | None = Non
     x, columns = x.astype(jnp.float32), weights.outputs
 
     def one_strip(strip: Array) -> Array:
-        rows = [unpack(_strip_of(array, strip)) for array in weights.arrays]
+        rows = [unpack(_sliced(array, strip, STRIP // PANEL, 0)) for array in weights.arrays]
         widened = quantised.WIDEN[weights.form](*rows)[:, : x.shape[1]].T
         return by_tiles(lambda x: jnp.matmul(x, widened, precision=lax.Precision.HIGHEST), _TILE_ROWS, live, x)
 
@@ -26,8 +29,28 @@ def matmul(x: Array, weights: Weights, live: Count, residual: Array | None = Non
     return product if residual is None else product + residual
 
 
-def _strip_of(panels: Array, strip: Array) -> Array:
+def grouped_matmul(x: Array, stack: Weights, segments: Segments) -> Array:
+    tiles, all_rows = segments.tiles(len(x), _TILE_ROWS), jnp.int32(_TILE_ROWS)
+
+    def one_tile(x: Array, chosen: Array) -> Array:
+        own = stack._replace(arrays=tuple(_sliced(array, chosen[0], 1, 0)[0] for array in stack.arrays))
+        if own.form != "dense":
+            return matmul(x, own, all_rows)
+        x, panels = pad_axis(x, 1, _PIECE), pad_axis(own.arrays[0], 1, _PIECE)
+
+        def add(piece: Array, sums: Array) -> Array:
+            part = own._replace(arrays=(_sliced(panels, piece, _PIECE, 1),))
+            return matmul(_sliced(x, piece, _PIECE, 1), part, all_rows, sums)
+
+        pieces = lax.optimization_barrier(jnp.int32(x.shape[1] // _PIECE))
+        return lax.fori_loop(jnp.int32(0), pieces, add, jnp.zeros((_TILE_ROWS, own.outputs), jnp.float32))
+
+    chosen = jnp.repeat(tiles.chosen, _TILE_ROWS)
+    return by_tiles(one_tile, _TILE_ROWS, tiles.used * _TILE_ROWS, x[tiles.sources], chosen)[tiles.places]
+
+
+def _sliced(array: Array, index: Array, size: int, axis: int) -> Array:
     """Sliced as bits, inside the loop: to slice bfloat16 on a CPU, XLA first converts the whole array to float32."""
-    panels, strip = lax.optimization_barrier((panels, strip))
-    bits = panels.view(jnp.uint16) if panels.dtype == jnp.bfloat16 else panels
-    return lax.dynamic_slice_in_dim(bits, strip * (STRIP // PANEL), STRIP // PANEL).view(panels.dtype)
+    array, index = lax.optimization_barrier((array, index))
+    bits = array.view(jnp.uint16) if array.dtype == jnp.bfloat16 else array
+    return lax.dynamic_slice_in_dim(bits, index * size, size, axis).view(array.dtype)

@@ -1,32 +1,35 @@
 """The small operations between matmuls."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from samesay.kernels import formulas
 from samesay.kernels.interface import Count
 from samesay.kernels.reference.tiling import by_row, tree_sum
 
 
-def rms_norm(x: Array, weight: Array, epsilon: float, live: Count) -> Array:
+def rms_norm(x: Array, weight: Array, epsilon: float, live: Count, centred: bool = False) -> Array:
     def normalise(x: Array) -> Array:
+        x = x - tree_sum(x) / len(x) if centred else x
         return x / jnp.sqrt(tree_sum(x * x) / len(x) + epsilon) * weight
 
     return by_row(normalise, live, x)
 
 
 def rotate(x: Array, cos: Array, sin: Array, rotated: int, live: Count) -> Array:
-    def turn(x: Array, cos: Array, sin: Array) -> Array:
-        low, high = jnp.split(x[:rotated], 2, axis=-1)
-        turned = jnp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
-        return jnp.concatenate([turned, x[rotated:]])
-
-    return by_row(turn, live, x, cos[:, None], sin[:, None])
+    return by_row(functools.partial(formulas.rotate, rotated), live, x, cos[:, None], sin[:, None])
 
 
-def swiglu(x: Array, live: Count) -> Array:
-    def gated(x: Array) -> Array:
-        gate, value = jnp.split(x, 2, axis=-1)
-        return jax.nn.silu(gate) * value
+def activate(x: Array, kind: formulas.Activation, live: Count) -> Array:
+    return by_row(lambda x: formulas.activate(kind, x, jax.nn.sigmoid), live, x)
 
-    return by_row(gated, live, x)
+
+def soft_cap(x: Array, cap: float, live: Count) -> Array:
+    return by_row(lambda x: formulas.soft_cap(x, cap), live, x)
+
+
+def exp(x: Array, live: Count) -> Array:
+    return by_row(jnp.exp, live, x)

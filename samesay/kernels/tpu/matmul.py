@@ -5,7 +5,7 @@ up products of _DEPTH at a time, in order, whatever the tile's height.
 """
 
 import dataclasses
-import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +20,7 @@ from samesay.kernels.interface import Count, Weights
 from samesay.kernels.padding import pad_axis, power_of_two, round_up
 from samesay.kernels.pallas import words
 from samesay.kernels.pallas.products import dot, operand_type
+from samesay.kernels.segments import Segments
 from samesay.kernels.tpu.launch import launch, live_tiles
 
 _DEPTH = _COLUMNS = 256  # the side of the largest matrix unit; matrices are padded to multiples of it
@@ -67,31 +68,51 @@ def _unpack(weights: Weights, codes: Array, scales: Array) -> list[Array]:
 
 def matmul(x: Array, weights: Weights, live: Count, residual: Array | None, interpret: Any) -> Array:
     x = pad_axis(x.astype(operand_type(weights)), 1, _DEPTH)
-    rows, depth = x.shape
-    tallest = power_of_two(_INPUT_BYTES // (depth * x.dtype.itemsize) + 1) // 2
-    height = max(16, min(round_up(rows, 16), tallest, 512))
-    blocks = pl.cdiv(weights.outputs, _COLUMNS)
-    fitting = _WEIGHT_BYTES * blocks // sum(array.size * array.dtype.itemsize for array in weights.arrays)
-    together = next(n for n in (4, 2, 1) if n == 1 or (n <= fitting and blocks % n == 0))
+    height = _height(x, len(x))
+    return _multiply(x, weights, height, live_tiles(live, len(x), height), [], residual, interpret)
+
+
+def grouped_matmul(x: Array, stack: Weights, segments: Segments, interpret: Any) -> Array:
+    """Each segment is moved to the start of a tile."""
+    x = pad_axis(x.astype(operand_type(stack)), 1, _DEPTH)
+    height = _height(x, pl.cdiv(len(x), len(segments.chosen)))
+    tiles = segments.tiles(len(x), height)
+    count = jnp.maximum(tiles.used, 1)
+    return _multiply(x[tiles.sources], stack, height, count, [tiles.chosen], None, interpret)[tiles.places]
+
+
+def _height(x: Array, rows: int) -> int:
+    tallest = power_of_two(_INPUT_BYTES // (x.shape[1] * x.dtype.itemsize) + 1) // 2
+    return max(16, min(round_up(rows, 16), tallest, 512))
+
+
+def _multiply(
+    x: Array, weights: Weights, height: int, tiles: Count, chosen: list[Array], residual: Array | None, interpret: Any
+) -> Array:
+    """For a stack, `chosen` holds each tile's matrix."""
+    depth, blocks, stacked = x.shape[1], pl.cdiv(weights.outputs, _COLUMNS), len(chosen)
+    each = sum(math.prod(array.shape[stacked:]) * array.dtype.itemsize for array in weights.arrays)
+    together = next(n for n in (4, 2, 1) if n == 1 or (n <= _WEIGHT_BYTES * blocks // each and blocks % n == 0))
 
     def block(array: Array) -> pl.BlockSpec:
-        if weights.form == "dense":
-            return pl.BlockSpec((together * _COLUMNS, depth), lambda _, column: (column, 0))
-        return pl.BlockSpec((together, *array.shape[1:]), lambda _, column: (column, 0, 0))
+        shape = (together * _COLUMNS, depth) if weights.form == "dense" else (together, *array.shape[-2:])
 
-    out = pl.BlockSpec((height, together * _COLUMNS), lambda row, column: (row, column))
-    inputs = pl.BlockSpec((height, depth), lambda row, _: (row, 0))
+        def index(row: Array, column: Array, *chosen: Any) -> tuple[Any, ...]:
+            return *(matrices[row] for matrices in chosen), column, *[0] * (len(shape) - 1)
+
+        return pl.BlockSpec((*[None] * stacked, *shape), index)
+
+    out = pl.BlockSpec((height, together * _COLUMNS), lambda row, column, *_: (row, column))
+    inputs = pl.BlockSpec((height, depth), lambda row, *_: (row, 0))
     grid = pltpu.PrefetchScalarGridSpec(
-        num_scalar_prefetch=0,
-        grid=(live_tiles(live, rows, height), blocks // together),
+        num_scalar_prefetch=stacked,
+        grid=(tiles, blocks // together),
         in_specs=[inputs, [block(array) for array in weights.arrays], None if residual is None else out],
         out_specs=out,
     )
-    result = jax.ShapeDtypeStruct((rows, weights.outputs), jnp.float32)
-    call = launch(
-        functools.partial(_kernel, weights.form), result, grid, name=f"matmul_{weights.form}", interpret=interpret
-    )
-    return call(x, list(weights.arrays), residual)
+    result, name = jax.ShapeDtypeStruct((len(x), weights.outputs), jnp.float32), f"matmul_{weights.form}"
+    call = launch(lambda *refs: _kernel(weights.form, *refs[stacked:]), result, grid, name=name, interpret=interpret)
+    return call(*chosen, x, list(weights.arrays), residual)
 
 
 def _kernel(form: str, x: Any, weights: Sequence[Any], residual: Any, out: Any) -> None:

@@ -10,15 +10,18 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array
 
+from samesay.kernels import formulas
 from samesay.kernels.interface import Count
 from samesay.kernels.padding import pad_axis
+from samesay.kernels.pallas.pointwise import sigmoid
 from samesay.kernels.tpu.launch import LANES, launch, live_tiles
 
 _HEIGHT = 16
 
 
-def rms_norm(x: Array, weight: Array, epsilon: float, live: Count, dtype: str, interpret: Any) -> Array:
+def rms_norm(x: Array, weight: Array, epsilon: float, live: Count, centred: bool, dtype: str, interpret: Any) -> Array:
     def normalise(x: Array, weight: Array) -> Array:
+        x = x - x.sum(axis=1, keepdims=True) * (1 / x.shape[1]) if centred else x
         return x * lax.rsqrt((x * x).sum(axis=1, keepdims=True) * (1 / x.shape[1]) + epsilon) * weight
 
     return _by_tiles(normalise, [x], [weight[None]], x.shape[1], dtype, live, interpret)
@@ -42,13 +45,11 @@ def rotate(x: Array, cos: Array, sin: Array, rotated: int, live: Count, interpre
     return turned[:, : heads * head_dim].reshape(x.shape)
 
 
-def swiglu(x: Array, live: Count, dtype: str, interpret: Any) -> Array:
-    width = x.shape[1] // 2
+def activate(x: Array, kind: formulas.Activation, live: Count, dtype: str, interpret: Any) -> Array:
+    def activated(x: Array) -> Array:
+        return formulas.activate(kind, x, sigmoid)
 
-    def gated(x: Array) -> Array:
-        return x[:, :width] / (1 + jnp.exp(-x[:, :width])) * x[:, width:]
-
-    return _by_tiles(gated, [x], [], width, dtype, live, interpret)
+    return _by_tiles(activated, [x], [], formulas.width_after(kind, x.shape[1]), dtype, live, interpret)
 
 
 def _by_tiles(

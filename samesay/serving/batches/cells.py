@@ -15,10 +15,10 @@ _GROUPED = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"  # a thousand in one country, and one i
 
 def read_cell(name: str, text: str) -> Any:
     """None if the cell sets nothing."""
-    if name == "stop":
-        return _stop(text)
-    if (word := text.strip()).casefold() in _MISSING:
+    if (word := text.strip()).casefold() in _MISSING and (name != "stop" or word in ("", "NA")):
         return None
+    if name in ("stop", "adapter"):
+        return _stop(text) if name == "stop" else word
     kinds = typing.get_args(SETTINGS.get(name)) or (SETTINGS.get(name),)
     if name == "stop_tokens":
         return [_integer(name, part) for part in re.split(r"[,;\s]+", word.strip("[] ")) if part]
@@ -41,7 +41,11 @@ def _stop(text: str) -> Any:
             return json.loads(text)
         except (ValueError, RecursionError):
             raise InputError(f'stop must be one string, or a JSON list like ["a", "b"], but is {text!r:.80}') from None
-    return text or None
+    if re.search(r"\\[nt]", text):
+        raise InputError(
+            f'stop is {text}, which is ambiguous; for a newline write ["\\n"], and for a backslash ["\\\\"]'
+        )
+    return text
 
 
 def _integer(name: str, word: str) -> Any:

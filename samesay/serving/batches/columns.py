@@ -13,6 +13,7 @@ PROMPTS = "prompt", "messages"
 SETTINGS = {field.name: field.type for field in dataclasses.fields(Sampling) if field.name != "processors"}
 _ELSEWHERE = {"temp": "temperature", "numbeams": "beams", "stopsequences": "stop", "stoptokenids": "stop_tokens"}
 _ELSEWHERE |= {"maxcompletiontokens": "max_tokens", "maxlength": "max_tokens", "randomseed": "seed"}
+_ELSEWHERE |= dict.fromkeys(("system", "systemprompt"), "messages, or --system")
 
 
 class Entry(NamedTuple):
@@ -21,6 +22,7 @@ class Entry(NamedTuple):
     line: int  # where it starts, from 1
     fields: dict[str, Any]
     error: str | None = None  # why it could not be read
+    doubt: str | None = None  # why it may have been misread
 
 
 def _squeezed(name: str) -> str:

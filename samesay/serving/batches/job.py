@@ -1,6 +1,7 @@
 """Runs a job's rows, or those that earlier runs left, and writes their replies in order."""
 
 import dataclasses
+import datetime
 import itertools
 import json
 from collections import deque
@@ -9,13 +10,14 @@ from typing import Any, NamedTuple
 
 from samesay.decode.keys import new_seed
 from samesay.decode.sampling import Sampling
-from samesay.errors import InputError
+from samesay.errors import EngineError, InputError
 from samesay.serving.batches.columns import Entry
 from samesay.serving.batches.output import Output
 from samesay.serving.batches.rows import Defaults, error_line, read_row, reply_line
 from samesay.serving.batches.source import Source
 from samesay.serving.core import Call, Core
 from samesay.serving.handoff import Outlet
+from samesay.serving.requests import PoolTooSmall
 
 _BATCHES_AHEAD = 16  # of the row that is to be written next, so that one long reply does not leave the batch empty
 _TICK = 0.5  # seconds
@@ -25,6 +27,7 @@ class _Pending(NamedTuple):
     entry: Entry
     call: Call[Outlet] | None = None
     error: str = ""
+    fatal: bool = False
     written: int = 0  # of its samples, by an earlier run
 
     @property
@@ -43,6 +46,8 @@ class Job:
         sampling = Sampling(**given)
         self.seed, self._defaults = sampling.seed, dataclasses.replace(defaults, sampling=given)
         settings = {name: getattr(sampling, name) for name in sorted(sampling.changed)}
+        kept = output.job["settings"].get("date") if output.job else None
+        settings["date"] = self._date = str(defaults.date or kept or datetime.date.today())
         shard = f"{source.shard.index}/{source.shard.count}"
         self._rows_before = sum(1 for _ in itertools.takewhile(lambda x: x.line <= output.last_line, source.entries()))
         self._sections: dict[str, Any] = {
@@ -56,14 +61,16 @@ class Job:
     def rows_left(self) -> int:
         return self._source.rows - self._output.rows - self._sections["missing_rows"]
 
-    def run(self, core: Core, tick: Callable[[], None]) -> None:
+    def run(self, core: Core, tick: Callable[[], None], *, pool_is_fixed: bool) -> None:
         """Calls `tick` for each row, and now and then while it waits for one."""
+        if core.door.tokenizer.shows_date and self._source.shard.count > 1 and not self._defaults.date:
+            raise InputError("this model's chat template shows the date, so shards need a --date")
         self._sections["setup"] = core.identity
         self._check()
         self._output.begin(self._sections)
         window: deque[_Pending] = deque()
         held, room = 0, _BATCHES_AHEAD * core.door.limits.max_batch
-        for pending in self._started(core):
+        for pending in self._started(core, pool_is_fixed):
             window.append(pending)
             held += pending.size
             while window and (held >= room or not window[0].call or window[0].call.results[0].replies.ready):
@@ -83,15 +90,19 @@ class Job:
                 f"to go on after line {output.last_line} of the input"
             )
 
-    def _started(self, core: Core) -> Iterator[_Pending]:
+    def _started(self, core: Core, pool_is_fixed: bool) -> Iterator[_Pending]:
         last_line, last_samples = self._output.last_line, self._output.last_samples
+        door = dataclasses.replace(core.door, now=datetime.datetime.fromisoformat(self._date))
         for entry in self._source.entries():
             if entry.line < last_line or (entry.line == last_line and last_samples is None):
                 continue
             written = last_samples or 0 if entry.line == last_line else 0
             try:
-                request = core.door.request(*read_row(entry, self._defaults, is_table=self._source.is_table))
+                request = door.request(*read_row(entry, self._defaults, is_table=self._source.is_table))
             except InputError as error:
+                if isinstance(error, PoolTooSmall) and not pool_is_fixed:  # another run may find more free memory
+                    yield _Pending(entry, error=f"line {entry.line}: {error}", fatal=True)
+                    return
                 if not written:
                     yield _Pending(entry, error=str(error))
                 continue
@@ -100,6 +111,8 @@ class Job:
                 yield _Pending(entry, call, written=written)
 
     def _write(self, pending: _Pending, tick: Callable[[], None]) -> None:
+        if pending.fatal:
+            raise EngineError(pending.error)
         if pending.call is None:
             lines = [error_line(pending.entry, pending.error)]
         else:

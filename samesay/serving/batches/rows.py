@@ -1,6 +1,7 @@
 """What a row asks for, and the lines of output that answer it. docs/batch.md describes the format."""
 
 import dataclasses
+import datetime
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -23,6 +24,7 @@ class Defaults:
     sampling: Mapping[str, Any]
     chat: bool = False
     system: str | None = None
+    date: datetime.date | None = None
 
 
 def read_row(entry: Entry, defaults: Defaults, *, is_table: bool) -> tuple[Any, Sampling]:
@@ -75,10 +77,12 @@ def _prompt(given: Mapping[str, Any], defaults: Defaults) -> Any:
         raise InputError("the prompt is empty")
     if "messages" in given and not (isinstance(prompt, list) and prompt and isinstance(prompt[0], dict)):
         raise InputError(f'messages must be a list like [{{"role": "user", "content": "Hi"}}], but is {prompt!r:.80}')
-    if not (defaults.chat and isinstance(prompt, str)):
+    if defaults.chat and isinstance(prompt, str):
+        prompt = [{"role": "user", "content": prompt}]
+    is_chat = isinstance(prompt, list) and prompt and isinstance(prompt[0], dict)
+    if defaults.system is None or not is_chat or prompt[0].get("role") == "system":
         return prompt
-    system = [] if defaults.system is None else [{"role": "system", "content": defaults.system}]
-    return [*system, {"role": "user", "content": prompt}]
+    return [{"role": "system", "content": defaults.system}, *prompt]
 
 
 def _line(entry: Entry, answer: Mapping[str, Any], tail: Mapping[str, Any]) -> str:

@@ -134,7 +134,7 @@ class Source:
     def _survey(self) -> int:
         """Points out what is probably a mistake, before any time has gone on it. Returns the shard's rows."""
         names: set[str] = set()
-        rows, before, repeated = 0, None, False
+        rows, before, repeated, doubted = 0, None, False, False
         for entry in self._all_entries():
             rows += 1
             for name in (name for name in entry.fields if name not in names and len(names) < _MOST_NAMES):
@@ -142,6 +142,9 @@ class Source:
                 if not meaning(name) and (meant := near_miss(name)):
                     message = "%s, line %d: %r means nothing here, and is only carried through; did you mean %s?"
                     logger.warning(message, self.path, entry.line, name, meant)
+            if entry.doubt and not doubted:
+                logger.warning("%s, line %d: %s", self.path, entry.line, entry.doubt)
+                doubted = True
             asked = {name: value for name, value in entry.fields.items() if meaning(name) not in (None, "id")}
             if asked and asked == before and not repeated:
                 message = "%s, line %d asks for the same as the row before, so it gets the same reply; n gives others"

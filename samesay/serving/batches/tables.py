@@ -11,6 +11,7 @@ from samesay.serving.batches.columns import PROMPTS, Entry, meaning, near_miss
 
 Line = tuple[int, str]
 _MOST_TITLE_LINES = 30
+_LOOK_AHEAD = 200  # lines, for the end of a broken cell
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\0"  # for a table of one column, where a comma can only be part of the prompt
 _LARGEST_CELL = 1 << 24  # characters. It is also how far an unclosed quote is followed.
@@ -21,24 +22,32 @@ class Header(NamedTuple):
     names: list[str]
     delimiter: str
     titles: int  # lines above it that are not blank
+    spaced: bool  # a space follows each delimiter
+
+
+class _Row(NamedTuple):
+    line: int
+    cells: list[str] | None  # None if its quotes are broken
+    doubt: str | None = None
 
 
 def find_header(lines: Iterable[Line]) -> Header | None:
-    """The first line that names a column of prompts. Blank lines do not count towards how far down it may be."""
+    """The first line that names a column of prompts, unless the next names more: it was then a title like "Prompt"."""
     filled = ((number, text) for number, text in lines if text.strip(f'{_DELIMITERS} \n"') and text[:4] != "sep=")
-    alone = None
+    found = None
     for titles, (number, text) in enumerate(itertools.islice(filled, _MOST_TITLE_LINES)):
-        splits = {delimiter: _header_cells(text, delimiter) for delimiter in _DELIMITERS}
-        fitting = [x for x, names in splits.items() if any(meaning(name) in PROMPTS for name in names)]
-        if fitting:
-            delimiter = max(
-                fitting, key=lambda x: sum(meaning(name) is not None for name in splits[x]) + len(splits[x]) / 1e4
-            )
-            header = Header(number, splits[delimiter], delimiter, titles)
-            if len(header.names) > 1 and (alone is None or sum(map(bool, map(meaning, header.names))) > 1):
-                return header
-            alone = alone or header._replace(delimiter=_NO_DELIMITER)  # unless that was a title, as in "Prompt"
-    return alone
+        splits = (
+            Header(number, _header_cells(text, x), x, titles, text.count(x) == text.count(f"{x} ")) for x in _DELIMITERS
+        )
+        best = max((x for x in splits if any(meaning(name) in PROMPTS for name in x.names)), key=_rank, default=None)
+        if found and (best is None or _rank(best)[:2] <= _rank(found)[:2]):
+            break
+        found = best
+    return found._replace(delimiter=_NO_DELIMITER, spaced=False) if found and len(found.names) == 1 else found
+
+
+def _rank(header: Header) -> tuple[int, int, int]:
+    return sum(meaning(name) is not None for name in header.names), sum(map(bool, header.names)), len(header.names)
 
 
 def no_header(lines: Iterable[Line]) -> str:
@@ -58,19 +67,24 @@ def entries(lines: Iterable[Line], header: Header) -> Iterator[Entry]:
         if count > 1:
             raise InputError(f"the header on line {header.line} has the column {name!r} {count} times")
     unnamed = {name for name, given in zip(names, header.names, strict=True) if not given}
-    for line, cells in _rows(itertools.dropwhile(lambda x: x[0] <= header.line, lines), header.delimiter):
+    rows = _rows(itertools.dropwhile(lambda x: x[0] <= header.line, lines), header)
+    first = list(itertools.islice(rows, _MOST_TITLE_LINES))
+    # Some programs end every row, but not the header, with a delimiter.
+    widths = Counter(len(row.cells) for row in first if row.cells and any(row.cells))
+    most = max([len(names), *(width for width, count in widths.most_common(1) if count > 1)])
+    for line, cells, doubt in itertools.chain(first, rows):
         if cells is None:
             yield Entry(line, {}, "a quoted cell is not closed, or has a quote in it that is not doubled")
         elif any(map(str.strip, cells)) and (len(names) == 1 or [x.strip() for x in cells] != header.names):
             padded = zip(names, itertools.chain(cells, itertools.repeat("")), strict=False)
             fields = {name: cell for name, cell in padded if cell or name not in unnamed}
-            yield Entry(line, fields, _excess(cells, header))
+            yield Entry(line, fields, _excess(cells, header, most), doubt)
 
 
-def _excess(cells: Sequence[str], header: Header) -> str | None:
+def _excess(cells: Sequence[str], header: Header, most: int) -> str | None:
     """Text under the empty end of a header has spilled from the cell before."""
     width = max(index for index, name in enumerate(header.names, 1) if name)
-    if not any(map(str.strip, cells[width:])):
+    if len(cells) <= most and not any(map(str.strip, cells[width:])):
         return None
     return f"it has more cells than the header's {width}; put quotes around any that holds a {header.delimiter!r}"
 
@@ -82,10 +96,11 @@ def _header_cells(text: str, delimiter: str) -> list[str]:
         return []
 
 
-def _rows(lines: Iterator[Line], delimiter: str) -> Iterator[tuple[int, list[str] | None]]:
-    """None for a row whose quotes are broken. It costs only its first line, and swallows none of those after it."""
+def _rows(lines: Iterator[Line], header: Header) -> Iterator[_Row]:
+    """A row whose quotes are broken swallows none of those after it."""
     again: deque[Line] = deque()
     taken: list[Line] = []
+    delimiter = header.delimiter
 
     def feed() -> Iterator[str]:
         while line := again.popleft() if again else next(lines, None):
@@ -95,10 +110,28 @@ def _rows(lines: Iterator[Line], delimiter: str) -> Iterator[tuple[int, list[str
     while True:
         taken.clear()
         try:
-            if (cells := next(csv.reader(feed(), delimiter=delimiter, strict=True), None)) is None:
-                return
+            cells = next(csv.reader(feed(), delimiter=delimiter, skipinitialspace=header.spaced, strict=True), None)
         except csv.Error:
             again.extendleft(reversed(taken[1:]))
+            again.extend(itertools.islice(lines, max(0, _LOOK_AHEAD - len(again))))
+            number, text = taken[0]
+            rest = [again.popleft() for _ in range(_rest_of_cell(text, again, delimiter))]
             # Many programs write TSV with no quoting at all.
-            cells = taken[0][1].removesuffix("\n").split("\t") if delimiter == "\t" else None
-        yield taken[0][0], cells
+            yield _Row(number, text.removesuffix("\n").split("\t") if delimiter == "\t" and not rest else None)
+            yield from (_Row(number, None) for number, text in rest if text.strip())
+            continue
+        if cells is None:
+            return
+        doubt = None
+        if len(taken) > 1 and len(cells) > 1 and all(text.count(delimiter) == len(cells) - 1 for _, text in taken):
+            doubt = f"a quoted cell runs on to line {taken[-1][0]}, but each line looks like a row; if it is, quote it"
+        yield _Row(taken[0][0], cells, doubt)
+
+
+def _rest_of_cell(first: str, following: Iterable[Line], delimiter: str) -> int:
+    """How many more lines it takes to close a quote that the `first` leaves open. 0 if none seems to."""
+    for count, (_, text) in enumerate(itertools.islice(following, _LOOK_AHEAD * (first.count('"') % 2)), 1):
+        if text.count('"') % 2:
+            opens = text.startswith('"') or f'{delimiter}"' in text
+            return count if not opens and text.rpartition('"')[2][:1] in ("", "\n", delimiter) else 0
+    return 0

@@ -29,7 +29,11 @@ class Admission:
     @contextlib.contextmanager
     def holding(self, sequences: int, size: int, room: int) -> Iterator[None]:
         """A request holds its place until it has been answered. One that is larger than all the `room` runs alone."""
-        if self.requests and (self._sequences + sequences > room or self._bytes + size > MAX_HELD_BYTES):
+        if (
+            sequences
+            and self._sequences
+            and (self._sequences + sequences > room or self._bytes + size > MAX_HELD_BYTES)
+        ):
             held = f"{self._sequences} of {room} sequences, and {self._bytes >> 20} of {MAX_HELD_BYTES >> 20} MiB"
             raise Refusal(StatusCode.RESOURCE_EXHAUSTED, f"the queue is full: it holds {held}; try again later")
         self._count(1, sequences, size)

@@ -37,6 +37,7 @@ class ModelInfo:
     vocabulary: int
     max_context: int
     end_tokens: list[int]
+    adapters: list[str]
 
 
 class _Base:
@@ -75,8 +76,8 @@ class _Base:
     def _generations(self, prompts: Prompts, sampling: Settings) -> list[pb.GenerateRequest]:
         return check_each(self._generation, *with_settings(prompts, sampling))
 
-    def _scorings(self, prompts: Prompts, kv_budget: int | None) -> list[pb.ScoreRequest]:
-        common = {"kv_budget": kv_budget, **self._pin}
+    def _scorings(self, prompts: Prompts, kv_budget: int | None, adapter: str | None) -> list[pb.ScoreRequest]:
+        common = {"kv_budget": kv_budget, "adapter": adapter, **self._pin}
         return check_each(lambda x: wire.build(pb.ScoreRequest, wire.prompt_fields(x) | common), as_prompts(prompts))
 
     def _tokenizing(self, prompt: str | Sequence[Message]) -> pb.TokenizeRequest:
@@ -86,13 +87,16 @@ class _Base:
     def _detokenizing(self, tokens: Iterable[int]) -> pb.DetokenizeRequest:
         return wire.build(pb.DetokenizeRequest, {"tokens": tokens, **self._pin})
 
-    def _calls(self, method: Any, requests: list[Any]) -> Generator[tuple[int, Any], None, None]:
+    def _calls(self, method: Any, requests: list[Any], info: Any) -> Generator[tuple[int, Any], None, None]:
         """Each request's call in turn, with the next few already under way. Closing this cancels those."""
         sizes = [max(x.sampling.n, x.sampling.beams, 1) if hasattr(x, "sampling") else 1 for x in requests]
+        room = min(_IN_FLIGHT, info.limits.max_batch + info.limits.max_queue) if info else 1
         started: deque[Any] = deque()
         try:
             for index in range(len(requests)):
-                while (end := index + len(started)) < len(requests) and sum(sizes[index:end]) < _IN_FLIGHT:
+                while (end := index + len(started)) < len(requests) and (
+                    end == index or sum(sizes[index : end + 1]) <= room
+                ):
                     started.append(method(requests[end], **self._how))
                 yield index, started[0]
                 started.popleft()
@@ -115,8 +119,8 @@ class Client(_Base):
         with _translated(), _cancelling(call):
             yield from map(wire.read_chunk, call)
 
-    def score(self, prompts: Prompts, *, kv_budget: int | None = None) -> list[list[float]]:
-        return [list(x.logprobs) for x in self._all(self._stub.Score, self._scorings(prompts, kv_budget))]
+    def score(self, prompts: Prompts, *, kv_budget: int | None = None, adapter: str | None = None) -> list[list[float]]:
+        return [list(x.logprobs) for x in self._all(self._stub.Score, self._scorings(prompts, kv_budget, adapter))]
 
     def tokenize(self, prompt: str | Sequence[Message]) -> list[int]:
         return list(self._all(self._stub.Tokenize, [self._tokenizing(prompt)])[0].tokens)
@@ -138,7 +142,9 @@ class Client(_Base):
 
     def _all(self, method: Any, requests: list[Any]) -> list[Any]:
         responses = []
-        with contextlib.closing(self._calls(method.future, requests)) as calls:
+        with _translated():
+            info = self._stub.GetModelInfo(pb.GetModelInfoRequest(), **self._how) if len(requests) > 1 else None
+        with contextlib.closing(self._calls(method.future, requests, info)) as calls:
             for index, call in calls:
                 with _translated(index if len(requests) > 1 else None):
                     responses.append(call.result())
@@ -160,8 +166,12 @@ class AsyncClient(_Base):
             async for message in call:
                 yield wire.read_chunk(message)
 
-    async def score(self, prompts: Prompts, *, kv_budget: int | None = None) -> list[list[float]]:
-        return [list(x.logprobs) for x in await self._all(self._stub.Score, self._scorings(prompts, kv_budget))]
+    async def score(
+        self, prompts: Prompts, *, kv_budget: int | None = None, adapter: str | None = None
+    ) -> list[list[float]]:
+        return [
+            list(x.logprobs) for x in await self._all(self._stub.Score, self._scorings(prompts, kv_budget, adapter))
+        ]
 
     async def tokenize(self, prompt: str | Sequence[Message]) -> list[int]:
         return list((await self._all(self._stub.Tokenize, [self._tokenizing(prompt)]))[0].tokens)
@@ -183,7 +193,9 @@ class AsyncClient(_Base):
 
     async def _all(self, method: Any, requests: list[Any]) -> list[Any]:
         responses = []
-        with contextlib.closing(self._calls(method, requests)) as calls:
+        with _translated():
+            info = await self._stub.GetModelInfo(pb.GetModelInfoRequest(), **self._how) if len(requests) > 1 else None
+        with contextlib.closing(self._calls(method, requests, info)) as calls:
             for index, call in calls:
                 with _translated(index if len(requests) > 1 else None):
                     responses.append(await call)
@@ -220,4 +232,6 @@ def _replies(responses: list[pb.GenerateResponse]) -> list[Reply]:
 
 def _info(info: pb.ModelInfo) -> ModelInfo:
     plain = {name: getattr(info, name) for name in ("model", "fingerprint", "vocabulary", "max_context")}
-    return ModelInfo(**plain, identity=json.loads(info.identity), end_tokens=list(info.end_tokens))
+    return ModelInfo(
+        **plain, identity=json.loads(info.identity), end_tokens=list(info.end_tokens), adapters=list(info.adapters)
+    )

@@ -2,6 +2,8 @@
 
 import json
 import logging
+import os
+import stat
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,6 +14,7 @@ from samesay.serving.replies import Reply
 
 logger = logging.getLogger(__name__)
 
+_START = b'{"version": '
 _MOST_PENDING = 10_000  # records
 
 
@@ -21,7 +24,12 @@ class RecordLog:
     def __init__(self, path: Path, lost: Callable[[int], None]) -> None:
         try:
             self._file = LineFile(path, mode=0o600)  # it holds prompts
-            self._file.end_line()
+            if self._file.size:
+                if os.pread(self._file.descriptor, len(_START), 0) != _START[: self._file.size]:
+                    raise InputError(f"{path} is not a log of records; choose another name")
+                self._file.drop_broken_line()
+            if stat.S_ISREG(mode := path.stat().st_mode) and mode & 0o077:
+                logger.warning("others can read %s, and records hold prompts", path)
         except OSError as error:
             raise InputError(f"cannot write the record log {path}: {error.strerror}") from error
         self._lost, self._failing = lost, False

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import socket
 import threading
+import weakref
 from collections.abc import Coroutine
 from typing import Any, Self, TypeVar
 
@@ -26,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 Value = TypeVar("Value")
 SERVICE = "samesay.v1.Inference"
-_WATCH, _LAST_WORDS = 0.1, 1.0  # seconds between looks at the engine; and for the last replies to leave
+_WATCH, _RETRY = 0.1, 1.0  # seconds between looks at the engine, and between trials of a device that has failed
 _OPTIONS = {
     "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
     "grpc.so_reuseport": 0,  # or a second server on the port would quietly take half of the requests
@@ -37,6 +38,21 @@ _OPTIONS = {
     "grpc.http2.min_ping_interval_without_data_ms": 5_000,
     "grpc.keepalive_permit_without_calls": 1,
 }
+
+
+class _Health(health.aio.HealthServicer):
+    """Keeps track of its endless streams, which would hold up a drain."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.watches: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    async def Watch(self, request: Any, context: Any) -> None:
+        self.watches.add(watch := asyncio.create_task(super().Watch(request, context)))
+        try:
+            await asyncio.wait([watch])  # so that cancelling that one ends the stream with a status
+        finally:
+            watch.cancel()
 
 
 class Server:
@@ -104,7 +120,7 @@ class Server:
         refused = self._metrics.requests.labels("", "UNAUTHENTICATED").inc
         checks = [] if settings.token is None else [access.TokenCheck(settings.token, refused)]
         self._grpc = server = grpc.aio.server(interceptors=checks, options=list(_OPTIONS.items()))
-        self._health: Any = health.aio.HealthServicer()
+        self._health = _Health()
         await self._take_requests(self._service.admission.closed)
         inference_pb2_grpc.add_InferenceServicer_to_server(self._service, server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
@@ -136,37 +152,38 @@ class Server:
         self._watcher = asyncio.create_task(self._watch(core))
 
     async def _watch(self, core: Core) -> None:
-        """A step that fails may be an accident, or the device may be gone for good. Another step tells which."""
-        worker, seen = core.worker, 0
-        try:
-            while not worker.refusal:
-                if worker.failed_steps > seen:
-                    await self._take_requests("a step has failed, and the server is checking its device")
-                    core.start(probe := core.scoring([(0, 0)], None))
-                    while not probe.results[0].ready:
-                        await asyncio.sleep(_WATCH)
-                    probe.results[0].wait()
-                    seen = worker.failed_steps
-                    await self._take_requests(None)
-                await asyncio.sleep(_WATCH)
-            self.failure = worker.refusal
-        except EngineError as error:
-            self.failure = str(error)
-        logger.error("no longer serving: %s", self.failure)
-        await self._take_requests(self.failure)
+        """A step that fails may be an accident, or the device may be gone for good. Only another step can tell."""
+        worker, trial, tried = core.worker, core.scoring([]), 0.0
+        while not worker.refusal:
+            if worker.failure != self.failure:
+                await self._fail(worker.failure)
+            if worker.failure and trial.ended and self._loop.time() > tried + _RETRY:
+                with contextlib.suppress(EngineError):
+                    core.start(trial := core.scoring([(0, 0)]))
+                tried = self._loop.time()
+            await asyncio.sleep(_WATCH)
+        await self._fail(worker.refusal)
+
+    async def _fail(self, failure: str | None) -> None:
+        self.failure = failure
+        if failure:
+            logger.error("not serving, because %s", failure)
+        await self._take_requests(failure)
 
     async def _drain(self) -> int:
         if self._watcher:
             self._watcher.cancel()
         await self._take_requests("the server is shutting down")
-        admission = self._service.admission
+        admission, deadline = self._service.admission, self._loop.time() + self._settings.drain_seconds
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(admission.idle.wait(), self._settings.drain_seconds)
-        return admission.requests
+        cut = admission.requests
+        await self._stop(max(0, deadline - self._loop.time()))  # a large reply may still be on its way
+        return cut
 
-    async def _stop(self) -> None:
-        if self._watcher:
-            self._watcher.cancel()
-        await self._grpc.stop(_LAST_WORDS)
+    async def _stop(self, grace: float = 0) -> None:
+        for task in filter(None, [self._watcher, *self._health.watches]):
+            task.cancel()
+        await self._grpc.stop(grace)
         if others := asyncio.all_tasks() - {asyncio.current_task()}:
-            await asyncio.wait(others, timeout=_LAST_WORDS)
+            await asyncio.wait(others, timeout=_RETRY)

@@ -2,10 +2,11 @@
 
 import asyncio
 import contextlib
+import functools
 import json
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias, TypeVar
 
@@ -18,6 +19,7 @@ from samesay.serving.core import Call, Core
 from samesay.serving.handoff import Outlet
 from samesay.serving.limits import MOST_BIASES
 from samesay.serving.replies import Chunk, Reply
+from samesay.serving.requests import PoolTooSmall
 from samesay.serving.rpc import settings, wire
 from samesay.serving.rpc.admission import Admission, Refusal
 from samesay.serving.rpc.metrics import Metrics
@@ -64,6 +66,7 @@ class Service(InferenceServicer):
         limits = pb.Limits(
             max_message_bytes=settings.MAX_MESSAGE_BYTES,
             max_queue=self._options.max_queue,
+            max_batch=core.door.limits.max_batch,
             max_n=settings.MAX_N,
             max_stops=settings.MAX_STOPS,
             max_stop_length=settings.MAX_STOP_LENGTH,
@@ -79,6 +82,7 @@ class Service(InferenceServicer):
             max_context=door.limits.max_context,
             end_tokens=door.end_tokens,
             limits=limits,
+            adapters=list(core.loadout.adapters),
         )
 
     def close(self) -> None:
@@ -109,7 +113,8 @@ class Service(InferenceServicer):
                         if reply := chunks[-1].reply:
                             call.check()
                             replies.append(reply)
-                        message = wire.chunk_message(chunks)
+                        size, build = _size([reply] if reply else chunks), functools.partial(wire.chunk_message, chunks)
+                        message = build() if size < _LARGE else await self._in_line(size, build)
                         if len(replies) == samples:
                             message.MergeFrom(pb.GenerateChunk(**self._finish(call, replies, arrived)))
                         await self._write(context, message)
@@ -117,10 +122,11 @@ class Service(InferenceServicer):
     async def Score(self, request: pb.ScoreRequest, context: Context) -> pb.ScoreResponse:
         async with self._handling("Score", request, context):
             news, budget = _News(), check_kv_budget(request.kv_budget if request.HasField("kv_budget") else None)
+            adapter = request.adapter if request.HasField("adapter") else None
             tokens = await self._checked(
                 request, lambda: self.core.door.tokens_to_score(wire.read_prompt(request), budget)
             )
-            with self._running(call := self.core.scoring([tokens], budget, news.tell)):
+            with self._running(call := self.core.scoring([tokens], budget, adapter, news.tell)):
                 await news.wait()
             self._metrics.prompt_tokens.inc(len(tokens))
             return pb.ScoreResponse(tokens=tokens, logprobs=call.results[0].wait(), fingerprint=self.info.fingerprint)
@@ -245,14 +251,18 @@ def _unread(outlet: Outlet) -> list[list[Chunk]]:
     return list(by_sample.values())
 
 
-def _size(replies: list[Reply]) -> int:
+def _size(parts: Sequence[Reply | Chunk]) -> int:
     """Roughly, on the wire."""
-    return sum(8 * (len(x.prompt_tokens) + len(x.tokens) + sum(map(len, x.top_logprobs))) for x in replies)
+    return sum(
+        8 * (len(getattr(x, "prompt_tokens", ())) + len(x.tokens) + sum(map(len, x.top_logprobs))) for x in parts
+    )
 
 
 def _status(error: Exception) -> tuple[StatusCode, str]:
     if isinstance(error, Refusal):
         return error.code, str(error)
+    if isinstance(error, PoolTooSmall):
+        return StatusCode.RESOURCE_EXHAUSTED, str(error)
     if isinstance(error, InputError | EngineError):
         return StatusCode.INVALID_ARGUMENT if isinstance(error, InputError) else StatusCode.UNAVAILABLE, str(error)
     if not isinstance(error, Error):

@@ -58,6 +58,10 @@ SAVED = {
     "a title": 'Prompts for "run 3; final",,,,\nPrompt\n\n' + CLEAN,
     "another case": CLEAN.replace('"id",prompt,top_p,max_tokens', " ID , Prompt,Top P,maxTokens"),
     "empty columns": CLEAN.replace("topic\n", "topic,,\n").replace("x\n", "x,,\n"),
+    "spaces after the commas": "id, prompt, top_p, max_tokens, stop\n"
+    'a, "Héllo, ""you""\nthere", 0.5, , \nb, " 😀 ; | ", , 7, NA\n',
+    "a title that is padded": "Prompt,summary v2,,,\n" + CLEAN,
+    "a comma at the end of each row": CLEAN.replace("x\n", "x,\n").replace("y\n", "y,\n"),
     "a short row": CLEAN.replace(",,x", ""),
     "numbers from a data frame": CLEAN.replace(",,7,", ",NA,7.0,"),
     "two files joined": CLEAN.replace("x\n", "x\n\ufeff" + CLEAN.partition("\n")[0] + "\n"),
@@ -114,8 +118,24 @@ def test_a_broken_quote_or_a_stray_comma_costs_one_row(read):
     assert "more cells than the header's 2" in rows[3][1]
 
 
+@pytest.mark.parametrize(("name", "delimiter"), [("in.csv", ","), ("in.tsv", "\t")])
+def test_the_rest_of_a_broken_cell_is_not_run_as_a_prompt(read, name, delimiter):
+    content = 'id|prompt\n1|"He said "no" and left.\n\nThen| she replied"\n2|b\n'.replace("|", delimiter)
+    assert [row[0] for row in read(name, content)] == [2, 4, "b"]
+
+
+def test_a_stray_comma_is_seen_even_if_it_only_moves_an_empty_cell(read):
+    assert [row[0] for row in read("in.csv", "id,prompt,note\n1,Hello, world,\n2,b,\n3,c,\n")] == [2, "b", "c"]
+
+
+def test_a_quote_that_may_have_swallowed_rows_is_pointed_out(read, caplog):
+    assert len(read("in.tsv", 'id\tprompt\n1\t"To be\n2\tb\n3\tIt is 15"\n')) == 1
+    assert "line 2: a quoted cell runs on to line 4" in caplog.text
+
+
 def test_one_column_has_no_delimiter_and_tsv_needs_no_quoting(read):
     assert [row[0] for row in read("in.csv", 'prompt\na, b; c\n"d,\ne"\nprompt\n')] == ["a, b; c", "d,\ne", "prompt"]
+    assert len(read("in.csv", "prompt\na\nDefine: token, prompt, temperature\n")) == 2
     assert read("in.tsv", 'prompt\tn\n"Hi," she said\t2\n') == [('"Hi," she said', Sampling(n=2))]
 
 
@@ -134,9 +154,13 @@ def test_one_column_has_no_delimiter_and_tsv_needs_no_quoting(read):
         ("repetition_penalty", "1,250", InputError("ambiguous")),
         ("seed", "1.23457E+15", InputError("may have rounded")),
         ("stop", "['a', 'b']", InputError("JSON list")),
+        ("stop", " ", ()),
+        ("stop", "\\n", InputError("for a newline write")),
+        ("logit_bias", json.dumps({"9" * 5000: 1}), InputError("a token of logit_bias")),
         ("truncate", "maybe", InputError("True or False")),
         ("top_k", "2.5", InputError("an integer")),
     ],
+    ids=lambda value: str(value)[:20],
 )
 def test_a_cell_is_read_as_its_setting_or_said_to_be_ambiguous(read, name, cell, value):
     csv.writer(text := io.StringIO()).writerows([("prompt", name), ("a", cell)])
@@ -173,12 +197,12 @@ def test_flags_settle_what_was_ambiguous(read):
         read("in.txt", "a".encode("utf-16"), None, "cp1252")
 
 
-def test_a_row_overrides_the_job_and_chat_wraps_only_text(read):
+def test_a_row_overrides_the_job_and_every_chat_gets_the_system_message(read):
     chat = [{"role": "user", "content": "b"}]
     content = "\n".join(map(json.dumps, [{"prompt": "b", "seed": 0}, {"messages": chat}]))
     assert read("in.jsonl", content, defaults=Defaults({"seed": 4, "top_k": 2}, chat=True, system="s")) == [
         ([{"role": "system", "content": "s"}, *chat], Sampling(seed=0, top_k=2)),
-        (chat, Sampling(seed=4, top_k=2)),
+        ([{"role": "system", "content": "s"}, *chat], Sampling(seed=4, top_k=2)),
     ]
 
 

@@ -7,6 +7,7 @@ import subprocess
 import urllib.request
 
 import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -114,6 +115,15 @@ def test_one_failed_step_is_worth_a_retry(served, gate):
     assert served.server.failure is None
 
 
+def test_a_device_that_fails_only_large_steps_is_back_when_the_queue_has_gone(serve, monkeypatch):
+    served, start = serve(limits={"max_batch": 4}), Runner.start
+    monkeypatch.setattr(Runner, "start", lambda *x: fail() if x[3] > 16 else start(*x))
+    calls = [served.stub.Generate.future(pb.GenerateRequest(prompt_tokens=[5 + i] * 30)) for i in range(10)]
+    assert {refusal(call.result)[0] for call in calls} == {"UNAVAILABLE"}
+    eventually(lambda: served.stats().steps and served.health() == "SERVING")
+    assert served.client.generate("a", SHORT)
+
+
 @pytest.mark.parametrize("broken", [[(Runner, "start")], [(Runner, "start"), (Pipeline, "fail")]])
 def test_it_stops_serving_when_the_engine_cannot_go_on(served, monkeypatch, broken):
     for place in broken:
@@ -141,8 +151,20 @@ def test_draining_does_not_wait_for_ever(serve, gate):
     call = served.stub.Generate.future(LONG)
     gate.reach(1)
     assert served.server.drain() == 1
-    served.server.__exit__()
     assert refusal(call.result)[0] == "UNAVAILABLE"
+
+
+def test_draining_waits_for_a_reply_that_is_on_its_way_but_not_for_a_watch_on_its_health(serve):
+    served = serve(options=NARROW)
+    watch = health_pb2_grpc.HealthStub(served.channel).Watch(health_pb2.HealthCheckRequest())
+    unread = served.channel.unary_stream("/samesay.v1.Inference/Generate")(WIDE.SerializeToString())
+    eventually(lambda: served.count("Generate", "OK"))
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        drained = pool.submit(served.server.drain)
+        assert concurrent.futures.wait([drained], 1.2).not_done
+        assert len(pb.GenerateResponse.FromString(*unread).completions) == 4
+        assert drained.result(20) == 0
+    watch.cancel()
 
 
 def test_metrics_count_requests_tokens_and_pages(serve):
@@ -159,7 +181,9 @@ def test_metrics_count_requests_tokens_and_pages(serve):
 
 
 def test_the_record_log_is_private_replays_and_never_costs_a_reply(serve, engine, tmp_path, monkeypatch, caplog):
-    served = serve(record_log=(path := tmp_path / "log"))
+    serve(record_log=(path := tmp_path / "log")).server.__exit__()
+    path.write_text('{"version": 1, "cut short by a crash' + "." * 9000)
+    served = serve(record_log=path)
     replies = served.client.generate("a", Sampling(n=2, max_tokens=3))
     replies.append(list(served.client.stream("b", SHORT))[-1].reply)
     eventually(lambda: path.read_text().count("\n") == 3)

@@ -87,7 +87,9 @@ def test_both_clients_score_and_tokenise_as_the_library_does(served, engine):
 
 def test_a_client_sends_more_prompts_than_the_queue_holds(serve, engine):
     prompts, sampling = [[5 + i] for i in range(250)], Sampling(seed=1, max_tokens=1)
-    assert serve(max_queue=70).client.generate(prompts, sampling) == engine.generate(prompts, sampling)
+    assert serve(max_queue=0, limits={"max_batch": 64}).client.generate(prompts, sampling) == engine.generate(
+        prompts, sampling
+    )
 
 
 def test_zero_is_a_value_and_a_setting_that_is_left_out_has_its_default(served):
@@ -136,6 +138,10 @@ def test_a_bad_request_is_refused_with_its_cause(served, fields, message):
         assert code == "INVALID_ARGUMENT"
         assert message in details
     assert served.stats().steps == 0
+
+
+def test_a_request_that_a_server_with_more_memory_would_take_is_not_called_invalid(serve):
+    assert refusal(serve(limits={"num_pages": 2}).client.generate, "a")[0] == "RESOURCE_EXHAUSTED"
 
 
 def test_the_other_methods_refuse_bad_input_too(served):

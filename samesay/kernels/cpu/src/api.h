@@ -50,6 +50,7 @@ struct RmsNorm {
   float* out;
   Index rows, width;
   float epsilon;
+  bool centred = false;
 };
 
 struct Rotate {
@@ -59,10 +60,14 @@ struct Rotate {
   Index rows, heads, rotated_heads, head_dim;
 };
 
-struct Swiglu {
-  const float* x;  // [rows, 2 * width]: the gate, then what it gates
+enum class Curve { swiglu, geglu, gelu, soft_cap, exp };
+
+struct Pointwise {
+  const float* x;  // [rows, width]; or for the first two curves [rows, 2 * width]: the gate, then what it gates
   float* out;
   Index rows, width;
+  Curve curve = Curve::swiglu;
+  float cap = 0;
 };
 
 struct Draw {
@@ -90,7 +95,7 @@ struct Kernels {
   void (*attention)(const Attention&);
   void (*rms_norm)(const RmsNorm&);
   void (*rotate)(const Rotate&);
-  void (*swiglu)(const Swiglu&);
+  void (*pointwise)(const Pointwise&);
   void (*draw)(const Draw&);
   void (*logprobs)(const Logprobs&);
 };

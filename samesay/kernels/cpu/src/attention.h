@@ -98,15 +98,6 @@ struct History {
   }
 };
 
-// cap * tanh(score / cap), over a span.
-INLINE void soft_cap(float* scores, float cap) {
-  for (Index i = 0; i < kSpan; i += kLanes) {
-    const Floats x = load(scores + i), decay = exp_of_negative(magnitude(x) * (-2 / cap));
-    const Floats size = (1.f - decay) / (1.f + decay) * cap;
-    store(scores + i, x < 0.f ? -size : size);
-  }
-}
-
 struct OnlineSoftmax {
   PartialSums mass;
   float peak = -kInfinity;
@@ -166,7 +157,9 @@ void attend(const History<T>& history, Index first_token, Index tokens) {
     multiply(Strip<float, float>{queries, width, keys, kSpan, kPanel, scores, kSpan, a.head_dim}, first * group, rows);
     for (Index token = first; token < tokens && from(token) < kSpan; ++token)
       for (Index r = token * group; r < (token + 1) * group; ++r) {
-        if (a.cap) soft_cap(scores + r * kSpan, a.cap);
+        if (a.cap)
+          for (float* at = scores + r * kSpan; at < scores + (r + 1) * kSpan; at += kLanes)
+            store(at, soft_cap(load(at), a.cap));
         softmax[r].advance(scores + r * kSpan, from(token), to(token), sums + r * width, width);
       }
     // A value that a token cannot see is left out, not weighted by zero: it may be NaN.

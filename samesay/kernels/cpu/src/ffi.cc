@@ -79,42 +79,81 @@ Index clear_from(Index live, Out<Buffer>& out) {
 
 Index count(const Ints<0>& live) { return *live.typed_data(); }
 
-// `rest` holds the scales and then the zero points, in the formats that have them; then any residual.
+// Fills in a product's weights: of a matrix, or of the first in a stack, whose arrays have one more axis in front.
+// `rest` starts with the scales and then the zero points, in the formats that have them; `next` moves past those.
+ffi::Error read_weights(Matmul& m, Index group, bool stacked, const Any& weights, const ffi::RemainingArgs& rest,
+                        size_t& next) {
+  const Index panels = (m.columns + kStrip - 1) / kStrip * (kStrip / kPanel);
+  const auto fits = [&](const auto& array, Index steps, Index lanes) {
+    return stacked ? shaped(array, {dim(weights, 0), panels, steps, lanes}) : shaped(array, {panels, steps, lanes});
+  };
+  m.weights = weights.untyped_data();
+  if (const auto type = float_type(weights)) {
+    REQUIRE(fits(weights, m.depth, kPanel), "the weights do not fit the input");
+    m.type = *type;
+    return ffi::Error::Success();
+  }
+  const auto scales = rest.get<Any>(next++);
+  REQUIRE(scales.has_value() && group > 0 && group % kBlock == 0, "quantised weights need scales for their groups");
+  const Index groups = (m.depth + group - 1) / group;
+  const bool bytes = weights.element_type() == ffi::S8, has_zeros = scales->element_type() == ffi::F16;
+  REQUIRE(bytes ? fits(weights, groups * group / 2, 2 * kPanel)
+                : weights.element_type() == ffi::U32 && fits(weights, groups * group / 8, kPanel),
+          "the weights do not fit the input");
+  REQUIRE(
+      fits(*scales, groups, kPanel) && (has_zeros ? !bytes : scales->element_type() == ffi::BF16 && group == kGroup),
+      "the scales do not fit the weights");
+  m.type = bytes ? Type::int8 : has_zeros ? Type::int4 : Type::nf4;
+  m.scales = scales->untyped_data(), m.group = group;
+  if (has_zeros) {
+    const auto zeros = rest.get<ffi::Buffer<ffi::U8>>(next++);
+    REQUIRE(zeros.has_value() && fits(*zeros, groups, kPanel), "the zero points do not fit the weights");
+    m.zeros = zeros->typed_data();
+  }
+  return ffi::Error::Success();
+}
+
+// Any residual comes last in `rest`.
 ffi::Error matmul(int32_t isa, int32_t group, Ints<0> live, Floats<2> x, Any weights, ffi::RemainingArgs rest,
                   Out<Floats<2>> out) {
-  const Index rows = dim(x, 0), depth = dim(x, 1), columns = dim(*out, 1);
-  const Index panels = (columns + kStrip - 1) / kStrip * (kStrip / kPanel);
-  Matmul m{x.typed_data(), Type::f32, weights.untyped_data(), nullptr, nullptr, out->typed_data(), 0, depth, columns};
+  Matmul m{x.typed_data(), Type::f32, nullptr, nullptr, nullptr, out->typed_data(), 0, dim(x, 1), dim(*out, 1)};
   size_t next = 0;
-  if (const auto type = float_type(weights)) {
-    REQUIRE(shaped(weights, {panels, depth, kPanel}), "the weights do not fit the input");
-    m.type = *type;
-  } else {
-    const auto scales = rest.get<Any>(next++);
-    REQUIRE(scales.has_value() && group > 0 && group % kBlock == 0, "quantised weights need scales for their groups");
-    const Index groups = (depth + group - 1) / group;
-    const bool bytes = weights.element_type() == ffi::S8, has_zeros = scales->element_type() == ffi::F16;
-    REQUIRE(bytes ? shaped(weights, {panels, groups * group / 2, 2 * kPanel})
-                  : weights.element_type() == ffi::U32 && shaped(weights, {panels, groups * group / 8, kPanel}),
-            "the weights do not fit the input");
-    REQUIRE(shaped(*scales, {panels, groups, kPanel}) &&
-                (has_zeros ? !bytes : scales->element_type() == ffi::BF16 && group == kGroup),
-            "the scales do not fit the weights");
-    m.type = bytes ? Type::int8 : has_zeros ? Type::int4 : Type::nf4;
-    m.scales = scales->untyped_data(), m.group = group;
-    if (has_zeros) {
-      const auto zeros = rest.get<ffi::Buffer<ffi::U8>>(next++);
-      REQUIRE(zeros.has_value() && shaped(*zeros, {panels, groups, kPanel}), "the zero points do not fit the weights");
-      m.zeros = zeros->typed_data();
-    }
-  }
+  if (auto error = read_weights(m, group, false, weights, rest, next); error.failure()) return error;
   if (next < rest.size()) {
     const auto residual = rest.get<Floats<2>>(next);
-    REQUIRE(residual.has_value() && shaped(*residual, {rows, columns}), "the residual does not fit the product");
+    REQUIRE(residual.has_value() && shaped(*residual, {dim(x, 0), m.columns}), "the residual does not fit the product");
     m.residual = residual->typed_data();
   }
   m.rows = clear_from(count(live), out);
   return run(isa, &Kernels::matmul, m);
+}
+
+ffi::Error grouped_matmul(int32_t isa, int32_t group, Ints<1> starts, Ints<1> chosen, Floats<2> x, Any stack,
+                          ffi::RemainingArgs rest, Out<Floats<2>> out) {
+  Matmul first{x.typed_data(), Type::f32, nullptr, nullptr, nullptr, out->typed_data(), 0, dim(x, 1), dim(*out, 1)};
+  size_t next = 0;
+  if (auto error = read_weights(first, group, true, stack, rest, next); error.failure()) return error;
+  const Index segments = dim(chosen, 0), matrices = dim(stack, 0);
+  const int32_t *start = starts.typed_data(), *which = chosen.typed_data();
+  REQUIRE(shaped(starts, {segments + 1}) && start[0] == 0 && std::is_sorted(start, start + segments + 1) &&
+              start[segments] <= dim(x, 0),
+          "the segments' starts must rise from 0 to at most the number of rows");
+  REQUIRE(matrices > 0 && std::all_of(which, which + segments, [&](int32_t m) { return m < matrices; }),
+          "a segment names a matrix that is not there");
+  const Index bytes = stack.size_bytes() / matrices, scales = next ? rest.get<Any>(0)->element_count() / matrices : 0;
+  clear_from(start[segments], out);
+  for (Index s = 0, end; s < segments; s = end) {
+    for (end = s + 1; end < segments && which[end] == which[s];) ++end;  // neighbours that share a matrix read it once
+    Matmul m = first;
+    m.rows = start[end] - start[s], m.x += start[s] * m.depth, m.out += start[s] * m.columns;
+    if (which[s] < 0) std::fill_n(m.out, m.rows * m.columns, 0.f);
+    if (which[s] < 0 || !m.rows) continue;
+    m.weights = static_cast<const char*>(m.weights) + which[s] * bytes;
+    if (m.scales) m.scales = static_cast<const uint16_t*>(m.scales) + which[s] * scales;
+    if (m.zeros) m.zeros += which[s] * scales;
+    if (auto error = run(isa, &Kernels::matmul, m); error.failure()) return error;
+  }
+  return ffi::Error::Success();
 }
 
 ffi::Error attention(int32_t isa, float scale, int32_t window, float cap, Floats<3> qkv, Any pages, Ints<1> starts,
@@ -148,11 +187,12 @@ ffi::Error attention(int32_t isa, float scale, int32_t window, float cap, Floats
                        out->typed_data(), sequences, width, heads, kv_heads, head_dim, page_size, scale, window, cap});
 }
 
-ffi::Error rms_norm(int32_t isa, float epsilon, Ints<0> live, Floats<2> x, Floats<1> weight, Out<Floats<2>> out) {
+ffi::Error rms_norm(int32_t isa, float epsilon, bool centred, Ints<0> live, Floats<2> x, Floats<1> weight,
+                    Out<Floats<2>> out) {
   REQUIRE(dim(x, 1) > 0 && shaped(weight, {dim(x, 1)}), "the norm's weight does not fit the input");
   const Index rows = clear_from(count(live), out);
   return run(isa, &Kernels::rms_norm,
-             RmsNorm{x.typed_data(), weight.typed_data(), out->typed_data(), rows, dim(x, 1), epsilon});
+             RmsNorm{x.typed_data(), weight.typed_data(), out->typed_data(), rows, dim(x, 1), epsilon, centred});
 }
 
 ffi::Error rotate(int32_t isa, int32_t rotated, Ints<0> live, Floats<3> x, Floats<2> cos, Floats<2> sin,
@@ -167,10 +207,12 @@ ffi::Error rotate(int32_t isa, int32_t rotated, Ints<0> live, Floats<3> x, Float
                     2 * half});
 }
 
-ffi::Error swiglu(int32_t isa, Ints<0> live, Floats<2> x, Out<Floats<2>> out) {
-  REQUIRE(dim(x, 1) > 0 && dim(x, 1) == 2 * dim(*out, 1), "a gated input needs an even width");
+ffi::Error pointwise(int32_t isa, int32_t curve, float cap, Ints<0> live, Floats<2> x, Out<Floats<2>> out) {
+  const Index parts = Curve(curve) <= Curve::geglu ? 2 : 1;
+  REQUIRE(dim(x, 1) > 0 && dim(x, 1) == parts * dim(*out, 1), "a gated input needs an even width");
   const Index rows = clear_from(count(live), out);
-  return run(isa, &Kernels::swiglu, Swiglu{x.typed_data(), out->typed_data(), rows, dim(*out, 1)});
+  return run(isa, &Kernels::pointwise,
+             Pointwise{x.typed_data(), out->typed_data(), rows, dim(*out, 1), Curve(curve), cap});
 }
 
 ffi::Error draw(int32_t isa, Ints<0> live, Floats<2> logits, ffi::Buffer<ffi::U32, 2> keys, Floats<1> temperature,
@@ -214,12 +256,14 @@ auto bind() { return ffi::Ffi::Bind().Attr<int32_t>("isa"); }
 
 // clang-format off
 HANDLER(matmul, .Attr<int32_t>("group").Arg<Ints<0>>().Arg<Floats<2>>().Arg<Any>().RemainingArgs().Ret<Floats<2>>())
+HANDLER(grouped_matmul, .Attr<int32_t>("group").Arg<Ints<1>>().Arg<Ints<1>>().Arg<Floats<2>>().Arg<Any>().RemainingArgs()
+                        .Ret<Floats<2>>())
 HANDLER(attention, .Attr<float>("scale").Attr<int32_t>("window").Attr<float>("cap").Arg<Floats<3>>().Arg<Any>().Arg<Ints<1>>().Arg<Ints<1>>().Arg<Ints<2>>()
                    .Ret<Floats<3>>().Ret<Any>())
-HANDLER(rms_norm, .Attr<float>("epsilon").Arg<Ints<0>>().Arg<Floats<2>>().Arg<Floats<1>>().Ret<Floats<2>>())
+HANDLER(rms_norm, .Attr<float>("epsilon").Attr<bool>("centred").Arg<Ints<0>>().Arg<Floats<2>>().Arg<Floats<1>>().Ret<Floats<2>>())
 HANDLER(rotate, .Attr<int32_t>("rotated").Arg<Ints<0>>().Arg<Floats<3>>().Arg<Floats<2>>().Arg<Floats<2>>()
                 .Ret<Floats<3>>())
-HANDLER(swiglu, .Arg<Ints<0>>().Arg<Floats<2>>().Ret<Floats<2>>())
+HANDLER(pointwise, .Attr<int32_t>("curve").Attr<float>("cap").Arg<Ints<0>>().Arg<Floats<2>>().Ret<Floats<2>>())
 HANDLER(draw, .Arg<Ints<0>>().Arg<Floats<2>>().Arg<ffi::BufferR2<ffi::U32>>().Arg<Floats<1>>().Arg<Ints<1>>()
               .Arg<Floats<1>>().Arg<Floats<1>>().Arg<Floats<1>>().Arg<Floats<1>>().Ret<Ints<1>>().Ret<Floats<1>>())
 HANDLER(logprobs, .Arg<Ints<0>>().Arg<Floats<2>>().Arg<Ints<1>>().Arg<Ints<1>>()

@@ -26,6 +26,6 @@ namespace {
 // clang-format on
 }  // namespace
 
-const Kernels SAMESAY_ISA = {matmul, attention, rms_norm, rotate, swiglu, draw, logprobs};
+const Kernels SAMESAY_ISA = {matmul, attention, rms_norm, rotate, pointwise, draw, logprobs};
 
 }  // namespace samesay

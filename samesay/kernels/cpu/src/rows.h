@@ -5,7 +5,9 @@
 inline void rms_norm(const RmsNorm& n) {
   each_row(n.rows, n.width, [&](Index r) {
     const Index width = n.width;
-    const auto at = [x = n.x + r * width, width](Index i) { return load_up_to(x + i, width - i); };
+    const float* x = n.x + r * width;
+    const float mean = n.centred ? sum_of(width, [&](Index i) { return load_up_to(x + i, width - i); }) / width : 0;
+    const auto at = [=](Index i) { return load_up_to(x + i, width - i, mean) - mean; };
     const float squares = sum_of(width, [&](Index i) { return at(i) * at(i); });
     const float scale = 1 / __builtin_sqrtf(squares / width + n.epsilon);
     for (Index i = 0; i < width; i += kLanes)
@@ -31,14 +33,34 @@ inline void rotate(const Rotate& t) {
   });
 }
 
-inline void swiglu(const Swiglu& s) {
-  each_row(s.rows, 2 * s.width, [&](Index r) {
-    const Index width = s.width;
-    const float* x = s.x + 2 * r * width;
+INLINE Floats sigmoid(Floats x) {
+  const Floats small = exp_of_negative(-magnitude(x));
+  return (x < 0.f ? small : splat(1)) / (1.f + small);
+}
+
+INLINE Floats gelu(Floats x) {
+  return x * sigmoid(x * multiply_add(x * x, splat(0.07135481627f), splat(1.59576912161f)));
+}
+
+template <bool Gated, class Function>
+void each_value(const Pointwise& p, const Function& function) {
+  each_row(p.rows, (1 + Gated) * p.width, [&](Index r) {
+    const Index width = p.width;
+    const float* x = p.x + (1 + Gated) * r * width;
     for (Index i = 0; i < width; i += kLanes) {
-      const Floats gate = load_up_to(x + i, width - i), small = exp_of_negative(-magnitude(gate));
-      const Floats sigmoid = (gate < 0.f ? small : splat(1)) / (1.f + small);
-      store_up_to(s.out + r * width + i, width - i, gate * sigmoid * load_up_to(x + width + i, width - i));
+      Floats y = function(load_up_to(x + i, width - i));
+      if constexpr (Gated) y *= load_up_to(x + width + i, width - i);
+      store_up_to(p.out + r * width + i, width - i, y);
     }
   });
+}
+
+inline void pointwise(const Pointwise& p) {
+  switch (p.curve) {
+    case Curve::swiglu: return each_value<true>(p, [](Floats x) { return x * sigmoid(x); });
+    case Curve::geglu: return each_value<true>(p, [](Floats x) { return gelu(x); });
+    case Curve::gelu: return each_value<false>(p, [](Floats x) { return gelu(x); });
+    case Curve::soft_cap: return each_value<false>(p, [cap = p.cap](Floats x) { return soft_cap(x, cap); });
+    case Curve::exp: return each_value<false>(p, [](Floats x) { return exp_of_negative(x); });
+  }
 }

@@ -31,6 +31,12 @@ INLINE Floats exp_of_negative(Floats x) {
   return x < -87.f ? Floats{} : series * Floats((Words(shifted) + 127) << 23);
 }
 
+// cap * tanh(x / cap).
+INLINE Floats soft_cap(Floats x, float cap) {
+  const Floats decay = exp_of_negative(magnitude(x) * (-2 / cap)), size = (1.f - decay) / (1.f + decay) * cap;
+  return x < 0.f ? -size : size;
+}
+
 struct PartialSums {
   Floats parts[kPanelVectors] = {};
 

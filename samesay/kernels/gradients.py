@@ -1,0 +1,140 @@
+"""Gives any backend gradients. The values are the backend's own, bit for bit; the derivatives are plain JAX's.
+
+Rounding inside a kernel counts as if it had not happened. Every row must be live.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from samesay.kernels import formulas, quantised
+from samesay.kernels.formulas import Activation
+from samesay.kernels.interface import Count, Kernels, Logprobs, Scores, Weights
+from samesay.kernels.padding import pad_axis
+from samesay.kernels.segments import Segments
+
+_QUERIES = 256  # at a time, so that attention's memory grows with the length and not with its square
+
+
+def with_gradient(exact: Callable[..., Any], plain: Callable[..., Any], *arguments: Any) -> Any:
+    """`exact(*arguments)` in float32, with the gradient of `plain`. That must take every array as an argument."""
+    value = jax.tree.map(lambda x: x.astype(jnp.float32), exact(*lax.stop_gradient(arguments)))
+    return _as_if(plain, value, arguments)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _as_if(plain: Callable[..., Any], value: Any, arguments: Any) -> Any:
+    return value
+
+
+def _backward(plain: Callable[..., Any], arguments: Any, cotangent: Any) -> tuple[None, Any]:
+    # Only the arguments are kept, and a matrix is not widened until its turn has come.
+    arguments, cotangent = lax.optimization_barrier((arguments, cotangent))
+    return None, jax.vjp(plain, *arguments)[1](cotangent)
+
+
+_as_if.defvjp(lambda _, value, arguments: (value, arguments), _backward)
+
+
+@dataclasses.dataclass(frozen=True)
+class Differentiable:
+    """Implements `interface.Kernels`. Attention over a cache and sampling have no gradient."""
+
+    exact: Kernels
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "exact"), name)
+
+    def matmul(self, x: Array, weights: Weights, live: Count, residual: Array | None = None) -> Array:
+        bare = weights._replace(arrays=())
+
+        def plain(x: Array, arrays: Any, residual: Array | None) -> Array:
+            y = jnp.matmul(x, self._widened(bare, arrays, x.shape[1]).T, precision=_precision(arrays))
+            return y if residual is None else y + residual
+
+        def exact(x: Array, arrays: Any, residual: Array | None) -> Array:
+            return self.exact.matmul(x, bare._replace(arrays=arrays), live, residual)
+
+        return with_gradient(exact, plain, x, weights.arrays, residual)
+
+    def grouped_matmul(self, x: Array, stack: Weights, segments: Segments) -> Array:
+        bare = stack._replace(arrays=())
+
+        def plain(x: Array, arrays: Any, segments: Segments) -> Array:
+            matrices = jax.vmap(lambda own: self._widened(bare, own, x.shape[1]).T)(arrays)[segments.chosen]
+            if len(matrices) == 1:
+                return jnp.matmul(x, matrices[0], precision=_precision(arrays))
+            return lax.ragged_dot(x, matrices, jnp.diff(segments.starts), precision=_precision(arrays))
+
+        def exact(x: Array, arrays: Any, segments: Segments) -> Array:
+            return self.exact.grouped_matmul(x, bare._replace(arrays=arrays), segments)
+
+        return with_gradient(exact, plain, x, stack.arrays, segments)
+
+    def rms_norm(self, x: Array, weight: Array, epsilon: float, live: Count, centred: bool = False) -> Array:
+        def plain(x: Array, weight: Array) -> Array:
+            x = x - x.mean(axis=1, keepdims=True) if centred else x
+            return x * lax.rsqrt((x * x).mean(axis=1, keepdims=True) + epsilon) * weight[None]
+
+        return with_gradient(lambda x, weight: self.exact.rms_norm(x, weight, epsilon, live, centred), plain, x, weight)
+
+    def rotate(self, x: Array, cos: Array, sin: Array, rotated: int, live: Count) -> Array:
+        def plain(x: Array, cos: Array, sin: Array) -> Array:
+            return jax.vmap(functools.partial(formulas.rotate, rotated))(x, cos[:, None], sin[:, None])
+
+        return with_gradient(lambda x, cos, sin: self.exact.rotate(x, cos, sin, rotated, live), plain, x, cos, sin)
+
+    def activate(self, x: Array, kind: Activation, live: Count) -> Array:
+        plain = functools.partial(formulas.activate, kind, sigmoid=jax.nn.sigmoid)
+        return with_gradient(lambda x: self.exact.activate(x, kind, live), plain, x)
+
+    def soft_cap(self, x: Array, cap: float, live: Count) -> Array:
+        return with_gradient(lambda x: self.exact.soft_cap(x, cap, live), lambda x: formulas.soft_cap(x, cap), x)
+
+    def exp(self, x: Array, live: Count) -> Array:
+        return with_gradient(lambda x: self.exact.exp(x, live), jnp.exp, x)
+
+    def logprobs(self, logits: Array, tokens: Array, wanted: Array, capacity: int, live: Count) -> Logprobs:
+        def plain(logits: Array, tokens: Array) -> Array:
+            return jnp.take_along_axis(jax.nn.log_softmax(logits), tokens, axis=1, mode="clip")
+
+        exact = self.exact.logprobs(lax.stop_gradient(logits), tokens, wanted, capacity, live)
+        chosen = _as_if(plain, exact.chosen[:, None], (logits, tokens[:, None]))[:, 0]
+        return Logprobs(chosen, exact.top_tokens, _as_if(plain, exact.top_logprobs, (logits, exact.top_tokens)))
+
+    def _widened(self, bare: Weights, arrays: Any, depth: int) -> Float[Array, "outputs depth"]:
+        rows = self.exact.layout.unpack(bare._replace(arrays=arrays))
+        trimmed = (array[: bare.outputs, :width] for array, width in zip(rows, bare.widths, strict=True))
+        return quantised.WIDEN[bare.form](*trimmed)[:, :depth]
+
+
+def causal_attention(qkv: Float[Array, "length all_heads head_dim"], kv_heads: int, scores: Scores) -> Array:
+    """Over one whole sequence, in plain JAX."""
+    length, _, head_dim = qkv.shape
+    queries, keys, values = jnp.split(qkv, [qkv.shape[1] - 2 * kv_heads, qkv.shape[1] - kv_heads], axis=1)
+    size = min(length, _QUERIES)
+    blocks = pad_axis(queries, 0, size).reshape(-1, size, kv_heads, queries.shape[1] // kv_heads, head_dim)
+
+    @jax.checkpoint
+    def attend(first: Array, block: Array) -> Array:
+        logits = jnp.einsum("qhgd,khd->hgqk", block, keys, precision=lax.Precision.HIGHEST) * scores.scale
+        logits = formulas.soft_cap(logits, scores.cap) if scores.cap else logits
+        own = jnp.minimum(first + jnp.arange(size, dtype=jnp.int32), length - 1)
+        back = own[:, None] - jnp.arange(length, dtype=jnp.int32)[None]
+        weights = jax.nn.softmax(
+            jnp.where(((back >= 0) & (back < (scores.window or length)))[None, None], logits, -jnp.inf)
+        )
+        return jnp.einsum("hgqk,khd->qhgd", weights, values, precision=lax.Precision.HIGHEST)
+
+    attended = lax.map(lambda pair: attend(*pair), (jnp.arange(len(blocks), dtype=jnp.int32) * size, blocks))
+    return attended.reshape(-1, *queries.shape[1:])[:length]
+
+
+def _precision(arrays: Any) -> lax.Precision:
+    return lax.Precision.HIGHEST if arrays[0].dtype == jnp.float32 else lax.Precision.DEFAULT

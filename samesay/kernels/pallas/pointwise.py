@@ -1,0 +1,21 @@
+"""Functions of single numbers. By themselves, XLA gives an accelerator the same code for them at every shape."""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from samesay.kernels import formulas
+from samesay.kernels.interface import Count
+
+
+def soft_cap(x: Array, cap: float, live: Count) -> Array:
+    return lax.optimization_barrier(formulas.soft_cap(lax.optimization_barrier(x), cap))
+
+
+def exp(x: Array, live: Count) -> Array:
+    return lax.optimization_barrier(jnp.exp(lax.optimization_barrier(x)))
+
+
+def sigmoid(x: Array) -> Array:
+    """For use inside a kernel."""
+    return 1 / (1 + jnp.exp(-x))

@@ -1,0 +1,34 @@
+"""The architectures that samesay runs, by the `model_type` in their config.json."""
+
+from samesay.errors import CheckpointError, InputError
+from samesay.model.causal import CausalLM
+from samesay.model.families import gemma, gpt2, llama, mistral, qwen
+from samesay.model.fields import Fields
+
+_FAMILIES: dict[str, type[CausalLM]] = {
+    "gemma2": gemma.Gemma2,
+    "gemma3": gemma.Gemma3,
+    "gemma3_text": gemma.Gemma3,
+    "gpt2": gpt2.Gpt2,
+    "llama": llama.Llama,
+    "mistral": mistral.Mistral,
+    "mixtral": mistral.Mixtral,
+    "qwen2": qwen.Qwen2,
+    "qwen3": qwen.Qwen3,
+    "qwen3_moe": qwen.Qwen3Moe,
+}
+
+
+def register(model_type: str, family: type[CausalLM]) -> None:
+    """From now on, checkpoints of this `model_type` load as this class. It replaces any other of that name."""
+    if not isinstance(model_type, str) or not (isinstance(family, type) and issubclass(family, CausalLM)):
+        raise InputError(f"register takes a name and a subclass of CausalLM, not {model_type!r:.80} and {family!r:.80}")
+    _FAMILIES[model_type] = family
+
+
+def find(fields: Fields) -> type[CausalLM]:
+    if (name := fields.text("model_type")) not in _FAMILIES:
+        raise CheckpointError(
+            f"{fields.source}: the architecture {name!r} is not supported; these are: {', '.join(sorted(_FAMILIES))}"
+        )
+    return _FAMILIES[name]

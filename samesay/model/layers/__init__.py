@@ -1,0 +1,13 @@
+"""What a model family is built from.
+
+A layer is made without weights: each parameter starts as a `Slot` that says which tensors of the checkpoint fill it.
+"""
+
+from samesay.model.layers.attention import Attention
+from samesay.model.layers.block import Block
+from samesay.model.layers.linear import Linear, Split
+from samesay.model.layers.mlp import MLP, Experts
+from samesay.model.layers.norm import Norm
+from samesay.model.layers.step import Step
+
+__all__ = ["MLP", "Attention", "Block", "Experts", "Linear", "Norm", "Split", "Step"]

@@ -1,0 +1,67 @@
+"""Causal self-attention over the paged cache."""
+
+from collections.abc import Callable
+from typing import Self
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array
+
+from samesay.kernels.interface import Pages, Scores
+from samesay.model.config import Config
+from samesay.model.layers.linear import Linear
+from samesay.model.layers.norm import Norm
+from samesay.model.layers.slots import Split
+from samesay.model.layers.step import Step
+
+
+class Attention(nnx.Module):
+    """The config says how a `layer` scores its keys, how far back it sees and how it rotates them.
+
+    `qkv` gives the queries, keys and values side by side. `norms` are for each head of the first two.
+    """
+
+    QKV, OUT = Split("outputs", ("queries", "keys", "keys")), Split("inputs", ("queries",))
+
+    def __init__(
+        self, config: Config, layer: int, qkv: Linear, out: Linear, norms: tuple[Norm, Norm] | None = None
+    ) -> None:
+        window = config.windows[layer] if config.windows else None
+        self.head_dim = config.head_dim
+        self.scores = Scores(config.query_scale or config.head_dim**-0.5, window, config.attention_cap)
+        self.rope = None if config.rope is None else int(window is not None and config.local_rope is not None)
+        self.qkv, self.out = qkv, out
+        self.query_norm = norms[0] if norms else None
+        self.key_norm = norms[1] if norms else None
+
+    @classmethod
+    def named(
+        cls,
+        config: Config,
+        layer: int,
+        name: str,
+        *,
+        qkv_bias: bool = False,
+        head_norm: Callable[[str, int], Norm] | None = None,
+    ) -> Self:
+        """From the tensors q_proj, k_proj, v_proj and o_proj; and if there is a `head_norm`, q_norm and k_norm."""
+        queries, keys, bias = config.heads * config.head_dim, config.kv_heads * config.head_dim, config.attention_bias
+        widths = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
+        qkv = Linear(config.hidden, widths, cls.QKV, bias=bias or qkv_bias)
+        out = Linear(queries, {f"{name}.o_proj": config.hidden}, cls.OUT, bias=bias)
+        if head_norm is None:
+            return cls(config, layer, qkv, out)
+        norms = head_norm(f"{name}.q_norm", config.head_dim), head_norm(f"{name}.k_norm", config.head_dim)
+        return cls(config, layer, qkv, out, norms)
+
+    def __call__(self, x: Array, pages: Pages, step: Step, residual: Array | None = None) -> tuple[Array, Pages]:
+        qkv = self.qkv(x, step).reshape(len(x), -1, self.head_dim)
+        rotated = qkv.shape[1] - step.kv_heads
+        if self.query_norm is not None and self.key_norm is not None:
+            queries, keys, values = jnp.split(qkv, [rotated - step.kv_heads, rotated], axis=1)
+            parts = self.query_norm(queries, step), self.key_norm(keys, step), values
+            qkv = jnp.concatenate([part.astype(jnp.float32) for part in parts], axis=1)
+        if self.rope is not None:
+            qkv = step.kernels.rotate(qkv, *step.angles[self.rope], rotated, step.live)
+        attended, pages = step.attend(qkv, pages, self.scores)
+        return self.out(attended.reshape(len(x), -1), step, residual), pages

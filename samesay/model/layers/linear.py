@@ -1,0 +1,68 @@
+"""Projections, and what an adapter adds to them."""
+
+from collections.abc import Mapping
+from typing import NamedTuple, cast
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array
+
+from samesay.model.layers.slots import Slot, Split
+from samesay.model.layers.step import Step
+from samesay.quant import Matrix
+
+__all__ = ["Linear", "Lora", "Split"]
+
+
+class Lora(NamedTuple):
+    """Stacks, with a matrix for each adapter. Every device holds all of them."""
+
+    down: Matrix
+    up: Matrix
+
+
+class Linear(nnx.Module):
+    """One projection, or several of the same input side by side.
+
+    Args:
+        inputs: The width of the input.
+        outputs: Each projection's name in the checkpoint, without ".weight", and its width.
+        split: How a mesh cuts it.
+        bias: Whether each has a ".bias".
+        transposed: Whether the checkpoint has it as `[inputs, outputs]`.
+        stack: If it is this many experts, one after another.
+    """
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: Mapping[str, int],
+        split: Split,
+        *,
+        bias: bool = False,
+        transposed: bool = False,
+        stack: int | None = None,
+    ) -> None:
+        self.split = split
+        self.site = ".".join(next(iter(outputs)).split(".")[-2:])  # the same in every block, so that they trace once
+        weights: dict[str, tuple[int, ...]] = {f"{name}.weight": (width, inputs) for name, width in outputs.items()}
+        self.weight = nnx.Param(Slot(weights, split, stack, transposed))
+        self.bias = nnx.Param(Slot({f"{name}.bias": (width,) for name, width in outputs.items()})) if bias else None
+        self.lora: Lora | None = nnx.data(None)
+
+    @property
+    def matrix(self) -> Matrix:
+        return cast(Matrix, self.weight.get_value())
+
+    def __call__(self, x: Array, step: Step, residual: Array | None = None) -> Array:
+        if residual is not None and step.dropout is not None:
+            return step.add(residual, self(x, step), self.site)
+        matrix = self.matrix
+        y = matrix.multiply(step.kernels, x, step.live, residual)
+        if self.bias is not None:
+            y += matrix.beside_outputs(self.bias[...][None])
+        if self.lora is None:
+            return y
+        low = self.lora.down.multiply_by(step.kernels, matrix.whole_inputs(x), step.adapters)
+        change = matrix.beside_outputs(self.lora.up.multiply_by(step.kernels, low, step.adapters))
+        return jnp.where(step.adapters.of_rows(len(x))[:, None] < 0, y, y + change)

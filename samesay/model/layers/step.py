@@ -1,0 +1,64 @@
+"""What every layer needs to know about the batch."""
+
+import dataclasses
+import zlib
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int, UInt32
+
+from samesay.kernels.interface import Count, Kernels, Pages, Ragged, Scores
+from samesay.kernels.segments import Segments
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Dropout:
+    """Each token has a key of its own, so that its masks do not depend on the batch."""
+
+    keys: UInt32[Array, "tokens 2"]
+    rate: float = dataclasses.field(metadata={"static": True})
+
+    def folded(self, numbers: Array | int) -> Self:
+        """By one number, or by one for each token."""
+
+        def fold(key: Array, number: Array) -> Array:
+            return jax.random.key_data(jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), number))
+
+        spread = jnp.broadcast_to(jnp.asarray(numbers, jnp.uint32), len(self.keys))
+        return dataclasses.replace(self, keys=jax.vmap(fold)(self.keys, spread))
+
+    def __call__(self, x: Float[Array, "tokens width"], site: str) -> Array:
+        keys = jax.random.wrap_key_data(self.folded(zlib.crc32(site.encode()) >> 1).keys, impl="threefry2x32")
+        with jax.threefry_partitionable(True):  # so that the flag cannot change a mask
+            draws = jax.vmap(lambda key: jax.random.bits(key, x.shape[1:], jnp.uint32))(keys)
+        kept = draws >= jnp.uint32(int(self.rate * 2**32))
+        return lax.optimization_barrier(jnp.where(kept, x * (1 / (1 - self.rate)), 0))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """A layer does all its arithmetic through `kernels`, or in single sums of two arrays.
+
+    XLA would pick the order of a reduction, and whether to fuse a product into a sum, by the size of the batch.
+    """
+
+    ragged: Ragged
+    live: Count  # rows; the rest are padding
+    positions: Int[Array, " tokens"]
+    angles: tuple[tuple[Array, Array], ...]  # the cosines and sines, for each of the config's `ropes`
+    adapters: Segments
+    dropout: Dropout | None
+    kernels: Kernels = dataclasses.field(metadata={"static": True})
+    kv_heads: int = dataclasses.field(metadata={"static": True})  # on this device
+
+    def attend(self, qkv: Array, pages: Pages, scores: Scores) -> tuple[Array, Pages]:
+        return self.kernels.attention(qkv, pages, self.ragged, scores)
+
+    def add(self, residual: Array, branch: Array, site: str) -> Array:
+        """`site` tells apart the places in a block where dropout applies."""
+        branch = branch.astype(jnp.float32)
+        return residual + (branch if self.dropout is None else self.dropout(branch, site))

@@ -1,0 +1,153 @@
+import datetime
+import json
+import shutil
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+from samesay import InputError
+from samesay.cli.main import main
+from samesay.kernels.gpu import Gpu
+from samesay.kernels.panels import Panels
+from samesay.lab import Training, finetune, finetuning
+from samesay.lab.examples import read_examples
+from samesay.model import Adapter, Tokenizer
+from samesay.model.files import Files
+from samesay.quant import Matrix
+from samesay.quant.double import DoubleQuantised
+from tests import tiny
+from tests.kernels.helpers import normal, packed
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+CHAT = [
+    {"role": role, "content": text}
+    for role, text in zip(["user", "assistant"] * 2, ["Q1", "A1", "Q2", "A2"], strict=True)
+]
+ROWS = [
+    {"messages": [{"role": "user", "content": f"{i}?"}, {"role": "assistant", "content": "the cab"}]} for i in range(10)
+]
+TRAINING = Training(rank=2, learning_rate=0.03, epochs=2, batch_size=2, accumulation=2, save_every=2, dropout=0.05)
+
+
+def write_rows(path, rows):
+    path.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    return path
+
+
+@pytest.fixture
+def counted(folder, tmp_path):
+    """The text of the tokens that count, in each example."""
+
+    def counted(rows, most=64, source=folder):
+        tokenizer = Tokenizer.read(Files(source, None))
+        examples = read_examples(write_rows(tmp_path / "data.jsonl", rows), tokenizer, most, datetime.datetime.now())
+        return [tokenizer.decode(np.array(x.tokens)[x.counted].tolist()) for x in examples]
+
+    return counted
+
+
+def test_only_answers_count_and_every_token_of_a_text_does_once(counted, folder, tmp_path, caplog):
+    assert counted([{"messages": CHAT}, {"Prompt": "Q: ", "completion": "A", "id": 1}]) == ["A1</s>A2</s>", "A</s>"]
+    assert counted([{"text": "0123456"}], most=4) == ["012", "345", "6</s>"]
+    assert not caplog.text
+    assert counted([{"messages": CHAT}, {"prompt": "x" * 30, "completion": "A"}], most=22) == ["A"]
+    assert "2 examples are over max_length=22" in caplog.text
+
+    forgetful = shutil.copytree(folder, tmp_path / "forgetful")
+    (forgetful / "chat_template.jinja").write_text(
+        tiny.TEMPLATE.replace("{{ m.content }}", "{{ m.content if loop.last or m.role == 'user' else '.' }}")
+    )
+    assert counted([{"messages": CHAT}], source=forgetful) == ["A1</s>", "A2</s>"]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        (None, 'a row has "text"'),
+        ({"prompt": "Q"}, 'a row has "text"'),
+        ({"text": 5}, "text must be text"),
+        ({"messages": CHAT[:1]}, "the chat has no answer"),
+        ({"messages": [{"role": "user"}]}, "the content of message 0"),
+    ],
+)
+def test_a_bad_row_is_refused_by_its_line(counted, row, message):
+    with pytest.raises(InputError, match=f"line 2: {message}"):
+        counted([{"text": "fine"}, row])
+
+
+@pytest.mark.parametrize("layout", [Panels(), Gpu.layout], ids=["cpu", "gpu"])
+def test_quantising_the_scales_saves_nearly_half_of_their_room_and_hardly_moves_a_weight(layout):
+    values = normal(128, 1024) * np.logspace(-1, 0, 128, dtype=np.float32)[:, None]
+    single = packed(values, "nf4", layout=layout)
+    double = jax.jit(DoubleQuantised.of)(single)
+    assert 8 * sum(x.nbytes for x in double.arrays) / values.size == pytest.approx(4.126, abs=1e-3)
+    errors = [np.linalg.norm(jax.jit(lambda x: x.take(np.arange(128)))(plain(x)) - values) for x in (single, double)]
+    assert errors[0] != errors[1] < 1.02 * errors[0]
+
+
+def plain(matrix):
+    return Matrix.from_rows(matrix.form, matrix.to_rows(), matrix.shape[1])
+
+
+@pytest.mark.slow
+def test_qlora_learns_and_a_run_that_is_stopped_resumes_to_the_same_bytes(folder, tmp_path, monkeypatch):
+    data, out, drawn = write_rows(tmp_path / "data.jsonl", ROWS), tmp_path / "out", finetuning._Trainer._drawn
+    seen = []
+
+    def watched(trainer, step):
+        assert {
+            type(x) for x in jax.tree.leaves(trainer._model.blocks, is_leaf=finetuning.is_matrix) if x.shape[1:]
+        } == {DoubleQuantised}
+        if len(seen) == 3:
+            seen.append([])
+            raise KeyboardInterrupt
+        seen.append(drawn(trainer, step))
+        return seen[-1]
+
+    monkeypatch.setattr(finetuning._Trainer, "_drawn", watched)
+    with pytest.raises(KeyboardInterrupt):
+        finetune(folder, data, out, TRAINING, quant="nf4")
+    assert not (out / "adapter_config.json").exists()
+    resumed = finetune(folder, data, out, TRAINING, quant="nf4", held_out=data)
+    assert seen[2] == seen[4]  # it went on from the checkpoint after two steps
+    tokens = [example.tokens for step in seen[:2] + seen[4:] for example in step]
+    assert (len(tokens), sorted(tokens[:10]) == sorted(tokens[10:]), tokens[:10] != tokens[10:]) == (20, True, True)
+    assert resumed.loss_after < 0.7 * resumed.loss_before
+
+    finetune(folder, data, tmp_path / "whole", Training(**vars(TRAINING) | {"seed": resumed.seed}), quant="nf4")
+    assert (
+        Adapter.load(tmp_path / "whole").fingerprint()
+        == Adapter.load(out).fingerprint()
+        == resumed.adapter.fingerprint()
+    )
+    with pytest.raises(InputError, match="another run: quant was nf4 and is None"):
+        finetune(folder, data, out, TRAINING)
+
+
+def test_a_folder_of_another_run_or_of_the_users_is_left_alone(folder, tmp_path):
+    data = write_rows(tmp_path / "data.jsonl", ROWS)
+    with pytest.raises(InputError, match="holds no run to resume"):
+        finetune(folder, data, tmp_path)
+    with pytest.raises(InputError, match="another run: rank was 1 and is None"):
+        finetune(folder, data, shutil.copytree(FIXTURES / "run-v1", tmp_path / "run"))
+
+
+@pytest.mark.slow
+def test_a_run_of_format_1_resumes_from_the_command_line(tmp_path, capsys):
+    out, data = shutil.copytree(FIXTURES / "run-v1", tmp_path / "run"), str(write_rows(tmp_path / "data.jsonl", ROWS))
+    flags = [
+        f"--model={FIXTURES / 'checkpoint-v1'}",
+        "--rank=1",
+        "--targets=q_proj",
+        "--steps=2",
+        "--learning-rate=0.1",
+    ]
+    assert main(["finetune", data, str(out), *flags, "--held-out", data]) == 0
+    printed = capsys.readouterr()
+    assert ("1/2" in printed.err, "0/2" in printed.err, "Held-out loss" in printed.out) == (True, False, True)
+    [(ours, stored)] = zip(
+        Adapter.load(out).weights.values(), Adapter.load(FIXTURES / "run-v1").weights.values(), strict=True
+    )
+    np.testing.assert_allclose(ours[1], stored[1], atol=1e-2)

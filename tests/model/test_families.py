@@ -1,0 +1,124 @@
+"""What must hold for every family. tests/real compares them with transformers."""
+
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+
+import samesay
+from samesay import CheckpointError, Sampling
+from samesay.lab import Gptq, quantize
+from samesay.lab.promise import Trial
+from samesay.model import families as registry
+from samesay.model import load, score
+from samesay.model.checkpoint import Checkpoint
+from samesay.model.files import Files
+from samesay.serving.drafters import Lookup
+from samesay.serving.engine import Engine
+from samesay.serving.limits import Wishes
+from tests import families, tiny
+
+TOKENS = np.array([tiny.tokens(60)])
+
+
+def config_of(tmp_path, family, **changes):
+    tiny.write(tmp_path, {})
+    tiny.write_json(tmp_path / "config.json", families.CONFIGS[family] | {"model_type": family} | changes)
+    return Checkpoint(Files(tmp_path, None)).config
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("mistral", {"hidden_act": "gelu"}),
+        ("mistral", {"layer_types": ["full_attention"] * 2}),
+        ("mistral", {"architectures": ["MistralForSequenceClassification"]}),
+        ("mixtral", {"num_experts_per_tok": 5}),
+        ("qwen2", {"use_mrope": True}),
+        ("qwen3", {"layer_types": ["full_attention", "linear_attention"]}),
+        ("qwen3", {"rope_parameters": {"full_attention": {"rope_theta": 5}}}),
+        ("gemma2", {"hidden_activation": "gelu"}),
+        ("gemma3_text", {"use_bidirectional_attention": True}),
+        ("gemma3_text", {"attn_logit_softcapping": 50.0}),
+        ("gpt2", {"activation_function": "relu"}),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+    ],
+)
+def test_a_value_that_would_change_the_maths_is_refused_by_name(tmp_path, family, changes):
+    with pytest.raises(CheckpointError, match=next(iter(changes))):
+        config_of(tmp_path, family, **changes)
+
+
+def test_which_layers_have_a_window(tmp_path):
+    def windows(family, **changes):
+        return config_of(tmp_path, family, num_hidden_layers=3, **changes).windows
+
+    assert (windows("mistral"), windows("mistral", sliding_window=None)) == ((19, 19, 19), ())
+    assert (windows("qwen2"), windows("qwen2", use_sliding_window=False)) == ((None, 19, 19), ())
+    assert (windows("qwen3_moe"), windows("gemma2")) == ((19, 19, 19), (19, None, 19))
+
+
+def test_a_family_of_the_users_own(tmp_path, monkeypatch):
+    class Mine(registry.llama.Llama):
+        @classmethod
+        def read_config(cls, fields):
+            return dataclasses.replace(super().read_config(fields), logit_cap=fields.number("my_cap"))
+
+    tiny.write(tmp_path, model_type="mine", my_cap=0.01)
+    with pytest.raises(CheckpointError, match=r"'mine' is not supported; these are: gemma2.*qwen3_moe"):
+        load(tmp_path)
+    monkeypatch.setattr(registry, "_FAMILIES", dict(registry._FAMILIES))
+    samesay.model.register("mine", Mine)
+    with samesay.load(tmp_path, num_pages=64) as mine:
+        np.testing.assert_allclose(mine.score([[5, 6]]), [[-np.log(301)]], atol=0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("gemma2", {"quant": "int8"}), ("qwen3_moe", {"quant": "int4"}), ("gpt2", {"dtype": "bfloat16"})],
+)
+def test_the_promises_cases_hold(tmp_path, family, options):
+    findings = list(Trial(load(families.write(tmp_path, family), **options)).findings())
+    assert (len(findings), [finding for finding in findings if not finding.held]) == (18, [])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", [name for name in families.CONFIGS if name != "llama"])
+def test_it_runs_quantised_sharded_and_with_drafts(tmp_path, family):
+    folder, mesh = families.write(tmp_path, family), jax.make_mesh((2,), ("model",))
+    sampling, limits = Sampling(seed=1, max_tokens=30, ignore_eos=True), Wishes(num_pages=16, max_step_tokens=4)
+    sharded = load(folder, quant="int8", mesh=mesh)
+    with Engine(sharded, dataclasses.replace(limits, draft_tokens=3), None, Repeating()) as engine:
+        [reply] = engine.generate([[5, 6, 7]], dataclasses.replace(sampling, logit_bias={9: 6}))
+        tokens, stats = reply.prompt_tokens + reply.tokens, engine.stats()
+        assert engine.score([tokens])[0][2:] == reply.logprobs
+    assert 0 < stats.accepted_tokens < stats.drafted_tokens
+    # The same weights on one device. Only the rounding of each device's inputs to 16 bits differs.
+    np.testing.assert_allclose(
+        jax.jit(score)(load(folder, quant="int8").model, np.array([tokens]))[0, 2:], reply.logprobs, atol=5e-3
+    )
+
+
+class Repeating(Lookup):
+    def guess(self, tokens, count):
+        return [9] * count
+
+
+@pytest.mark.slow
+def test_experts_can_be_calibrated_and_saved(tmp_path, pytestconfig):
+    folder, text = families.write(tmp_path / "model", "mixtral"), (pytestconfig.rootpath / "LICENSE").read_text()
+    calibrated = quantize(folder, gptq=Gptq(text=text, window=64, windows=24))
+    samesay.model.save(calibrated, tmp_path / "saved")
+    tokens, scored = np.array(calibrated.tokenizer.encode(text)[:1024]).reshape(-1, 64), jax.jit(score)
+    exact, rounded, solved = (scored(x.model, tokens) for x in (load(folder), load(folder, quant="int4"), calibrated))
+    assert np.abs(solved - exact).mean() < np.abs(rounded - exact).mean()
+    assert (scored(load(tmp_path / "saved").model, tokens) == solved).all()
+
+
+@pytest.mark.slow
+def test_eviction_costs_nothing_where_every_layers_window_fits_the_budget(tmp_path):
+    with samesay.load(families.write(tmp_path, "mistral"), num_pages=16) as engine:
+        np.testing.assert_allclose(engine.score(TOKENS, kv_budget=32), engine.score(TOKENS), atol=1e-4)
+        assert engine.stats().evictions > 1

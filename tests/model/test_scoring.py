@@ -1,0 +1,116 @@
+"""The differentiable forward pass."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import samesay
+from samesay import InputError, Sampling
+from samesay.model import adapt, load, logits, score
+from samesay.model.parameters import is_matrix, parameters
+from samesay.serving.engine import Engine
+from samesay.serving.limits import Wishes
+from tests import families, oracle, tiny
+
+TOKENS = np.array([tiny.tokens(70, seed) for seed in range(2)])
+
+
+def total(model, tokens=TOKENS, **options):
+    logprobs = score(model, tokens, **options)
+    return logprobs.sum(), logprobs
+
+
+def rows_of(model):
+    return {name: np.asarray(x.to_rows()[0] if is_matrix(x) else x) for name, x in parameters(model)}
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "kv_quant"),
+    [
+        ("llama", {}, None),
+        pytest.param("gemma3_text", {"dtype": "bfloat16"}, "int8", marks=pytest.mark.slow),
+        pytest.param("mixtral", {"quant": "nf4"}, None, marks=pytest.mark.slow),
+        pytest.param("gpt2", {"quant": "int8"}, None, marks=pytest.mark.slow),
+    ],
+)
+def test_under_grad_it_has_the_samplers_bits(tmp_path, family, options, kv_quant):
+    pretrained = load(families.write(tmp_path, family), **options)
+    adapter = families.random_adapter(pretrained.model, rank=3)
+    with Engine(pretrained, Wishes(num_pages=64, max_step_tokens=4), kv_quant, None, {"a": adapter}) as engine:
+        replies = engine.generate(
+            [[5, 6], tiny.tokens(9)], Sampling(seed=1, max_tokens=70, ignore_eos=True, adapter="a")
+        )
+    tokens, lengths = np.full((2, 80), -7), np.array([72, 79])
+    for row, reply in zip(tokens, replies, strict=True):
+        row[: len(reply.prompt_tokens) + 70] = reply.prompt_tokens + reply.tokens
+
+    def loss(adapter, model):
+        return total(adapt(model, adapter), tokens, lengths=lengths, kv_quant=kv_quant)
+
+    gradient, logprobs = jax.jit(jax.grad(loss, has_aux=True))(adapter, pretrained.model)
+    assert (logprobs[0, 1:].tolist(), logprobs[1, 8:].tolist()) == (
+        replies[0].logprobs + [0] * 8,
+        [*replies[1].logprobs, 0],
+    )
+    assert all(np.isfinite(x).all() and np.abs(x).max() > 0 for x in jax.tree.leaves(gradient))
+
+
+def test_the_gradient_is_the_slope_of_the_float64_model(pretrained, tmp_path):
+    gradient = rows_of(jax.jit(jax.grad(total, has_aux=True))(pretrained().model)[0])
+    weights = tiny.weights()
+    for seed in (1, 2):
+        direction = tiny.weights(seed)
+        along = rows_of(load(tiny.write(tmp_path / str(seed), direction)).model)
+
+        def moved(distance, direction=direction):
+            changed = {
+                name: x.astype(np.float64) + distance * direction[name].astype(np.float64)
+                for name, x in weights.items()
+            }
+            return sum(oracle.scores(changed, tiny.CONFIG, row).sum() for row in TOKENS.tolist())
+
+        slope = sum((gradient[name].astype(np.float64) * along[name]).sum() for name in gradient)
+        assert slope == pytest.approx((moved(1e-6) - moved(-1e-6)) / 2e-6, rel=1e-4)
+
+
+@pytest.mark.slow
+def test_on_a_mesh_the_gradient_is_that_of_one_device(tmp_path):
+    folder, mesh = families.write(tmp_path, "qwen3_moe"), jax.make_mesh((2,), ("model",), (jax.sharding.AxisType.Auto,))
+    one, two = (rows_of(jax.jit(jax.grad(total, has_aux=True))(load(folder, mesh=x).model)[0]) for x in (None, mesh))
+    for name in one:
+        np.testing.assert_allclose(two[name], one[name], atol=1e-4 * np.abs(one[name]).max(), err_msg=name)
+    with pytest.raises(InputError, match="copies of a key head"):
+        score(load(families.write(tmp_path, "llama", num_key_value_heads=1), mesh=mesh).model, TOKENS)
+
+
+@pytest.mark.slow
+def test_wide_copies_of_the_weights_score_as_the_narrow_ones_and_get_wide_gradients(pretrained):
+    narrow = pretrained(dtype="bfloat16").model
+    wide = jax.tree.map(lambda x: x.astype(jnp.float32) * (1 + 2**-12 * (x.ndim > 1)), narrow)
+    gradient, logprobs = jax.jit(jax.grad(total, has_aux=True))(wide)
+    assert (logprobs == jax.jit(score)(narrow, TOKENS)).all()
+    assert {x.dtype.name for x in jax.tree.leaves(gradient)} == {"float32"}
+
+
+@pytest.mark.slow
+def test_dropout_needs_a_key_and_then_repeats_in_any_batch(pretrained):
+    model, scored = pretrained().model, jax.jit(score, static_argnames="dropout")
+    plain, (first, second) = scored(model, TOKENS), (scored(model, TOKENS, key=jax.random.key(x)) for x in (1, 2))
+    assert (first != plain).all()
+    assert (first != second).all()
+    assert (scored(model, TOKENS[1:, :30], key=jax.random.key(1)) == first[1:, :29]).all()
+    np.testing.assert_allclose(scored(model, TOKENS, key=jax.random.key(1), dropout=0.0), plain, atol=1e-5)
+
+
+def test_bad_input_is_refused_or_if_traced_gives_nan(pretrained):
+    model = pretrained().model
+    for arguments, options, message in [
+        ((pretrained(), TOKENS), {}, "the .model of"),
+        ((model, [[5, 301]]), {}, "token id 301"),
+        ((model, np.zeros((1, 300), int)), {"lengths": [5]}, "context is 256"),
+        ((model, TOKENS), {"dropout": 0.5}, "needs a key"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            logits(*arguments, **options)
+    assert np.isnan(jax.jit(samesay.model.score)(model, np.array([[5, 6, 301]]))).tolist() == [[False, True]]

@@ -1,0 +1,130 @@
+"""Each family beside transformers, on small random checkpoints that transformers itself saved; and PEFT's adapters."""
+
+import copy
+
+import jax
+import numpy as np
+import pytest
+
+import samesay
+from samesay.model import Adapter, adapt, logits, merge, score
+from samesay.model.parameters import is_matrix, parameters
+from tests import families, tiny
+
+pytestmark = pytest.mark.real
+
+TOKENS = np.array([tiny.tokens(90)])  # far past every window
+VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 16}
+CASES = {name: (name, config) for name, config in families.CONFIGS.items()} | {
+    "normalised routing": ("qwen3_moe", families.CONFIGS["qwen3_moe"] | {"norm_topk_prob": True}),
+    "gemma3 with images": (
+        "gemma3",
+        {
+            "text_config": families.CONFIGS["gemma3_text"],
+            "vision_config": VISION | {"patch_size": 4},
+            "mm_tokens_per_image": 4,
+        },
+    ),
+}
+
+
+def saved(folder, case):
+    import torch
+    import transformers
+
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(CASES[case][0], **copy.deepcopy(CASES[case][1]))
+    theirs = transformers.AutoModelForCausalLM.from_config(
+        config, attn_implementation="eager", experts_implementation="eager"
+    ).eval()
+    for name, value in theirs.named_parameters():  # norms and biases too
+        inputs = value.shape[0 if ".c_" in name else -1]
+        value.data = (
+            value.data + 0.3 * torch.randn_like(value) if value.ndim == 1 else torch.randn_like(value) / inputs**0.5
+        )
+    theirs.save_pretrained(folder)
+    tiny.byte_tokenizer().save(str(folder / "tokenizer.json"))
+    return theirs
+
+
+def their_logits(theirs):
+    import torch
+
+    return theirs(input_ids=torch.tensor(TOKENS)).logits
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_its_logits_are_theirs(tmp_path, case, recwarn):
+    expected = their_logits(saved(tmp_path, case)).detach().numpy()
+    error = np.abs(jax.jit(logits)(samesay.model.load(tmp_path).model, TOKENS) - expected).max()
+    print(f"{case}: {error:.1e}")
+    assert error < 1e-4
+    assert not [warning for warning in recwarn if "no use for" in str(warning.message)]
+
+
+@pytest.mark.parametrize("case", ["llama", *families.UNLIKE_LLAMA])
+def test_every_gradient_is_theirs(tmp_path, case):
+    import torch
+
+    theirs = saved(tmp_path / "model", case)
+    their_logits(theirs)[0, :-1].log_softmax(-1).gather(1, torch.tensor(TOKENS[0, 1:, None])).mean().backward()
+    model = samesay.model.load(tmp_path / "model").model
+    ours = jax.jit(jax.grad(lambda model: score(model, TOKENS).mean()))(model)
+
+    # Saved as if they were weights, so that the loader lines them up with ours.
+    for value in theirs.parameters():
+        value.data = value.grad
+    theirs.save_pretrained(tmp_path / "model")
+    expected = dict(parameters(samesay.model.load(tmp_path / "model").model))
+    slots = dict(parameters(model.blank()))
+    for name, value in parameters(ours):
+        actual, wanted = (x.to_rows()[0] if is_matrix(x) else x for x in (value, expected[name]))
+        wanted = wanted - slots[name].offset
+        assert np.abs(wanted).max() > 1e-4, name
+        np.testing.assert_allclose(actual, wanted, atol=1e-4 * np.abs(wanted).max() + 2e-7, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    ("case", "options"),
+    [
+        (
+            "llama",
+            {"target_modules": "all-linear", "rank_pattern": {"k_proj": 2}, "alpha_pattern": {"1.mlp.up_proj": 3}},
+        ),
+        ("qwen3_moe", {"target_modules": ["q_proj", "v_proj"], "use_rslora": True, "layers_to_transform": [1]}),
+        ("gpt2", {"fan_in_fan_out": True}),
+    ],
+)
+def test_an_adapter_made_by_peft_gives_its_logits_and_comes_back_to_it(tmp_path, case, options):
+    import peft
+
+    config = peft.LoraConfig(r=5, lora_alpha=7, init_lora_weights=False, task_type="CAUSAL_LM", **options)
+    base = saved(tmp_path, case)
+    plain = their_logits(base).detach().numpy()
+    (theirs := peft.get_peft_model(base, config).eval()).save_pretrained(tmp_path / "adapter")
+    expected = their_logits(theirs).detach().numpy()
+    assert np.abs(expected - plain).max() > 0.1
+
+    model, adapter = samesay.model.load(tmp_path).model, Adapter.load(tmp_path / "adapter")
+    for changed in (adapt(model, adapter), merge(model, adapter)):
+        np.testing.assert_allclose(jax.jit(logits)(changed, TOKENS), expected, atol=1e-4)
+    adapter.save(tmp_path / "ours")
+    again = peft.PeftModel.from_pretrained(saved(tmp_path, case), tmp_path / "ours")
+    np.testing.assert_allclose(their_logits(again).detach().numpy(), expected, atol=1e-5)
+
+
+def test_real_gpt2_gives_their_greedy_text():
+    import torch
+    import transformers
+
+    torch.set_num_threads(1)
+    name, prompt = "openai-community/gpt2", "The best way to learn a language is"
+    tokenizer, theirs = (
+        transformers.AutoTokenizer.from_pretrained(name),
+        transformers.GPT2LMHeadModel.from_pretrained(name),
+    )
+    [tokens] = theirs.generate(**tokenizer(prompt, return_tensors="pt"), do_sample=False, max_new_tokens=40).tolist()
+    with samesay.load(name, num_pages=8) as engine:
+        [reply] = engine.generate([prompt], samesay.Sampling(temperature=0, max_tokens=40))
+    assert (reply.prompt_tokens + reply.tokens, prompt + reply.text) == (tokens, tokenizer.decode(tokens))
