@@ -24,6 +24,8 @@ def kernels(setting: Setting) -> Cases:
         }
         probes["row operations"] = probe.small_operations, DTYPE, config["head_dim"], config["num_attention_heads"]
         probes["sampling"] = probe.sampling, config["vocab_size"]
+        for form in ["dense"] if setting.toy else WIDEN:
+            probes[f"{form} grouped"] = probe.grouped_matmul, form, DTYPE, *[config["hidden_size"] // 2] * 2
         for name, shape in list(matrices(config).items())[-1 if setting.toy else 0 :]:
             probes |= {f"{form} {name}": (probe.matmul, form, DTYPE, *shape) for form in WIDEN}
         for name, (function, *arguments) in probes.items():

@@ -75,6 +75,7 @@ def test_the_manuals_grpcurl_commands_work_through_reflection_alone(folder, engi
     with load.server("--model", folder, "--no-warm-up") as server:
         commands = [x.replace("127.0.0.1:50051", server.address) for x in re.findall(r"^grpcurl .*", page, re.M)]
         listed, whole, streamed, health = (subprocess.check_output(shlex.split(x), text=True) for x in commands)
+        exec(re.search(r"```py\n(.*?)```", page, re.S)[1].replace("127.0.0.1:50051", server.address), {})
     [reply] = engine.generate([[{"role": "user", "content": "Why is the sky blue?"}]], Sampling(seed=7, max_tokens=32))
     assert "samesay.v1.Inference.GetModelInfo" in listed
     assert json.loads(json.loads(whole)["completions"][0]["record"]) == reply.record

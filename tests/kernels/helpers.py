@@ -1,10 +1,12 @@
+import dataclasses
 import functools
 
 import jax
 import numpy as np
 
 from samesay.kernels.panels import Panels
-from samesay.quant import quantize
+from samesay.kernels.segments import Segments
+from samesay.quant import Matrix, quantize
 
 
 @functools.partial(jax.jit, static_argnames=("form", "bits", "layout"))
@@ -32,3 +34,19 @@ def assert_row_invariant(function, *arrays):
         part = function(np.int32(live), *jax.tree.map(lambda x, chosen=chosen: x[chosen], arrays))
         for got, expected in zip(jax.tree.leaves(part), jax.tree.leaves(whole), strict=True):
             assert_same_bits(np.asarray(got)[:live], np.asarray(expected)[chosen[:live]])
+
+
+def assert_adapters_do_not_depend_on_each_other(kernels):
+    @jax.jit
+    def product(x, matrices, starts, chosen):
+        plain = Matrix.from_rows("dense", [matrices.reshape(-1, x.shape[1])], x.shape[1])
+        stack = dataclasses.replace(plain, stack=len(matrices)).laid_out(kernels.layout)
+        return stack.multiply_by(kernels, x, Segments(starts, chosen))
+
+    x, matrices = np.pad(normal(40, 5), [(0, 0), (0, 295)]), normal(3, 70, 300, seed=1)
+    matrices[0] = np.nan  # it is never chosen
+    mixed = product(x, matrices, np.int32([0, 3, 3, 9, 30, 33]), np.int32([1, 0, -1, 2, 2]))
+    alone = product(x[9:33, :5], matrices[2:, :, :5], np.int32([0, 24]), np.int32([0]))
+    assert_same_bits(mixed[9:33], alone)
+    np.testing.assert_allclose(alone, x[9:33] @ matrices[2].T, atol=1e-5)
+    np.testing.assert_allclose(mixed[:3], x[:3] @ matrices[1].T, atol=1e-5)

@@ -12,7 +12,7 @@ from samesay.decode.eviction import make_eviction
 from samesay.decode.sampler import Weightless
 from samesay.decode.speculation import Drafts, Goal
 from samesay.kernels import backend
-from samesay.model import placement, sharding
+from samesay.model import Adapter, adapting, placement, sharding
 from samesay.model.checkpoint import Target
 from samesay.quant import Matrix
 from samesay.serving import programs, transfer
@@ -33,7 +33,7 @@ def abstract_model(monkeypatch, config, kernels, mesh, quant):
     monkeypatch.setattr(backend, "choose", lambda *_, **__: kernels)
     monkeypatch.setattr("samesay.model.checkpoint.first_device", lambda _: None)
     monkeypatch.setattr(sharding, "_from_shares", shares)
-    monkeypatch.setattr(placement, "replicate", lambda x, _: shaped(x.shape, x.dtype, mesh))
+    monkeypatch.setattr(placement, "replicate", lambda x, mesh: shaped(x.shape, x.dtype, mesh))
     monkeypatch.setattr(placement, "finish", finish.eval_shape)
     empty = checkpoint(config, Target(mesh)).empty("bfloat16", tied=config.get("tie_word_embeddings", False))
 
@@ -55,11 +55,17 @@ def _verify(model, cache, sent, drafts):
     return programs.accept(Weightless.of(model), None, sent[1], tried)[0], cache
 
 
+def abstractly_adapted(model):
+    """With two adapters."""
+    adapter = jax.eval_shape(lambda: Adapter.new(model, jax.random.key(0)))
+    return adapting.attach(model, jax.eval_shape(lambda one: adapting.stack(model, [one, one]), adapter))
+
+
 def traced_step(model, tokens, kv_quant=None, program="step"):
     """One of the engine's programs, or both halves of one, and the cache that it is given."""
     mesh, rows, (leaves, structure) = model.mesh, min(tokens, 64), jax.tree.flatten(model)
     weights = [shaped(x.shape, x.dtype, mesh, s) for x, s in zip(leaves, sharding.specs_of(model), strict=True)]
-    batch = make_batch([Span([0], 0, [0])], BatchShape(tokens, rows, rows, PAGES))
+    batch = make_batch([Span([0], 0, [0], adapter=0)], BatchShape(tokens, rows, rows, PAGES))
     plain, edited = (
         make_draws([Row(Sampling(seed=0, presence_penalty=x), 0, (0, 0), -1, [0], 1)], rows) for x in (0, 1)
     )

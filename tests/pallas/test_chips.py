@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from samesay.kernels import accelerated, slots
 from samesay.kernels.interface import Ragged, Scores
 from scripts.accelerator.cases import MODELS
-from tests.pallas.abstract import abstract_model, shaped, traced_step
+from tests.pallas.abstract import abstract_model, abstractly_adapted, shaped, traced_step
 
 pytestmark = [pytest.mark.chips, pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")]
 
@@ -93,6 +93,33 @@ def test_the_other_programs_compile_with_the_cache_in_place_and_64_bit_types_on(
         memory = traced.lower().compile().memory_analysis()
     held = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(cache)) // 2
     assert memory.temp_size_in_bytes < held / 4 < memory.alias_size_in_bytes == held
+
+
+_EXPERTS = {
+    "model_type": "qwen3_moe",
+    "num_experts": 128,
+    "moe_intermediate_size": 768,
+    "hidden_size": 2048,
+    "head_dim": 128,
+}
+_GEMMA = {"model_type": "gemma2", "head_dim": 256, "num_attention_heads": 16, "hidden_size": 3584}
+_GPT2 = {"model_type": "gpt2", "n_layer": 1, "tie_word_embeddings": True}
+
+
+@pytest.mark.parametrize("chip", ["v6e", "H100"])
+@pytest.mark.parametrize(
+    ("changes", "quant", "tokens"),
+    [(_EXPERTS, "int4", 64), (_GEMMA, None, 1), (_GPT2, "int8", 512)],
+    ids=["experts", "gemma", "gpt2"],
+)
+def test_the_other_families_compile_with_adapters_and_copy_no_expert(monkeypatch, chip, changes, quant, tokens):
+    mesh, config = (
+        Mesh(devices(chip)[:2], ("model",)),
+        MODELS["8B"] | {"num_hidden_layers": 1, "vocab_size": 4000} | changes,
+    )
+    model = abstractly_adapted(abstract_model(monkeypatch, config, kernels_for(mesh.devices[0]), mesh, quant))
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        assert traced_step(model, tokens)[0].lower().compile().memory_analysis().temp_size_in_bytes < 64 << 20
 
 
 @pytest.mark.parametrize("chip", ["v5e", "L4"])

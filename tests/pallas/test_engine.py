@@ -1,6 +1,7 @@
 import dataclasses
 import types
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,7 +17,7 @@ from samesay.kernels.tpu import Tpu
 from samesay.serving.engine import Engine
 from samesay.serving.limits import Wishes
 from scripts.accelerator.cases import MODELS
-from tests import oracle, tiny
+from tests import families, oracle, tiny
 from tests.pallas.abstract import abstract_model, traced_step
 
 SAMPLING = Sampling(temperature=0.9, top_p=0.9, seed=3, max_tokens=6, ignore_eos=True, top_logprobs=2)
@@ -47,6 +48,21 @@ def test_a_model_generates_through_the_kernels_and_keeps_its_bits(wide, monkeypa
         assert (evicting.logprobs[:3], engine.stats().evictions) == (reply.logprobs[:3], 1)
         assert evicting.finish_reason == "length"
     np.testing.assert_allclose(scored, native.score([prompt + reply.tokens])[0], atol=most)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gpu-interpreted", "tpu-interpreted"])
+def test_experts_and_an_adapter_go_through_the_kernels_and_have_gradients(tmp_path, monkeypatch, name):
+    folder = families.write(tmp_path, "qwen3_moe", head_dim=64, num_hidden_layers=1, mlp_only_layers=[])
+    native, tokens = samesay.model.load(folder).model, np.array([tiny.tokens(20)])
+    monkeypatch.setenv("SAMESAY_KERNELS", name)
+    adapter = families.random_adapter(native, rank=2)
+    both = jax.jit(
+        jax.value_and_grad(
+            lambda adapter, model: samesay.model.score(samesay.model.adapt(model, adapter), tokens).mean()
+        )
+    )
+    chex.assert_trees_all_close(both(adapter, samesay.model.load(folder).model), both(adapter, native), atol=1e-4)
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ from samesay.kernels import nibbles, probe
 from samesay.kernels.accelerated import Accelerated
 from samesay.kernels.gpu import Gpu
 from samesay.quant import Matrix
-from tests.kernels.helpers import assert_same_bits, normal, packed
+from tests.kernels.helpers import assert_adapters_do_not_depend_on_each_other, assert_same_bits, normal, packed
 
 pytestmark = pytest.mark.pallas
 multiply = jax.jit(lambda matrix, *arguments: matrix.multiply(*arguments), static_argnums=1)
@@ -67,6 +67,16 @@ def test_a_layout_loses_nothing_and_looks_up_rows(interpreted, form):
     outputs = np.array([299, 0, 256, 17, 17, 300, -1], np.int32)
     take = jax.jit(Matrix.take)
     assert_same_bits(take(laid_out(plain, kernels.layout), outputs), take(plain, outputs))
+
+
+@pytest.mark.parametrize("form", ["dense", "int4"])
+def test_grouped_products_match_the_reference_and_a_row_does_not_depend_on_its_batch(interpreted, form):
+    kernels = interpreted("bfloat16")
+    assert probe.grouped_matmul(kernels, form, "bfloat16", 70, 1024 if form == "dense" else 128).fault is None
+
+
+def test_a_segment_does_not_depend_on_the_others_or_on_zeros_that_pad_its_matrix(interpreted):
+    assert_adapters_do_not_depend_on_each_other(interpreted("float32"))
 
 
 def test_every_float16_scale_comes_back_from_a_layout(interpreted):

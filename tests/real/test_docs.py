@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from samesay.model import families
+
 pytestmark = pytest.mark.real
 ROOT = Path(__file__).parents[2]
 EXAMPLES = {
@@ -15,5 +17,6 @@ EXAMPLES = {
 @pytest.mark.parametrize("page", EXAMPLES)
 def test_the_python_examples_run_and_their_assertions_hold(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(families, "_FAMILIES", dict(families._FAMILIES))
     assert "assert " in EXAMPLES[page]
     exec(EXAMPLES[page], {})
