@@ -1,10 +1,12 @@
 """Training data: JSON Lines of texts or chats, as tokens, with the ones that count towards the loss marked."""
 
 import datetime
+import functools
 import json
 import logging
 import os
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,7 +34,9 @@ def read_examples(
         rows: Any = [(1, {"text": text})]
     else:
         rows = [
-            (number, line.removeprefix("\ufeff")) for number, line in enumerate(text.split("\n"), 1) if line.strip()
+            (number, line.removeprefix("\ufeff"))
+            for number, line in enumerate(re.split("[\r\n]", text), 1)
+            if line.strip()
         ]
     for number, row in rows:
         try:
@@ -56,12 +60,16 @@ def _fields(row: Any) -> dict[str, Any]:
     try:
         value = json.loads(row) if isinstance(row, str) else row
     except (ValueError, RecursionError) as error:
-        raise InputError(f"it is not valid JSON: {getattr(error, 'msg', error)}") from None
+        raise InputError(
+            f"it is not valid JSON ({getattr(error, 'msg', error)}); each line must be one whole object"
+        ) from None
     given = {name.strip().lower(): x for name, x in value.items() if x is not None} if isinstance(value, dict) else {}
     if (names := given.keys() & set().union(*_FORMS)) not in _FORMS:
         raise InputError(f'a row has "text", or "messages", or "prompt" and "completion", but this is {row!s:.80}')
     if name := next((name for name in names if not isinstance(given[name], list if name == "messages" else str)), None):
         raise InputError(f"{name} must be {'a list' if name == 'messages' else 'text'}, but is {given[name]!r:.80}")
+    if given.get("text") == "":
+        raise InputError("the text is empty")
     return {name: given[name] for name in names}
 
 
@@ -81,18 +89,27 @@ def _answered(fields: dict[str, Any], tokenizer: Tokenizer, now: datetime.dateti
     if "completion" in fields:
         tokens = _ended(tokenizer, fields["prompt"] + fields["completion"])
         return [_marked(tokens, [(_shared(tokenizer.encode(fields["prompt"]), tokens), len(tokens))])]
-    messages = fields["messages"]
-    tokenizer.encode_chat(messages, reply=False, now=now)  # which checks them
-    turns = []
-    for index in (index for index, message in enumerate(messages) if index and message["role"] == "assistant"):
-        tokens = tokenizer.encode_chat(messages[: index + 1], reply=False, now=now)
-        turns.append((tokens, (_shared(tokenizer.encode_chat(messages[:index], now=now), tokens), len(tokens))))
+    messages, encode = fields["messages"], functools.partial(tokenizer.encode_chat, now=now)
+    encode(messages, reply=False)  # which checks them
+    turns = [_turn(messages[: i + 1], encode) for i, x in enumerate(messages) if i and x["role"] == "assistant"]
     if not turns:
         raise InputError("the chat has no answer from the assistant to learn from")
     whole = turns[-1][0]
     if all(whole[: len(tokens)] == tokens for tokens, _ in turns):
-        return [_marked(whole, [span for _, span in turns])]
-    return [_marked(tokens, [span]) for tokens, span in turns]  # the template rewrites earlier turns
+        return [_marked(whole, [(start, len(tokens)) for tokens, start in turns])]
+    return [_marked(tokens, [(start, len(tokens))]) for tokens, start in turns]  # the template rewrites earlier turns
+
+
+def _turn(messages: list[Any], encode: Callable[..., list[int]]) -> tuple[list[int], int]:
+    """The tokens up to the end of the last message, which is an answer; and where that starts."""
+    *earlier, question, answer = messages
+    prompt, whole = encode([*earlier, question]), encode(messages, reply=False)
+    question_ends = _shared(prompt, encode([*earlier, {**question, "content": f"{question['content']} x"}]))
+    if (start := _shared(prompt, whole)) >= question_ends - 1:  # the last token may have merged with the answer's first
+        return whole, start
+    # The template writes a question one way while it is the last message, as Mistral's does, and another afterwards.
+    others = (encode([*earlier, question, {**answer, "content": content}], reply=False) for content in "a1")
+    return prompt + whole[min(_shared(whole, other) for other in others) :], len(prompt)
 
 
 def _shared(first: Sequence[int], second: Sequence[int]) -> int:

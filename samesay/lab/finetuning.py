@@ -121,7 +121,7 @@ def finetune(
     if not isinstance(training := training or Training(), Training):
         raise InputError(f"training must be a samesay.lab.Training, but is {training!r:.80}")
     checkpoint = loading.Source(Files(model, revision)).checkpoint
-    with contextlib.closing(Run(out)) as run:
+    with contextlib.closing(Run(out, vars(Training()))) as run:
         kept = run.earlier.get("settings", {})
         seed: int = kept.get("seed", new_seed()) if training.seed is None else training.seed
         date = kept.get("date", str(datetime.date.today()))  # for a chat template that shows it
@@ -143,7 +143,7 @@ def finetune(
         sections["model"] = dict(Origin.of(pretrained, None).model)
         frozen = jax.tree.map(_compacted, pretrained.model, is_leaf=is_matrix)
         del pretrained
-        trainer = _Trainer(frozen, training, seed, examples, max(len(x.tokens) for x in (*examples, *others)))
+        trainer = _Trainer(frozen, training, seed, examples)
         adapter = trainer.train(run, sections)
         adapter.save(run.folder, base_model=os.fspath(model))
     before, after = (trainer.loss(x, others) if others else None for x in (trainer.start, adapter))
@@ -160,10 +160,10 @@ _double = jax.jit(DoubleQuantised.of)
 class _Trainer:
     """A step is a function of its number and the state before it, so a run that resumes ends in the same bits."""
 
-    def __init__(self, model: CausalLM, training: Training, seed: int, examples: list[Example], width: int) -> None:
+    def __init__(self, model: CausalLM, training: Training, seed: int, examples: list[Example]) -> None:
         import optax  # only training needs it
 
-        self._model, self._training, self._examples, self._width = model, training, examples, width
+        self._model, self._training, self._examples, self._width = model, training, examples, _widest(examples)
         self._words, self._each = list(divmod(seed, 2**32)), training.batch_size * training.accumulation
         self.steps = training.steps or -(-(training.epochs or 1) * len(examples) // self._each)
         self._key = jax.random.wrap_key_data(jnp.array(self._words, np.uint32), impl="threefry2x32")
@@ -183,17 +183,16 @@ class _Trainer:
                 rows = _padded(self._drawn(step), self._each, self._width)
                 state, loss = advance(self._model, state, rows, np.uint32(step))
                 if not math.isfinite(loss := float(loss)):
-                    raise EngineError(f"the loss is not finite at step {step + 1}; lower learning_rate, or use float32")
+                    cure = "start again with a lower learning_rate, or in float32"
+                    raise EngineError(f"the loss or its gradient is not finite at step {step + 1}; {cure}")
                 progress.set_postfix_str(f"loss {loss:.3f}", refresh=False)
                 if (step + 1) % self._training.save_every == 0 or step + 1 == self.steps:
                     run.save(step + 1, state)
         return state[0]
 
     def loss(self, adapter: Adapter, examples: list[Example]) -> float:
-        size = self._training.batch_size
-        batches = [
-            _padded(examples[start : start + size], size, self._width) for start in range(0, len(examples), size)
-        ]
+        size, width = self._training.batch_size, _widest(examples)
+        batches = [_padded(examples[start : start + size], size, width) for start in range(0, len(examples), size)]
         total = sum(float(_evaluate(adapter, self._model, rows, None, None)) for rows in batches)
         return total / sum(sum(example.counted) for example in examples)
 
@@ -215,9 +214,10 @@ class _Trainer:
         parts = jax.tree.map(lambda x: x.reshape(training.accumulation, -1, *x.shape[1:]), (rows, keys))
         sums, _ = lax.scan(add, (jnp.float32(0), jax.tree.map(jnp.zeros_like, adapter)), parts)
         loss, gradient = jax.tree.map(lambda x: x / rows.counted.sum(dtype=jnp.float32), sums)
+        finite = jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(gradient)]).all()
         with jax.numpy_dtype_promotion("standard"):  # which optax needs
             updates, moments = self._optimiser.update(gradient, moments, adapter)
-        return (self._apply(adapter, updates), moments), loss
+        return (self._apply(adapter, updates), moments), jnp.where(finite, loss, jnp.nan)
 
 
 def _loss(adapter: Adapter, model: CausalLM, rows: _Rows, key: Array | None, dropout: float | None) -> Array:
@@ -231,6 +231,10 @@ _evaluate = jax.jit(_loss)
 @functools.lru_cache(2)
 def _order(high: int, low: int, epoch: int, count: int) -> np.ndarray:
     return np.random.RandomState([high, low, epoch]).permutation(count)  # this generator's stream is frozen
+
+
+def _widest(examples: Sequence[Example]) -> int:
+    return max(len(example.tokens) for example in examples)
 
 
 def _padded(examples: Sequence[Example], count: int, width: int) -> _Rows:

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from samesay.errors import CheckpointError, InputError
+from samesay.model.adapter import WEIGHTS
 from samesay.model.fields import Fields
 from samesay.model.stored import check_orbax_path
 from samesay.serving.records import differences
@@ -20,9 +21,10 @@ _RUN, _CHECKPOINTS = "run.json", "checkpoints"
 
 
 class Run:
-    """`earlier` is what an earlier run in the folder was of, by section; empty if there was none."""
+    """`earlier` is what an earlier run in the folder was of, by section; empty if none has anything to lose."""
 
-    def __init__(self, out: str | os.PathLike[str]) -> None:
+    def __init__(self, out: str | os.PathLike[str], defaults: Mapping[str, Any]) -> None:
+        self._defaults = defaults  # of the settings, for messages
         self.folder = check_orbax_path(out)
         self.earlier: Mapping[str, Any] = {}
         self._stack = contextlib.ExitStack()
@@ -37,8 +39,9 @@ class Run:
             raise
 
     def check(self, sections: Mapping[str, Any]) -> None:
+        given = json.loads(json.dumps(sections)) if self.earlier else {}
         found = [
-            differences(self.earlier[name], x) for name, x in json.loads(json.dumps(sections)).items() if self.earlier
+            differences({**self._defaults, **self.earlier[name]}, {**self._defaults, **given[name]}) for name in given
         ]
         if any(found):
             raise InputError(
@@ -95,7 +98,10 @@ class Run:
             fields = Fields.read(path)
             if (version := fields.count("version")) != VERSION:
                 raise CheckpointError(f"{path} has version {version}, and this samesay reads {VERSION}; upgrade it")
-            self.earlier = {name: fields.section(name).values for name in ("settings", "model", "data")}
+            if (self.folder / WEIGHTS).exists() or any(
+                x.name.isdecimal() for x in self.folder.glob(f"{_CHECKPOINTS}/*")
+            ):
+                self.earlier = {name: fields.section(name).values for name in ("settings", "model", "data")}
         elif any(entry.name != f"{_RUN}.new" for entry in self.folder.iterdir()):
             raise InputError(f"{self.folder} is not empty, and holds no run to resume; choose another folder")
 

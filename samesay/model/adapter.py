@@ -19,14 +19,14 @@ from safetensors.numpy import save_file
 
 from samesay import checks
 from samesay.errors import CheckpointError, InputError
-from samesay.model.causal import CausalLM
+from samesay.model.causal import CausalLM, check_model
 from samesay.model.fields import Fields
 from samesay.model.files import Files
 from samesay.model.parameters import linears
 from samesay.model.tensors import Tensors
+from samesay.model.token_arrays import key_words
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-VERSION = 1
 MOST_RANK = 256
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 # The settings that are read here, or that matter only in training or for finding the tensors. Others must be off.
@@ -70,6 +70,8 @@ class Adapter:
 
         `targets` are the ends of names, as in "q_proj". By default they are all the projections that can be adapted.
         """
+        check_model(model)
+        key = jax.random.wrap_key_data(key_words(key, 1)[0], impl="threefry2x32")
         rank, shapes = checks.integer("rank", rank, 1, MOST_RANK), adaptable(model)
         scale = 2.0 if alpha is None else checks.real("alpha", alpha, "above 0", lambda x: x > 0) / rank
         if targets is not None:
@@ -85,7 +87,7 @@ class Adapter:
             start = (
                 jax.random.uniform(jax.random.fold_in(key, index), (rank, inputs), jnp.float32, -1, 1) * inputs**-0.5
             )
-            weights[name] = start, jnp.zeros((outputs, rank), jnp.float32)
+            weights[model.module_name(name)] = start, jnp.zeros((outputs, rank), jnp.float32)
         return cls(weights, tuple((name, scale) for name in weights))
 
     @classmethod
@@ -129,7 +131,7 @@ class Adapter:
         path = Path(os.path.expanduser(folder))
         try:
             path.mkdir(parents=True, exist_ok=True)
-            save_file(tensors, path / f"{WEIGHTS}.new", {"format": "pt", "samesay_version": str(VERSION)})
+            save_file(tensors, path / f"{WEIGHTS}.new", {"format": "pt"})
             (path / f"{CONFIG}.new").write_text(json.dumps(settings, indent=1) + "\n")
             for name in (WEIGHTS, CONFIG):
                 (path / f"{name}.new").replace(path / name)
@@ -141,12 +143,6 @@ class Adapter:
         for matrix in jax.tree.leaves(self.weights):
             digest.update(repr(matrix.shape).encode() + np.asarray(matrix, np.float32).tobytes())
         return f"xxh3:{digest.hexdigest()}"
-
-
-def stamp_of(folder: str) -> object:
-    """Changes when an adapter's files do."""
-    paths = [Path(os.path.expanduser(folder), name) for name in (CONFIG, WEIGHTS)]
-    return [(x.st_ino, x.st_size, x.st_mtime_ns) for x in (path.stat() for path in paths if path.exists())]
 
 
 def adaptable(model: CausalLM) -> dict[str, tuple[int, ...]]:

@@ -18,7 +18,7 @@ from samesay.model.adapter import MOST_RANK, Adapter, adaptable
 from samesay.model.causal import CausalLM
 from samesay.model.layers.linear import Lora
 from samesay.model.layers.slots import Slot
-from samesay.model.parameters import is_linear, linears, refuse_adapted
+from samesay.model.parameters import check_plain, is_linear, linears
 from samesay.model.placement import place
 from samesay.model.rewriting import with_matrix
 from samesay.quant import Matrix
@@ -28,13 +28,13 @@ Part = tuple[Array, Array, np.float32] | None  # A, B and the scale, for one of 
 
 def adapt(model: CausalLM, adapter: Adapter) -> CausalLM:
     """The model with the adapter beside its weights. It shares their memory, and can run inside `jit` and `grad`."""
-    refuse_adapted(model)
+    check_plain(model)
     return attach(model, stack(model, [adapter]))
 
 
 def merge(model: CausalLM, adapter: Adapter) -> CausalLM:
     """A copy of an unquantised model with the adapter added in. That is faster to run, but rounds in another way."""
-    refuse_adapted(model)
+    check_plain(model)
     parts, blank = check(model, adapter), model.blank()
     slots: Any = iter([layer.matrix for layer in linears(blank)])
 
@@ -81,10 +81,9 @@ def check(model: CausalLM, adapter: Adapter) -> dict[str, Part]:
     shapes = adaptable(model)
     parts: dict[str, Part] = {}
     for stored, scale in adapter.scales:
-        (a, b), name = (
-            adapter.weights[stored],
-            (model.tensor_name(f"{stored}.weight") or stored).removesuffix(".weight"),
-        )
+        if (tensor := model.tensor_name(f"{stored}.weight")) is None:  # of a part that is left out, such as for images
+            continue
+        (a, b), name = adapter.weights[stored], tensor.removesuffix(".weight")
         if name not in shapes:
             raise InputError(f"the adapter changes {stored}, which is not an attention or MLP projection of this model")
         outputs, inputs = shapes[name]
@@ -94,6 +93,8 @@ def check(model: CausalLM, adapter: Adapter) -> dict[str, Part]:
                 f"(rank, {inputs}) and ({outputs}, rank), with a rank of at most {MOST_RANK}"
             )
         parts[name] = a, b, np.float32(scale)
+    if not parts:
+        raise InputError("the adapter changes nothing in the language model")
     return parts
 
 

@@ -56,6 +56,10 @@ class CausalLM(nnx.Module):
         """What the layers call a tensor of the checkpoint's. None for one that is to be left out."""
         return stored
 
+    def module_name(self, name: str) -> str:
+        """What transformers calls one of the layers' projections, for an adapter that PEFT is to load."""
+        return name
+
     @property
     def division(self) -> Division:
         return Division.of(self.config, self.mesh)
@@ -116,6 +120,11 @@ class CausalLM(nnx.Module):
         """Over all devices."""
         page = self.cache_shapes(1, page_size, kv_quant)
         return -(-sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(page)) // page_size)
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, CausalLM):
+        raise InputError(f"this must be a model, as in samesay.model.load(...).model, but is {model!r:.80}")
 
 
 def check_kv_quant(kv_quant: str | None) -> str | None:

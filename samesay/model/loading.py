@@ -12,6 +12,7 @@ from samesay.model import stored
 from samesay.model.checkpoint import Checkpoint, Pretrained, Target
 from samesay.model.files import Files
 from samesay.model.gptq_layout import GptqLayout
+from samesay.model.parameters import content_hash
 from samesay.model.sharding import check_mesh
 from samesay.model.tensors import FLOAT_TYPES
 from samesay.model.weights import Weights, fill
@@ -43,7 +44,9 @@ def load(
     recipe = recipes.rounding(quant) if quant else source.recipe
     if recipe and "result" not in recipe:
         recipe = stored.pinned(recipe, filled)
-    return source.checkpoint.pretrained(filled, recipe, weights.fingerprint())
+    # A saved model that has been cast is named as the same weights would be if they were swapped into an engine.
+    recast = recipe is None and isinstance(weights, stored.Restored) and wanted is not None
+    return source.checkpoint.pretrained(filled, recipe, content_hash(filled) if recast else weights.fingerprint())
 
 
 class Source:

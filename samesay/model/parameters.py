@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, UInt32
 
 from samesay.errors import InputError
-from samesay.model.causal import CausalLM
+from samesay.model.causal import CausalLM, check_model
 from samesay.model.layers import Linear
 from samesay.quant import Matrix
 
@@ -29,7 +29,8 @@ def linears(model: CausalLM) -> list[Linear]:
     return list(filter(is_linear, jax.tree.leaves(model, is_leaf=is_linear)))
 
 
-def refuse_adapted(model: CausalLM) -> None:
+def check_plain(model: CausalLM) -> None:
+    check_model(model)
     if any(layer.lora is not None for layer in linears(model)):
         raise InputError("the model has an adapter attached; use the plain model, or merge the adapter into that")
 

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 
 from samesay.errors import InputError
-from samesay.model.causal import CausalLM
+from samesay.model.causal import CausalLM, check_model
 from samesay.model.layers import Linear
 from samesay.model.parameters import is_linear
 from samesay.model.placement import Rounding, finish
@@ -15,6 +15,7 @@ from samesay.quant.rounding import check_format
 
 def quantize(model: CausalLM, quant: str) -> CausalLM:
     """A copy with its matrices rounded, as `load` would with this `quant`. It can run inside `jit`."""
+    check_model(model)
     check_format(quant)
 
     def rewrite(layer: Any) -> Any:

@@ -16,7 +16,7 @@ from samesay.errors import InputError
 from samesay.kernels import gradients, slots
 from samesay.kernels.interface import Pages, Ragged, Scores
 from samesay.kernels.padding import pad_axis
-from samesay.model.causal import CausalLM, check_kv_quant, run_block
+from samesay.model.causal import CausalLM, check_kv_quant, check_model, run_block
 from samesay.model.layers.step import Dropout, Step
 from samesay.model.parameters import is_matrix
 from samesay.model.sharding import on_mesh
@@ -85,8 +85,7 @@ def logits(
 def _run(
     head: Callable[..., Array], model: CausalLM, tokens: Any, lengths: Any, kv_quant: str | None, key: Any, rate: Any
 ) -> tuple[Array, Array, Array]:
-    if not isinstance(model, CausalLM):
-        raise InputError(f"model must be the .model of what samesay.model.load gives, but is {model!r:.80}")
+    check_model(model)
     if key is None and rate is not None:
         raise InputError("dropout needs a key")
     if model.division.copies > 1:

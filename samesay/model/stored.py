@@ -16,7 +16,7 @@ from samesay.model.causal import CausalLM
 from samesay.model.checkpoint import COMPANIONS, Checkpoint, Pretrained
 from samesay.model.files import Files
 from samesay.model.layers.slots import Slot
-from samesay.model.parameters import content_hash, parameters, refuse_adapted
+from samesay.model.parameters import check_plain, content_hash, parameters
 from samesay.model.placement import Rounding, place
 from samesay.quant import Matrix
 
@@ -93,7 +93,7 @@ def save(pretrained: Pretrained, out: str | os.PathLike[str]) -> None:
     """Writes a model as a folder that `samesay.load` opens. It appears whole or not at all."""
     if not isinstance(pretrained, Pretrained):
         raise InputError("save takes what load or with_weights gives; for parameters, use with_weights(loaded, params)")
-    refuse_adapted(pretrained.model)
+    check_plain(pretrained.model)
     if jax.process_count() > 1:
         raise InputError("a model cannot be saved from several processes; save it in one")
     path = check_destination(out)

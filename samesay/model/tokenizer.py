@@ -19,14 +19,21 @@ _DEFINITIONS = "tokenizer.json", "tokenizer.model", "spiece.model"  # the first 
 
 
 class _Whole:
-    """A tokenizer.json, which says everything about itself."""
+    """A tokenizer.json, in the tokenizers library."""
 
-    def __init__(self, definition: bytes, special: dict[str, str]) -> None:
+    def __init__(self, definition: bytes, special: dict[str, str], settings: Fields) -> None:
         self.definition, self.special = definition, special
         self._inner = tokenizers.Tokenizer.from_buffer(definition)
         # Some files were saved with a trainer's settings still on.
         self._inner.no_truncation()
         self._inner.no_padding()
+        if str(settings.get("tokenizer_class")).startswith("LlamaTokenizer") and self._always_adds_a_space():
+            # As transformers reads the files of Llama 2's time: the settings say where a space goes, not the file.
+            scheme = "always" if settings.flag("legacy", False) else "first"
+            scheme = scheme if settings.flag("add_prefix_space", True) else "never"
+            self._inner.normalizer = None
+            self._inner.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+            self.definition += scheme.encode()
         self.id_of, self.decode = (
             self._inner.token_to_id,
             functools.partial(self._inner.decode, skip_special_tokens=False),
@@ -41,6 +48,12 @@ class _Whole:
         [encoding] = self._inner.encode_batch([text], add_special_tokens=add_start)
         ids = encoding.ids
         return ids[1:] if len(ids) > 1 and ids[0] == ids[1] and encoding.sequence_ids[0] is None else ids
+
+    def _always_adds_a_space(self) -> bool:
+        normalizer = self._inner.normalizer
+        return (
+            self._inner.pre_tokenizer is None and normalizer is not None and normalizer.normalize_str("a b") == "▁a▁b"
+        )
 
 
 class Tokenizer:
@@ -65,7 +78,7 @@ class Tokenizer:
         template = _template(files, settings)
         try:
             if path.suffix == ".json":
-                return cls(_Whole(read_text(path).encode(), special), template, path.name)
+                return cls(_Whole(read_text(path).encode(), special, settings), template, path.name)
             return cls(
                 Pieces(read_bytes(path), settings, files.fields("added_tokens.json"), special), template, path.name
             )

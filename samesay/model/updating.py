@@ -11,7 +11,7 @@ from samesay.model import stored
 from samesay.model.causal import CausalLM
 from samesay.model.checkpoint import Pretrained
 from samesay.model.layers.slots import Slot
-from samesay.model.parameters import content_hash, is_matrix, parameters, refuse_adapted
+from samesay.model.parameters import check_plain, content_hash, is_matrix, parameters
 from samesay.model.placement import Rounding, place
 from samesay.model.weights import fill
 from samesay.quant import Matrix, recipes
@@ -51,9 +51,9 @@ def with_weights(pretrained: Pretrained, params: CausalLM) -> Pretrained:
 
 
 def _checked(pretrained: Pretrained, params: Any) -> dict[str, Any]:
-    if not isinstance(params, CausalLM):
-        raise InputError(f"the weights must be a model, as in samesay.model.load(...).model, not {params!r:.80}")
-    refuse_adapted(params)
+    if not isinstance(pretrained, Pretrained):
+        raise InputError(f"with_weights takes what samesay.model.load gives, and then weights, not {pretrained!r:.80}")
+    check_plain(params)
     ours, theirs = pretrained.model.config.identity(), params.config.identity()
     if name := next((name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)), None):
         raise InputError(f"the weights are of another model: their {name} is {theirs.get(name)}, not {ours.get(name)}")

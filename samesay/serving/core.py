@@ -122,9 +122,14 @@ class Core:
         return hashlib.sha256(json.dumps(self.identity, sort_keys=True).encode()).hexdigest()[:32]
 
     def generation(
-        self, requests: Sequence[Request], *, streamed: bool = False, wake: Wake | None = None
+        self,
+        requests: Sequence[Request],
+        *,
+        streamed: bool = False,
+        wake: Wake | None = None,
+        loadout: Loadout | None = None,
     ) -> Call[Outlet]:
-        loadout, number = self.loadout, next(self._numbers)
+        loadout, number = loadout or self.loadout, next(self._numbers)
         outlets = [Outlet(request.sampling.n, streamed=streamed, wake=wake) for request in requests]
         jobs = [job for pair in zip(requests, outlets, strict=True) for job in self._jobs(loadout, *pair)]
         return Call(number, outlets, jobs, lambda: ["generate", number, [x.describe() for x in requests]], loadout)
@@ -135,8 +140,9 @@ class Core:
         kv_budget: int | None = None,
         adapter: str | None = None,
         wake: Wake | None = None,
+        loadout: Loadout | None = None,
     ) -> Call[Answer[list[float]]]:
-        loadout, number = self.loadout, next(self._numbers)
+        loadout, number = loadout or self.loadout, next(self._numbers)
         answers: list[Answer[list[float]]] = [Answer(wake) for _ in prompts]
         jobs: list[Job] = []
         for tokens, answer in zip(prompts, answers, strict=True):
@@ -152,11 +158,12 @@ class Core:
         assert loadout is not None
         self.worker.add(call.jobs, loadout, call.describe)
 
-    def change(self, changed: Callable[[Loadout], Loadout]) -> None:
+    def change(self, changed: Callable[[Loadout], Loadout]) -> Loadout:
         """Later calls get the result, and start when those before them have ended. If this raises, nothing changes."""
         with self._changing:
             loadout = changed(self.loadout)
             self._loadout = None if self._loadout is None else loadout
+        return loadout
 
     def close(self) -> None:
         self.worker.close()

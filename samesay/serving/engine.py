@@ -11,17 +11,18 @@ from typing import Any, Self
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from samesay.decode.processors import Frozen, Processor, name_of
+from samesay.decode.processors import Processor, name_of
 from samesay.decode.sampling import Sampling, check_adapter, check_kv_budget
 from samesay.errors import EngineError, InputError, ReplayError
 from samesay.model import Adapter, CausalLM, Pretrained, Tokenizer, loading
-from samesay.model.adapter import stamp_of
 from samesay.model.causal import check_kv_quant
+from samesay.serving.adapter_folders import AdapterFolders
 from samesay.serving.compilation import keep_compilations
 from samesay.serving.core import Call, Core
 from samesay.serving.draft_loading import check_draft, load_draft
 from samesay.serving.drafters import Drafter
 from samesay.serving.handle import Handle
+from samesay.serving.handoff import Outlet
 from samesay.serving.limits import Wishes
 from samesay.serving.records import Record, differences
 from samesay.serving.replies import Chunk, Reply
@@ -96,7 +97,7 @@ class Engine:
     ) -> None:
         self._core = Core(pretrained, wishes, kv_quant, draft, adapters=adapters)
         self._door, self._worker = self._core.door, self._core.worker
-        self._stamps: dict[str, object] = {}  # of the folders that requests have named as their adapter
+        self._folders = AdapterFolders(self._core)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -106,16 +107,18 @@ class Engine:
         self, prompts: Iterable[Prompt] | Prompt, sampling: Sampling | Sequence[Sampling] | None = None
     ) -> list[Reply]:
         """The replies, in order of prompt and then of sample. `sampling` is one for all, or one for each prompt."""
-        request = functools.partial(self._request, frozen={})
+        request = functools.partial(self._door.request, frozen={})
         return self._complete(check_each(request, *with_settings(prompts, sampling)))
 
     def stream(self, prompt: Prompt, sampling: Sampling | None = None) -> Generator[Chunk, None, None]:
         """The reply in chunks, as it is drawn. Leaving the loop early cancels the request."""
-        return self._stream(self._request(prompt, sampling))
+        request = self._door.request(prompt, sampling)
+        self._folders.loadout_for([adapter := request.sampling.adapter]).choose(adapter)
+        return self._stream(request)
 
     def submit(self, prompt: Prompt, sampling: Sampling | None = None) -> Handle:
         """Starts a request, and returns at once."""
-        core, call = self._core, self._core.generation([self._request(prompt, sampling)], streamed=True)
+        core, call = self._core, self._generation([self._door.request(prompt, sampling)], streamed=True)
         core.start(call)
         return Handle(call.results[0], lambda: core.cancel(call))  # which also keeps the engine alive
 
@@ -127,9 +130,9 @@ class Engine:
         To get the logprobs of a reply that had a `kv_budget` or an `adapter`, give the same.
         """
         kv_budget, adapter = check_kv_budget(kv_budget), check_adapter(adapter)
-        self._open_folder(adapter)
+        loadout = self._folders.loadout_for([adapter])
         checked = check_each(lambda prompt: self._door.tokens_to_score(prompt, kv_budget), as_prompts(prompts))
-        with self._running(call := self._core.scoring(checked, kv_budget, adapter)):
+        with self._running(call := self._core.scoring(checked, kv_budget, adapter, loadout=loadout)):
             return [answer.wait() for answer in call.results]
 
     def replay(self, record: Mapping[str, Any] | str, *, processors: Sequence[Processor] = ()) -> Reply:
@@ -177,8 +180,7 @@ class Engine:
         Requests that have already come finish on the old weights, and this waits for them. If it raises, the old
         weights stay. `params` is a model of the same shape: one from `samesay.model.load`, or an optimiser's update.
         """
-        self._core.change(lambda loadout: loadout.with_weights(params))
-        self._worker.settle(self._core.loadout).wait()
+        self._worker.settle(self._core.change(lambda loadout: loadout.with_weights(params))).wait()
 
     def load_adapter(self, name: str, adapter: Adapter | str | os.PathLike[str]) -> None:
         """Lets requests choose a copy of this LoRA adapter by `name`, in place of any that had that name.
@@ -190,12 +192,10 @@ class Engine:
             raise InputError(
                 f"the adapter must be a samesay.model.Adapter, a folder or a hub name, not {adapter!r:.80}"
             )
-        self._core.change(lambda loadout: loadout.with_adapters({name: opened}))
-        self._stamps.pop(name, None)
+        self._folders.set(name, opened)
 
     def unload_adapter(self, name: str) -> None:
-        self._core.change(lambda loadout: loadout.with_adapters({name: None}))
-        self._stamps.pop(name, None)
+        self._folders.set(name, None)
 
     def stats(self) -> Stats:
         """Taken between two steps, after everything that this thread has already asked for."""
@@ -220,26 +220,16 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _request(self, prompt: Prompt, sampling: Sampling | None, frozen: dict[int, Frozen] | None = None) -> Request:
-        request = self._door.request(prompt, sampling, frozen)
-        self._open_folder(request.sampling.adapter)
-        return request
-
-    def _open_folder(self, adapter: str | None) -> None:
-        """An adapter that is not a loaded name may be a folder. It is read again when its files change."""
-        if adapter is None or (adapter in self._core.loadout.adapters and adapter not in self._stamps):
-            return
-        if os.path.isdir(os.path.expanduser(adapter)) and (stamp := stamp_of(adapter)) != self._stamps.get(adapter):
-            self.load_adapter(adapter, adapter)
-            self._stamps[adapter] = stamp
-        self._core.loadout.choose(adapter)
+    def _generation(self, requests: list[Request], *, streamed: bool) -> Call[Outlet]:
+        loadout = self._folders.loadout_for(request.sampling.adapter for request in requests)
+        return self._core.generation(requests, streamed=streamed, loadout=loadout)
 
     def _complete(self, requests: list[Request]) -> list[Reply]:
-        with self._running(call := self._core.generation(requests)):
+        with self._running(call := self._generation(requests, streamed=False)):
             return [reply for outlet in call.results for reply in outlet.replies.wait()]
 
     def _stream(self, request: Request) -> Generator[Chunk, None, None]:
-        with self._running(call := self._core.generation([request], streamed=True)):
+        with self._running(call := self._generation([request], streamed=True)):
             yield from iter(call.results[0].chunks.get, None)
 
     @contextlib.contextmanager

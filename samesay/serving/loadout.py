@@ -43,14 +43,14 @@ class Loadout:
         """None takes one out. The others are copied."""
         model, adapters, fingerprints = self.pretrained.model, dict(self.adapters), dict(self.fingerprints)
         for name, adapter in changes.items():
-            if not isinstance(name, str) or not name:
-                raise InputError(f"an adapter's name must be a string of one character or more, but is {name!r:.80}")
             if adapter is None:
                 self.choose(name)
                 del adapters[name], fingerprints[name]
             else:
                 adapting.check(model, adapter)
                 adapters[name] = jax.tree.map(lambda x: np.array(x, np.float32), adapter)
+                if not all(np.isfinite(x).all() for x in jax.tree.leaves(adapters[name])):
+                    raise InputError(f"the adapter {name!r} has values that are not finite")
                 fingerprints[name] = adapters[name].fingerprint()
         loras = adapting.stack(model, list(adapters.values())) if adapters else None
         if model.mesh is not None:

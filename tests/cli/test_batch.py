@@ -14,7 +14,7 @@ import pytest
 from samesay import Sampling
 from samesay.serving.batches.output import Output
 from samesay.serving.runner import Runner
-from tests import tiny
+from tests import families, tiny
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 FLAGS = ["--max-tokens", 6, "--num-pages", 64]
@@ -70,6 +70,18 @@ def test_good_rows_get_the_librarys_replies_in_order_and_bad_ones_their_errors(b
         assert all(line[name] == value for name, value in expected.items() if value and name != "prompt_tokens")
     status, replayed, _ = run("replay", out, "--json", "--num-pages", 64)
     assert (status, [json.loads(x)["record"] for x in replayed.splitlines()]) == (0, [x["record"] for x in good])
+
+
+def test_rows_choose_among_the_jobs_adapters(batch, source, out, engine, pretrained, tmp_path):
+    families.random_adapter(pretrained().model, rank=3).save(tmp_path / "lora")
+    write_rows(source, [{"prompt": "a", "adapter": name} for name in ("mine", str(tmp_path / "lora"), None)])
+    assert batch("--seed", 3, "--load-adapter", f"mine={tmp_path / 'lora'}")[0] == 3
+    mine, unknown, plain = lines_of(out)
+    expected = engine.generate(
+        ["a"] * 2, [Sampling(seed=3, max_tokens=6, adapter=x) for x in (tmp_path / "lora", None)]
+    )
+    assert [mine["record"], plain["record"]] == [reply.record for reply in expected]
+    assert unknown["error"].startswith("line 2: there is no adapter named")
 
 
 def test_cut_anywhere_it_resumes_to_the_same_bytes_under_the_seed_that_it_drew(batch, out):

@@ -1,3 +1,4 @@
+import contextlib
 import datetime
 import json
 import shutil
@@ -13,6 +14,7 @@ from samesay.kernels.gpu import Gpu
 from samesay.kernels.panels import Panels
 from samesay.lab import Training, finetune, finetuning
 from samesay.lab.examples import read_examples
+from samesay.lab.runs import Run
 from samesay.model import Adapter, Tokenizer
 from samesay.model.files import Files
 from samesay.quant import Matrix
@@ -62,6 +64,19 @@ def test_only_answers_count_and_every_token_of_a_text_does_once(counted, folder,
     assert counted([{"messages": CHAT}], source=forgetful) == ["A1</s>", "A2</s>"]
 
 
+def test_a_template_that_moves_the_system_message_is_trained_as_it_is_served(folder, tmp_path):
+    moving = shutil.copytree(folder, tmp_path / "moving")
+    template = (
+        "{% for m in messages[1:] %}{% if m.role == 'user' %}[{{ messages[0].content if loop.last }}{{ m.content }}]"
+    )
+    (moving / "chat_template.jinja").write_text(template + "{% else %}{{ m.content }}</s>{% endif %}{% endfor %}")
+    tokenizer, data = Tokenizer.read(Files(moving, None)), [{"messages": [{"role": "system", "content": "S "}, *CHAT]}]
+    examples = read_examples(write_rows(tmp_path / "data.jsonl", data), tokenizer, 64, datetime.datetime.now())
+    assert [tokenizer.decode(x.tokens) for x in examples] == ["[S Q1]A1</s>", "[Q1]A1</s>[S Q2]A2</s>"]
+    assert [x.counted[-4:] for x in examples] == [[False, True, True, True]] * 2
+    assert [sum(x.counted) for x in examples] == [3, 3]
+
+
 @pytest.mark.parametrize(
     ("row", "message"),
     [
@@ -94,7 +109,7 @@ def plain(matrix):
 @pytest.mark.slow
 def test_qlora_learns_and_a_run_that_is_stopped_resumes_to_the_same_bytes(folder, tmp_path, monkeypatch):
     data, out, drawn = write_rows(tmp_path / "data.jsonl", ROWS), tmp_path / "out", finetuning._Trainer._drawn
-    seen = []
+    seen, longer = [], write_rows(tmp_path / "held.jsonl", [{"messages": ROWS[0]["messages"] * 3}])
 
     def watched(trainer, step):
         assert {
@@ -107,21 +122,18 @@ def test_qlora_learns_and_a_run_that_is_stopped_resumes_to_the_same_bytes(folder
         return seen[-1]
 
     monkeypatch.setattr(finetuning._Trainer, "_drawn", watched)
+    monkeypatch.setattr(finetuning, "new_seed", iter(range(9)).__next__)
     with pytest.raises(KeyboardInterrupt):
         finetune(folder, data, out, TRAINING, quant="nf4")
     assert not (out / "adapter_config.json").exists()
-    resumed = finetune(folder, data, out, TRAINING, quant="nf4", held_out=data)
+    resumed = finetune(folder, data, out, TRAINING, quant="nf4", held_out=longer)
     assert seen[2] == seen[4]  # it went on from the checkpoint after two steps
     tokens = [example.tokens for step in seen[:2] + seen[4:] for example in step]
     assert (len(tokens), sorted(tokens[:10]) == sorted(tokens[10:]), tokens[:10] != tokens[10:]) == (20, True, True)
     assert resumed.loss_after < 0.7 * resumed.loss_before
 
     finetune(folder, data, tmp_path / "whole", Training(**vars(TRAINING) | {"seed": resumed.seed}), quant="nf4")
-    assert (
-        Adapter.load(tmp_path / "whole").fingerprint()
-        == Adapter.load(out).fingerprint()
-        == resumed.adapter.fingerprint()
-    )
+    assert len({(x / "adapter_model.safetensors").read_bytes() for x in (out, tmp_path / "whole")}) == 1
     with pytest.raises(InputError, match="another run: quant was nf4 and is None"):
         finetune(folder, data, out, TRAINING)
 
@@ -130,8 +142,13 @@ def test_a_folder_of_another_run_or_of_the_users_is_left_alone(folder, tmp_path)
     data = write_rows(tmp_path / "data.jsonl", ROWS)
     with pytest.raises(InputError, match="holds no run to resume"):
         finetune(folder, data, tmp_path)
-    with pytest.raises(InputError, match="another run: rank was 1 and is None"):
+    with pytest.raises(InputError, match="another run: rank was 1 and is 16"):
         finetune(folder, data, shutil.copytree(FIXTURES / "run-v1", tmp_path / "run"))
+
+    shutil.rmtree(tmp_path / "run" / "checkpoints")
+    (tmp_path / "run" / "adapter_model.safetensors").unlink()
+    with contextlib.closing(Run(tmp_path / "run", {})) as run:  # it has nothing to lose, so another may take its place
+        assert run.earlier == {}
 
 
 @pytest.mark.slow

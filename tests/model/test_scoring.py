@@ -106,7 +106,7 @@ def test_dropout_needs_a_key_and_then_repeats_in_any_batch(pretrained):
 def test_bad_input_is_refused_or_if_traced_gives_nan(pretrained):
     model = pretrained().model
     for arguments, options, message in [
-        ((pretrained(), TOKENS), {}, "the .model of"),
+        ((pretrained(), TOKENS), {}, "must be a model"),
         ((model, [[5, 301]]), {}, "token id 301"),
         ((model, np.zeros((1, 300), int)), {"lengths": [5]}, "context is 256"),
         ((model, TOKENS), {"dropout": 0.5}, "needs a key"),

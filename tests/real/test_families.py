@@ -93,6 +93,7 @@ def test_every_gradient_is_theirs(tmp_path, case):
             {"target_modules": "all-linear", "rank_pattern": {"k_proj": 2}, "alpha_pattern": {"1.mlp.up_proj": 3}},
         ),
         ("qwen3_moe", {"target_modules": ["q_proj", "v_proj"], "use_rslora": True, "layers_to_transform": [1]}),
+        ("gemma3 with images", {"target_modules": ["q_proj", "v_proj"]}),
         ("gpt2", {"fan_in_fan_out": True}),
     ],
 )
@@ -109,6 +110,7 @@ def test_an_adapter_made_by_peft_gives_its_logits_and_comes_back_to_it(tmp_path,
     model, adapter = samesay.model.load(tmp_path).model, Adapter.load(tmp_path / "adapter")
     for changed in (adapt(model, adapter), merge(model, adapter)):
         np.testing.assert_allclose(jax.jit(logits)(changed, TOKENS), expected, atol=1e-4)
+    assert Adapter.new(model, jax.random.key(0)).weights.keys() <= dict(saved(tmp_path, case).named_modules()).keys()
     adapter.save(tmp_path / "ours")
     again = peft.PeftModel.from_pretrained(saved(tmp_path, case), tmp_path / "ours")
     np.testing.assert_allclose(their_logits(again).detach().numpy(), expected, atol=1e-5)

@@ -53,3 +53,11 @@ def test_sentencepiece_with_added_tokens_and_a_template(tmp_path, legacy):
     settings = {"tokenizer_class": "LlamaTokenizer", "legacy": legacy, "add_bos_token": True}
     tiny.write_json(tmp_path / "tokenizer_config.json", SETTINGS | settings)
     assert_as_transformers(tmp_path, [*AWKWARD, "the<|end|>  of</s>it"], True)
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+def test_a_tokenizer_json_of_llama_2s_time(tmp_path, legacy):
+    tiny.piece_tokenizer().save(str(tmp_path / "tokenizer.json"))
+    settings = {"tokenizer_class": "LlamaTokenizer", "legacy": legacy, "unk_token": "<s>", "added_tokens_decoder": {}}
+    tiny.write_json(tmp_path / "tokenizer_config.json", SETTINGS | settings)
+    assert_as_transformers(tmp_path, [*AWKWARD, " the", "the</s>the"], True)

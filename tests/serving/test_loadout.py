@@ -103,6 +103,15 @@ def test_a_folder_is_an_adapter_and_is_read_again_when_it_changes(start, adapter
     assert str(tmp_path) not in json.dumps(reply.record)
 
 
+def test_few_folders_stay_loaded_unless_one_call_needs_them(engine, adapters, tmp_path):
+    for folder in (folders := [str(tmp_path / str(index)) for index in range(7)]):
+        adapters["a"].save(folder)
+    with_adapters(engine, named=adapters["a"])
+    assert list(engine._folders.loadout_for(folders[:6]).adapters) == ["named", *folders[:6]]
+    engine._folders.loadout_for(folders[:1])
+    assert set(engine._folders.loadout_for(folders[6:]).adapters) == {"named", folders[0], *folders[4:]}
+
+
 @pytest.mark.parametrize(
     ("settings", "tensors", "message"),
     [
@@ -130,6 +139,9 @@ def test_an_adapter_that_cannot_be_applied_as_it_is_is_refused(engine, tmp_path,
 
 
 def test_the_pure_functions_refuse_what_they_would_get_wrong(pretrained, adapters):
+    for call in (samesay.model.adapt, merge, Adapter.new, quantize):
+        with pytest.raises(InputError, match="must be a model"):
+            call(pretrained(), adapters["a"])
     with pytest.raises(InputError, match="merge, and then quantise"):
         merge(pretrained(quant="int8").model, adapters["a"])
     with pytest.raises(InputError, match=r"samesay\.model\.adapt"):
@@ -139,7 +151,9 @@ def test_the_pure_functions_refuse_what_they_would_get_wrong(pretrained, adapter
 
 
 @pytest.mark.parametrize(
-    "form", [{}, pytest.param({"dtype": "bfloat16", "quant": "nf4"}, marks=pytest.mark.slow)], ids=str
+    "form",
+    [{}, *(pytest.param({"dtype": "bfloat16", "quant": x}, marks=pytest.mark.slow) for x in (None, "nf4"))],
+    ids=str,
 )
 def test_after_a_swap_nothing_compiles_and_the_reply_is_a_fresh_engines(start, other, tmp_path, form):
     engine, source = start(**form), load(other)

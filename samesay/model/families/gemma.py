@@ -81,6 +81,9 @@ class Gemma3(Gemma2):
             return None
         return re.sub(r"^model\.language_model\.", "model.", stored).removeprefix("language_model.")
 
+    def module_name(self, name: str) -> str:
+        return name.replace("model.", "model.language_model.", 1) if self.config.family == "gemma3" else name
+
 
 def _read(fields: Fields, every: int) -> Config:
     """One layer in `every` sees the whole sequence."""

@@ -99,6 +99,7 @@ class Job:
             written = last_samples or 0 if entry.line == last_line else 0
             try:
                 request = door.request(*read_row(entry, self._defaults, is_table=self._source.is_table))
+                call = core.generation([request])
             except InputError as error:
                 if isinstance(error, PoolTooSmall) and not pool_is_fixed:  # another run may find more free memory
                     yield _Pending(entry, error=f"line {entry.line}: {error}", fatal=True)
@@ -107,7 +108,7 @@ class Job:
                     yield _Pending(entry, error=str(error))
                 continue
             if written < request.sampling.n:
-                core.start(call := core.generation([request]))
+                core.start(call)
                 yield _Pending(entry, call, written=written)
 
     def _write(self, pending: _Pending, tick: Callable[[], None]) -> None:

@@ -56,8 +56,12 @@ def refusal(call, *arguments, **keywords):
 def serve(pretrained):
     with contextlib.ExitStack() as stack:
 
-        def serve(*, ready=True, limits=None, options=(), model=None, **settings):
-            core = Core(model or pretrained(dtype=None, quant=None), Wishes(**{"num_pages": 64} | (limits or {})))
+        def serve(*, ready=True, limits=None, options=(), model=None, adapters=None, **settings):
+            core = Core(
+                model or pretrained(dtype=None, quant=None),
+                Wishes(**{"num_pages": 64} | (limits or {})),
+                adapters=adapters,
+            )
             stack.callback(core.worker.close)
             served = Served(stack, core, settings, options)
             if ready:

@@ -13,7 +13,7 @@ import samesay
 from samesay import InputError, Sampling
 from samesay.serving.rpc import settings
 from samesay.v1 import inference_pb2 as pb
-from tests import tiny
+from tests import families, tiny
 from tests.serving.rpc.conftest import refusal
 
 CHAT = [{"role": "system", "content": "é😀"}, {"role": "user", "content": "Hi", "name": "me"}]
@@ -83,6 +83,17 @@ def test_both_clients_score_and_tokenise_as_the_library_does(served, engine):
 
     assert list(calls(served.client)) == asyncio.run(main()) == expected
     assert (expected[-1].model, expected[-1].vocabulary, expected[-1].end_tokens) == ("tiny", 301, [tiny.END])
+
+
+def test_a_request_chooses_among_the_servers_adapters_and_never_a_path(serve, engine, pretrained, tmp_path):
+    (adapter := families.random_adapter(pretrained().model, rank=3)).save(tmp_path)
+    client, sampling = serve(adapters={"a": adapter}).client, dataclasses.replace(SHORT, adapter="a")
+    engine.load_adapter("a", adapter)
+    assert client.generate("a", sampling) == engine.generate("a", sampling)
+    assert client.score("ab", adapter="a") == engine.score("ab", adapter="a") != engine.score("ab")
+    assert refusal(client.generate, "a", Sampling(adapter=tmp_path))[0] == "INVALID_ARGUMENT"
+    info = client.model_info()
+    assert (info.adapters, info.fingerprint == serve().core.fingerprint) == (["a"], False)
 
 
 def test_a_client_sends_more_prompts_than_the_queue_holds(serve, engine):

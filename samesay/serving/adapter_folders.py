@@ -1,0 +1,50 @@
+"""Lets the library's requests name an adapter by its folder. A server never opens a path that a request names."""
+
+import os
+import threading
+from collections.abc import Iterable
+from pathlib import Path
+
+from samesay.errors import InputError
+from samesay.model.adapter import CONFIG, WEIGHTS, Adapter
+from samesay.serving.core import Core
+from samesay.serving.loadout import Loadout
+
+_MOST_KEPT = 4  # unless one call needs more
+
+
+class AdapterFolders:
+    def __init__(self, core: Core) -> None:
+        self._core, self._lock = core, threading.Lock()
+        self._stamps: dict[str, object] = {}  # of the folders that are loaded, with the most recently used last
+
+    def set(self, name: str, adapter: Adapter | None) -> None:
+        """A name that the user has given stays until they take it out."""
+        if not isinstance(name, str) or not name:
+            raise InputError(f"an adapter's name must be a string of one character or more, but is {name!r:.80}")
+        with self._lock:
+            self._core.change(lambda loadout: loadout.with_adapters({name: adapter}))
+            self._stamps.pop(name, None)
+
+    def loadout_for(self, adapters: Iterable[str | None]) -> Loadout:
+        """It has each of these that is a folder, as its files are now."""
+        if not (names := dict.fromkeys(filter(None, adapters))):
+            return self._core.loadout
+        with self._lock:
+            loadout = self._core.loadout
+            folders = (name for name in names if name in self._stamps or name not in loadout.adapters)
+            wanted = {name: _stamp(name) for name in folders if os.path.isdir(os.path.expanduser(name))}
+            others = [name for name in self._stamps if name not in names]
+            changes: dict[str, Adapter | None] = {
+                name: Adapter.load(name) for name, stamp in wanted.items() if stamp != self._stamps.get(name)
+            }
+            if changes:
+                changes |= dict.fromkeys(others[: max(0, len(others) + len(wanted) - _MOST_KEPT)])
+                loadout = self._core.change(lambda loadout: loadout.with_adapters(changes))
+            self._stamps = {name: x for name, x in self._stamps.items() if name not in wanted | changes} | wanted
+            return loadout
+
+
+def _stamp(folder: str) -> object:
+    paths = [Path(os.path.expanduser(folder), name) for name in (CONFIG, WEIGHTS)]
+    return [(x.st_ino, x.st_size, x.st_mtime_ns) for x in (path.stat() for path in paths if path.exists())]
