@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
@@ -128,11 +129,30 @@ def _hidden(model: CausalLM, tokens: Array, storage: str, dropout: Dropout | Non
         dropout = dropout.folded(batch.positions).folded(batch.tokens)
         x = dropout(x, "embedding")
     for index, block in enumerate(model.blocks):
-        x, _ = _rematerialised(block, x, None, dataclasses.replace(step, dropout=dropout and dropout.folded(index)))
+        x = _rematerialised(block, x, dataclasses.replace(step, dropout=dropout and dropout.folded(index)))
     return x, step
 
 
-_rematerialised = jax.jit(jax.checkpoint(run_block))
+@jax.custom_vjp
+def _run_twice(block: Any, x: Array, step: Step) -> Array:
+    return run_block(block, x, None, step)[0]
+
+
+def _run_again(arguments: tuple[Any, Array, Step], cotangent: Array) -> tuple[Any, ...]:
+    """As `jax.checkpoint` would. But that relies on a barrier, which XLA may drop on a CPU, and then keeps it all."""
+
+    def backward(block: Any, x: Array, step: Step, cotangent: Array) -> tuple[Any, Array]:
+        return jax.vjp(lambda block, x: run_block(block, x, None, step)[0], block, x)[1](cotangent)
+
+    def zeros(like: Any) -> Any:
+        return (np if like.dtype == jax.dtypes.float0 else jnp).zeros(like.shape, like.dtype)
+
+    shapes, always = jax.eval_shape(backward, *arguments, cotangent), arguments[2].live > 0
+    return *lax.cond(always, backward, lambda *_: jax.tree.map(zeros, shapes), *arguments, cotangent), None
+
+
+_run_twice.defvjp(lambda *arguments: (_run_twice(*arguments), arguments), _run_again)
+_rematerialised = jax.jit(_run_twice)
 
 
 @jax.tree_util.register_dataclass

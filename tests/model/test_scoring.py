@@ -29,8 +29,8 @@ def rows_of(model):
     ("family", "options", "kv_quant"),
     [
         ("llama", {}, None),
-        pytest.param("gemma3_text", {"dtype": "bfloat16"}, "int8", marks=pytest.mark.slow),
-        pytest.param("mixtral", {"quant": "nf4"}, None, marks=pytest.mark.slow),
+        pytest.param("gemma3_text", {}, "int8", marks=pytest.mark.slow),
+        pytest.param("mixtral", {"dtype": "bfloat16", "quant": "nf4"}, None, marks=pytest.mark.slow),
         pytest.param("gpt2", {"quant": "int8"}, None, marks=pytest.mark.slow),
     ],
 )
@@ -114,3 +114,18 @@ def test_bad_input_is_refused_or_if_traced_gives_nan(pretrained):
         with pytest.raises(InputError, match=message):
             logits(*arguments, **options)
     assert np.isnan(jax.jit(samesay.model.score)(model, np.array([[5, 6, 301]]))).tolist() == [[False, True]]
+
+
+@pytest.mark.slow
+def test_the_backward_pass_keeps_only_each_blocks_input_and_widens_no_matrix_early(tmp_path):
+    def temporaries(layers):
+        model = load(
+            families.write(tmp_path, "llama", num_hidden_layers=layers, intermediate_size=2048), quant="int8"
+        ).model
+        gradient = jax.jit(jax.grad(lambda adapter, model: total(adapt(model, adapter))[0]))
+        return (
+            gradient.lower(families.random_adapter(model, rank=1), model).compile().memory_analysis().temp_size_in_bytes
+        )
+
+    for_each_block = (temporaries(5) - temporaries(3)) / 2  # which is mostly the adapter, padded to whole panels
+    assert for_each_block < 4 * TOKENS.size * 2048  # less than one of its MLP's three activations

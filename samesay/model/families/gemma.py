@@ -7,7 +7,6 @@ import re
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import lax
 from jaxtyping import Array
 
 from samesay.kernels.interface import Pages
@@ -52,7 +51,7 @@ class Gemma2(CausalLM):
 
     def embed(self, tokens: Array, step: Step) -> Array:
         scale = float(np.asarray(self.config.hidden**0.5, jnp.dtype(self.dtype)))  # rounded, as it was in training
-        return lax.optimization_barrier(super().embed(tokens, step) * scale)
+        return step.scale(super().embed(tokens, step), scale)
 
 
 class Gemma3(Gemma2):

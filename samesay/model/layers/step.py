@@ -6,7 +6,6 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float, Int, UInt32
 
 from samesay.kernels.interface import Count, Kernels, Pages, Ragged, Scores
@@ -35,13 +34,13 @@ class Dropout:
         with jax.threefry_partitionable(True):  # so that the flag cannot change a mask
             draws = jax.vmap(lambda key: jax.random.bits(key, x.shape[1:], jnp.uint32))(keys)
         kept = draws >= jnp.uint32(int(self.rate * 2**32))
-        return lax.optimization_barrier(jnp.where(kept, x * (1 / (1 - self.rate)), 0))
+        return jnp.where(kept, x * (1 / (1 - self.rate)), 0)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """A layer does all its arithmetic through `kernels`, or in single sums of two arrays.
+    """A layer does all its arithmetic through `kernels`, `scale` and `add`.
 
     XLA would pick the order of a reduction, and whether to fuse a product into a sum, by the size of the batch.
     """
@@ -57,6 +56,10 @@ class Step:
 
     def attend(self, qkv: Array, pages: Pages, scores: Scores) -> tuple[Array, Pages]:
         return self.kernels.attention(qkv, pages, self.ragged, scores)
+
+    def scale(self, x: Float[Array, "tokens width"], factor: float) -> Array:
+        """A product that is rounded before any sum. A barrier would not do: XLA fuses across one on some CPUs."""
+        return jnp.where(jnp.arange(len(x), dtype=jnp.int32)[:, None] < self.live, x.astype(jnp.float32) * factor, 0)
 
     def add(self, residual: Array, branch: Array, site: str) -> Array:
         """`site` tells apart the places in a block where dropout applies."""
