@@ -61,7 +61,8 @@ def _sum(rows: Array) -> UInt32[Array, "2"]:
     place = row * np.uint32(0x9E3779B1) + column * np.uint32(0x7FEB352D)
     first = _stirred(_stirred(words.astype(jnp.uint32) + place, 0x85EBCA6B), 0xC2B2AE35)
     both = first, _stirred(first ^ place, 0x846CA68B)
-    return jnp.stack([terms.sum(dtype=jnp.uint32) for terms in both])
+    by_row = lax.reduce(both, (np.uint32(0),) * 2, lambda a, b: (a[0] + b[0], a[1] + b[1]), [1])  # in one pass
+    return jnp.stack([sums.sum(dtype=jnp.uint32) for sums in by_row])
 
 
 def _stirred(x: Array, factor: int) -> Array:

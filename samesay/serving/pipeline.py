@@ -136,7 +136,8 @@ class Pipeline:
     def _laid_out(self, plan: list[Work[Job]]) -> tuple[list[Span], list[Row], dict[Job, range]]:
         rows: list[Row] = []
         spans, owners = [], {}
-        for job, start, end, outputs, *_ in plan:
+        # Neighbours that share an adapter read it once.
+        for job, start, end, outputs, *_ in sorted(plan, key=lambda work: work.sequence.adapter or 0):
             job.started = job.started or time.perf_counter()
             tokens = job.tokens[start:end]
             if end > len(job.tokens):
