@@ -1,11 +1,13 @@
 """The gRPC server beside the library, and a batch job's memory."""
 
 import argparse
+import contextlib
 import json
 import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 import load
@@ -19,15 +21,23 @@ _REQUESTS, _DISTINCT, _A_ROUND = 2000, 500, 384
 
 
 def serving(options: argparse.Namespace) -> None:
-    with (
-        load.server("--model", options.small, "--quant=int8") as server,
-        samesay.load(options.small, quant="int8") as engine,
-    ):
-        with samesay.Client(server.address) as client:
-            vocabulary = client.model_info().vocabulary
-        warmed = server.metrics()["compilations_total"]
+    with _both(options.model) as (server, engine, vocabulary):
         _throughput(server, engine, vocabulary, options.rounds)
-        _strain(server, engine, vocabulary, warmed)
+
+
+def strain(options: argparse.Namespace) -> None:
+    with _both(options.small) as (server, engine, vocabulary):
+        _strain(server, engine, vocabulary)
+
+
+@contextlib.contextmanager
+def _both(model: str) -> Iterator[tuple[load.Server, samesay.Engine, int]]:
+    with (
+        load.server("--model", model, "--quant=int8") as server,
+        samesay.load(model, quant="int8") as engine,
+        samesay.Client(server.address) as client,
+    ):
+        yield server, engine, client.model_info().vocabulary
 
 
 def _throughput(server: load.Server, engine: samesay.Engine, vocabulary: int, rounds: int) -> None:
@@ -47,7 +57,7 @@ def _throughput(server: load.Server, engine: samesay.Engine, vocabulary: int, ro
     row(f"{_A_ROUND} requests from {load.CLIENTS} clients", *figures)
 
 
-def _strain(server: load.Server, engine: samesay.Engine, vocabulary: int, warmed: float) -> None:
+def _strain(server: load.Server, engine: samesay.Engine, vocabulary: int) -> None:
     work, marks = load.errands(_REQUESTS, vocabulary, -1000, distinct=_DISTINCT, troubled=True), [server.metrics()]
     for start in range(0, _REQUESTS, _REQUESTS // 4):
         load.run(server.address, work[start : start + _REQUESTS // 4])
@@ -59,7 +69,7 @@ def _strain(server: load.Server, engine: samesay.Engine, vocabulary: int, warmed
     row("statuses", ", ".join(f"{count} {code}" for code, count in Counter(x.code for x in work).most_common()))
     row("equal to the solo run", f"{sum(x.reply == solo[x.prompt, x.sampling] for x in finished)} of {len(finished)}")
     row("pages in use afterwards", round(marks[-1]["used_pages"]))
-    row("programs compiled after warm-up", round(marks[-1]["compilations_total"] - warmed))
+    row("programs compiled after warm-up", round(marks[-1]["compilations_total"] - marks[0]["compilations_total"]))
     row("resident MB, every 500 requests", ", ".join(f"{x['process_resident_memory_bytes'] / 1e6:.0f}" for x in marks))
     for name in ("first_token", "per_token"):
         seconds = [value for errand in work if (value := getattr(errand, name)) is not None]

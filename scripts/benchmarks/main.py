@@ -13,7 +13,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import peer
-from doors import batch, serving
+from doors import batch, serving, strain
 from learning import adapters, experts, finetuning, swap
 from processes import watch
 from speculation import speculation
@@ -134,7 +134,7 @@ def command(options: argparse.Namespace) -> None:
 
 
 PARTS = {"speed": speed, "costs": costs, "eviction": eviction, "command": command, "speculation": speculation}
-PARTS |= {"serving": serving, "batch": batch, "experts": experts, "adapters": adapters, "swap": swap}
+PARTS |= {"serving": serving, "load": strain, "batch": batch, "experts": experts, "adapters": adapters, "swap": swap}
 
 
 def main() -> None:
@@ -145,9 +145,7 @@ def main() -> None:
     parser.add_argument("--texts", nargs=2, metavar=("TRAINING", "HELD_OUT"), help="text files, for finetuning")
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", help="the model for speculation")
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="and the one that drafts for it")
-    parser.add_argument(
-        "--small", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for serving, batch and finetuning"
-    )
+    parser.add_argument("--small", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for load, batch and finetuning")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     if ("finetuning" in options.parts) != (options.texts is not None):

@@ -8,7 +8,6 @@ from jax.sharding import AxisType
 import samesay
 from samesay import InputError, Sampling
 from samesay.cache import Span, make_batch
-from samesay.lab.promise import Trial
 from samesay.model import forward, stored
 from samesay.model.sharding import Sharded
 from tests import oracle, tiny
@@ -90,13 +89,6 @@ def test_quantised_shards_are_the_same_weights_however_they_are_made(load, tmp_p
     monkeypatch.setenv("SAMESAY_KERNELS", "reference")  # these do not round the activations
     one, four = (samesay.model.load(tmp_path / "saved", mesh=m).model for m in (None, mesh()))
     np.testing.assert_allclose(logprobs(four), logprobs(one), atol=1e-4)
-
-
-@pytest.mark.slow
-def test_four_devices_keep_the_promise(load):
-    trial = Trial(load(dtype="bfloat16", quant="int8", mesh=mesh()), kv_quant="int8")
-    assert trial.reply.record["setup"]["mesh"] == 4
-    assert [finding.case for finding in trial.findings() if not finding.held] == []
 
 
 @pytest.mark.slow

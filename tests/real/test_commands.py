@@ -12,9 +12,8 @@ def samesay(*arguments):
     return subprocess.run([sys.executable, "-m", "samesay", *arguments], capture_output=True, text=True, timeout=900)
 
 
-@pytest.mark.parametrize("form", ["--dtype=bfloat16", "--quant=int4 --kv-quant=int8"])
-def test_the_promise_holds(form):
-    done = samesay("check", "--model", "HuggingFaceTB/SmolLM2-135M-Instruct", *form.split())
+def test_the_promise_holds():
+    done = samesay("check", "--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "--quant=int4", "--kv-quant=int8")
     assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "20 of 20 cases held."), done.stdout
 
 

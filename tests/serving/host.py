@@ -48,7 +48,9 @@ def main(folder, port, rank, scenario):
     )
     mesh = jax.make_mesh((4,), ("model",), (jax.sharding.AxisType.Auto,))
     if scenario == "promise":
-        findings = Trial(samesay.model.load(folder, quant="int4", mesh=mesh)).findings()
+        findings = Trial(
+            samesay.model.load(folder, dtype="bfloat16", quant="int4", mesh=mesh), kv_quant="int8"
+        ).findings()
         return {finding.case: finding.held for finding in findings}
     with samesay.load(folder, mesh=mesh, max_batch=4 + (scenario == "settings") * rank) as engine:
         if scenario == "work":

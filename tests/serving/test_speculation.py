@@ -46,7 +46,7 @@ def workload(rng):
 @pytest.mark.parametrize(
     ("drafter", "limits"),
     [
-        ("scripted", {"draft_tokens": 32}),
+        ("scripted", {"draft_tokens": 32, "max_step_tokens": 64, "max_batch": 4}),
         ("scripted", {"draft_tokens": 3, "num_pages": 12, "max_step_tokens": 16, "overlap": True}),
         ("int4", {"draft_tokens": 4, "num_pages": 12, "max_step_tokens": 16}),
         ("int4", {"num_pages": 12, "max_step_tokens": 16, "overlap": True}),

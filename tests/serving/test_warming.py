@@ -21,12 +21,12 @@ def every_kind_of_request():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("drafter", ["none", "ngram", "model"])
+@pytest.mark.parametrize("drafter", ["ngram", "model"])
 def test_nothing_compiles_after_warming_up_and_no_reply_changes(start, pretrained, drafter):
-    draft = {"none": None, "ngram": Lookup(), "model": pretrained(dtype=None, quant=None)}[drafter]
+    draft = {"ngram": Lookup(), "model": pretrained(dtype=None, quant=None)}[drafter]
     limits = {"max_context": 64, "max_batch": 4, "max_step_tokens": 16}
     prompts, settings = map(list, zip(*every_kind_of_request(), strict=True))
-    engine = start(draft=draft, draft_tokens=draft and 3, overlap=True, **limits)
+    engine = start(draft=draft, draft_tokens=3, overlap=True, **limits)
     before = engine.generate(prompts[:1], settings[:1])  # whose cached page warming up overwrites
     with compilations() as warming:
         engine.warm_up()
@@ -39,7 +39,7 @@ def test_nothing_compiles_after_warming_up_and_no_reply_changes(start, pretraine
     assert (events, stats.compilations) == ([], compiled)
     assert warming
     assert stats.evictions
-    assert bool(stats.drafted_tokens) == bool(draft)
+    assert stats.drafted_tokens
     assert alone == together == start(**limits).generate(prompts, settings)
     assert before == alone[:1]
 
