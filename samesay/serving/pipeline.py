@@ -137,7 +137,8 @@ class Pipeline:
         rows: list[Row] = []
         spans, owners = [], {}
         # Neighbours that share an adapter read it once.
-        for job, start, end, outputs, *_ in sorted(plan, key=lambda work: work.sequence.adapter or 0):
+        plan = sorted(plan, key=lambda work: -1 if work.sequence.adapter is None else work.sequence.adapter)
+        for job, start, end, outputs, *_ in plan:
             job.started = job.started or time.perf_counter()
             tokens = job.tokens[start:end]
             if end > len(job.tokens):
