@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("input", metavar="IN", type=Path, help="JSON Lines, CSV, TSV, or text with a prompt a line")
     parser.add_argument("output", metavar="OUT", type=Path, help="JSON Lines, with a line for each reply")
     parser.add_argument("--chat", action="store_true", help="send each prompt as a user's message, not as raw text")
-    parser.add_argument("--system", metavar="TEXT", help="with --chat, a system message to put before it")
+    parser.add_argument("--system", metavar="TEXT", help="with --chat, a system message for each chat that has none")
     parser.add_argument(
         "--date",
         type=datetime.date.fromisoformat,
@@ -90,10 +90,8 @@ def run(options: argparse.Namespace) -> int:
 
 def _share(options: argparse.Namespace) -> tuple[Shard, Path]:
     """This process's rows, and where their replies go."""
-    shard, path = (
-        Shard(*processes.place("--shard", options.shard)) if options.shard is not None else Shard(),
-        options.output,
-    )
+    shard = Shard() if options.shard is None else Shard(*processes.place("--shard", options.shard))
+    path = options.output
     if jax.process_count() > 1 and not processes.spans_hosts(options.mesh):
         if options.shard is not None:
             raise InputError("--shard is for processes that run apart; those of jax.distributed share out the rows")

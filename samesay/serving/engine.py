@@ -108,7 +108,7 @@ class Engine:
     ) -> list[Reply]:
         """The replies, in order of prompt and then of sample. `sampling` is one for all, or one for each prompt."""
         request = functools.partial(self._door.request, frozen={})
-        return self._complete(check_each(request, *with_settings(prompts, sampling)))
+        return self._complete(self._generation(check_each(request, *with_settings(prompts, sampling)), streamed=False))
 
     def stream(self, prompt: Prompt, sampling: Sampling | None = None) -> Generator[Chunk, None, None]:
         """The reply in chunks, as it is drawn. Leaving the loop early cancels the request."""
@@ -156,7 +156,9 @@ class Engine:
             raise ReplayError(
                 f"the record needs a max_context of {needed}, and it is {self._door.limits.max_context} here"
             )
-        [reply] = self._complete([dataclasses.replace(request, dropped=past.request.dropped)])
+        # On this very loadout, since an adapter's folder may have changed since it was read.
+        request = dataclasses.replace(request, dropped=past.request.dropped)
+        [reply] = self._complete(self._core.generation([request], loadout=loadout))
         changed = differences(past.origin.setup, origin.setup)
         if reply.record["outcome"] is None:
             raise EngineError(f"the replay did not finish: {reply.error or 'the engine was closed'}")
@@ -224,8 +226,8 @@ class Engine:
         loadout = self._folders.loadout_for(request.sampling.adapter for request in requests)
         return self._core.generation(requests, streamed=streamed, loadout=loadout)
 
-    def _complete(self, requests: list[Request]) -> list[Reply]:
-        with self._running(call := self._generation(requests, streamed=False)):
+    def _complete(self, call: Call[Outlet]) -> list[Reply]:
+        with self._running(call):
             return [reply for outlet in call.results for reply in outlet.replies.wait()]
 
     def _stream(self, request: Request) -> Generator[Chunk, None, None]:

@@ -101,6 +101,8 @@ def test_a_folder_is_an_adapter_and_is_read_again_when_it_changes(start, adapter
         adapters[name].save(tmp_path)
         assert engine.generate([PROMPT], under(tmp_path)) == [reply]
     assert str(tmp_path) not in json.dumps(reply.record)
+    adapters["a"].save(tmp_path)
+    assert engine.replay(reply.record) == reply
 
 
 def test_few_folders_stay_loaded_unless_one_call_needs_them(engine, adapters, tmp_path):
