@@ -74,7 +74,7 @@ def draft(
         following = pack_batch(
             drawn.tokens[:, None], going.astype(jnp.int32), batch.output_lengths, held, table, len(batch.tokens)
         )
-        following = dataclasses.replace(following, live_outputs=batch.live_outputs)
+        following = dataclasses.replace(following, live_outputs=batch.live_outputs, adapters=batch.adapters)
         return _Drafting(Drafts(tokens, counts), going, chance, cache, following, draws)
 
     none = Drafts(jnp.zeros((len(goal.counts), most), jnp.int32), jnp.zeros_like(goal.counts))
