@@ -41,6 +41,11 @@ def parameters(model: CausalLM) -> Iterator[tuple[str, Any]]:
         yield jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value"), value
 
 
+@jax.jit
+def plain_rows(matrix: Matrix) -> list[Array]:
+    return matrix.to_rows()
+
+
 def content_hash(model: CausalLM) -> str:
     """Of the config and the values. It is the same for any float type that holds them, any backend and any mesh."""
     sums = jax.device_get({name: _sums(value) for name, value in parameters(model)})

@@ -16,7 +16,7 @@ from samesay.model.causal import CausalLM
 from samesay.model.checkpoint import COMPANIONS, Checkpoint, Pretrained
 from samesay.model.files import Files
 from samesay.model.layers.slots import Slot
-from samesay.model.parameters import check_plain, content_hash, parameters
+from samesay.model.parameters import check_plain, content_hash, parameters, plain_rows
 from samesay.model.placement import Rounding, place
 from samesay.quant import Matrix
 
@@ -177,11 +177,8 @@ def _write(pretrained: Pretrained, folder: Path) -> None:
 def _stored_arrays(value: Any) -> dict[str, np.ndarray]:
     if not isinstance(value, Matrix):
         return {"values": np.asarray(value)}
-    arrays = dict(zip(_ARRAYS, _rows(value), strict=False))
+    arrays = dict(zip(_ARRAYS, plain_rows(value), strict=False))
     return jax.device_get(arrays if value.order is None else arrays | {"order": value.order})
-
-
-_rows = jax.jit(lambda matrix: matrix.to_rows())
 
 
 def _checkpointer() -> Any:

@@ -11,7 +11,7 @@ from samesay.model import stored
 from samesay.model.causal import CausalLM
 from samesay.model.checkpoint import Pretrained
 from samesay.model.layers.slots import Slot
-from samesay.model.parameters import check_plain, content_hash, is_matrix, parameters
+from samesay.model.parameters import check_plain, content_hash, is_matrix, parameters, plain_rows
 from samesay.model.placement import Rounding, place
 from samesay.model.weights import fill
 from samesay.quant import Matrix, recipes
@@ -32,7 +32,7 @@ def with_weights(pretrained: Pretrained, params: CausalLM) -> Pretrained:
         if _form(new) == _form(like):
             return jax.tree.map(_copy, new, like)
         if is_matrix(new):
-            rows = _rows(new)
+            rows = plain_rows(new)
             if pretrained.model.mesh is None:
                 rows = jax.device_put(rows, like.arrays[0].sharding)
             new = Matrix.from_rows(new.form, rows, new.shape[1], new.order)
@@ -77,7 +77,7 @@ def _is_whole(matrix: Matrix, dtype: str) -> bool:
             lambda x: jax.ShapeDtypeStruct(x.shape, dtype, sharding=getattr(x, "sharding", None)), matrix
         )
     try:
-        rows = _rows.eval_shape(matrix)[0].shape
+        rows = plain_rows.eval_shape(matrix)[0].shape
         fits = rows == matrix.shape if matrix.form == "dense" else rows[0] == matrix.shape[0]
         return fits and _shapes(_again.eval_shape(matrix)) == _shapes(matrix)
     except (TypeError, ValueError, IndexError):
@@ -96,5 +96,4 @@ def _copy(new: Any, like: Any) -> jax.Array:
     return jax.device_put(jnp.array(new, like.dtype, copy=True), like.sharding)
 
 
-_rows = jax.jit(lambda matrix: matrix.to_rows())
 _again = jax.jit(lambda matrix: matrix.laid_out(matrix.layout))

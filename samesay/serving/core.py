@@ -1,5 +1,6 @@
 """What is behind every front door: the library's `Engine`, the gRPC server and batch jobs."""
 
+import contextlib
 import dataclasses
 import hashlib
 import itertools
@@ -8,7 +9,7 @@ import secrets
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import jax
@@ -157,6 +158,16 @@ class Core:
         loadout, call.loadout = call.loadout, None
         assert loadout is not None
         self.worker.add(call.jobs, loadout, call.describe)
+
+    @contextlib.contextmanager
+    def running(self, call: Call[Any]) -> Iterator[None]:
+        """Starts the call, and cancels it if the caller stops waiting: on Ctrl-C, or when a client leaves."""
+        try:
+            self.start(call)
+            yield
+        except BaseException:
+            self.cancel(call)
+            raise
 
     def change(self, changed: Callable[[Loadout], Loadout]) -> Loadout:
         """Later calls get the result, and start when those before them have ended. If this raises, nothing changes."""

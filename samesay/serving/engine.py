@@ -1,11 +1,10 @@
 """The library's front door."""
 
-import contextlib
 import dataclasses
 import functools
 import os
 import warnings
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from jax.sharding import Mesh
@@ -132,7 +131,7 @@ class Engine:
         kv_budget, adapter = check_kv_budget(kv_budget), check_adapter(adapter)
         loadout = self._folders.loadout_for([adapter])
         checked = check_each(lambda prompt: self._door.tokens_to_score(prompt, kv_budget), as_prompts(prompts))
-        with self._running(call := self._core.scoring(checked, kv_budget, adapter, loadout=loadout)):
+        with self._core.running(call := self._core.scoring(checked, kv_budget, adapter, loadout=loadout)):
             return [answer.wait() for answer in call.results]
 
     def replay(self, record: Mapping[str, Any] | str, *, processors: Sequence[Processor] = ()) -> Reply:
@@ -227,19 +226,9 @@ class Engine:
         return self._core.generation(requests, streamed=streamed, loadout=loadout)
 
     def _complete(self, call: Call[Outlet]) -> list[Reply]:
-        with self._running(call):
+        with self._core.running(call):
             return [reply for outlet in call.results for reply in outlet.replies.wait()]
 
     def _stream(self, request: Request) -> Generator[Chunk, None, None]:
-        with self._running(call := self._generation([request], streamed=True)):
+        with self._core.running(call := self._generation([request], streamed=True)):
             yield from iter(call.results[0].chunks.get, None)
-
-    @contextlib.contextmanager
-    def _running(self, call: Call[Any]) -> Iterator[None]:
-        """Cancels the call if the caller stops waiting for it, as on Ctrl-C."""
-        try:
-            self._core.start(call)
-            yield
-        except BaseException:
-            self._core.cancel(call)
-            raise

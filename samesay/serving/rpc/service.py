@@ -6,7 +6,7 @@ import functools
 import json
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias, TypeVar
 
@@ -92,7 +92,7 @@ class Service(InferenceServicer):
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
         arrived, news = time.perf_counter(), _News()
         async with self._handling("Generate", request, context):
-            with self._running(call := await self._generation(request, news, streamed=False)):
+            with self.core.running(call := await self._generation(request, news, streamed=False)):
                 await news.wait()
             call.check()
             replies = call.results[0].replies.wait()
@@ -103,7 +103,7 @@ class Service(InferenceServicer):
     async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> None:
         arrived, news = time.perf_counter(), _News()
         async with self._handling("GenerateStream", request, context):
-            with self._running(call := await self._generation(request, news, streamed=True)):
+            with self.core.running(call := await self._generation(request, news, streamed=True)):
                 replies: list[Reply] = []
                 samples = request.sampling.n or 1
                 while len(replies) < samples:
@@ -126,7 +126,7 @@ class Service(InferenceServicer):
             tokens = await self._checked(
                 request, lambda: self.core.door.tokens_to_score(wire.read_prompt(request), budget)
             )
-            with self._running(call := self.core.scoring([tokens], budget, adapter, news.tell)):
+            with self.core.running(call := self.core.scoring([tokens], budget, adapter, news.tell)):
                 await news.wait()
             self._metrics.prompt_tokens.inc(len(tokens))
             return pb.ScoreResponse(tokens=tokens, logprobs=call.results[0].wait(), fingerprint=self.info.fingerprint)
@@ -208,16 +208,6 @@ class Service(InferenceServicer):
 
     async def _in_line(self, size: int, work: Callable[[], Value]) -> Value:
         return await asyncio.get_running_loop().run_in_executor(self._lines[size > _LARGE], work)
-
-    @contextlib.contextmanager
-    def _running(self, call: Call[Any]) -> Iterator[None]:
-        """Cancels the call if the client leaves."""
-        self.core.start(call)
-        try:
-            yield
-        except BaseException:
-            self.core.cancel(call)
-            raise
 
     async def _write(self, context: Context, message: pb.GenerateChunk) -> None:
         try:
