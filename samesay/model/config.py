@@ -38,6 +38,7 @@ class Config:
     expert_width: int = 0
     normalised_routing: bool = False  # the shares of a token's experts add up to 1
     dense_layers: tuple[int, ...] = ()  # that have no experts, in a model that has them
+    unrotated_layers: tuple[int, ...] = ()  # that have no rotary embeddings, in a model that has them
 
     @classmethod
     def read(cls, fields: Fields) -> Self:

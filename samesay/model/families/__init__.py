@@ -2,7 +2,7 @@
 
 from samesay.errors import CheckpointError, InputError
 from samesay.model.causal import CausalLM
-from samesay.model.families import gemma, gpt2, llama, mistral, qwen
+from samesay.model.families import gemma, gpt2, llama, mistral, qwen, smollm
 from samesay.model.fields import Fields
 
 _FAMILIES: dict[str, type[CausalLM]] = {
@@ -16,6 +16,7 @@ _FAMILIES: dict[str, type[CausalLM]] = {
     "qwen2": qwen.Qwen2,
     "qwen3": qwen.Qwen3,
     "qwen3_moe": qwen.Qwen3Moe,
+    "smollm3": smollm.SmolLM3,
 }
 
 

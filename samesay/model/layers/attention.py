@@ -29,7 +29,8 @@ class Attention(nnx.Module):
         window = config.windows[layer] if config.windows else None
         self.head_dim = config.head_dim
         self.scores = Scores(config.query_scale or config.head_dim**-0.5, window, config.attention_cap)
-        self.rope = None if config.rope is None else int(window is not None and config.local_rope is not None)
+        rotates = config.rope is not None and layer not in config.unrotated_layers
+        self.rope = int(window is not None and config.local_rope is not None) if rotates else None
         self.qkv, self.out = qkv, out
         self.query_norm = norms[0] if norms else None
         self.key_norm = norms[1] if norms else None
