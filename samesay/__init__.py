@@ -9,7 +9,8 @@ from samesay.version import __version__
 if TYPE_CHECKING:
     from samesay import cache, decode, lab, model, quant
     from samesay.decode import Sampling
-    from samesay.serving import Chunk, Engine, Handle, Reply, Stats, Vote, best_of, load, vote
+    from samesay.decode.guard import Guard
+    from samesay.serving import Chunk, Engine, Handle, Reply, Stats, ToolCall, Vote, best_of, load, vote
     from samesay.serving.rpc.client import AsyncClient, Client, ModelInfo
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "Engine",
     "EngineError",
     "Error",
+    "Guard",
     "Handle",
     "InputError",
     "ModelInfo",
@@ -28,6 +30,7 @@ __all__ = [
     "Sampling",
     "ServerError",
     "Stats",
+    "ToolCall",
     "Vote",
     "__version__",
     "best_of",
@@ -39,7 +42,8 @@ __all__ = [
     "quant",
     "vote",
 ]
-_HOMES = {"Sampling": "decode"} | dict.fromkeys(("AsyncClient", "Client", "ModelInfo"), "serving.rpc.client")
+_HOMES = {"Sampling": "decode", "Guard": "decode.guard"}
+_HOMES |= dict.fromkeys(("AsyncClient", "Client", "ModelInfo"), "serving.rpc.client")
 
 
 def __getattr__(name: str) -> Any:

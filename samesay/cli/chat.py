@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import importlib
+import itertools
 import re
 import sys
 from collections.abc import Iterator, Mapping
@@ -39,7 +40,8 @@ def run(options: argparse.Namespace) -> int:
     if options.seed is None and not options.beams:
         terminal.note(f"[to get this conversation again: --seed {sampling.seed}]")
 
-    history, failed = list(opening), False
+    history: list[dict[str, Any]] = list(opening)
+    failed = False
     with Engine(pretrained, wishes, options.kv_quant, draft, adapters) as engine:
         for line in _lines():
             if line == "/reset":
@@ -47,12 +49,27 @@ def run(options: argparse.Namespace) -> int:
             elif re.fullmatch(r"/\w+", line):
                 terminal.note("[the commands are /reset and /exit]")
             elif line:
-                answered = _turn(engine, [*history, {"role": "user", "content": line}], sampling, options.stats)
-                history, failed = answered or history, failed or not answered
+                history = [*history, _message(history, line)]
+                if _unanswered(history):
+                    continue
+                answered = _turn(engine, history, sampling, options.stats)
+                history, failed = answered or history[:-1], failed or not answered
     return int(failed and not sys.stdin.isatty())
 
 
-def _turn(engine: Engine, messages: list[dict[str, str]], sampling: Sampling, stats: bool) -> list[dict[str, str]]:
+def _unanswered(history: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The calls of the last reply that have no result yet."""
+    results = len(list(itertools.takewhile(lambda message: message["role"] == "tool", reversed(history))))
+    return history[-1 - results].get("tool_calls", [])[results:] if history else []
+
+
+def _message(history: list[dict[str, Any]], line: str) -> dict[str, Any]:
+    for call in _unanswered(history):
+        return {"role": "tool", "tool_call_id": call["id"], "name": call["function"]["name"], "content": line}
+    return {"role": "user", "content": line}
+
+
+def _turn(engine: Engine, messages: list[dict[str, Any]], sampling: Sampling, stats: bool) -> list[dict[str, Any]]:
     """The conversation with its next reply, or nothing if the turn failed."""
     reused_before = engine.stats().cached_tokens
     try:
@@ -71,10 +88,14 @@ def _turn(engine: Engine, messages: list[dict[str, str]], sampling: Sampling, st
         return []
     if reply.finish_reason == "length":
         terminal.note(f"[stopped at the limit of {len(reply.tokens)} tokens]")
+    if dropped := reply.record["chat"]["dropped_messages"]:
+        terminal.note(f"[the oldest {len(dropped)} messages were left out]")
+    if reply.tool_calls:
+        terminal.note("[type each call's result on a line]")
     if stats:
         reused = engine.stats().cached_tokens - reused_before
         terminal.note(f"[{reused} of {len(reply.prompt_tokens)} prompt tokens came from the cache]")
-    return [*messages, {"role": "assistant", "content": reply.text}]
+    return [*messages, reply.message]
 
 
 def _suggested(config: Mapping[str, Any]) -> dict[str, Any]:

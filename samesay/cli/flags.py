@@ -2,18 +2,21 @@
 
 import argparse
 import dataclasses
+import json
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
-from samesay.cli import processes
+from samesay.cli import processes, terminal
 from samesay.errors import InputError
+from samesay.lab import pictures
 from samesay.model import Adapter, Pretrained, loading
 from samesay.model.causal import check_kv_quant
 from samesay.serving.compilation import keep_compilations
 from samesay.serving.core import Core
 from samesay.serving.draft_loading import check_draft, load_draft
 from samesay.serving.drafters import Drafter
+from samesay.serving.engine import Engine
 from samesay.serving.limits import Wishes
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -25,6 +28,29 @@ def token_ids(text: str) -> list[int]:
 
 def biases(text: str) -> list[tuple[int, float]]:
     return [(int(token), float(bias)) for token, bias in (pair.split("=") for pair in text.split(","))]
+
+
+def text_or_file(text: str) -> str:
+    return terminal.read_text(text[1:]) if text.startswith("@") else text
+
+
+def json_list(text: str) -> Any:
+    try:
+        return json.loads(text_or_file(text))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"it must be a JSON list, or @FILE: {error}") from error
+
+
+def _explained(read: Callable[[str], Any]) -> Callable[[str], Any]:
+    """argparse would put words of its own in place of an InputError's."""
+
+    def explained(text: str) -> Any:
+        try:
+            return read(text)
+        except InputError as error:
+            raise argparse.ArgumentTypeError(str(error)) from error
+
+    return explained
 
 
 _SAMPLING: dict[str, dict[str, Any]] = {
@@ -50,8 +76,25 @@ _SAMPLING: dict[str, dict[str, Any]] = {
     "stop_tokens": {"action": "extend", "type": token_ids, "metavar": "IDS", "help": "end it at these ids, as in 2,13"},
     "ignore_eos": {"action": "store_true", "help": "go on past the model's end tokens"},
     "top_logprobs": {"type": int, "help": "report this many alternatives at each token"},
+    "json_schema": {"type": _explained(text_or_file), "metavar": "JSON", "help": "the answer fits this; or @FILE"},
+    "regex": {"help": "the whole answer matches this"},
+    "choices": {
+        "type": _explained(json_list),
+        "metavar": "JSON",
+        "help": 'the answer is one of these, as in ["a", "b"]',
+    },
+    "grammar": {"type": _explained(text_or_file), "metavar": "LARK", "help": "the answer fits this grammar; or @FILE"},
+    "tools": {"type": _explained(json_list), "metavar": "JSON", "help": "a list of tools to offer; or @FILE"},
+    "tool_choice": {"help": "auto, required, or the name of the one to call (default: auto)"},
+    "tool_format": {"help": "hermes, llama or mistral (default: as the chat template has it)"},
+    "thinking_budget": {"type": int, "help": "close the reasoning after this many tokens"},
+    "thinking_markers": {
+        "nargs": 2,
+        "metavar": ("OPEN", "CLOSE"),
+        "help": "around the reasoning (default: the model's)",
+    },
     "kv_budget": {"type": int, "help": "keep at most this many tokens in the cache, evicting the least attended"},
-    "truncate": {"action": "store_true", "help": "drop the oldest tokens of a prompt that is too long"},
+    "truncate": {"action": "store_true", "help": "drop a long chat's oldest turns, or a long prompt's oldest tokens"},
     "adapter": {"help": "a LoRA adapter in PEFT's format: a folder or a hub name"},
 }
 
@@ -105,6 +148,16 @@ def add_sampling(parser: argparse.ArgumentParser, without: Collection[str] = ())
             group.add_argument(f"--{name.replace('_', '-')}", default=None, **keywords)
 
 
+def add_report(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--plot", metavar="FILE", help="save a picture, as .png, .svg or .pdf")
+    parser.add_argument("--json", action="store_true", help="print each result as a line of JSON")
+
+
+def check_report(options: argparse.Namespace) -> None:
+    if options.plot is not None:
+        pictures.check_path(options.plot)
+
+
 def given(options: argparse.Namespace, settings: Any) -> dict[str, Any]:
     """The fields of `settings` that the user set."""
     values = {field.name: getattr(options, field.name, None) for field in dataclasses.fields(settings)}
@@ -125,6 +178,11 @@ def read_adapters(options: argparse.Namespace) -> dict[str, Adapter]:
     if chosen := getattr(options, "adapter", None):
         sources.setdefault(chosen, chosen)
     return {name: Adapter.load(source) for name, source in sources.items()}
+
+
+def load_engine(options: argparse.Namespace, wishes: Wishes) -> Engine:
+    adapters, (pretrained, draft) = read_adapters(options), load_with_draft(options)
+    return Engine(pretrained, wishes, options.kv_quant, draft, adapters)
 
 
 def load_core(options: argparse.Namespace, wishes: Wishes) -> Core:

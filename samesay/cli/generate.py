@@ -1,26 +1,18 @@
 """Reply to one prompt."""
 
 import argparse
-import json
 from collections.abc import Callable
 
-from samesay.cli import flags, terminal
+from samesay.cli import flags, prompts, terminal
 from samesay.decode.sampling import Sampling
 from samesay.errors import EngineError, InputError
 from samesay.serving.choosing import best_of, last_match, vote
-from samesay.serving.engine import Engine
 from samesay.serving.limits import Wishes
 from samesay.serving.replies import Reply
-from samesay.serving.requests import Prompt
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("prompt", help="a user's message; - reads it from standard input")
-    form = parser.add_mutually_exclusive_group()
-    form.add_argument("--raw", action="store_true", help="the prompt is text to continue, with no chat template")
-    form.add_argument("--messages", action="store_true", help="the prompt is a JSON list of chat messages")
-    form.add_argument("--tokens", action="store_true", help="the prompt is token ids, as in 1,504,3575")
-    form.add_argument("--system", metavar="TEXT", help="a system message to put before the user's")
+    prompts.add_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print each reply, with its record, as a line of JSON")
     choice = parser.add_mutually_exclusive_group()
     choice.add_argument("--best", action="store_true", help="of the --n samples, print only the likeliest")
@@ -37,9 +29,8 @@ def run(options: argparse.Namespace) -> int:
         raise InputError("--top-logprobs needs --json, which is where they are shown")
     if (choosing := options.best or options.vote is not None) and sampling.n == 1:
         raise InputError("--best and --vote choose among samples, so they need --n")
-    prompt, extract = _prompt(options), None if options.vote is None else last_match(options.vote)
-    adapters, (pretrained, draft) = flags.read_adapters(options), flags.load_with_draft(options)
-    with Engine(pretrained, wishes, options.kv_quant, draft, adapters) as engine:
+    prompt, extract = prompts.read(options), None if options.vote is None else last_match(options.vote)
+    with flags.load_engine(options, wishes) as engine:
         if sampling.n == 1 and not options.json:
             replies = [terminal.print_stream(engine.stream(prompt, sampling))]
         else:
@@ -48,7 +39,7 @@ def run(options: argparse.Namespace) -> int:
                 if options.json:
                     terminal.print_json(reply, flags.model_name(options), options.revision)
                 else:
-                    print(reply.text if choosing else f"--- sample {reply.sample} ---\n{reply.text}")
+                    print(f"--- sample {reply.sample} ---\n" * (not choosing) + terminal.answer(reply))
     if failed := next((reply for reply in replies if reply.error), None):
         raise EngineError(failed.error)
     if not options.json:
@@ -67,29 +58,6 @@ def _chosen(replies: list[Reply], extract: Callable[[str], str | None] | None) -
     return result.reply
 
 
-def _prompt(options: argparse.Namespace) -> Prompt:
-    text = terminal.read_text("-") if options.prompt == "-" else options.prompt
-    if not text:
-        raise InputError("the prompt is empty")
-    if options.raw:
-        return text
-    if options.tokens:
-        try:
-            return flags.token_ids(text)
-        except ValueError:
-            raise InputError(f"--tokens needs integers, as in 1,504,3575, but got {text!r:.80}") from None
-    if options.messages:
-        try:
-            messages = json.loads(text)
-        except ValueError as error:
-            raise InputError(f"--messages needs valid JSON: {error}") from error
-        if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
-            raise InputError('--messages needs a list like [{"role": "user", "content": "Hi"}]')
-        return messages
-    system = [] if options.system is None else [{"role": "system", "content": options.system}]
-    return [*system, {"role": "user", "content": text}]
-
-
 def _remark(replies: list[Reply], sampling: Sampling) -> None:
     """What plain text does not show."""
     record = replies[0].record
@@ -97,5 +65,4 @@ def _remark(replies: list[Reply], sampling: Sampling) -> None:
         terminal.note(f"[the prompt's {record['dropped_tokens']} oldest tokens were dropped]")
     if any(reply.finish_reason == "length" for reply in replies):
         terminal.note(f"[stopped at the limit of {record['sampling']['max_tokens']} tokens]")
-    if sampling.seed is None and sampling.temperature and not sampling.beams:
-        terminal.note(f"[to get this again: --seed {record['sampling']['seed']}]")
+    terminal.note_seed(replies[0], sampling)

@@ -6,7 +6,21 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from samesay.cli import batch, chat, check, evaluate, finetune, generate, quantize, replay, serve, terminal
+from samesay.cli import (
+    batch,
+    chat,
+    check,
+    evaluate,
+    explain,
+    finetune,
+    generate,
+    inspect,
+    probe,
+    quantize,
+    replay,
+    serve,
+    terminal,
+)
 from samesay.errors import Error, InputError
 from samesay.version import __version__
 
@@ -20,6 +34,9 @@ _COMMANDS = {
     "quantize": quantize,
     "finetune": finetune,
     "eval": evaluate,
+    "inspect": inspect,
+    "probe": probe,
+    "explain": explain,
 }
 
 

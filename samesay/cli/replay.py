@@ -1,14 +1,12 @@
 """Run recorded replies again, and make sure that every token and logprob bit is the same."""
 
 import argparse
-import json
-from collections.abc import Iterator
 from typing import Any
 
 import jax
 
-from samesay.cli import flags, terminal
-from samesay.errors import Error, InputError
+from samesay.cli import flags, saved, terminal
+from samesay.errors import Error
 from samesay.serving.engine import Engine
 from samesay.serving.limits import Wishes
 from samesay.serving.records import Record
@@ -24,9 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     wishes = Wishes(**flags.given(options, Wishes))
-    entries = [entry for entry in _entries(terminal.read_text(options.file)) if not _is_bad_row(entry)]
-    if not entries:
-        raise InputError(f"there is no record in {options.file}")
+    entries = saved.read_entries(options.file)
     engine, loaded, status, adapters = None, None, 0, flags.read_adapters(options)
     for number, entry in enumerate(entries, 1):
         record = entry.get("record", entry) if isinstance(entry, dict) else entry
@@ -45,37 +41,16 @@ def run(options: argparse.Namespace) -> int:
         if options.json:
             terminal.print_json(reply, flags.model_name(source), source.revision)
         else:
-            print(reply.text, flush=True)
+            print(terminal.answer(reply), flush=True)
     return status
 
 
 def _source(options: argparse.Namespace, entry: Any, record: Record) -> argparse.Namespace:
     """What to load: the flags, and for the rest what the file says."""
-    named = entry if isinstance(entry, dict) and "record" in entry and options.model is None else {}
-    named = {} if "line" in named else named  # a batch job's "model" would be a column of the user's
-    stored = {"model": named.get("model"), "revision": named.get("revision")}
+    stored = saved.model_named(entry if options.model is None else None)
     stored |= {name: record.origin.model.get(name) for name in ("dtype", "quant", "kv_quant")}
     stored["invariant"], stored["mesh"] = map(record.origin.setup.get, ("invariant", "mesh"))
     if not isinstance(stored["mesh"], int) or stored["mesh"] > jax.device_count():
         stored["mesh"] = None  # it runs all the same, and says that the set-up differs
     flagged = {name: value for name in stored if (value := getattr(options, name)) is not None}
     return argparse.Namespace(**stored | flagged)
-
-
-def _is_bad_row(entry: Any) -> bool:
-    """Of a batch job, which never ran."""
-    return isinstance(entry, dict) and {"line", "error"} <= entry.keys() and "record" not in entry
-
-
-def _entries(text: str) -> Iterator[Any]:
-    """JSON values one after another, on one line each or not, or in a list."""
-    decoder, at = json.JSONDecoder(), 0
-    while at < len(text):
-        if text[at].isspace():
-            at += 1
-            continue
-        try:
-            value, at = decoder.raw_decode(text, at)
-        except ValueError as error:
-            raise InputError(f"the records are not valid JSON: {error}") from error
-        yield from value if isinstance(value, list) else [value]

@@ -53,6 +53,7 @@ def run(options: argparse.Namespace) -> int:
         server = Server(settings)
     with server, contextlib.closing(flags.load_core(options, wishes)) as core:
         if not options.no_warm_up:
+            core.door.compiler.prepare()
             core.worker.warm_up().wait()
         signals: queue.SimpleQueue[None] = queue.SimpleQueue()
         with processes.on_signal(lambda: signals.put(None)):

@@ -1,4 +1,4 @@
-"""Biases, penalties, min_tokens and users' processors, in that order.
+"""Biases, penalties, min_tokens, users' processors and constraints, in that order.
 
 It is all elementwise, or counts in integers. No product feeds a sum directly, so there is no multiply-add to fuse.
 """
@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, UInt32
 
 from samesay.decode.draws import Edits
 from samesay.decode.processors import History, Processor, widths
@@ -56,6 +56,11 @@ def edit(
     # One row at a time, and at a width of its own, so that a processor cannot tell what else is in the batch.
     padded = pad_axis(tokens, 1, sizes[-1], vocabulary)
     return by_row(process, live, logits, edits.chain, History(padded, lengths, edits.prompt_length))
+
+
+def restrict(logits: Float[Array, "rows vocabulary"], allowed: UInt32[Array, "rows words"]) -> Array:
+    bits = allowed[:, :, None] & (jnp.uint32(1) << jnp.arange(32, dtype=jnp.uint32))[None, None]
+    return jnp.where(bits.reshape(len(logits), -1)[:, : logits.shape[1]] != 0, logits, -jnp.inf)
 
 
 def _in_turn(processors: Sequence[Processor], width: int, logits: Array, history: History) -> Array:

@@ -51,7 +51,7 @@ def generate(
     Args:
         model: The model. It and `draft`, `prompts`, `key` and `lengths` may be traced; the rest are static.
         prompts: Token ids. Each row is padded on the right with anything.
-        sampling: Stop strings, `kv_budget`, `beams`, `truncate` and `top_logprobs` are refused.
+        sampling: What needs the host is refused, such as stop strings and schemas, and so is `top_logprobs`.
         key: The seed, if `sampling` has none: one JAX key, or one for each prompt.
         lengths: Of each prompt, if they are padded. A traced one that is out of range fails its row.
         draft: A model with the same tokenizer, which changes only the time taken.

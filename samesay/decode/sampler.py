@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.sharding import Mesh
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, UInt32
 
 from samesay.decode import keys
-from samesay.decode.draws import NAT, Drawn, Draws
-from samesay.decode.editing import edit
+from samesay.decode.draws import NAT, Drawn, Draws, Mirostat
+from samesay.decode.editing import edit, restrict
 from samesay.decode.sampling import MAX_TOP_LOGPROBS
-from samesay.kernels.interface import Count, Kernels
+from samesay.kernels.interface import Count, Filters, Kernels
 from samesay.model import CausalLM
 
 _MOST_ALLOWANCE = 1000 * NAT  # it runs away when the target cannot be reached
@@ -38,28 +38,44 @@ def sample(
     draws: Draws,
     lengths: Int[Array, " rows"],
     live: Count,
+    allowed: UInt32[Array, "rows words"] | None = None,
 ) -> tuple[Drawn, Draws]:
-    """Each row's next token after its `lengths`, and the draws for the token after that."""
+    """Each row's next token after its `lengths`, and the draws for the token after that.
+
+    `allowed` has a bit for each token id, and at least one of them set in each row.
+    """
     draws = lax.optimization_barrier(draws)  # XLA would rewrite arithmetic on settings that it knew to be constant
     mirostat, edits, drawable, edited = draws.mirostat, draws.edits, draws.given < 0, logits
     if edits is not None:
         edited = edit(logits, edits, lengths, model.end_tokens, live)
+    if allowed is not None:
+        edited = restrict(edited, allowed)
+    if edits is not None:
         drawable &= (edited < jnp.inf).all(axis=1) & (edited > -jnp.inf).any(axis=1)
-    floor = jnp.where(mirostat.gain > 0, jnp.exp(mirostat.allowance.astype(jnp.float32) * (-1 / NAT)), 0)
     row_keys = keys.token_keys(draws.seed, draws.sample, draws.digest)
-    tokens, logprobs = model.kernels.draw(edited, row_keys, dataclasses.replace(draws.filters, floor=floor), live)
+    tokens, logprobs = model.kernels.draw(edited, row_keys, filters_of(draws), live)
     tokens = jnp.where(draws.given < 0, tokens, draws.given)
 
-    change = jnp.round((mirostat.target + logprobs) * mirostat.gain).astype(jnp.int32)
-    allowance = jnp.clip(mirostat.allowance + change, -_MOST_ALLOWANCE, _MOST_ALLOWANCE)
+    mirostat = adapted(mirostat, logprobs)
     if edits is not None:
         history = edits.history.at[jnp.arange(len(tokens)), lengths].set(tokens, mode="drop")
         edits = dataclasses.replace(edits, history=history)
     after = dataclasses.replace(
-        draws,
-        digest=keys.extend(draws.digest, tokens, lengths),
-        mirostat=dataclasses.replace(mirostat, allowance=allowance),
-        edits=edits,
+        draws, digest=keys.extend(draws.digest, tokens, lengths), mirostat=mirostat, edits=edits
     )
     own = model.kernels.logprobs(logits, tokens, draws.top_logprobs, MAX_TOP_LOGPROBS, live)
-    return Drawn(tokens, own.chosen, jnp.where(drawable, logprobs, jnp.nan), *own[1:], after.digest, allowance), after
+    logprobs = jnp.where(drawable, logprobs, jnp.nan)
+    return Drawn(tokens, own.chosen, logprobs, *own[1:], after.digest, mirostat.allowance), after
+
+
+def filters_of(draws: Draws) -> Filters:
+    """With Mirostat's cut-off among them."""
+    floor = jnp.exp(draws.mirostat.allowance.astype(jnp.float32) * (-1 / NAT))
+    return dataclasses.replace(draws.filters, floor=jnp.where(draws.mirostat.gain > 0, floor, 0))
+
+
+def adapted(mirostat: Mirostat, logprobs: Float[Array, " rows"]) -> Mirostat:
+    """After a draw of these sampling logprobs."""
+    change = jnp.round((mirostat.target + logprobs) * mirostat.gain).astype(jnp.int32)
+    allowance = jnp.clip(mirostat.allowance + change, -_MOST_ALLOWANCE, _MOST_ALLOWANCE)
+    return dataclasses.replace(mirostat, allowance=allowance)

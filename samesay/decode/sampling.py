@@ -12,6 +12,8 @@ import jax
 
 from samesay import checks
 from samesay.cache.budget import MIN_BUDGET
+from samesay.decode import constraints
+from samesay.decode.guard import Guard, check_guard
 from samesay.decode.keys import seed_number
 from samesay.decode.processors import Processor
 from samesay.errors import InputError
@@ -22,15 +24,19 @@ RULED_OUT = -1e30  # the bias that stands for -inf
 
 # All that beam search uses. It refuses any other setting rather than ignore it.
 _FOR_BEAMS = {"beams", "length_penalty", "seed", "n", "first_sample", "max_tokens", "min_tokens"}
-_FOR_BEAMS |= {"stop_tokens", "ignore_eos", "top_logprobs", "truncate", "adapter"}
+_FOR_BEAMS |= {"stop_tokens", "ignore_eos", "top_logprobs", "truncate", "adapter", "thinking_markers", "guard"}
+CONSTRAINTS = {"json_schema", "regex", "choices", "grammar"}
+# The host sees to these, so a pure function refuses them.
+ON_HOST = CONSTRAINTS | {"tools", "tool_choice", "tool_format", "thinking_budget", "thinking_markers", "guard"}
+ON_HOST |= {"stop", "kv_budget", "beams"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Sampling:
     """How to draw a reply. The defaults change nothing.
 
-    The logits go through `logit_bias`, the three penalties, `min_tokens` and `processors`, and then through the
-    temperature and the filters, each in the order listed.
+    The logits go through `logit_bias`, the three penalties, `min_tokens`, `processors` and any constraint, and then
+    through the temperature and the filters, each in the order listed.
 
     The same prompt under the same seed always gives the same reply. For different ones, use `n` or `first_sample`.
 
@@ -58,8 +64,18 @@ class Sampling:
         stop_tokens: Token ids that end the reply, beside the checkpoint's end tokens.
         ignore_eos: Goes on past the checkpoint's end tokens.
         top_logprobs: How many of the most likely tokens to report at each position.
+        json_schema: The answer is JSON that fits this: a dict, JSON text or a Pydantic model. It is kept as text.
+        regex: The whole answer matches this.
+        choices: The answer is one of these strings.
+        grammar: The answer fits this Lark grammar.
+        tools: Each has a `name`, a `description`, and a schema of its `parameters`. They are kept as JSON text.
+        tool_choice: "auto", "required", or the name of the one to call.
+        tool_format: How calls are written: "hermes", "llama" or "mistral". By default, as the chat template has them.
+        thinking_budget: Closes the reasoning after this many tokens.
+        thinking_markers: The two strings around the reasoning. By default the model's, if it has any; () is none.
+        guard: Can refuse the prompt, stop the reply, or score it.
         kv_budget: The most tokens to keep in the cache. Past it, those least attended to are evicted.
-        truncate: Drops the oldest tokens of a prompt that leaves no room for the reply, instead of refusing it.
+        truncate: Makes room for the reply by dropping a chat's oldest turns, or another prompt's oldest tokens.
         adapter: A LoRA adapter: a name given to `Engine.load_adapter`, or a folder.
     """
 
@@ -86,6 +102,16 @@ class Sampling:
     stop_tokens: Sequence[int] = ()
     ignore_eos: bool = False
     top_logprobs: int = 0
+    json_schema: Any = None
+    regex: str | None = None
+    choices: Sequence[str] | None = None
+    grammar: str | None = None
+    tools: Sequence[Any] = ()
+    tool_choice: str = constraints.AUTO
+    tool_format: str | None = None
+    thinking_budget: int | None = None
+    thinking_markers: Sequence[str] | None = None
+    guard: Guard | None = None
     kv_budget: int | None = None
     truncate: bool = False
     adapter: str | None = None
@@ -120,6 +146,18 @@ class Sampling:
             ),
             "ignore_eos": checks.flag("ignore_eos", self.ignore_eos),
             "top_logprobs": checks.integer("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS),
+            "json_schema": constraints.check_schema(self.json_schema),
+            "regex": constraints.check_pattern("regex", self.regex),
+            "choices": constraints.check_choices(self.choices),
+            "grammar": constraints.check_pattern("grammar", self.grammar),
+            "tools": (tools := constraints.check_tools(self.tools)),
+            "tool_choice": constraints.check_tool_choice(self.tool_choice, tools),
+            "tool_format": constraints.check_tool_format(self.tool_format),
+            "thinking_budget": None
+            if self.thinking_budget is None
+            else checks.integer("thinking_budget", self.thinking_budget, 0),
+            "thinking_markers": constraints.check_markers(self.thinking_markers),
+            "guard": check_guard(self.guard),
             "kv_budget": check_kv_budget(self.kv_budget),
             "truncate": checks.flag("truncate", self.truncate),
             "adapter": check_adapter(self.adapter),
@@ -129,9 +167,10 @@ class Sampling:
         self._check_together()
 
     def _check_together(self) -> None:
-        for name, needed in (("mirostat_eta", "mirostat_tau"), ("length_penalty", "beams")):
-            if getattr(self, name) != getattr(Sampling, name) and getattr(self, needed) is None:
+        for name, needed in (("mirostat_eta", "mirostat_tau"), ("length_penalty", "beams"), ("tool_format", "tools")):
+            if name in self.changed and needed not in self.changed:
                 raise InputError(f"{name} does nothing without {needed}")
+        self._check_constraints()
         if self.beams is None:
             return
         if self.first_sample + self.n > self.beams:
@@ -139,10 +178,26 @@ class Sampling:
         for name in sorted(self.changed - _FOR_BEAMS - ({"temperature"} if self.temperature == 0 else set())):
             raise InputError(f"{name} cannot be used with beams, which go by the model's own logprobs")
 
-    @property
-    def changed(self) -> set[str]:
+    def _check_constraints(self) -> None:
+        given = sorted(self.changed & CONSTRAINTS) + ["tool_choice"] * ("tool_choice" in self.changed)
+        if len(given) > 1:
+            raise InputError(f"{given[0]} and {given[1]} each say what the answer must be; give one")
+        unfit = {"ignore_eos", "min_tokens", *["stop"] * bool(given)} & self.changed
+        if unfit and (given or self.tools):
+            raise InputError(f"{min(unfit)} cannot be used with {[*given, 'tools'][0]}, which says where a reply ends")
+
+    @functools.cached_property
+    def changed(self) -> frozenset[str]:
         """The names of the settings that are not at their defaults."""
-        return {field.name for field in dataclasses.fields(self) if getattr(self, field.name) != field.default}
+        return frozenset(x.name for x in dataclasses.fields(self) if getattr(self, x.name) != x.default)
+
+    @property
+    def is_constrained(self) -> bool:
+        return not self.changed.isdisjoint(CONSTRAINTS)
+
+    @property
+    def is_steered(self) -> bool:
+        return self.is_constrained or bool(self.tools) or self.thinking_budget is not None
 
     @functools.cached_property
     def edits_logits(self) -> bool:
@@ -151,10 +206,8 @@ class Sampling:
 
     def check_pure(self) -> None:
         """Refuses what needs an engine."""
-        if self.stop or self.kv_budget or self.beams:
-            raise InputError(
-                "stop strings, kv_budget and beams need the host, which a pure function cannot call; use an engine"
-            )
+        if names := self.changed & ON_HOST:
+            raise InputError(f"{min(names)} needs the host, which a pure function cannot call; use an engine")
         if self.adapter:
             raise InputError("a pure function has no adapters by name; give it samesay.model.adapt(model, adapter)")
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from samesay.cache import Batch, KVCache
 from samesay.cache.batch import pack_batch
@@ -114,7 +114,9 @@ def try_drafts(model: CausalLM, cache: KVCache, batch: Batch, drafts: Drafts) ->
     return Tried(drafts, logits, first, batch.output_lengths, batch.live_outputs), cache
 
 
-def accept(model: CausalLM | Weightless, tried: Tried, draws: Draws) -> Verified:
+def accept(
+    model: CausalLM | Weightless, tried: Tried, draws: Draws, allowed: UInt32[Array, "places words"] | None = None
+) -> Verified:
     """The half that samples."""
     drafts, (rows, most) = tried.drafts, tried.drafts.tokens.shape
 
@@ -122,7 +124,8 @@ def accept(model: CausalLM | Weightless, tried: Tried, draws: Draws) -> Verified
     def draw_at(index: Array, going: Array, draws: Draws) -> tuple[Drawn, Draws]:
         filters = dataclasses.replace(draws.filters, temperature=jnp.where(going, draws.filters.temperature, 0))
         lengths, cheap = tried.lengths + index, dataclasses.replace(draws, filters=filters)
-        drawn, after = sample(model, tried.logits[tried.first + index], cheap, lengths, tried.live)
+        logits, own = jax.tree.map(lambda x: x[tried.first + index], (tried.logits, allowed))
+        drawn, after = sample(model, logits, cheap, lengths, tried.live, own)
         return drawn, select(going, after, draws)
 
     def one_more(state: tuple[Array, Array, Verified]) -> tuple[Array, Array, Verified]:

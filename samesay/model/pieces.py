@@ -40,6 +40,10 @@ class Pieces:
         self._added = self._read_added(settings, added_file)
         self.vocabulary |= {text: added.id for text, added in self._added.items()}
         self._texts |= {added.id: text.replace(_SPACE, " ").encode() for text, added in self._added.items()}
+        listed = settings.section("added_tokens_decoder")
+        self.special_tokens = {int(x) for x in listed.values if listed.section(x).flag("special", False)}
+        self.special_tokens |= {self.vocabulary[text] for text in self.special.values() if text}
+        self.special_tokens |= set(filter(plain.is_control, range(len(proto.pieces))))
         longest_first = sorted(self._added, key=len, reverse=True)
         self._splitter = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
         start = self.special.get("bos_token") if settings.flag("add_bos_token", True) else None
@@ -49,6 +53,9 @@ class Pieces:
 
     def id_of(self, piece: str) -> int | None:
         return self.vocabulary.get(piece)
+
+    def token_bytes(self, count: int) -> list[bytes]:
+        return [self._texts.get(token, b"") for token in range(count)]
 
     def encode(self, text: str, *, add_start: bool) -> list[int]:
         parts, ids = self._splitter.split(text), []

@@ -4,7 +4,9 @@ import datetime
 import functools
 import json
 import operator
+import re
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import tokenizers
 import xxhash
@@ -16,6 +18,8 @@ from samesay.model.files import Files
 from samesay.model.pieces import Pieces
 
 _DEFINITIONS = "tokenizer.json", "tokenizer.model", "spiece.model"  # the first that a checkpoint has counts
+_THINKING_MARKERS = ("<think>", "</think>"), ("[THINK]", "[/THINK]")
+_UNPRINTABLE = [*range(33), *range(127, 161), 173]
 
 
 class _Whole:
@@ -43,6 +47,21 @@ class _Whole:
     def vocabulary(self) -> dict[str, int]:
         return self._inner.get_vocab()
 
+    @property
+    def special_tokens(self) -> set[int]:
+        return {token for token, added in self._inner.get_added_tokens_decoder().items() if added.special}
+
+    def token_bytes(self, count: int) -> list[bytes]:
+        """A token's text is what it adds after another. Only part of a character has to be read off its name."""
+        before = self.decode(anchor := self.encode("a", add_start=False))
+        texts = self._inner.decode_batch([[*anchor, token] for token in range(count)], skip_special_tokens=False)
+        return [
+            _named_bytes(self._inner.id_to_token(token) or "")
+            if "\ufffd" in text
+            else text.removeprefix(before).encode()
+            for token, text in enumerate(texts)
+        ]
+
     def encode(self, text: str, *, add_start: bool) -> list[int]:
         # Unlike encode(), this lets go of the GIL, so a long prompt does not stall the engine.
         [encoding] = self._inner.encode_batch([text], add_special_tokens=add_start)
@@ -56,18 +75,36 @@ class _Whole:
         )
 
 
+def _named_bytes(name: str) -> bytes:
+    """SentencePiece names a byte in hex. GPT-2 gives each a printable character: its own, or one from U+0100 on."""
+    if re.fullmatch(r"<0x[0-9A-F]{2}>", name):
+        return bytes.fromhex(name[3:5])
+    if all(ord(character) < 256 + len(_UNPRINTABLE) for character in name):
+        return bytes(code if code < 256 else _UNPRINTABLE[code - 256] for code in map(ord, name))
+    return name.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+
+
 class Tokenizer:
     """A checkpoint's tokenizer and chat template. Safe to share between threads."""
 
-    def __init__(self, inner: _Whole | Pieces, template: str | None, source: str) -> None:
-        self._inner, self._template = inner, template
+    def __init__(self, inner: _Whole | Pieces, templates: tuple[str | None, str | None], source: str) -> None:
+        (template, for_tools), self._inner = templates, inner
+        self._template = None if template is None else chat.Template(template, for_tools, inner.special)
         self.source = source  # the file's name
         self.fingerprint = f"xxh3:{xxhash.xxh3_128_hexdigest(inner.definition)}"
-        chatting = json.dumps([template, inner.special], sort_keys=True).encode()
+        chatting = json.dumps([template, inner.special, *filter(None, [for_tools])], sort_keys=True).encode()
         self.chat_fingerprint = None if template is None else f"xxh3:{xxhash.xxh3_128_hexdigest(chatting)}"
         self.shows_date = "strftime_now" in (template or "")
         self.start_token: int | None = inner.id_of(inner.special.get("bos_token", ""))
         self.end_token: int | None = inner.id_of(inner.special.get("eos_token", ""))
+        self.special_tokens = frozenset(inner.special_tokens)
+        self.id_of, self.token_bytes = inner.id_of, inner.token_bytes
+        known = (pair for pair in _THINKING_MARKERS if pair[1] in (template or "") or inner.id_of(pair[1]) is not None)
+        self.thinking_markers: tuple[str, str] | None = next(known, None)
+
+    @property
+    def tool_format(self) -> str | None:
+        return self._template.tool_format if self._template else "hermes"
 
     @classmethod
     def read(cls, files: Files) -> "Tokenizer":
@@ -75,7 +112,7 @@ class Tokenizer:
             raise files.lacks("tokenizer.json, and no SentencePiece tokenizer.model")
         settings = files.fields("tokenizer_config.json")
         special = _special_tokens(files.fields("special_tokens_map.json")) | _special_tokens(settings)
-        template = _template(files, settings)
+        template = _templates(files, settings)
         try:
             if path.suffix == ".json":
                 return cls(_Whole(read_text(path).encode(), special, settings), template, path.name)
@@ -91,8 +128,17 @@ class Tokenizer:
         """A raw prompt's tokens, with the start token if the tokenizer adds one and the text lacks it."""
         return self._encode(text, add_start=True)
 
+    def encode_plainly(self, text: str) -> list[int]:
+        return self._encode(text, add_start=False)
+
     def encode_chat(
-        self, messages: Sequence[chat.Message], *, reply: bool = True, now: datetime.datetime | None = None
+        self,
+        messages: Sequence[chat.Message],
+        *,
+        tools: Sequence[Any] = (),
+        tool_format: str | None = None,
+        reply: bool = True,
+        now: datetime.datetime | None = None,
     ) -> list[int]:
         """A conversation's tokens, ready for the assistant's `reply`. The template alone supplies special tokens.
 
@@ -100,9 +146,7 @@ class Tokenizer:
         """
         if self._template is None:
             raise InputError("this model has no chat template; send the prompt as raw text (--raw on the command line)")
-        return self._encode(
-            chat.render(self._template, messages, self._inner.special, now, reply=reply), add_start=False
-        )
+        return self.encode_plainly(self._template.render(messages, tools, tool_format, now, reply=reply))
 
     def difference(self, other: "Tokenizer") -> str | None:
         """A token that the two do not give the same id, if there is one."""
@@ -137,13 +181,13 @@ def _special_tokens(fields: Fields) -> dict[str, str]:
     return {name: text for name, text in texts.items() if isinstance(text, str)}
 
 
-def _template(files: Files, settings: Fields) -> str | None:
+def _templates(files: Files, settings: Fields) -> tuple[str | None, str | None]:
+    """The usual one, and one for chats with tools."""
     if path := files.find("chat_template.jinja"):
-        return read_text(path)
-    template = settings.get("chat_template")
-    if isinstance(template, list):
-        named = {entry.get("name"): entry.get("template") for entry in template if isinstance(entry, dict)}
-        template = named.get("default")
-    if not isinstance(template, str | None):
+        return read_text(path), None
+    named = {"default": (given := settings.get("chat_template"))}
+    if isinstance(given, list):
+        named = {str(entry.get("name")): entry.get("template") for entry in given if isinstance(entry, dict)}
+    if not all(isinstance(named.get(name), str | None) for name in ("default", "tool_use")):
         raise CheckpointError(f"{settings.source}: chat_template must be a string or a list of named templates")
-    return template
+    return named.get("default"), named.get("tool_use")

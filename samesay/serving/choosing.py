@@ -29,8 +29,8 @@ class Vote:
 def best_of(replies: Iterable[Reply], score: Callable[[Reply], float | bool] | None = None) -> Reply:
     """The reply with the highest `score`, which may be a verifier's True or False.
 
-    Without one, and among equals, it is the likeliest: the one with the highest mean logprob, and then the first.
-    Replies that failed or were cancelled are left out.
+    By default that is a guard's score. Without one, and among equals, it is the likeliest: the one with the highest
+    mean logprob, and then the first. Replies that failed, were cancelled or were stopped by a guard are left out.
     """
     listed = _listed(replies)
     if score is not None and not callable(score):
@@ -39,7 +39,7 @@ def best_of(replies: Iterable[Reply], score: Callable[[Reply], float | bool] | N
         raise EngineError(f"none of the {len(listed)} replies finished: {listed[0].error or 'they were cancelled'}")
 
     def merit(reply: Reply) -> tuple[float, float]:
-        given = score(reply) if score else 0
+        given = score(reply) if score else -math.inf if reply.score is None else reply.score
         try:
             number = math.nan if isinstance(given, str) else float(given)
         except (TypeError, ValueError):
@@ -92,7 +92,7 @@ def _listed(replies: Iterable[Reply]) -> list[Reply]:
 
 
 def _is_finished(reply: Reply) -> bool:
-    return reply.record["outcome"] is not None
+    return reply.finish_reason in ("stop", "length")
 
 
 def _likelihood(reply: Reply) -> float:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import jax
+import numpy as np
 
 from samesay.decode.keys import new_seed
 from samesay.errors import EngineError
@@ -21,17 +22,20 @@ from samesay.model.sharding import first_device
 from samesay.serving.beams import Search
 from samesay.serving.draft_loading import check_fit
 from samesay.serving.drafters import Drafter, SmallModel
+from samesay.serving.guarding import Watch
 from samesay.serving.handoff import Answer, Outlet, Wake
 from samesay.serving.hosts import Description, Hosts, Lockstep, Peers, Relay
-from samesay.serving.jobs import Generation, Job, Scoring
+from samesay.serving.jobs import Generation, Job, Peek, Scoring
 from samesay.serving.limits import Limits, Wishes
 from samesay.serving.loadout import Choice, Loadout
 from samesay.serving.memory import spare_bytes
 from samesay.serving.pipeline import Pipeline
+from samesay.serving.records import llguidance_version
 from samesay.serving.requests import Door, Request
 from samesay.serving.runner import Runner
 from samesay.serving.scheduler import Scheduler
 from samesay.serving.speculator import Speculator
+from samesay.serving.steering.course import Compiler
 from samesay.serving.transcript import Destination
 from samesay.serving.worker import Worker
 
@@ -47,6 +51,7 @@ class Call(Generic[Result]):
     jobs: list[Job]
     describe: Description
     loadout: Loadout | None  # until it starts: a handle must not keep old weights alive
+    watch: Watch | None = None
 
     @property
     def ended(self) -> bool:
@@ -59,7 +64,7 @@ class Call(Generic[Result]):
 
 
 class Core:
-    """Any thread may call it. Only `follow` and `close` wait for the engine's.
+    """Any thread may call it. Only `logits`, `follow` and `close` wait for the engine's.
 
     On a mesh of several processes, all make the same calls; or if it is `led`, the first does and the others `follow`.
     """
@@ -87,7 +92,8 @@ class Core:
             peers = Relay(hosts, self._imitate if jax.process_index() else None) if led else Lockstep(hosts)
         limits = _limits(pretrained, wishes, kv_quant, draft, hosts)
         seeds = hosts.new_seed if hosts else new_seed
-        self.door = Door(pretrained.tokenizer, model.config.vocabulary, pretrained.end_tokens, limits, seeds)
+        tokens = pretrained.tokenizer, model.config.vocabulary, pretrained.end_tokens
+        self.door, self._is_alone = Door(*tokens, limits, seeds, Compiler(*tokens)), hosts is None
 
         if isinstance(draft, Pretrained):
             draft = SmallModel(draft.model, model, limits, kv_quant)
@@ -113,6 +119,7 @@ class Core:
         loadout = self.loadout
         own: dict[str, Any] = {
             "chat_template": self.door.tokenizer.chat_fingerprint,
+            "llguidance": llguidance_version(),
             "max_context": self.door.limits.max_context,
         }
         own |= {f"adapter {name}": fingerprint for name, fingerprint in loadout.fingerprints.items()}
@@ -132,8 +139,13 @@ class Core:
     ) -> Call[Outlet]:
         loadout, number = loadout or self.loadout, next(self._numbers)
         outlets = [Outlet(request.sampling.n, streamed=streamed, wake=wake) for request in requests]
-        jobs = [job for pair in zip(requests, outlets, strict=True) for job in self._jobs(loadout, *pair)]
-        return Call(number, outlets, jobs, lambda: ["generate", number, [x.describe() for x in requests]], loadout)
+        watch = Watch()
+        jobs = [job for pair in zip(requests, outlets, strict=True) for job in self._jobs(loadout, watch, *pair)]
+
+        def describe() -> list[Any]:
+            return ["generate", number, [request.describe() for request in requests], len(jobs)]
+
+        return Call(number, outlets, jobs, describe, loadout, watch)
 
     def scoring(
         self,
@@ -154,10 +166,20 @@ class Core:
                 answer.set([])
         return Call(number, answers, jobs, lambda: ["score", number, prompts, kv_budget, adapter], loadout)
 
+    def logits(self, tokens: list[int], kv_budget: int | None, adapter: str | None) -> np.ndarray:
+        """Waits for those that follow the tokens."""
+        loadout, answer = self.loadout, Answer[np.ndarray]()
+        choice = self._choice(loadout, adapter)
+        job = Peek(tokens, choice.family, choice.number, kv_budget, answer)
+        with self.running(Call(next(self._numbers), [answer], [job], lambda: ["logits", tokens], loadout)):
+            return answer.wait()
+
     def start(self, call: Call[Any]) -> None:
         loadout, call.loadout = call.loadout, None
         assert loadout is not None
         self.worker.add(call.jobs, loadout, call.describe)
+        if call.watch:
+            call.watch.start()
 
     @contextlib.contextmanager
     def running(self, call: Call[Any]) -> Iterator[None]:
@@ -194,8 +216,8 @@ class Core:
         while calls and next(iter(calls.values())).ended:
             calls.popitem(last=False)
         match command:
-            case "generate", number, requests:
-                self.start(calls.setdefault(number, self.generation([Request.described(*x) for x in requests])))
+            case "generate", number, requests, _:
+                self.start(calls.setdefault(number, self.generation([self.door.described(*x) for x in requests])))
             case "score", number, prompts, kv_budget, adapter:
                 self.start(calls.setdefault(number, self.scoring(prompts, kv_budget, adapter)))
             case "cancel", number:
@@ -203,12 +225,23 @@ class Core:
             case _:
                 getattr(self.worker, command[0])()
 
-    def _jobs(self, loadout: Loadout, request: Request, outlet: Outlet) -> Sequence[Job]:
+    def _jobs(self, loadout: Loadout, watch: Watch, request: Request, outlet: Outlet) -> Sequence[Job]:
         sampling, (origin, adapter, family) = request.sampling, self._choice(loadout, request.sampling.adapter)
-        destination = Destination(request, outlet, self.door.tokenizer, origin)
+        destination: Destination | None = Destination(request, outlet, self.door.tokenizer, origin)
+
+        def stop(sample: int) -> None:
+            """Several processes could not agree on when, so there it runs on unread. A search has already ended."""
+            if self._is_alone and not sampling.beams:
+                self.worker.cancel([jobs[sample - sampling.first_sample]], lambda: ["stop"])
+
+        if destination and sampling.guard is not None:
+            destination = watch.admit(destination, sampling.guard, stop)
+        if destination is None:
+            return []
         if sampling.beams:
             return Search(destination, family, adapter).beams
-        return [Generation(destination, sampling.first_sample + i, family, adapter) for i in range(sampling.n)]
+        jobs = [Generation(destination, sampling.first_sample + i, family, adapter) for i in range(sampling.n)]
+        return jobs
 
     def _choice(self, loadout: Loadout, adapter: str | None) -> Choice:
         """Without the prefix cache, only the samples of one request share pages."""

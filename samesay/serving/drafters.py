@@ -50,14 +50,17 @@ class Drafter(Protocol):
 
 
 class Lookup:
-    """Finds the last few tokens earlier in the prompt or reply, and guesses what followed them there."""
+    """Finds the last few tokens earlier in the prompt or reply, and guesses what followed them there.
+
+    Where a constraint leaves no choice, it has no need to guess.
+    """
 
     runner: Runner | None = None
     relative_cost = 0.0
     _MATCHES = 12, 8, 5, 3, 2  # lengths to look for; a longer match is trusted further
 
     def propose(self, asks: Sequence[Ask], rows: int, most: int, least_chance: float) -> Proposal:
-        return Proposal.of([self.guess(ask.job.tokens, ask.room) for ask in asks], rows, most)
+        return Proposal.of([job.forced()[:room] or self.guess(job.tokens, room) for job, _, room in asks], rows, most)
 
     def guess(self, tokens: list[int], count: int) -> list[int]:
         text = (words := array.array("I", tokens)).tobytes()

@@ -10,7 +10,8 @@ from typing import Any, Self
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from samesay.decode.processors import Processor, name_of
+from samesay.decode.guard import Guard
+from samesay.decode.processors import Processor
 from samesay.decode.sampling import Sampling, check_adapter, check_kv_budget
 from samesay.errors import EngineError, InputError, ReplayError
 from samesay.model import Adapter, CausalLM, Pretrained, Tokenizer, loading
@@ -23,13 +24,13 @@ from samesay.serving.drafters import Drafter
 from samesay.serving.handle import Handle
 from samesay.serving.handoff import Outlet
 from samesay.serving.limits import Wishes
-from samesay.serving.records import Record, differences
+from samesay.serving.records import Record, callbacks, differences
 from samesay.serving.replies import Chunk, Reply
 from samesay.serving.requests import Prompt, Request, as_prompts, check_each, with_settings
 from samesay.serving.worker import Stats
 
 _UNEXPLAINED = "the set-up is the same, so the record was edited or samesay has a fault"
-_OTHER_PROCESSOR = "the set-up is the same, so a processor has changed or is not pure"
+_OTHER_PROCESSOR = "the set-up is the same, so a processor or guard has changed or is not pure"
 _NOT_INVARIANT = "with invariant=False, they depend on the batch that the reply was in"
 
 
@@ -134,10 +135,12 @@ class Engine:
         with self._core.running(call := self._core.scoring(checked, kv_budget, adapter, loadout=loadout)):
             return [answer.wait() for answer in call.results]
 
-    def replay(self, record: Mapping[str, Any] | str, *, processors: Sequence[Processor] = ()) -> Reply:
+    def replay(
+        self, record: Mapping[str, Any] | str, *, processors: Sequence[Processor] = (), guard: Guard | None = None
+    ) -> Reply:
         """The reply that a record describes, or a ReplayError that names what differs.
 
-        A record holds only the names of any `processors`, so they must be given again.
+        A record holds only the names of any `processors` and `guard`, so they must be given again.
         """
         past, loadout = Record.from_json(record), self._core.loadout
         names = {fingerprint: name for name, fingerprint in loadout.fingerprints.items()}
@@ -146,19 +149,22 @@ class Engine:
         origin = loadout.choose(adapter := names.get(str(wanted))).origin
         if changed := differences(past.origin.model, origin.model):
             raise ReplayError(f"the record is of another model: {changed}")
-        sampling = dataclasses.replace(past.request.sampling, processors=processors, adapter=adapter)
-        if (given := tuple(map(name_of, sampling.processors))) != past.processors:
+        sampling = dataclasses.replace(past.request.sampling, processors=processors, guard=guard, adapter=adapter)
+        given, given_guard = callbacks(sampling)
+        if given_guard != past.guard:
+            raise ReplayError(f"the record needs the guard {past.guard}, but was given {given_guard}")
+        if given != past.processors:
             raise ReplayError(f"the record needs the processors {list(past.processors)}, but was given {list(given)}")
         request = self._door.request(past.request.tokens, sampling)
-        if request.sampling != sampling:
+        if request.sampling.max_tokens != sampling.max_tokens:
             needed = len(request.tokens) + past.request.sampling.max_tokens
             raise ReplayError(
                 f"the record needs a max_context of {needed}, and it is {self._door.limits.max_context} here"
             )
         # On this very loadout, since an adapter's folder may have changed since it was read.
-        request = dataclasses.replace(request, dropped=past.request.dropped)
+        request = dataclasses.replace(request, dropped=past.request.dropped, chat=past.request.chat)
         [reply] = self._complete(self._core.generation([request], loadout=loadout))
-        changed = differences(past.origin.setup, origin.setup)
+        changed = differences(past.origin.setup, reply.record["setup"])
         if reply.record["outcome"] is None:
             raise EngineError(f"the replay did not finish: {reply.error or 'the engine was closed'}")
         if past.outcome is None:
@@ -167,7 +173,7 @@ class Engine:
         elif reply.record["outcome"] != past.outcome:
             cause = (
                 changed
-                or (_OTHER_PROCESSOR if processors else None)
+                or (_OTHER_PROCESSOR if processors or guard else None)
                 or (_UNEXPLAINED if origin.setup.get("invariant", True) else _NOT_INVARIANT)
             )
             raise ReplayError(f"the reply's tokens or logprob bits are not the recorded ones: {cause}")
@@ -204,6 +210,7 @@ class Engine:
 
     def warm_up(self) -> None:
         """Compiles now what requests would otherwise wait for. It waits for those under way, and forgets prefixes."""
+        self._door.compiler.prepare()
         self._worker.settle(self._core.loadout)
         self._worker.warm_up().wait()
 
@@ -232,3 +239,10 @@ class Engine:
     def _stream(self, request: Request) -> Generator[Chunk, None, None]:
         with self._core.running(call := self._generation([request], streamed=True)):
             yield from iter(call.results[0].chunks.get, None)
+
+
+def core_of(engine: Engine) -> Core:
+    """For the lab."""
+    if not isinstance(engine, Engine):
+        raise InputError(f"this needs an Engine, as samesay.load gives, not {engine!r:.80}")
+    return engine._core

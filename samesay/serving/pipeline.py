@@ -4,13 +4,17 @@ A step that is planned ahead needs the tokens that the step before it is still d
 the device fills them in. A sequence that turns out to have ended costs one wasted row; its pages can be given away at
 once all the same, since the device runs steps in order.
 
-A step with drafts is never overlapped: it needs the tokens before it, and nobody knows how far it will get.
+A step with drafts is never overlapped: it needs the tokens before it, and nobody knows how far it will get. A
+steered sequence needs its last token only for the sampler, so the step before is recorded while the model runs.
 """
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
+
+import numpy as np
 
 from samesay.cache import Span
 from samesay.decode import Row
@@ -20,6 +24,7 @@ from samesay.serving.programs import drawn_by_row
 from samesay.serving.runner import Results, Runner
 from samesay.serving.scheduler import Scheduler, Work
 from samesay.serving.speculator import Round, Speculator
+from samesay.serving.steering.vocabulary import Mask
 
 
 class _Flight(NamedTuple):
@@ -110,20 +115,36 @@ class Pipeline:
             drafting = self.speculator.propose(
                 self.scheduler, {job: rows[own[0]] for job, own in owners.items()}, tokens
             )
-        started = time.perf_counter()
+        started, masks = time.perf_counter(), functools.partial(self._masks, owners, drafting)
+        self.overlaps += bool(self._flights)
         if drafting:
             places, tokens = [-1] * len(rows), tokens + sum(drafting.proposal.counts)
             for place, job in enumerate(drafting.jobs):
                 places[owners[job][0]] = place
-            results = self.runner.start_verifying(spans, rows, tokens, drafting.proposal.drafts, places)
+            results = self.runner.start_verifying(spans, rows, tokens, drafting.proposal.drafts, places, masks)
         else:
-            results = self.runner.start(spans, rows, tokens)
+            results = self.runner.start(spans, rows, tokens, masks)
         self.steps += 1
-        self.overlaps += bool(self._flights)
         self.computed_tokens += tokens
         timed = self.compilations == compilations and not any(work.compaction for work in plan)
         self._flights.append(_Flight(owners, results, tokens, drafting, started if timed else None))
         return True
+
+    def _masks(self, owners: dict[Job, range], drafting: Round | None) -> dict[int, Mask]:
+        if not any(job.is_steered for job in owners):
+            return {}
+        while self._flights:
+            self._land()
+        drafts: dict[Job, list[int]] = {}
+        if drafting:
+            tokens, counts = map(np.asarray, drafting.proposal.drafts)
+            drafts = {job: tokens[place, : counts[place]].tolist() for place, job in enumerate(drafting.jobs)}
+        masks: dict[int, Mask] = {}
+        earlier = 0  # drafts, each of which has a row of logits
+        for job, rows in owners.items():
+            masks |= {rows[0] + earlier + index: mask for index, mask in job.masks(drafts.get(job, [])).items()}
+            earlier += len(drafts.get(job, []))
+        return masks
 
     def _move_pages(self, plan: list[Work[Job]]) -> None:
         for work in plan:
@@ -151,7 +172,7 @@ class Pipeline:
 
     def _land(self) -> None:
         flight = self._flights[0]
-        drawn, bounds = flight.results()
+        drawn, bounds, logits = flight.results()
         self.failure = None
         owned = {job: range(bounds[rows.start], bounds[rows.stop]) for job, rows in flight.rows.items()}
         accepted = {job: len(owned[job]) - 1 for job in flight.drafting.jobs} if flight.drafting else {}
@@ -164,6 +185,7 @@ class Pipeline:
         for job, own in owned.items():
             if not job.ended:
                 job.answered, known = job.answered or self._landed, len(job.tokens)
+                job.look(functools.partial(logits, flight.rows[job].start))
                 job.accept(drawn, own.start, len(own))
                 self.generated_tokens += len(job.tokens) - known
                 if job.ended:

@@ -84,8 +84,9 @@ class Sample:
 
     rows: int
 
-    def __call__(self, model: Weightless, _: None, draws: Draws, logits: Logits) -> Result:
-        drawn = sampler.sample(model, logits.values, _caught_up(draws, logits), logits.lengths, logits.live)[0]
+    def __call__(self, model: Weightless, _: None, sent: tuple[Draws, Array | None], logits: Logits) -> Result:
+        draws, allowed = _caught_up(sent[0], logits), sent[1]
+        drawn, _after = sampler.sample(model, logits.values, draws, logits.lengths, logits.live, allowed)
         carried = jnp.column_stack([drawn.tokens, drawn.digest.view(jnp.int32), drawn.allowance])
         return (drawn, pad_axis(carried, 0, self.rows)), None
 
@@ -108,8 +109,8 @@ def try_drafts(model: CausalLM, cache: KVCache, sent: tuple[Batch, Array], draft
     return (None, tried), cache
 
 
-def accept(model: Weightless, _: None, draws: Draws, tried: speculation.Tried) -> Result:
-    verified = speculation.accept(model, tried, draws)
+def accept(model: Weightless, _: None, sent: tuple[Draws, Array | None], tried: speculation.Tried) -> Result:
+    verified = speculation.accept(model, tried, *sent)
     return ((verified.drawn, verified.counts), None), None
 
 

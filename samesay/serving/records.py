@@ -1,7 +1,9 @@
 """Records: what a reply is a function of, as JSON. docs/records.md describes the format."""
 
 import dataclasses
+import functools
 import hashlib
+import importlib.metadata
 import json
 import platform
 from collections.abc import Mapping, Sequence
@@ -12,11 +14,13 @@ import jaxlib.version
 import numpy as np
 
 from samesay import checks
+from samesay.decode.guard import guard_name
 from samesay.decode.processors import name_of
 from samesay.decode.sampling import Sampling
 from samesay.errors import InputError
 from samesay.model import Pretrained
 from samesay.model.sharding import first_device
+from samesay.serving.chats import Layout
 from samesay.serving.replies import TopLogprobs
 from samesay.serving.requests import Request
 from samesay.version import __version__
@@ -74,23 +78,28 @@ class Record:
     sample: int
     outcome: str | None  # None if the reply was cancelled or failed
     processors: tuple[str, ...]  # by name, which is all that can be stored of them
+    guard: str | None
 
     @classmethod
     def of(cls, origin: Origin, request: Request, sample: int, outcome: str | None) -> "Record":
-        return cls(origin, request, sample, outcome, tuple(map(name_of, request.sampling.processors)))
+        if request.sampling.is_constrained or request.sampling.tools:
+            origin = dataclasses.replace(origin, setup={**origin.setup, "llguidance": llguidance_version()})
+        return cls(origin, request, sample, outcome, *callbacks(request.sampling))
 
     def to_json(self) -> dict[str, Any]:
         sampling = self.request.sampling
         written = _ALWAYS | sampling.changed
         settings = {name: getattr(sampling, name) for name in _SETTINGS if name in written}
+        settings |= {name: value for name in ("processors", "guard") if (value := getattr(self, name))}
         return {
             "version": VERSION,
             "model": _fresh(self.origin.model),
             "setup": _fresh(self.origin.setup),
             "prompt_tokens": list(self.request.tokens),
             "dropped_tokens": self.request.dropped,
+            **({"chat": _fresh(vars(self.request.chat))} if self.request.chat else {}),
             "strategy": _strategy(sampling),
-            "sampling": _fresh(settings | ({"processors": self.processors} if self.processors else {})),
+            "sampling": _fresh(settings),
             "sample": self.sample,
             "outcome": self.outcome,
         }
@@ -113,15 +122,33 @@ class Record:
         _field(settings, "seed", int)
         sample = checks.integer("the record's sample", fields.get("sample"), 0, 2**32 - 1)
         processors = tuple(map(str, _field({"processors": [], **settings}, "processors", list)))
+        runnable: dict[str, Any] = {**settings, "processors": (), "guard": None, "first_sample": sample}
         request = Request(
             tuple(_field(fields, "prompt_tokens", list)),
-            Sampling(**{**settings, "processors": (), "first_sample": sample}),
+            Sampling(**runnable),
             _field(fields, "dropped_tokens", int),
+            _layout(_field(fields, "chat", Mapping)) if "chat" in fields else None,
         )
         origin = Origin(_field(fields, "model", Mapping), _field(fields, "setup", Mapping))
         if strategy != _strategy(request.sampling):
             raise InputError(f"the record's strategy is {strategy!r}, which its settings contradict")
-        return cls(origin, request, sample, _field(fields, "outcome", str | None), processors)
+        guard = _field({"guard": None, **settings}, "guard", str | None)
+        return cls(origin, request, sample, _field(fields, "outcome", str | None), processors, guard)
+
+
+def callbacks(sampling: Sampling) -> tuple[tuple[str, ...], str | None]:
+    """The names of its processors and its guard."""
+    return tuple(map(name_of, sampling.processors)), guard_name(sampling.guard)
+
+
+@functools.cache
+def llguidance_version() -> str:
+    return importlib.metadata.version("llguidance")
+
+
+def _layout(fields: Mapping[str, Any]) -> Layout:
+    history, turn = (_field(fields, name, int) for name in ("history_start", "turn_start"))
+    return Layout(_field(fields, "system", str | None), history, turn, tuple(_field(fields, "dropped_messages", list)))
 
 
 def _strategy(sampling: Sampling) -> str:

@@ -1,9 +1,19 @@
 """What an engine gives back."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 TopLogprobs = dict[int, float]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ToolCall:
+    """Its `arguments` fit the tool's schema. Its `id` is the same each time that the reply is drawn."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -11,7 +21,10 @@ class Reply:
     """One sample for one prompt.
 
     Attributes:
-        text: What the reply adds to the prompt, without an end token or a stop string.
+        text: The answer: what the reply adds to the prompt, without reasoning, calls, an end token or a stop string.
+        reasoning: What came between the thinking markers.
+        reasoning_tokens: How many of the tokens that is.
+        tool_calls: Those that are whole.
         tokens: Every token drawn, an end token too.
         logprobs: The model's own logprob of each, as `Engine.score` gives it.
         sampling_logprobs: Each one's logprob after temperature and filters.
@@ -19,12 +32,16 @@ class Reply:
             Empty unless `Sampling.top_logprobs` is set.
         prompt_tokens: The prompt as the model saw it.
         sample: The sample number.
-        finish_reason: "stop", "length", "cancelled" or "error". More may be added.
-        error: The cause, if the reason is "error".
+        finish_reason: "stop", "length", "cancelled", "error", or a guard's "refused" or "filtered". More may come.
+        error: The cause, if the reason is "error" or a guard's.
+        score: A guard's.
         record: What the reply is a function of, ready for `json.dumps` and `Engine.replay`.
     """
 
     text: str
+    reasoning: str
+    reasoning_tokens: int
+    tool_calls: list[ToolCall]
     tokens: list[int]
     logprobs: list[float]
     sampling_logprobs: list[float]
@@ -33,17 +50,30 @@ class Reply:
     sample: int
     finish_reason: str
     error: str | None
+    score: float | None = None
     record: dict[str, Any]
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as the assistant's turn, to add to the chat."""
+        calls = [
+            {"id": x.id, "type": "function", "function": {"name": x.name, "arguments": x.arguments}}
+            for x in self.tool_calls
+        ]
+        extras = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {name: value for name, value in extras.items() if value}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Chunk:
     """The next part of one sample. Joined, a sample's chunks equal its reply, which comes on the last of them.
 
-    `text` can lag behind `tokens`: half a character, or the start of a stop string, is held back.
+    `text` can lag behind `tokens`: half a character, or the start of a stop string or marker, is held back.
     """
 
     text: str
+    reasoning: str
+    reasoning_tokens: int
     tokens: list[int]
     logprobs: list[float]
     sampling_logprobs: list[float]
@@ -54,3 +84,18 @@ class Chunk:
     @property
     def finish_reason(self) -> str | None:
         return None if self.reply is None else self.reply.finish_reason
+
+
+def joined(chunks: Sequence[Chunk], sample: int) -> Chunk:
+    """Some that follow one another, as one."""
+    return Chunk(
+        text="".join(chunk.text for chunk in chunks),
+        reasoning="".join(chunk.reasoning for chunk in chunks),
+        reasoning_tokens=sum(chunk.reasoning_tokens for chunk in chunks),
+        tokens=[x for chunk in chunks for x in chunk.tokens],
+        logprobs=[x for chunk in chunks for x in chunk.logprobs],
+        sampling_logprobs=[x for chunk in chunks for x in chunk.sampling_logprobs],
+        top_logprobs=[x for chunk in chunks for x in chunk.top_logprobs],
+        sample=sample,
+        reply=chunks[-1].reply if chunks else None,
+    )

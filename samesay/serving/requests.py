@@ -2,6 +2,8 @@
 
 import dataclasses
 import datetime
+import functools
+import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -9,12 +11,17 @@ import jax
 import numpy as np
 
 from samesay import checks
+from samesay.decode.guard import guard_name
 from samesay.decode.processors import Frozen, name_of
-from samesay.decode.sampling import MAX_TOP_LOGPROBS, Sampling
+from samesay.decode.sampling import MAX_TOP_LOGPROBS, ON_HOST, Sampling
 from samesay.errors import InputError
 from samesay.model import Tokenizer
 from samesay.model.chat import Message
+from samesay.model.tools import CALL_FORMATS
+from samesay.serving import chats
 from samesay.serving.limits import Limits
+from samesay.serving.steering.course import Compiler, Rules
+from samesay.serving.steering.outline import Outline
 
 Prompt = str | Sequence[Message] | Sequence[int] | np.ndarray | jax.Array
 Checked = TypeVar("Checked")
@@ -27,19 +34,25 @@ class PoolTooSmall(InputError):
 @dataclasses.dataclass(frozen=True)
 class Request:
     tokens: tuple[int, ...]
-    sampling: Sampling  # its seed is set, and its max_tokens fits the context
+    sampling: Sampling  # it has a seed, the model's markers and tool format, and a max_tokens that fits the context
     dropped: int = 0  # tokens that truncation took out of the prompt
+    chat: chats.Layout | None = None
     processors: tuple[Frozen, ...] = ()  # what runs in place of `sampling.processors`
+    outline: Outline | None = None
+    rules: Rules | None = None
+
+    @functools.cached_property
+    def on_device(self) -> Sampling:
+        """The settings that are left for the sampler."""
+        neutral = {name: getattr(Sampling, name) for name in (*ON_HOST, "adapter")}
+        return dataclasses.replace(self.sampling, **neutral, processors=self.processors)
 
     def describe(self) -> list[Any]:
         """As JSON values, which are the same in every process."""
         settings = {name: getattr(self.sampling, name) for name in sorted(self.sampling.changed)}
         settings["processors"] = list(map(name_of, self.sampling.processors))
-        return [self.tokens, settings, self.dropped]
-
-    @classmethod
-    def described(cls, tokens: list[int], settings: dict[str, Any], dropped: int) -> "Request":
-        return cls(tuple(tokens), Sampling(**settings), dropped)
+        settings["guard"] = guard_name(self.sampling.guard)
+        return [self.tokens, settings]
 
 
 def as_prompts(prompts: Any) -> list[Any]:
@@ -94,26 +107,27 @@ class Door:
     end_tokens: Sequence[int]
     limits: Limits
     new_seed: Callable[[], int]
+    compiler: Compiler
     now: datetime.datetime | None = None  # for chat templates that show the date
 
     def request(self, prompt: Prompt, sampling: Sampling | None, frozen: dict[int, Frozen] | None = None) -> Request:
         """The requests of one call may share `frozen`, so that a processor is traced once for all of them."""
         if not isinstance(sampling, Sampling | None):
             raise InputError(f"sampling must be a samesay.Sampling, but is {sampling!r:.80}")
-        sampling = sampling or Sampling()
+        sampling = self._with_the_models_ways(sampling or Sampling())
         sampling.check_vocabulary(self.vocabulary)
         endings, most = len(sampling.ending_tokens(self.end_tokens)), min(MAX_TOP_LOGPROBS, self.vocabulary)
         if sampling.beams and sampling.beams + endings > most:
             raise InputError(
                 f"beams and end or stop tokens can number {most} in all, but are {sampling.beams} and {endings}"
             )
-        whole = self._tokens(prompt)
-        tokens = self._truncated(whole, sampling.max_tokens) if sampling.truncate else whole
+        tokens, dropped, chat = self._fitted(plain_prompt(prompt), sampling)
         room = self.limits.max_context - len(tokens)
         if room < 1:
+            cure = "shorten the system prompt or the last turn" if sampling.truncate else "shorten it, or set truncate"
             raise InputError(
                 f"the prompt has {len(tokens)} tokens, which leaves no room for a reply in a context of "
-                f"{self.limits.max_context}; shorten it, or set truncate"
+                f"{self.limits.max_context}; {cure}"
             )
         max_tokens = min(sampling.max_tokens, room)
         # A reply is never cut to fit the pool, or it would depend on the pool's size. The last token needs no slot.
@@ -130,33 +144,62 @@ class Door:
         for processor in sampling.processors:
             if id(processor) not in frozen:
                 frozen[id(processor)] = Frozen.of(processor, self.vocabulary, self.limits.max_context)
-        return Request(tokens, fitted, len(whole) - len(tokens), tuple(frozen[id(x)] for x in sampling.processors))
+        return self._steered(Request(tokens, fitted, dropped, chat, tuple(frozen[id(x)] for x in sampling.processors)))
+
+    def described(self, tokens: list[int], settings: dict[str, Any]) -> Request:
+        """Undoes `Request.describe`, for one that another process's door has checked."""
+        return self._steered(Request(tuple(tokens), Sampling(**settings)))
 
     def tokens_to_score(self, prompt: Prompt, kv_budget: int | None) -> tuple[int, ...]:
-        tokens = self._tokens(prompt)
+        tokens, *_ = self._fitted(plain_prompt(prompt), Sampling())
         if len(tokens) > self.limits.max_context:
             raise InputError(f"the prompt has {len(tokens)} tokens, but the context holds {self.limits.max_context}")
         self._check_pool(len(tokens) - 1, kv_budget, f"a prompt of {len(tokens)} tokens")
         return tokens
 
-    def _tokens(self, prompt: Any) -> tuple[int, ...]:
-        tokens = prompt = plain_prompt(prompt)
-        if isinstance(prompt, str):
-            tokens = self.tokenizer.encode(prompt)
-        elif prompt and isinstance(prompt[0], Mapping):
-            tokens = self.tokenizer.encode_chat(prompt, now=self.now)
+    def _with_the_models_ways(self, sampling: Sampling) -> Sampling:
+        """They go into the settings, so that a record does not depend on the chat template."""
+        ways: dict[str, Any] = {}
+        if sampling.thinking_markers is None and self.tokenizer.thinking_markers:
+            ways["thinking_markers"] = self.tokenizer.thinking_markers
+        if sampling.thinking_budget is not None and not (ways or sampling.thinking_markers):
+            raise InputError("thinking_budget needs thinking_markers, and this model has none of its own")
+        if sampling.tools:
+            ways["tool_format"] = name = sampling.tool_format or self.tokenizer.tool_format
+            if name is None:
+                raise InputError(
+                    "this model's chat template asks for tool calls in a form that samesay does not know; "
+                    f"tool_format can hold it to one of {', '.join(CALL_FORMATS)}"
+                )
+            if sampling.is_constrained and not CALL_FORMATS[name].after_text:
+                raise InputError(f"tools cannot go with a constraint here: a call in {name}'s format is just JSON")
+        return dataclasses.replace(sampling, **ways) if ways else sampling
+
+    def _fitted(self, prompt: Any, sampling: Sampling) -> tuple[tuple[int, ...], int, chats.Layout | None]:
+        """Its tokens, and how many were dropped. Truncation leaves the reply its max_tokens, or half the context."""
+        context, chat = self.limits.max_context, None
+        keep = context - min(sampling.max_tokens, context // 2) if sampling.truncate else None
+        if prompt and isinstance(prompt[0], Mapping):
+            tools = list(map(json.loads, sampling.tools))
+            encode = functools.partial(
+                self.tokenizer.encode_chat, tools=tools, tool_format=sampling.tool_format, now=self.now
+            )
+            tokens, dropped, chat = chats.encode_chat(prompt, encode, keep)
+            self.check_ids(tokens)
+        else:
+            self.check_ids(tokens := self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt)
+            if keep and (dropped := max(0, len(tokens) - keep)):
+                start = int(tokens[0] == self.tokenizer.start_token and keep > 1)
+                tokens = tokens[:start] + tokens[start + dropped :]
+            else:
+                dropped = 0
         if not tokens:
             raise InputError("the prompt is empty; a model needs at least one token to continue from")
-        self.check_ids(tokens)
-        return tuple(tokens)
+        return tuple(tokens), dropped, chat
 
-    def _truncated(self, tokens: tuple[int, ...], max_tokens: int) -> tuple[int, ...]:
-        """Keeps a start token and the newest tokens, leaving the reply its max_tokens or half the context."""
-        keep = self.limits.max_context - min(max_tokens, self.limits.max_context // 2)
-        if len(tokens) <= keep:
-            return tokens
-        start = tokens[:1] if tokens[0] == self.tokenizer.start_token and keep > 1 else ()
-        return start + tokens[len(start) - keep :]
+    def _steered(self, request: Request) -> Request:
+        outline = Outline.of(request.sampling, request.tokens, self.tokenizer, self.end_tokens)
+        return dataclasses.replace(request, outline=outline, rules=self.compiler.rules(request.sampling, outline))
 
     def check_ids(self, tokens: Sequence[int]) -> None:
         if tokens and not 0 <= min(tokens) <= max(tokens) < self.vocabulary:

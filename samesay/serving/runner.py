@@ -1,7 +1,7 @@
 """Owns a model's cache on the device, and pads each piece of work to a bucket that has a compiled program."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -23,6 +23,7 @@ from samesay.model.layers.linear import Lora
 from samesay.model.sharding import first_device, replicate
 from samesay.serving import programs, transfer
 from samesay.serving.limits import Limits
+from samesay.serving.steering.vocabulary import Mask, mask_words
 
 logger = logging.getLogger(__name__)
 
@@ -31,11 +32,16 @@ logger = logging.getLogger(__name__)
 _CPU_BUCKET_RATIO, _BUCKET_RATIO = 4, 2
 
 
+# By row of logits, for those that are steered. It is called once the model is under way, so the two overlap.
+Masks = Callable[[], Mapping[int, Mask]]
+
+
 class Results(NamedTuple):
     """In NumPy arrays. Row `r` has those from `bounds[r]` to `bounds[r + 1]`: several, if its drafts were right."""
 
     drawn: Drawn
     bounds: Sequence[int]
+    logits: Callable[[int], np.ndarray]  # fetches a row's
 
 
 class _Flat(NamedTuple):
@@ -77,27 +83,39 @@ class Runner:
         self._adapted = self._flattened(attach(model, loras), self._adapted) if loras else None
         return is_new
 
-    def start(self, spans: Sequence[Span], rows: Sequence[Row], tokens: int) -> Callable[[], Results]:
+    def start(
+        self, spans: Sequence[Span], rows: Sequence[Row], tokens: int, masks: Masks = dict
+    ) -> Callable[[], Results]:
         """Starts a step with room for `tokens`. The result waits for it."""
         shape, sample = self._shape(tokens), programs.Sample(self._limits.max_step_outputs)
         logits = self._run(programs.logits, f"the {shape.tokens}-token step", make_batch(spans, shape), self._carry())
-        fetch, self._carried = self._sample(sample, make_draws(rows, shape.outputs), logits)
-        return lambda: Results(fetch(), range(len(rows) + 1))
+        fetch, self._carried = self._sample(sample, self._told(rows, shape, masks, shape.outputs), logits)
+        return lambda: Results(fetch(), range(len(rows) + 1), lambda row: np.asarray(logits.values)[row].copy())
 
     def start_verifying(
-        self, spans: Sequence[Span], rows: Sequence[Row], tokens: int, drafts: Drafts, places: Sequence[int]
+        self,
+        spans: Sequence[Span],
+        rows: Sequence[Row],
+        tokens: int,
+        drafts: Drafts,
+        places: Sequence[int],
+        masks: Masks = dict,
     ) -> Callable[[], Results]:
         """The same, where `tokens` counts the drafts too. `places` says which of them are each row's, or -1."""
         shape = self._shape(tokens, max(len(spans), len(rows)))
         sent = make_batch(spans, shape), _padded(places, shape.outputs, -1)
         tried = self._run(programs.try_drafts, f"the {shape.tokens}-token step with drafts", sent, drafts)
         variant = tried.logits.shape, drafts.tokens.shape
-        fetch, _ = self._sample(programs.accept, make_draws(rows, shape.outputs), tried, variant)
+        fetch, _ = self._sample(programs.accept, self._told(rows, shape, masks, len(tried.logits)), tried, variant)
 
         def results() -> Results:
             drawn, counts = fetch()
             kept = np.arange(drawn.tokens.shape[1])[None] < counts[:, None]
-            return Results(jax.tree.map(lambda x: x[kept], drawn), [0, *np.cumsum(counts).tolist()])
+            return Results(
+                jax.tree.map(lambda x: x[kept], drawn),
+                [0, *np.cumsum(counts).tolist()],
+                lambda row: np.asarray(tried.logits)[np.asarray(tried.first)[row]].copy(),
+            )
 
         return results
 
@@ -151,11 +169,21 @@ class Runner:
         (_, resident), self._cache = program.run(model.weights, cache, transfer.join(sent), resident)
         return resident
 
+    def _told(self, rows: Sequence[Row], shape: BatchShape, masks: Masks, places: int) -> tuple[Draws, Mask | None]:
+        """What the sampler is told. Edits always come with masks, which keeps down the number of programs."""
+        draws, given = make_draws(rows, shape.outputs), masks()
+        if draws.edits is None and not given:
+            return draws, None
+        allowed = np.full((places, mask_words(self.vocabulary)), 2**32 - 1, np.uint32)
+        for place, mask in given.items():
+            allowed[place] = mask
+        return draws, allowed
+
     def _sample(
-        self, function: Callable[..., Any], draws: Draws, resident: Any, variant: object = None
+        self, function: Callable[..., Any], sent: Any, resident: Any, variant: object = None
     ) -> tuple[Callable[[], Any], Any]:
-        program = self._program(function, self._weightless, draws, variant, None, None)
-        (words, resident), _ = program.run([], None, transfer.join(draws), resident)
+        program = self._program(function, self._weightless, sent, variant, None, None)
+        (words, resident), _ = program.run([], None, transfer.join(sent), resident)
         words.copy_to_host_async()
         return lambda: transfer.split(np.asarray(words), program.fetched), resident
 

@@ -1,7 +1,7 @@
 """One sample's tokens as they come, turned into text, chunks and at last a reply."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from samesay.decode import Drawn
 from samesay.errors import Error
@@ -10,6 +10,7 @@ from samesay.serving import records
 from samesay.serving.handoff import Outlet
 from samesay.serving.replies import Chunk, Reply, TopLogprobs
 from samesay.serving.requests import Request
+from samesay.serving.steering.sorting import Sorted, Sorter
 from samesay.serving.text import Detokenizer, StopFilter
 
 
@@ -39,7 +40,8 @@ class Transcript:
         self._sample, self._ending_tokens = sample, destination.ending_tokens
         self._detokenizer = Detokenizer(tokenizer.decode, self._request.tokens)
         self._stop_filter = StopFilter(self._request.sampling.stop)
-        self._texts: list[str] = []
+        self._sorter = Sorter(self._request.outline) if self._request.outline else None
+        self._texts: list[Sorted] = []
         self._text_error: str | None = None
         self._tokens: list[int] = []
         self._logprobs: list[float] = []
@@ -55,56 +57,61 @@ class Transcript:
         if sampling.top_logprobs:
             self._top.append(top)
         is_end = token in self._ending_tokens
-        self._texts.append("" if is_end else self._text(lambda: self._detokenizer.push(token)))
+        self._texts.append(Sorted() if is_end else self._text(lambda: self._detokenizer.push(token), last=False))
         if is_end or self._text_error or self._stop_filter.stopped:
-            self._end("stop")
+            self.end("stop")
         elif len(self._tokens) == sampling.max_tokens:
-            self._end("length")
+            self.end("length")
         elif self._outlet.streamed:
             self._send(None)
 
     def abort(self, error: str | None) -> None:
-        self._end("cancelled" if error is None else "error", error)
+        self.end("cancelled" if error is None else "error", error)
 
-    def _text(self, decoded: Callable[[], str]) -> str:
-        """A tokenizer that fails on this reply's tokens must not take the batch down."""
-        try:
-            text = decoded()
-        except Error as error:
-            self._text_error = str(error)
-            return ""
-        return text if len(self._tokens) <= self._request.sampling.min_tokens else self._stop_filter.push(text)
-
-    def _end(self, reason: str, error: str | None = None) -> None:
+    def end(self, reason: str, error: str | None = None) -> None:
         self.ended = True
-        self._texts.append(self._text(self._detokenizer.flush) + self._stop_filter.flush())
-        if self._text_error:
-            reason, error = "error", self._text_error
-        whole = reason in ("stop", "length")
+        last = self._text(self._detokenizer.flush, last=True)
+        self._texts.append(last._replace(text=last.text + self._stop_filter.flush()))
+        salt = self._request.tokens, self._request.sampling.seed, self._sample
+        calls, unread = self._sorter.tool_calls(salt) if self._sorter else ([], None)
+        if failure := self._text_error or (unread if reason == "stop" else None):
+            reason, error = "error", failure
+        whole = reason not in ("error", "cancelled")
         outcome = records.outcome(self._tokens, self._logprobs, self._sampling_logprobs, self._top) if whole else None
         reply = Reply(
-            text="".join(self._texts),
-            tokens=self._tokens,
-            logprobs=self._logprobs,
-            sampling_logprobs=self._sampling_logprobs,
-            top_logprobs=self._top,
+            **self._since(0),
+            tool_calls=calls,
             prompt_tokens=list(self._request.tokens),
-            sample=self._sample,
             finish_reason=reason,
             error=error,
             record=records.Record.of(self._origin, self._request, self._sample, outcome).to_json(),
         )
         self._send(reply)
 
+    def _text(self, decoded: Callable[[], str], *, last: bool) -> Sorted:
+        """A tokenizer that fails on this reply's tokens must not take the batch down."""
+        try:
+            text = decoded()
+        except Error as error:
+            self._text_error, text = str(error), ""
+        parts = Sorted(text) if self._sorter is None else (self._sorter.flush if last else self._sorter.push)(text)
+        if len(self._tokens) <= self._request.sampling.min_tokens:
+            return parts
+        return parts._replace(text=self._stop_filter.push(parts.text))
+
     def _send(self, reply: Reply | None) -> None:
         sent, self._sent = self._sent, len(self._tokens)
-        chunk = Chunk(
-            text="".join(self._texts[sent:]),
-            tokens=self._tokens[sent:],
-            logprobs=self._logprobs[sent:],
-            sampling_logprobs=self._sampling_logprobs[sent:],
-            top_logprobs=self._top[sent:],
-            sample=self._sample,
-            reply=reply,
-        )
-        self._outlet.put(chunk)
+        self._outlet.put(Chunk(**self._since(sent), reply=reply))
+
+    def _since(self, start: int) -> dict[str, Any]:
+        texts = self._texts[start:]
+        return {
+            "text": "".join(x.text for x in texts),
+            "reasoning": "".join(x.reasoning for x in texts),
+            "reasoning_tokens": sum(x.reasoning_tokens for x in texts),
+            "tokens": self._tokens[start:],
+            "logprobs": self._logprobs[start:],
+            "sampling_logprobs": self._sampling_logprobs[start:],
+            "top_logprobs": self._top[start:],
+            "sample": self._sample,
+        }

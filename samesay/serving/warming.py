@@ -6,6 +6,8 @@ Left out are only programs for users' own processors, and for more than `MOST_BI
 import itertools
 from collections.abc import Iterator
 
+import numpy as np
+
 from samesay.cache import Span
 from samesay.cache.budget import MIN_BUDGET, Budget
 from samesay.decode import Row, Sampling
@@ -14,8 +16,9 @@ from samesay.serving import programs
 from samesay.serving.drafters import Proposal
 from samesay.serving.limits import MOST_BIASES, Limits
 from samesay.serving.pipeline import Pipeline
-from samesay.serving.runner import Runner
+from samesay.serving.runner import Masks, Runner
 from samesay.serving.speculator import Speculator
+from samesay.serving.steering.vocabulary import mask_words
 
 _SPAN = Span([0], 0, [0])
 
@@ -37,8 +40,14 @@ def warm_up(pipeline: Pipeline) -> Iterator[object]:
         yield None
     if pipeline.speculator:
         yield from _drafting(runner, pipeline.speculator, limits, spans, rows)
-    for span, tokens, row in itertools.product(spans, runner.buckets(limits.max_step_tokens), rows):
-        yield runner.start([span], [row], tokens)()
+    kinds = _kinds(runner, rows)
+    for span, tokens, (row, masks) in itertools.product(spans, runner.buckets(limits.max_step_tokens), kinds):
+        yield runner.start([span], [row], tokens, masks)()
+
+
+def _kinds(runner: Runner, rows: list[Row]) -> list[tuple[Row, Masks]]:
+    """One for each of the sampler's programs."""
+    return [*((row, dict) for row in rows), (rows[0], lambda: {0: np.ones(mask_words(runner.vocabulary), np.uint32)})]
 
 
 def _budgets(limits: Limits) -> list[int]:
@@ -62,5 +71,5 @@ def _drafting(
             yield None
     for tokens in target.buckets(limits.max_step_tokens)[1:]:
         for count in sorted({min(size, limits.max_step_outputs) for size in target.buckets(tokens)}):
-            for span, row in itertools.product(spans, rows):
-                yield target.start_verifying([span], [row] * count, tokens, drafts, [])()
+            for span, (row, masks) in itertools.product(spans, _kinds(target, rows)):
+                yield target.start_verifying([span], [row] * count, tokens, drafts, [], masks)()

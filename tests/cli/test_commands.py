@@ -19,7 +19,9 @@ FLAGS = ["--temperature", "0.7", "--seed", "7", "--max-tokens", "12"]
 
 
 def test_every_setting_has_a_flag():
-    assert list(flags._SAMPLING) == [x.name for x in dataclasses.fields(Sampling) if x.name != "processors"]
+    assert list(flags._SAMPLING) == [
+        x.name for x in dataclasses.fields(Sampling) if x.name not in ("processors", "guard")
+    ]
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from samesay import InputError
-from samesay.lab import Variant, evaluate, plot_evaluations
+from samesay.lab import Variant, evaluate, plot
 from samesay.lab.evaluation import calibration
 from tests import oracle, tiny
 from tests.lab.test_quantizing import TEXT
@@ -72,7 +72,7 @@ def test_calibration_error_weighs_each_bins_gap():
 
 @pytest.mark.parametrize(("count", "panel"), [(2, "Quality against size"), (5, "Eviction")])
 def test_the_picture_names_every_variant(results, tmp_path, count, panel):
-    plot_evaluations(results[:count], tmp_path / "picture.svg")
+    plot(results[:count], tmp_path / "picture.svg")
     picture = (tmp_path / "picture.svg").read_text()
     assert all(text in picture for text in ("Reliability", panel, *(one.variant.label for one in results[:count])))
 

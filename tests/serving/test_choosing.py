@@ -9,6 +9,9 @@ from samesay import EngineError, InputError, Reply, best_of, vote
 def reply(text, *logprobs, finished=True, prompt=(5,)):
     return Reply(
         text=text,
+        reasoning="",
+        reasoning_tokens=0,
+        tool_calls=[],
         tokens=[0] * len(logprobs),
         logprobs=list(logprobs),
         sampling_logprobs=[],

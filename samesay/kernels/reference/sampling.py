@@ -44,6 +44,13 @@ def logprobs(logits: Array, tokens: Array, wanted: Array, capacity: int, live: C
 
 
 def _sample(logits: Array, key: Array, filters: Filters) -> tuple[Array, Array]:
+    scaled, weights = filtered(logits, filters)
+    token = jnp.where(weights > 0, scaled + gumbel(key, len(logits)), -jnp.inf).argmax()
+    return token.astype(jnp.int32), scaled[token] - jnp.log(tree_sum(weights))
+
+
+def filtered(logits: Array, filters: Filters) -> tuple[Array, Array]:
+    """One row's logits after temperature, and their exponentials with 0 for each that is cut."""
     scaled = (logits - logits.max()) / filters.temperature
     floor = _last_passing(filters.top_k > 0, lambda floor: jnp.sum(logits >= floor) >= filters.top_k)
     weights = jnp.where(logits >= floor, jnp.exp(scaled), 0)
@@ -56,9 +63,9 @@ def _sample(logits: Array, key: Array, filters: Filters) -> tuple[Array, Array]:
     least = _last_passing(filters.top_p < 1, lambda least: mass_from(least) >= share)
     least = jnp.clip(jnp.maximum(jnp.maximum(least, filters.min_p), filters.floor * total), 2.0**-126, 1)
     weights = jnp.where(weights >= least, weights, 0)
-    weights = lax.cond(filters.typical_p < 1, lambda: _typical(weights, scaled, filters.typical_p), lambda: weights)
-    token = jnp.where(weights > 0, scaled + gumbel(key, len(logits)), -jnp.inf).argmax()
-    return token.astype(jnp.int32), scaled[token] - jnp.log(tree_sum(weights))
+    return scaled, lax.cond(
+        filters.typical_p < 1, lambda: _typical(weights, scaled, filters.typical_p), lambda: weights
+    )
 
 
 def _typical(weights: Array, scaled: Array, typical_p: Array) -> Array:

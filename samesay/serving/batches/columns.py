@@ -10,9 +10,12 @@ from typing import Any, NamedTuple
 from samesay.decode.sampling import Sampling
 
 PROMPTS = "prompt", "messages"
-SETTINGS = {field.name: field.type for field in dataclasses.fields(Sampling) if field.name != "processors"}
+SETTINGS = {
+    field.name: field.type for field in dataclasses.fields(Sampling) if field.name not in ("processors", "guard")
+}
 _ELSEWHERE = {"temp": "temperature", "numbeams": "beams", "stopsequences": "stop", "stoptokenids": "stop_tokens"}
 _ELSEWHERE |= {"maxcompletiontokens": "max_tokens", "maxlength": "max_tokens", "randomseed": "seed"}
+_ELSEWHERE |= dict.fromkeys(("responseformat", "guidedjson"), "json_schema")
 _ELSEWHERE |= dict.fromkeys(("system", "systemprompt"), "messages, or --system")
 
 

@@ -13,7 +13,10 @@ from samesay.serving.batches.columns import PROMPTS, SETTINGS, Entry, meaning
 from samesay.serving.replies import Reply
 
 VERSION = 1
-_OF_A_REPLY = "sample", "text", "tokens", "logprobs", "sampling_logprobs", "top_logprobs", "finish_reason", "error"
+_OF_A_REPLY = (
+    *("sample", "text", "reasoning", "reasoning_tokens", "tool_calls"),
+    *("tokens", "logprobs", "sampling_logprobs", "top_logprobs", "finish_reason", "error"),
+)
 _OURS = {"line", "id", "version", "record", *_OF_A_REPLY}
 
 
@@ -44,7 +47,8 @@ def read_row(entry: Entry, defaults: Defaults, *, is_table: bool) -> tuple[Any, 
 
 def reply_line(entry: Entry, reply: Reply) -> str:
     fields = {name: getattr(reply, name) for name in _OF_A_REPLY}
-    for name in ("error", "top_logprobs"):
+    fields["tool_calls"] = list(map(vars, reply.tool_calls))
+    for name in ("reasoning", "reasoning_tokens", "tool_calls", "error", "top_logprobs"):
         if not fields[name]:
             del fields[name]
     return _line(entry, fields, {"record": reply.record})

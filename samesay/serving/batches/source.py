@@ -39,15 +39,17 @@ class Shard:
 class Source:
     """Raises InputError for what is wrong with the whole file. What is wrong with one row is in its `Entry`."""
 
-    def __init__(self, path: Path, form: str | None, encoding: str | None, shard: Shard) -> None:
-        self.path, self.shard = path, shard
+    def __init__(
+        self, path: Path, form: str | None, encoding: str | None, shard: Shard, *, prompt_column: str = "prompt"
+    ) -> None:
+        self.path, self.shard, self._prompt_column = path, shard, prompt_column
         try:
             if not stat.S_ISREG(path.stat().st_mode):
                 raise InputError("it must be a regular file, since a job reads it more than once")
             self.format = form or _format_of(path)
             self._stamp = self._current_stamp()
             self.digest, self.encoding = self._read_bytes(encoding)
-            self._header = tables.find_header(self._lines()) if self.format != "jsonl" else None
+            self._header = tables.find_header(self._lines(), prompt_column) if self.format != "jsonl" else None
             self._check_format(chosen=form is not None)
             self.rows = self._survey()
         except OSError as error:
@@ -112,7 +114,7 @@ class Source:
     def _check_format(self, *, chosen: bool) -> None:
         first = next((text.strip() for _, text in self._lines() if text.strip()), "")
         if self.is_table and self._header is None:
-            raise InputError(tables.no_header(self._lines()))
+            raise InputError(tables.no_header(self._lines(), self._prompt_column))
         if self.is_table and self._header and self._header.titles:
             logger.warning(
                 "%s: the header is on line %d, so what is above it is left out", self.path, self._header.line

@@ -31,7 +31,7 @@ class _Row(NamedTuple):
     doubt: str | None = None
 
 
-def find_header(lines: Iterable[Line]) -> Header | None:
+def find_header(lines: Iterable[Line], prompt_column: str) -> Header | None:
     """The first line that names a column of prompts, unless the next names more: it was then a title like "Prompt"."""
     filled = ((number, text) for number, text in lines if text.strip(f'{_DELIMITERS} \n"') and text[:4] != "sep=")
     found = None
@@ -39,7 +39,8 @@ def find_header(lines: Iterable[Line]) -> Header | None:
         splits = (
             Header(number, _header_cells(text, x), x, titles, text.count(x) == text.count(f"{x} ")) for x in _DELIMITERS
         )
-        best = max((x for x in splits if any(meaning(name) in PROMPTS for name in x.names)), key=_rank, default=None)
+        naming = (x for x in splits if any(meaning(y) in PROMPTS or y.casefold() == prompt_column for y in x.names))
+        best = max(naming, key=_rank, default=None)
         if found and (best is None or _rank(best)[:2] <= _rank(found)[:2]):
             break
         found = best
@@ -50,13 +51,15 @@ def _rank(header: Header) -> tuple[int, int, int]:
     return sum(meaning(name) is not None for name in header.names), sum(map(bool, header.names)), len(header.names)
 
 
-def no_header(lines: Iterable[Line]) -> str:
+def no_header(lines: Iterable[Line], prompt_column: str) -> str:
     """What to say when there is none."""
     first = [text for _, text in itertools.islice((x for x in lines if x[1].strip()), _MOST_TITLE_LINES)]
     names = (name for text in first for delimiter in _DELIMITERS for name in _header_cells(text, delimiter))
     if close := next((name for name in names if near_miss(name) in PROMPTS), None):
         return f"it has no column named prompt or messages; is {close!r:.40} meant to be {near_miss(close)}?"
     start = f"it starts with {first[0].strip()!r:.80}" if first else "it is empty"
+    if prompt_column not in PROMPTS:
+        return f"it has no column named {prompt_column}: {start}"
     return f"it has no column named prompt or messages: {start}. For a prompt a line, use --format text"
 
 

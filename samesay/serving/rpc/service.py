@@ -13,7 +13,7 @@ from typing import Any, TypeAlias, TypeVar
 import grpc
 from grpc import StatusCode
 
-from samesay.decode.sampling import check_kv_budget
+from samesay.decode.sampling import CONSTRAINTS, check_kv_budget
 from samesay.errors import EngineError, Error, InputError
 from samesay.serving.core import Call, Core
 from samesay.serving.handoff import Outlet
@@ -32,6 +32,7 @@ logger = logging.getLogger(__name__)
 Value = TypeVar("Value")
 Context: TypeAlias = grpc.aio.ServicerContext
 _LARGE = 1 << 17  # bytes. Such a request takes long enough to tokenise that it waits in a line of its own.
+_COMPILERS = 4  # a constraint can take seconds to compile, so such requests have a wider line of their own
 _LONGEST_MESSAGE = 600  # characters. A status travels in a header, and a client drops one of over 8 KB.
 
 
@@ -61,6 +62,7 @@ class Service(InferenceServicer):
         self.admission = Admission()
         self._options, self._metrics, self._log = options, metrics, log
         self._lines = [ThreadPoolExecutor(1, "samesay-door") for _ in ("small", "large")]
+        self._lines.append(ThreadPoolExecutor(_COMPILERS, "samesay-steered"))
 
     def attach(self, core: Core, model: str) -> None:
         limits = pb.Limits(
@@ -197,17 +199,19 @@ class Service(InferenceServicer):
             checked = door.request(wire.read_prompt(request), sampling)
             return self.core.generation([checked], streamed=streamed, wake=news.tell)
 
-        return await self._checked(request, prepare)
+        steered = any(getattr(request.sampling, name) for name in (*CONSTRAINTS, "tools"))
+        return await self._checked(request, prepare, steered=steered or request.sampling.HasField("thinking_budget"))
 
-    async def _checked(self, request: Any, work: Callable[[], Value]) -> Value:
+    async def _checked(self, request: Any, work: Callable[[], Value], *, steered: bool = False) -> Value:
         def both() -> Value:
             wire.refuse_unknown_fields(request)
             return work()
 
-        return await self._in_line(request.ByteSize(), both)
+        return await self._in_line(request.ByteSize(), both, steered=steered)
 
-    async def _in_line(self, size: int, work: Callable[[], Value]) -> Value:
-        return await asyncio.get_running_loop().run_in_executor(self._lines[size > _LARGE], work)
+    async def _in_line(self, size: int, work: Callable[[], Value], *, steered: bool = False) -> Value:
+        line = self._lines[1 if size > _LARGE else 2 if steered else 0]
+        return await asyncio.get_running_loop().run_in_executor(line, work)
 
     async def _write(self, context: Context, message: pb.GenerateChunk) -> None:
         try:
@@ -225,8 +229,11 @@ class Service(InferenceServicer):
             first_token_seconds=first.answered - arrived,
             per_token_seconds=(call.results[0].last_put - first.answered) / later if later > 0 else 0,
         )
-        tokens = sum(len(reply.tokens) for reply in replies)
-        usage = pb.Usage(prompt_tokens=len(replies[0].prompt_tokens), completion_tokens=tokens)
+        usage = pb.Usage(
+            prompt_tokens=len(replies[0].prompt_tokens),
+            completion_tokens=sum(len(reply.tokens) for reply in replies),
+            reasoning_tokens=sum(reply.reasoning_tokens for reply in replies),
+        )
         self._metrics.observe(usage, timings)
         if self._log:
             self._log.add(replies)

@@ -2,47 +2,28 @@
 
 import dataclasses
 import itertools
-import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-from samesay.errors import InputError
 from samesay.lab.evaluation import Evaluation
 
-_SUFFIXES = (".png", ".svg", ".pdf")
 
-
-def check_picture_path(path: str | os.PathLike[str]) -> None:
-    if Path(path).suffix.lower() not in _SUFFIXES:
-        raise InputError(f"a picture's name must end in {', '.join(_SUFFIXES)}, but is {path}")
-    if not os.access(Path(path).parent, os.W_OK) or Path(path).is_dir():
-        raise InputError(f"cannot write {path}: it is a folder, or its folder is missing or read-only")
-
-
-def plot_evaluations(evaluations: Sequence[Evaluation], path: str | os.PathLike[str]) -> None:
+def draw(figure: Any, evaluations: Sequence[Evaluation]) -> None:
     """A bar chart for each figure, a reliability diagram, and perplexity against cache size if budgets were tried."""
-    check_picture_path(path)
-    import matplotlib  # slow to import
-    from matplotlib.figure import Figure
+    import matplotlib
 
-    with matplotlib.rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
-        height = 0.8 + 0.26 * len(evaluations)
-        figure = Figure(figsize=(13, height + 4.4), layout="constrained")
-        top, bottom = figure.subfigures(2, 1, height_ratios=[height, 4.4], squeeze=False)[:, 0]
-        palette = matplotlib.colormaps["tab10" if len(evaluations) <= 10 else "tab20"]
-        colours = [palette(i % palette.N) for i in range(len(evaluations))]
-        _bars(top, evaluations, colours)
-        left, right = bottom.subplots(1, 2)
-        _reliability(left, evaluations, colours)
-        if any(one.variant.kv_budget for one in evaluations):
-            _budgets(right, evaluations)
-        else:
-            _trade_off(right, evaluations, colours)
-        try:
-            figure.savefig(path, dpi=100)
-        except OSError as error:
-            raise InputError(f"cannot write {path}: {error.strerror}") from error
+    height = 0.8 + 0.26 * len(evaluations)
+    figure.set_size_inches(13, height + 4.4)
+    top, bottom = figure.subfigures(2, 1, height_ratios=[height, 4.4])
+    palette = matplotlib.colormaps["tab10" if len(evaluations) <= 10 else "tab20"]
+    colours = [palette(i % palette.N) for i in range(len(evaluations))]
+    _bars(top, evaluations, colours)
+    left, right = bottom.subplots(1, 2)
+    _reliability(left, evaluations, colours)
+    if any(one.variant.kv_budget for one in evaluations):
+        _budgets(right, evaluations)
+    else:
+        _trade_off(right, evaluations, colours)
 
 
 def _bars(figure: Any, evaluations: Sequence[Evaluation], colours: list[Any]) -> None:

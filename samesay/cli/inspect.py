@@ -1,0 +1,76 @@
+"""Show a reply by probability, with its alternatives, and what each setting did to one token."""
+
+import argparse
+import math
+import os
+import sys
+
+from samesay import checks, lab
+from samesay.cli import flags, prompts, terminal
+from samesay.decode.sampling import Sampling
+from samesay.lab import pictures
+from samesay.lab.wording import BANDS, band, percent, quoted, visible
+from samesay.serving.limits import Wishes
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    prompts.add_arguments(parser)
+    parser.add_argument("--position", type=int, default=0, help="of the reply's token to take apart (default: 0)")
+    parser.add_argument("--top", type=int, default=8, help="how many alternatives (default: 8)")
+    parser.add_argument("--html", metavar="FILE", help="save a page, on which each token shows its alternatives")
+    flags.add_report(parser)
+    flags.add_model(parser)
+    flags.add_draft(parser)
+    flags.add_sampling(parser, without=("n", "top_logprobs"))
+    flags.add_limits(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    sampling, wishes = Sampling(**flags.given(options, Sampling)), Wishes(**flags.given(options, Wishes))
+    prompt, position = prompts.read(options), checks.integer("--position", options.position, 0)
+    flags.check_report(options)
+    if options.html is not None:
+        pictures.check_path(options.html, pictures.PAGES)
+    with flags.load_engine(options, wishes) as engine:
+        found = lab.inspect(engine, prompt, sampling, position=position, top=options.top)
+    if options.json:
+        terminal.print_result(found)
+    else:
+        _print(found)
+        terminal.note_seed(found.reply, sampling)
+    for path in filter(None, (options.plot, options.html)):
+        lab.plot(found, path)
+    return 0
+
+
+def _print(found: lab.Inspection) -> None:
+    reply, texts = found.reply, {token: quoted(text, 24) for token, text in found.texts.items()}
+    bands = [band(math.exp(logprob)) for logprob in reply.logprobs]
+    print("".join(map(_coloured, map(visible, found.pieces), bands)), end="\n\n")
+    if _has_colour():
+        print(*(_coloured(f" {name} ", index) for index, (_, name, _) in enumerate(BANDS)), end="\n\n")
+    rows = [["", "token", "chance", "alternatives"]]
+    for at, (token, top) in enumerate(zip(reply.tokens, reply.top_logprobs, strict=True)):
+        others = [f"{texts[other]} {percent(math.exp(logprob))}" for other, logprob in top.items() if other != token]
+        rows.append([str(at), texts[token], percent(math.exp(reply.logprobs[at])), "  ".join(others[:4])])
+    terminal.print_table(rows, "><><")
+
+    print(f"\nToken {found.position}, after each setting:")
+    rows = [["", *(stage.name for stage in found.stages), ""]]
+    for index, token in enumerate(found.candidates):
+        mark = "drawn" if token == reply.tokens[found.position] else ""
+        rows.append([texts[token], *(percent(stage.probabilities[index]) for stage in found.stages), mark])
+    rows.append(["tokens kept", *(str(stage.kept) for stage in found.stages), ""])
+    rows.append(["entropy, nats", *(f"{stage.entropy:.2f}" for stage in found.stages), ""])
+    terminal.print_table(rows, "<" + ">" * len(found.stages) + "<")
+
+
+def _has_colour() -> bool:
+    return not os.environ.get("NO_COLOR") and (sys.stdout.isatty() or bool(os.environ.get("FORCE_COLOR")))
+
+
+def _coloured(text: str, index: int) -> str:
+    if not _has_colour():
+        return text
+    red, green, blue = (round(5 * (x / 255) ** 2) for x in BANDS[index][2])  # the nearest of the 256 that all have
+    return "\n".join(f"\x1b[38;5;16;48;5;{16 + 36 * red + 6 * green + blue}m{x}\x1b[0m" for x in text.split("\n"))

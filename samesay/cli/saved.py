@@ -1,0 +1,40 @@
+"""Files of records, as `generate --json` and `batch` write them."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from samesay.cli import terminal
+from samesay.errors import InputError
+
+
+def read_entries(path: str) -> list[Any]:
+    """Each is a record, or a reply that has one."""
+    if not (entries := [entry for entry in _entries(terminal.read_text(path)) if not _is_bad_row(entry)]):
+        raise InputError(f"there is no record in {path}")
+    return entries
+
+
+def model_named(entry: Any) -> dict[str, Any]:
+    """Its model and revision. A batch job's "model" would be a column of the user's."""
+    named = entry if isinstance(entry, dict) and "record" in entry and "line" not in entry else {}
+    return {"model": named.get("model"), "revision": named.get("revision")}
+
+
+def _is_bad_row(entry: Any) -> bool:
+    """Of a batch job, which never ran."""
+    return isinstance(entry, dict) and {"line", "error"} <= entry.keys() and "record" not in entry
+
+
+def _entries(text: str) -> Iterator[Any]:
+    """JSON values one after another, on one line each or not, or in a list."""
+    decoder, at = json.JSONDecoder(), 0
+    while at < len(text):
+        if text[at].isspace():
+            at += 1
+            continue
+        try:
+            value, at = decoder.raw_decode(text, at)
+        except ValueError as error:
+            raise InputError(f"the records are not valid JSON: {error}") from error
+        yield from value if isinstance(value, list) else [value]

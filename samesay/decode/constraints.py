@@ -1,0 +1,162 @@
+"""The settings that shape a reply, each checked into plain text: it is hashable, and keeps the order of properties."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from samesay.errors import InputError
+from samesay.model.tools import CALL_FORMATS, NAME
+
+# In characters. Compiling a regular expression can take time and memory that grow with the square of its length.
+MAX_SCHEMA, MAX_PATTERN, MAX_MARKER = 128 << 10, 32 << 10, 64
+AUTO, REQUIRED = "auto", "required"
+
+_BY_NAME = "properties", "patternProperties", "$defs", "definitions"
+_BY_PLACE = "items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "allOf", "oneOf"
+
+
+def check_schema(schema: Any) -> str | None:
+    return None if schema is None else _sized("json_schema", _text("json_schema", _schema("json_schema", schema)))
+
+
+def check_pattern(name: str, pattern: Any) -> str | None:
+    if pattern is None:
+        return None
+    if not isinstance(pattern, str) or not pattern:
+        raise InputError(f"{name} must be a string of one character or more, but is {pattern!r:.80}")
+    return _sized(name, pattern, MAX_PATTERN)
+
+
+def check_choices(choices: Any) -> tuple[str, ...] | None:
+    if choices is None:
+        return None
+    listed = sorted(choices, key=str) if isinstance(choices, set | frozenset) else choices
+    if isinstance(listed, str) or not isinstance(listed, Sequence) or not listed:
+        raise InputError(f"choices must be a list of one string or more, but is {choices!r:.80}")
+    for choice in listed:
+        if not isinstance(choice, str):
+            raise InputError(f"each choice must be a string, but one is {choice!r:.80}")
+    _sized("choices", ",".join(listed))
+    return tuple(map(str.__str__, listed))
+
+
+def check_tools(tools: Any) -> tuple[str, ...]:
+    if isinstance(tools, str) or not isinstance(tools, Sequence):
+        raise InputError(f"tools must be a list, but is {tools!r:.80}")
+    functions: dict[str, Any] = {}
+    for function in map(_function, tools):
+        if functions.setdefault(function["name"], function) is not function:
+            raise InputError(f"two tools are named {function['name']!r}")
+    texts = tuple(_text("a tool", {"type": "function", "function": function}) for function in functions.values())
+    _sized("tools", "".join(texts))
+    return texts
+
+
+def check_tool_choice(choice: Any, tools: Sequence[str]) -> str:
+    names = [] if choice == AUTO else list(functions_of(tools))
+    if choice != AUTO and not names:
+        raise InputError("tool_choice does nothing without tools")
+    if choice not in (AUTO, REQUIRED, *names):
+        raise InputError(
+            f"tool_choice must be auto, required or a tool's name ({', '.join(names):.200}), not {choice!r:.80}"
+        )
+    return choice
+
+
+def check_tool_format(name: Any) -> str | None:
+    if name not in (None, *CALL_FORMATS):
+        raise InputError(f"tool_format must be one of {', '.join(CALL_FORMATS)}, but is {name!r:.80}")
+    return name
+
+
+def check_markers(markers: Any) -> tuple[str, ...] | None:
+    if markers is None:
+        return None
+    listed = isinstance(markers, list | tuple) and all(isinstance(marker, str) for marker in markers)
+    if listed and not any(markers):
+        return ()
+    if not listed or len(markers) != 2 or any(not marker or marker != marker.strip() for marker in markers):
+        raise InputError(
+            "thinking_markers must be two strings with no white space around them, as in ('<think>', '</think>'), "
+            f"but is {markers!r:.80}"
+        )
+    return tuple(_sized("a thinking marker", marker, MAX_MARKER) for marker in markers)
+
+
+def functions_of(tools: Sequence[str]) -> dict[str, Any]:
+    """By name, given checked ones."""
+    return {function["name"]: function for function in (json.loads(tool)["function"] for tool in tools)}
+
+
+def subschemas(schema: Any) -> Iterator[dict[str, Any]]:
+    """Itself too."""
+    pending = [schema]
+    while pending:
+        if isinstance(node := pending.pop(), list):
+            pending += node
+        elif isinstance(node, dict):
+            yield node
+            pending += [list(node[name].values()) for name in _BY_NAME if isinstance(node.get(name), dict)]
+            pending += [node[name] for name in _BY_PLACE if name in node]
+
+
+def _function(tool: Any) -> dict[str, Any]:
+    given = _parsed("a tool", tool) if isinstance(tool, str) else tool
+    function = given.get("function", given) if isinstance(given, Mapping) else None
+    if not isinstance(function, Mapping) or not re.fullmatch(NAME, str(name := function.get("name") or "")):
+        raise InputError(
+            "a tool must be like {'name': 'f', 'description': '...', 'parameters': a JSON Schema}, with a name of "
+            f"letters, digits and _.-, but one is {tool!r:.80}"
+        )
+    if not isinstance(name, str) or name in (AUTO, REQUIRED):
+        raise InputError(f"a tool cannot be named {name!r}, which tool_choice could not name")
+    if unknown := [key for key in function if key not in ("type", "name", "description", "parameters", "strict")]:
+        raise InputError(f"the tool {name} has {unknown[0]!r}, but can have a name, a description and parameters")
+    kept = {key: value for key, value in function.items() if key != "type" and value is not None}
+    if "parameters" in kept:
+        kept["parameters"] = _schema(f"the parameters of {name}", kept["parameters"])
+        if kept["parameters"].get("type", "object") != "object":
+            raise InputError(f"the parameters of {name} must be of type object")
+    return kept
+
+
+def _schema(name: str, given: Any) -> dict[str, Any]:
+    if isinstance(given, type) and hasattr(given, "model_json_schema"):
+        try:
+            given = given.model_json_schema()
+        except Exception as error:
+            raise InputError(f"{name} is a Pydantic model that has no JSON Schema: {error}") from error
+    schema = _parsed(name, given if isinstance(given, str) else _text(name, given))
+    if not isinstance(schema, dict):
+        raise InputError(
+            f"{name} must be a JSON Schema, as in {{'type': 'object'}}, or a Pydantic model, but is {given!r:.80}"
+        )
+    patterns = (
+        node.get("pattern") or [*names] if isinstance(names := node.get("patternProperties", {}), dict) else ""
+        for node in subschemas(schema)
+    )
+    _sized(f"the patterns in {name}", "".join(str(pattern) for pattern in patterns if pattern), MAX_PATTERN)
+    return schema
+
+
+def _parsed(name: str, text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{name} is not valid JSON: {error}") from error
+
+
+def _text(name: str, value: Any) -> str:
+    try:
+        return json.dumps(dict(value) if isinstance(value, Mapping) else value, ensure_ascii=False, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"{name} cannot be written as JSON: {error}") from error
+
+
+def _sized(name: str, text: str, most: int = MAX_SCHEMA) -> str:
+    if len(text) > most:
+        raise InputError(f"the size of {name} is {len(text)} characters, and the limit is {most}")
+    if re.search("[\ud800-\udfff]", text):
+        raise InputError(f"{name} is not valid Unicode: it has a lone surrogate")
+    return text

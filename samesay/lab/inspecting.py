@@ -1,0 +1,94 @@
+"""Why a model said what it said."""
+
+import dataclasses
+
+import numpy as np
+
+from samesay import checks
+from samesay.decode.sampling import MAX_TOP_LOGPROBS, Sampling
+from samesay.errors import EngineError, InputError
+from samesay.lab.stages import Moment
+from samesay.lab.wording import token_texts
+from samesay.serving.engine import Engine, core_of
+from samesay.serving.replies import Reply
+from samesay.serving.requests import Prompt
+from samesay.serving.text import Detokenizer
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Stage:
+    """The next token's distribution after one setting, and those before it.
+
+    Attributes:
+        name: "model" for the model's own, and then the setting's, "constraint" or "greedy".
+        kept: How many tokens can still be drawn.
+        entropy: In nats.
+        probabilities: Of the inspection's `candidates`.
+    """
+
+    name: str
+    kept: int
+    entropy: float
+    probabilities: list[float]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Inspection:
+    """What `inspect` found.
+
+    Attributes:
+        prompt: As the model saw it.
+        reply: Its `top_logprobs` has the alternatives at each token.
+        pieces: The text that each of its tokens added.
+        position: Of the token in the reply whose draw is taken apart.
+        candidates: The tokens most likely there, at the first stage or the last, and the one that was drawn.
+        stages: In the order that they apply.
+        texts: Of the candidates, the reply's tokens and their alternatives.
+    """
+
+    prompt: str
+    reply: Reply
+    pieces: list[str]
+    position: int
+    candidates: list[int]
+    stages: list[Stage]
+    texts: dict[int, str]
+
+
+def inspect(
+    engine: Engine, prompt: Prompt, sampling: Sampling | None = None, *, position: int = 0, top: int = 8
+) -> Inspection:
+    """Draws a reply with `top` alternatives at each token, and shows what each setting did at one `position`."""
+    core, position = core_of(engine), checks.integer("position", position, 0)
+    top = checks.integer("top", top, 1, min(MAX_TOP_LOGPROBS, core.door.vocabulary))
+    if not isinstance(sampling := sampling or Sampling(), Sampling) or sampling.n != 1:
+        raise InputError("inspect needs a samesay.Sampling for one sample; choose it with first_sample, not n")
+    [reply] = engine.generate([prompt], dataclasses.replace(sampling, top_logprobs=max(top, sampling.top_logprobs)))
+    if reply.error and position >= len(reply.tokens):
+        raise EngineError(reply.error)
+    if position >= len(reply.tokens):
+        raise InputError(f"position is {position}, but the reply's run from 0 to {len(reply.tokens) - 1}")
+    drawn = dataclasses.replace(sampling, seed=reply.record["sampling"]["seed"], truncate=False)
+    request, before = core.door.request(reply.prompt_tokens, drawn), slice(position)
+    stages = Moment(core, request, reply.sample, reply.tokens[before], reply.sampling_logprobs[before]).stages
+    first, last = stages["model"], stages[next(reversed(stages))]
+    likeliest = (token for x in (first, last) for token in np.argsort(-x, kind="stable")[:top] if x[token] > -np.inf)
+    candidates = sorted({*map(int, likeliest), reply.tokens[position]}, key=lambda token: (-first[token], token))
+    detokenizer = Detokenizer(engine.tokenizer.decode, reply.prompt_tokens)
+    pieces = list(map(detokenizer.push, reply.tokens))
+    pieces[-1] += detokenizer.flush()
+    return Inspection(
+        prompt=engine.tokenizer.decode(reply.prompt_tokens),
+        reply=reply,
+        pieces=pieces,
+        position=position,
+        candidates=candidates,
+        stages=[_stage(name, logprobs, candidates) for name, logprobs in stages.items()],
+        texts=token_texts(core, {*candidates, *reply.tokens, *(x for each in reply.top_logprobs for x in each)}),
+    )
+
+
+def _stage(name: str, logprobs: np.ndarray, candidates: list[int]) -> Stage:
+    kept = logprobs[logprobs > -np.inf]
+    entropy = abs(float((np.exp(kept) * kept).sum()))
+    return Stage(name=name, kept=len(kept), entropy=entropy, probabilities=np.exp(logprobs[candidates]).tolist())

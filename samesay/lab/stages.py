@@ -1,0 +1,88 @@
+"""One draw taken apart: the engine's own logits, after each of the settings in turn."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from samesay.decode import Draws, Row, Sampling, digest, keys, make_draws, sampler
+from samesay.decode.editing import edit, restrict
+from samesay.errors import EngineError
+from samesay.kernels.reference.sampling import filtered, gumbel
+from samesay.serving.core import Core
+from samesay.serving.requests import Request
+from samesay.serving.steering.course import Course
+from samesay.serving.steering.matching import Stuck
+
+_EDITS = "logit_bias", "repetition_penalty", "frequency_penalty", "presence_penalty", "min_tokens", "processors"
+_FILTERS = "temperature", "top_k", "top_p", "min_p", "mirostat_tau", "typical_p"
+_filtered = jax.jit(filtered)
+
+
+class Moment:
+    """A sample that has drawn these tokens, with these sampling logprobs, and is about to draw another.
+
+    Attributes:
+        stages: The model's logprobs, and then those after each setting that has a say, by its name.
+        scores: The token with the highest is drawn. They are in nats, and have the seed's noise in them.
+    """
+
+    def __init__(
+        self, core: Core, request: Request, sample: int, tokens: Sequence[int], sampling_logprobs: Sequence[float]
+    ) -> None:
+        sampling, known = request.on_device, [*request.tokens, *tokens]
+        self._row = Row(sampling, sample, digest(known), tokens=known, prompt_length=len(request.tokens))
+        if sampling.mirostat_tau:
+            mirostat = self._draws(sampling).mirostat
+            for logprob in sampling_logprobs:
+                mirostat = sampler.adapted(mirostat, jnp.array([logprob], jnp.float32))
+            self._row = self._row._replace(allowance=int(mirostat.allowance[0]))
+        raw = logits = jnp.asarray(core.logits(known, request.sampling.kv_budget, request.sampling.adapter))[None]
+        self.stages = {"model": _normalised(raw[0])}
+        for name, draws in self._in_turn(_EDITS):
+            assert draws.edits is not None
+            logits = edit(raw, draws.edits, jnp.array([len(known)], jnp.int32), core.door.end_tokens, jnp.int32(1))
+            self.stages[name] = _normalised(logits[0])
+        if (allowed := _allowed(request, tokens)) is not None:
+            self.stages["constraint"] = _normalised((logits := restrict(logits, jnp.asarray(allowed)[None]))[0])
+        self.scores = _normalised(logits[0])
+        if sampling.temperature == 0:
+            self.stages["greedy"] = np.where(np.arange(len(self.scores)) == self.scores.argmax(), 0, -np.inf)
+            return
+        for name, draws in self._in_turn(_FILTERS):
+            scaled, weights = _filtered(logits[0], jax.tree.map(lambda x: x[0], sampler.filters_of(draws)))
+            self.stages[name] = self.scores = _normalised(jnp.where(weights > 0, scaled, -jnp.inf))
+        draws = self._draws(sampling)
+        noise = gumbel(keys.token_keys(draws.seed, draws.sample, draws.digest)[0], len(self.scores))
+        self.scores = self.scores + np.asarray(noise)
+
+    def _in_turn(self, names: Sequence[str]) -> Iterator[tuple[str, Draws]]:
+        """Each that is set, with the draws that have it and those before it."""
+        sampling = self._row.sampling
+        for index, name in enumerate(names):
+            if name in sampling.changed:
+                later = [*names[index + 1 :], *["mirostat_eta"] * ("mirostat_tau" in names[index + 1 :])]
+                yield name, self._draws(dataclasses.replace(sampling, **{x: getattr(Sampling, x) for x in later}))
+
+    def _draws(self, sampling: Sampling) -> Draws:
+        return jax.tree.map(jnp.asarray, make_draws([self._row._replace(sampling=sampling)]))
+
+
+def _allowed(request: Request, tokens: Sequence[int]) -> np.ndarray | None:
+    if request.rules is None:
+        return None
+    course = Course(request.rules)
+    for token in tokens:
+        course.add(token)
+    try:
+        return course.allowed()
+    except Stuck as error:
+        raise EngineError(f"the constraint failed: {error}") from None
+
+
+def _normalised(logits: Any) -> np.ndarray:
+    shifted = (wide := np.asarray(logits, np.float64)) - wide.max()
+    return shifted - np.log(np.exp(shifted).sum())

@@ -1,0 +1,94 @@
+import json
+from collections import Counter
+
+import pytest
+import scipy.stats
+
+from samesay import InputError, Sampling, lab
+from samesay.lab.questions import answer_in, as_prompt, canonical, is_numeric
+from samesay.lab.tasks import wilson
+
+QUESTIONS = [lab.Question(f"Q{i}", i % 2) for i in range(9)]
+TWO = [lab.Question("1 + 1, é?", "2"), lab.Question("Où?", "Paris")]
+
+
+@pytest.mark.parametrize(
+    ("text", "known", "right"),
+    [
+        ("12 + 30 = 42", "42", True),
+        ("The answer is 42. Check: 42 - 30 = 12", "42", True),
+        ("The answer is 12 + 30 = 42.", "42", True),
+        ("So the answer is: **$1,200.50**", "1200.5", True),
+        ("3 - 7 = -4", "-4", True),
+        ("It is \N{MINUS SIGN}4.", "-4", True),
+        ("The answer is -4", "4", False),
+        ("7-4", "-4", False),
+        ("The answer is .5", "0.5", True),
+        ("The answer is **-4**", "-4", True),
+        ("42 is wrong; it is 420", "42", False),
+        ("9007199254740993", "9007199254740992", False),
+        ("Let me see.\nThe answer is PARIS.", "Paris", True),
+        ("Hm.\n paris ", "Paris", True),
+        ("Not Paris", "Paris", False),
+        ("", "0", False),
+    ],
+)
+def test_marking(text, known, right):
+    given = answer_in(text, numeric=is_numeric(known))
+    assert (given is not None and canonical(given) == canonical(known)) == right
+
+
+@pytest.mark.parametrize(("successes", "trials"), [(0, 7), (3, 7), (7, 7), (81, 263)])
+def test_the_interval_is_wilsons(successes, trials):
+    expected = scipy.stats.binomtest(successes, trials).proportion_ci(method="wilson")
+    assert wilson(successes, trials) == pytest.approx(tuple(expected))
+
+
+def test_accuracy_and_tokens_are_those_of_the_replies(engine):
+    coin = {"choices": ["0", "1"], "temperature": 9}
+    strategies = {
+        "ones": Sampling(choices=["1"]),
+        "vote": Sampling(n=5, **coin),
+        "beam": Sampling(beams=3, max_tokens=2),
+    }
+    results = {(x.style, x.strategy): x for x in lab.evaluate_task(engine, QUESTIONS, strategies, shots=2)}
+    assert len(results) == 9
+    ones, vote, beam = (results["few-shot", name] for name in strategies)
+    assert (ones.weights, ones.questions, ones.correct, ones.reply_tokens, ones.cut_short) == ("float32", 7, 3, 14, 0)
+    prompts = [as_prompt(question, "few-shot", QUESTIONS[:2], chat=True) for question in QUESTIONS[2:]]
+    assert [message["content"] for message in prompts[0]] == ["Q0", "0", "Q1", "1", "Q2"]
+    samples = [engine.generate([prompt], Sampling(seed=0, n=5, **coin)) for prompt in prompts]
+    assert vote.answers == [Counter(x.text for x in each).most_common(1)[0][0] for each in samples]
+    assert (vote.prompt_tokens, vote.reply_tokens) == (sum(len(each[0].prompt_tokens) for each in samples), 70)
+    assert (beam.reply_tokens, beam.cut_short) == (42, 7)
+    assert results["plain", "ones"].prompt_tokens < results["chain-of-thought", "ones"].prompt_tokens
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "encoding"),
+    [
+        ("q.jsonl", "\n".join(json.dumps(vars(x)) for x in TWO).replace('"2"', "2"), "utf-8"),
+        ("q.csv", 'question,answer\r\n"1 + 1, é?",2\r\n\r\nOù?,Paris\r\n', "utf-8-sig"),
+        ("q.csv", " Answer ;id;QUESTION\n 2 ;1;1 + 1, é?\nParis;2;Où?", "utf-16"),
+        ("q.tsv", "prompt\tanswer\n1 + 1, é?\t2\nOù?\tParis\n", "utf-8"),
+    ],
+)
+def test_questions_are_read_from_untidy_files(tmp_path, name, text, encoding):
+    (tmp_path / name).write_bytes(text.encode(encoding))
+    assert lab.read_questions(tmp_path / name) == TWO
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("q.csv", "question,answer\nA,1\nB,\n", "line 3: .*answer"),
+        ("q.csv", "question,result\nA,1\n", "no answer"),
+        ("q.jsonl", '{"question": "A", "answer": [1]}', "line 1: the answer must be text"),
+        ("q.jsonl", '{"question": "A", "answer": NaN}', "line 1"),
+        ("q.jsonl", '{"question": "A", "answer": 1}\n{"question"', "line 2"),
+    ],
+)
+def test_a_bad_question_is_named_and_not_passed_over(tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match=message):
+        lab.read_questions(tmp_path / name)
