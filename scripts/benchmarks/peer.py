@@ -15,8 +15,6 @@ from samesay.model.files import Files
 from samesay.model.tensors import Tensors
 from samesay.storage import cache_folder
 
-VERSION = llama_cpp.__version__
-
 
 class Peer:
     """It is given token ids and only computes logits: it pays for no sampling and no text."""
@@ -30,36 +28,39 @@ class Peer:
         if not self._model:
             raise RuntimeError(f"llama.cpp could not load its {form} copy of {model}")
 
-    def seconds(self, prompts: np.ndarray, steps: int) -> tuple[float, float]:
-        """How long it takes to prefill the prompts, and then to decode `steps` tokens for each."""
-        streams, length = prompts.shape
-        settings = llama_cpp.llama_context_default_params()
-        settings.n_seq_max, settings.n_ctx = streams, streams * (length + steps + 32)
-        settings.n_batch = max(length, streams)
-        settings.n_threads = settings.n_threads_batch = default_threads()
-        context = llama_cpp.llama_init_from_model(self._model, settings)
-        batch = llama_cpp.llama_batch_init(settings.n_batch, 0, 1)
-
-        def timed(cells: list[tuple[int, int]]) -> float:
-            batch.n_tokens = len(cells)
-            for i, (stream, position) in enumerate(cells):
-                batch.token[i], batch.pos[i] = prompts[stream, position % length], position
-                batch.n_seq_id[i], batch.seq_id[i][0], batch.logits[i] = 1, stream, position >= length - 1
-            start = time.perf_counter()
-            if status := llama_cpp.llama_decode(context, batch):
-                raise RuntimeError(f"llama_decode returned {status}")
-            llama_cpp.llama_synchronize(context)
-            return time.perf_counter() - start
-
-        try:
-            prefill = sum(timed([(stream, p) for p in range(length)]) for stream in range(streams))
-            return prefill, sum(timed([(stream, length + i) for stream in range(streams)]) for i in range(steps))
-        finally:
-            llama_cpp.llama_batch_free(batch)
-            llama_cpp.llama_free(context)
+    def context(self, streams: int, length: int) -> "Context":
+        return Context(self._model, streams, length)
 
     def close(self) -> None:
         llama_cpp.llama_model_free(self._model)
+
+
+class Context:
+    """A cache for so many streams of up to this length."""
+
+    def __init__(self, model: object, streams: int, length: int) -> None:
+        settings = llama_cpp.llama_context_default_params()
+        settings.n_seq_max, settings.n_ctx, settings.n_batch = streams, streams * (length + 32), streams * length
+        settings.n_threads = settings.n_threads_batch = default_threads()
+        self._context = llama_cpp.llama_init_from_model(model, settings)
+        self._batch = llama_cpp.llama_batch_init(settings.n_batch, 0, 1)
+
+    def run(self, tokens: np.ndarray, start: int) -> float:
+        """The seconds that it takes to put these at `start`, in place of all that was there and after."""
+        llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self._context), -1, start, -1)
+        batch, batch.n_tokens = self._batch, tokens.size
+        for i, ((stream, at), token) in enumerate(np.ndenumerate(tokens)):
+            batch.token[i], batch.pos[i] = token, start + at
+            batch.n_seq_id[i], batch.seq_id[i][0], batch.logits[i] = 1, stream, at == tokens.shape[1] - 1
+        began = time.perf_counter()
+        if status := llama_cpp.llama_decode(self._context, batch):
+            raise RuntimeError(f"llama_decode returned {status}")
+        llama_cpp.llama_synchronize(self._context)
+        return time.perf_counter() - began
+
+    def close(self) -> None:
+        llama_cpp.llama_batch_free(self._batch)
+        llama_cpp.llama_free(self._context)
 
 
 _SILENCE = llama_cpp.llama_log_callback(lambda *_: None)

@@ -1,5 +1,6 @@
 """Watches a command run."""
 
+import os
 import re
 import subprocess
 import tempfile
@@ -7,13 +8,13 @@ import time
 from pathlib import Path
 
 
-def watch(arguments: list[str]) -> tuple[float, int, str]:
+def watch(arguments: list[str], **environment: str) -> tuple[float, int, str]:
     """The seconds until its first byte of output, its peak resident memory, and its output."""
     start, wait, peak = time.perf_counter(), 0.0, 0
     with (
         tempfile.TemporaryFile(buffering=0) as out,
         tempfile.TemporaryFile() as errors,
-        subprocess.Popen(arguments, stdout=out, stderr=errors) as process,
+        subprocess.Popen(arguments, stdout=out, stderr=errors, env=os.environ | environment) as process,
     ):
         while process.poll() is None:
             wait = wait or (out.tell() and time.perf_counter() - start)
