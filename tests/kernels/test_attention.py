@@ -84,6 +84,17 @@ def test_chunks_neighbours_and_page_size_change_no_bit(kernels, dtype):
         assert_same_bits(run(kernels, given, cuts, dtype, page_size)[0], alone)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "group", "head_dim", "window"),
+    [("bfloat16", 3, 64, None), ("float16", 1, 128, 70), ("float32", 7, 64, 3)],
+)
+def test_pages_that_are_read_in_place_give_the_bits_of_those_that_are_copied(native, dtype, group, head_dim, window):
+    first, *_ = given = sequences(group, head_dim)
+    [copied] = run(native, [first], [], dtype, 5, window)
+    for cuts, page_size in [(range(1, 200), 16), (range(2, 200, 2), 48), (range(5, 200, 5), 128)]:
+        assert_same_bits(run(native, given, cuts, dtype, page_size, window)[0], copied)
+
+
 @pytest.mark.parametrize(("window", "cap"), [(3, None), (70, 1.5)])
 def test_windows_and_capped_scores(kernels, window, cap):
     qkv, *_ = given = sequences()

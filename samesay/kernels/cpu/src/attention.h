@@ -67,6 +67,41 @@ struct History {
     }
   }
 
+  // Whether its keys are whole panels and its values whole strips, so that the tiles can read them where they lie.
+  bool is_tiled() const { return !kScaled<T> && a.page_size % kPanel == 0 && a.head_dim % kStrip == 0; }
+
+  // Adds to the scores of the span at `first`. Those from `end` on mean nothing.
+  void score(Index first, Index end, const float* queries, float* scores, Index first_row, Index last_row) const {
+    const auto keys = [&](Index position) {
+      position = lesser(position, (end - 1) / kPanel * kPanel);
+      return page_of(position) + position % a.page_size;
+    };
+    for (Index at = first; at < lesser(end, first + kSpan); at += 2 * kPanel) {
+      const T* w = keys(at);
+      Strip<float, T> s{queries, a.head_dim, w, a.page_size, keys(at + kPanel) - w, scores + at - first,
+                        kSpan,   a.head_dim};
+      s.next = keys(at + kSpan), s.next_stride = keys(at + kSpan + kPanel) - s.next;
+      multiply<2>(s, first_row, last_row);
+    }
+  }
+
+  // Adds the values at from..to-1, whose weights start at `weights`.
+  void weigh(Index from, Index to, Index end, const float* weights, float* sums, Index first_row,
+             Index last_row) const {
+    const auto values = [&](Index position) {
+      return page_of(position) + slab() + position % a.page_size * a.head_dim;
+    };
+    for (Index at = from, run; at < to; at += run) {
+      run = lesser(a.page_size - at % a.page_size, to - at);
+      const T *w = values(at), *next = at + kSpan < end ? values(at + kSpan) : w;
+      for (Index d = 0; d < a.head_dim; d += kStrip) {
+        Strip<float, T> s{weights + at - from, kSpan, w + d, a.head_dim, kPanel, sums + d, a.head_dim, run};
+        s.next = next + d, s.next_stride = kPanel;
+        multiply(s, first_row, last_row);
+      }
+    }
+  }
+
   // Fills keys[head_dim][kSpan] and values[kSpan][width] from positions first..end-1 or a few more.
   void read_span(Index first, Index end, float* keys, float* values, Index width) const {
     const Index head_dim = a.head_dim, page_size = a.page_size, row = stored_width();
@@ -139,22 +174,30 @@ void attend(const History<T>& history, Index first_token, Index tokens) {
     softmax[r] = {};
   }
 
-  const auto add_values = [&](Index first_row, Index last_row, Index from, Index to) {
-    for (Index d = 0; d < width; d += kStrip)
-      multiply(Strip<float, float>{scores + from, kSpan, values + from * width + d, width, kPanel, sums + d, width,
-                                   to - from},
-               first_row, last_row);
-  };
-
+  // A few rows wait on memory, and read the pages as they are. Many repay a copy in floats. The bits are the same.
+  const bool in_place = history.is_tiled() && rows <= 3 * kTileRows;
   const Index position = history.position_of(first_token), end = position + tokens;
   const auto oldest = [&](Index token) { return a.window ? greater<Index>(0, position + token + 1 - a.window) : 0; };
   for (Index span = oldest(0) / kSpan * kSpan; span < end; span += kSpan) {
     const auto from = [&](Index token) { return greater<Index>(0, oldest(token) - span); };
     const auto to = [&](Index token) { return lesser(kSpan, position + token + 1 - span); };
     const Index first = greater<Index>(0, span - position), shared = from(tokens - 1) ? 0 : to(first);
-    history.read_span(span, end, keys, values, width);
+    const auto add_values = [&](Index first_row, Index last_row, Index from, Index to) {
+      if constexpr (!kScaled<T>)
+        if (in_place) return history.weigh(span + from, span + to, end, scores + from, sums, first_row, last_row);
+      for (Index d = 0; d < width; d += kStrip)
+        multiply(Strip<float, float>{scores + from, kSpan, values + from * width + d, width, kPanel, sums + d, width,
+                                     to - from},
+                 first_row, last_row);
+    };
     memset(scores, 0, rows * kSpan * sizeof(float));
-    multiply(Strip<float, float>{queries, width, keys, kSpan, kPanel, scores, kSpan, a.head_dim}, first * group, rows);
+    if (!in_place) {
+      history.read_span(span, end, keys, values, width);
+      multiply(Strip<float, float>{queries, width, keys, kSpan, kPanel, scores, kSpan, a.head_dim}, first * group,
+               rows);
+    } else if constexpr (!kScaled<T>) {
+      history.score(span, end, queries, scores, first * group, rows);
+    }
     for (Index token = first; token < tokens && from(token) < kSpan; ++token)
       for (Index r = token * group; r < (token + 1) * group; ++r) {
         if (a.cap)

@@ -18,6 +18,8 @@ struct Strip {
   Index scale_stride = 0;
   const uint8_t* zeros = nullptr;
   Index group = kGroup;
+  const W* next = nullptr;  // what to fetch meanwhile, laid out as `w` but for its stride, if not what follows `w`
+  Index next_stride = 0;
 };
 
 template <class W>
@@ -61,9 +63,11 @@ INLINE void advance(const X* x, Index x_stride, const W* w, Index panel_stride, 
 }
 
 template <int Panels, class W>
-INLINE void prefetch(const W* w, Index panel_stride) {
-  constexpr Index kAhead = (Panels == 1 ? 2048 : 1024) / sizeof(W);
-  UNROLLED for (int p = 0; p < Panels; ++p) __builtin_prefetch(w + p * panel_stride + kAhead);
+constexpr Index kAhead = (Panels == 1 ? 2048 : 1024) / sizeof(W);
+
+template <int Panels, class W>
+INLINE void prefetch(const W* w, Index panel_stride, Index ahead = kAhead<Panels, W>) {
+  UNROLLED for (int p = 0; p < Panels; ++p) __builtin_prefetch(w + p * panel_stride + ahead);
 }
 
 template <int Rows, int Panels, class W>
@@ -75,8 +79,10 @@ void tile(const Strip<float, W>& s, Index row, Index panel) {
   Floats sums[Rows][kVectors];
   UNROLLED for (int r = 0; r < Rows; ++r) UNROLLED for (int v = 0; v < kVectors; ++v) sums[r][v] =
       load(out + r * s.out_stride + v * kLanes);
+  const Index next_stride = s.next ? s.next_stride : s.panel_stride;
+  const Index ahead = s.next ? s.next + panel * next_stride - w : kAhead<Panels, W>;
   for (Index k = 0; k < s.depth; ++k, w += s.depth_stride) {
-    prefetch<Panels>(w, s.panel_stride);
+    prefetch<Panels>(w, next_stride, ahead);
     advance(x + k, s.x_stride, w, s.panel_stride, sums);
   }
   UNROLLED for (int r = 0; r < Rows; ++r) UNROLLED for (int v = 0; v < kVectors; ++v)
@@ -157,21 +163,22 @@ constexpr bool fits<Codes<0>>(int rows, int vectors) {
   return rows < 3 ? vectors <= 2 : rows * vectors + vectors + 3 <= kRegisters;
 }
 
-template <int Rows = kTileRows, class X, class W>
+template <int Width, int Rows = kTileRows, class X, class W>
 void tile_row(const Strip<X, W>& s, Index row, Index rows) {
   if constexpr (Rows > 1) {
-    if (rows < Rows) return tile_row<Rows - 1>(s, row, rows);
+    if (rows < Rows) return tile_row<Width, Rows - 1>(s, row, rows);
   }
-  constexpr int kPanels = fits<W>(Rows, 4 * kPanelVectors) ? 4 : fits<W>(Rows, 2 * kPanelVectors) ? 2 : 1;
-  for (Index panel = 0; panel < kStrip / kPanel; panel += kPanels) tile<Rows, kPanels>(s, row, panel);
+  constexpr int kMost = fits<W>(Rows, 4 * kPanelVectors) ? 4 : fits<W>(Rows, 2 * kPanelVectors) ? 2 : 1;
+  constexpr int kPanels = kMost < Width ? kMost : Width;
+  for (Index panel = 0; panel < Width; panel += kPanels) tile<Rows, kPanels>(s, row, panel);
 }
 
-// Rows first..last-1, in tiles of about equal height.
-template <class X, class W>
+// Rows first..last-1, in tiles of about equal height, by `Width` panels.
+template <int Width = kStrip / kPanel, class X, class W>
 void multiply(const Strip<X, W>& s, Index first, Index last) {
   for (Index tiles = pieces(last - first, kTileRows); tiles > 0; --tiles) {
     const Index rows = pieces(last - first, tiles);
-    tile_row(s, first, rows);
+    tile_row<Width>(s, first, rows);
     first += rows;
   }
 }
