@@ -36,7 +36,9 @@ def text_or_file(text: str) -> str:
 
 def json_list(text: str) -> Any:
     try:
-        return json.loads(text_or_file(text))
+        if not isinstance(listed := json.loads(text_or_file(text)), list):
+            raise argparse.ArgumentTypeError(f"it must be a JSON list, or @FILE, but is {text:.80}")
+        return listed
     except (json.JSONDecodeError, RecursionError) as error:
         raise argparse.ArgumentTypeError(f"it must be a JSON list, or @FILE: {error}") from error
 

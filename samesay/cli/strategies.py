@@ -23,11 +23,13 @@ def read(texts: Sequence[str], common: Mapping[str, Any]) -> dict[str, Sampling]
     strategies = {}
     for text in texts:
         try:
-            own = {name: value for part in re.split(r",(?=\s*[A-Za-z])", text) for name, value in _part(part).items()}
+            pairs = [pair for part in re.split(r",(?=\s*[A-Za-z])", text) for pair in _part(part).items()]
+            if len(own := dict(pairs)) < len(pairs):
+                raise InputError("it gives one setting twice")
             shared = {name: value for name, value in common.items() if not ("beams" in own and name in _DRAWING)}
             strategies[text] = Sampling(**shared | own)
         except InputError as error:
-            raise InputError(f"the strategy {text}: {error}") from None
+            raise InputError(f"the strategy {text}: {error}; --strategy chooses others") from None
     return strategies
 
 

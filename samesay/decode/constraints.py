@@ -111,7 +111,10 @@ def _function(tool: Any) -> dict[str, Any]:
         )
     if not isinstance(name, str) or name in (AUTO, REQUIRED):
         raise InputError(f"a tool cannot be named {name!r}, which tool_choice could not name")
-    if unknown := [key for key in function if key not in ("type", "name", "description", "parameters", "strict")]:
+    if given.get("type", "function") != "function":
+        raise InputError(f"the tool {name} is of type {given['type']!r:.40}, but only functions can be offered")
+    unknown = [key for key in function if key not in ("type", "name", "description", "parameters", "strict")]
+    if unknown := unknown or [key for key in given if given is not function and key not in ("type", "function")]:
         raise InputError(f"the tool {name} has {unknown[0]!r}, but can have a name, a description and parameters")
     kept = {key: value for key, value in function.items() if key != "type" and value is not None}
     if "parameters" in kept:

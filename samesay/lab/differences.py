@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from samesay.decode.sampling import Sampling
+from samesay.decode.sampling import CONSTRAINTS, Sampling
 from samesay.lab.wording import quoted, visible
 from samesay.serving.records import Record
 
@@ -18,7 +18,12 @@ _OF_THE_MODEL: dict[str, tuple[str, ...]] = {
 _BACKEND = "kernels", "device", "system", "mesh", "invariant"
 _TOOLS = "tools", "tool_choice", "tool_format"
 # A setting that means nothing without another goes with it.
-_TOGETHER = ("mirostat_tau", "mirostat_eta"), ("beams", "length_penalty"), ("thinking_budget", "thinking_markers")
+_TOGETHER: tuple[tuple[str, ...], ...] = (
+    ("mirostat_tau", "mirostat_eta"),
+    ("beams", "length_penalty"),
+    ("thinking_budget", "thinking_markers"),
+)
+_TOGETHER += (tuple(sorted(CONSTRAINTS)),)  # and of these there can be only one
 _APART = {"seed", "first_sample", "n", "truncate", "adapter", "processors", "guard", *_TOOLS}
 
 

@@ -115,7 +115,7 @@ class _Inquiry:
         sides = self._sides if position is None else [self._at(position, index) for index in (1, 0)][::-1]
         listed = list(changes(*self._records, self._decode))
         found = [Difference(kind=x.kind, detail=x.detail) if same else self._tried(x) for x in listed]
-        causes, verdict = ([], "The replies are the same, bit for bit.") if same else self._verdict(found)
+        causes, verdict = self._sameness() if same else self._verdict(found)
         return Explanation(
             same=same,
             differences=found,
@@ -126,6 +126,16 @@ class _Inquiry:
             verdict=verdict,
             notes=self._notes,
         )
+
+    def _sameness(self) -> tuple[list[str], str]:
+        first, second = (recipe.settings for recipe in self._recipes)
+        cutting = [name for name in ("stop", "stop_tokens", "thinking_markers", "tools") if first[name] != second[name]]
+        texts = {reply.text for reply in self._reruns if reply}
+        if not cutting or (all(self._reruns) and len(texts) == 1):
+            return [], "The replies are the same, bit for bit."
+        verb = "cut" if len(texts) > 1 else "may cut"
+        kinds = ["tools" if name == "tools" else "settings" for name in cutting]
+        return kinds, f"The tokens and bits are the same, but the {_listed(cutting, 'and')} {verb} the text elsewhere."
 
     def _rerun(self, index: int) -> Reply | None:
         record, name = self._records[index], ("first", "second")[index]
@@ -179,6 +189,9 @@ class _Inquiry:
         (first, second), found = self._reruns, Difference(kind=change.kind, detail=change.detail)
         if change.made is None:
             return dataclasses.replace(found, untried="it cannot be changed here")
+        settings = self._recipes[0].settings
+        if change.kind == "seed" and settings["temperature"] == 0 and not settings["beams"]:
+            return dataclasses.replace(found, effect="none")
         if first is None:
             return dataclasses.replace(found, untried="the first record was not run")
         try:
@@ -217,7 +230,7 @@ class _Inquiry:
                 f"The cause is the {_listed(causes, 'or')}: {each} alone turns the first reply into the second.",
             )
         if causes := kinds("changes tokens") or (kinds("changes logprobs") if not kinds(None) else []):
-            rest = f" The {_listed(kinds(None), 'and')} could not be tried." if kinds(None) else ""
+            rest = " Some differences could not be tried alone." if kinds(None) else ""
             return (
                 causes,
                 f"No one change gives the second reply. The first is changed by the {_listed(causes, 'and')}.{rest}",

@@ -15,8 +15,9 @@ from samesay.serving.batches.source import Shard, Source
 
 STYLES = "plain", "few-shot", "chain-of-thought"
 _THINK = 'Think step by step, and end with "The answer is" and the answer.'
-_NUMBER = r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?"
-_ANNOUNCED = re.compile(r"answer(?: is|:)\W*?(?=[\w$(\-]|\.\d)(.*)", re.IGNORECASE)
+_NUMBER = r"(?:(?<![\w)])-\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+|/\d+)?"
+_ANNOUNCED = re.compile(r"answer\**(?: is\b|:)[\s:*]*", re.IGNORECASE)
+_BOXED = re.compile(r"\\(?:boxed|text)\{([^{}]*)\}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,8 +26,10 @@ class Question:
     answer: str
 
     def __post_init__(self) -> None:
-        if isinstance(self.answer, int) or (isinstance(self.answer, float) and math.isfinite(self.answer)):
+        if isinstance(self.answer, bool):
             object.__setattr__(self, "answer", str(self.answer))
+        elif isinstance(self.answer, int) or (isinstance(self.answer, float) and math.isfinite(self.answer)):
+            object.__setattr__(self, "answer", f"{decimal.Decimal(str(self.answer)):f}")
         for name, value in vars(self).items():
             if not isinstance(value, str) or not value.strip():
                 raise InputError(f"the {name} must be text, but is {value!r:.80}")
@@ -56,8 +59,8 @@ def as_prompt(question: Question, style: str, examples: Sequence[Question], *, c
 
 def answer_in(text: str, *, numeric: bool) -> str | None:
     """What follows the last "answer is" or "answer:". Failing that, the last number, or else the last line."""
-    text = text.replace("\N{MINUS SIGN}", "-")
-    announced = _ANNOUNCED.findall(text)[-1:]
+    text = _BOXED.sub(r"\1", text.replace("\N{MINUS SIGN}", "-"))
+    announced = [part.splitlines()[0] for part in _ANNOUNCED.split(text)[1:] if part][-1:]
     if not numeric:
         return next(iter(announced + text.strip().splitlines()[-1:]), None)
     worked = re.sub(r"^[^A-Za-wyz]*=", "", "".join(announced))  # as in "6 x 7 = 42"
@@ -72,8 +75,9 @@ def canonical(answer: str) -> str:
     """The same for answers that differ only in case, spacing, the marks around them, or how a number is written."""
     if not is_numeric(answer):
         return _bare(answer)
-    number = _bare(answer).replace(",", "")
-    return f"{decimal.Decimal(number).normalize(decimal.Context(prec=len(number))):f}"
+    number, _, divisor = re.sub("[,$]", "", _bare(answer)).partition("/")
+    context = decimal.Context(prec=len(number) + 30, traps=[])
+    return f"{context.divide(decimal.Decimal(number), decimal.Decimal(divisor or 1)).normalize(context):f}"
 
 
 def _bare(answer: str) -> str:

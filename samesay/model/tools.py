@@ -30,11 +30,11 @@ class CallFormat(NamedTuple):
         each = (f'{self.head}"{x["name"]}"{self.middle}{_dumps(x["arguments"])}{self.tail}' for x in calls)
         return self.openings[0] + self.leads[0] + (self.separator or "\n").join(each) + self.ending
 
-    def read(self, text: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    def read(self, text: str, decoder: json.JSONDecoder) -> Iterator[tuple[str, dict[str, Any]]]:
         """The whole calls in what follows an opening. Raises ValueError at one that is cut short."""
         named, at = re.compile(f'{re.escape(self.head)}"({NAME})"{re.escape(self.middle)}'), 0
         while found := named.search(text, at):
-            arguments, at = json.JSONDecoder().raw_decode(text, found.end())
+            arguments, at = decoder.raw_decode(text, found.end())
             yield found[1], arguments
 
 
@@ -66,6 +66,8 @@ def check_call(call: Any, number: int) -> dict[str, Any]:
             f"a tool call in message {number} must be like {{'name': 'f', 'arguments': {{}}}}, but is {call!r:.80}; "
             "reply.message is a reply in that form"
         )
+    if unknown := [key for key in function if key not in ("id", "index", "type", "name", "arguments")]:
+        raise InputError(f"a tool call in message {number} has {unknown[0]!r}, but can have a name and arguments")
     given = function.get("arguments", {})
     try:
         arguments = json.loads(given if isinstance(given, str) else json.dumps(given))

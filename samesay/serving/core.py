@@ -203,6 +203,8 @@ class Core:
         self._loadout = None
 
     def cancel(self, call: Call[Any]) -> None:
+        if call.watch:
+            call.watch.cancel()
         self.worker.cancel(call.jobs, lambda: ["cancel", call.number])
 
     def follow(self) -> None:

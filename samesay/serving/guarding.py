@@ -9,7 +9,7 @@ import numbers
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from samesay.decode.guard import Guard
@@ -19,7 +19,7 @@ from samesay.serving.replies import Chunk, joined
 from samesay.serving.text import Detokenizer
 from samesay.serving.transcript import Destination, Transcript
 
-Verdict = tuple[str, str]  # a finish reason, and its cause
+Verdict = tuple[str, str | None]  # a finish reason, and its cause
 Stop = Callable[[int], object]  # cancels the sample of this number
 
 
@@ -28,7 +28,7 @@ class Watch:
 
     def __init__(self) -> None:
         self._chunks: queue.SimpleQueue[tuple[_Intake, Chunk]] = queue.SimpleQueue()
-        self._samples = 0
+        self._samples, self._cancelled = 0, False
 
     def admit(self, destination: Destination, guard: Guard, stop: Stop) -> Destination | None:
         """Where the engine is to put the request's replies. None if the prompt was refused, which ends them."""
@@ -51,10 +51,14 @@ class Watch:
         if self._samples:
             threading.Thread(target=self._read, name="samesay-guard", daemon=True).start()
 
+    def cancel(self) -> None:
+        """The engine may be far ahead of a slow guard, or have finished."""
+        self._cancelled = True
+
     def _read(self) -> None:
         while self._samples:
             intake, chunk = self._chunks.get()
-            intake.readers[chunk.sample].read(chunk)
+            intake.readers[chunk.sample].read(chunk, cancelled=self._cancelled)
             self._samples -= chunk.reply is not None
 
 
@@ -80,8 +84,10 @@ class _Reader:
         self._verdict: Verdict | None = None
         self._score: float | None = None
 
-    def read(self, chunk: Chunk) -> None:
-        if self._verdict is None:
+    def read(self, chunk: Chunk, *, cancelled: bool) -> None:
+        if self._verdict is None and cancelled:
+            self._verdict = "cancelled", None
+        elif self._verdict is None:
             try:
                 self._verdict = self._judge(chunk)
             except BaseException as error:  # nobody else is on this thread to hear of it
@@ -97,6 +103,10 @@ class _Reader:
     def _judge(self, chunk: Chunk) -> Verdict | None:
         guard, reply = self._guard, chunk.reply
         self._text += "".join(self._detokenizer.push(x) for x in chunk.tokens if x not in self._ending_tokens)
+        if reply:
+            self._text += self._detokenizer.flush()
+            texts = _strings([call.arguments for call in reply.tool_calls])
+            self._text += "".join(f"\n{text}" for text in texts if text not in self._text)  # since they had escapes
         self._held.append((len(self._text), chunk))
         if reply is None and (len(self._passed) + len(self._held)) % guard.stride:
             return None
@@ -114,10 +124,18 @@ class _Reader:
         if self._verdict:
             (reason, cause), kept = self._verdict, joined(self._passed, chunk.sample)
             outcome = records.outcome(kept.tokens, kept.logprobs, kept.sampling_logprobs, kept.top_logprobs)
-            record = reply.record | {"outcome": None if reason == "error" else outcome}
+            record = reply.record | {"outcome": outcome if reason == "filtered" else None}
             parts = {name: value for name, value in vars(kept).items() if name != "reply"}
             reply = dataclasses.replace(reply, **parts, tool_calls=[], finish_reason=reason, error=cause, record=record)
         return dataclasses.replace(joined(self._passed[self._sent :], chunk.sample), reply=reply)
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for part in value.items() if isinstance(value, dict) else value:
+            yield from _strings(part)
 
 
 def _verdict(reason: str, given: Any) -> Verdict | None:

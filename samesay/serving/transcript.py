@@ -10,6 +10,7 @@ from samesay.serving import records
 from samesay.serving.handoff import Outlet
 from samesay.serving.replies import Chunk, Reply, TopLogprobs
 from samesay.serving.requests import Request
+from samesay.serving.steering.checking import flaw_in
 from samesay.serving.steering.sorting import Sorted, Sorter
 from samesay.serving.text import Detokenizer, StopFilter
 
@@ -72,14 +73,17 @@ class Transcript:
         self.ended = True
         last = self._text(self._detokenizer.flush, last=True)
         self._texts.append(last._replace(text=last.text + self._stop_filter.flush()))
-        salt = self._request.tokens, self._request.sampling.seed, self._sample
-        calls, unread = self._sorter.tool_calls(salt) if self._sorter else ([], None)
+        sampling, parts = self._request.sampling, self._since(0)
+        salt = self._request.tokens, sampling.seed, self._sample
+        calls, unread = self._sorter.tool_calls(sampling, salt) if self._sorter else ([], None)
+        if reason == "stop" and not (calls or unread):
+            unread = flaw_in(sampling, parts["text"])
         if failure := self._text_error or (unread if reason == "stop" else None):
             reason, error = "error", failure
         whole = reason not in ("error", "cancelled")
         outcome = records.outcome(self._tokens, self._logprobs, self._sampling_logprobs, self._top) if whole else None
         reply = Reply(
-            **self._since(0),
+            **parts,
             tool_calls=calls,
             prompt_tokens=list(self._request.tokens),
             finish_reason=reason,

@@ -78,6 +78,8 @@ def test_chat_takes_a_calls_result_as_its_next_line(run, tmp_path):
         (["inspect", "Hi", "--html=a.png"], "must end in .html"),
         (["inspect", "Hi", "--plot=missing/a.png"], "cannot write"),
         (["probe", "Hi", "--strategy=warm"], "the strategy warm"),
+        (["probe", "Hi", "--strategy=greedy", "--sweep=temperature=1,2"], "one setting twice"),
+        (["generate", "Hi", "--choices=null"], "must be a JSON list"),
         (["probe", "Hi", "--sweep=top_p"], "--sweep needs"),
         (["eval", "notes.txt", "--temperature=0"], "--temperature does nothing without --task"),
         (["eval", "--task=q.csv", "--window=9"], "--window does nothing with --task"),

@@ -108,7 +108,7 @@ def test_the_cause_is_told_from_differences_that_do_nothing(engine):
     found = lab.explain(a, b, [engine])
     assert effects(found) == [("seed", "none"), ("settings", "none"), ("system prompt", "gives the second")]
     assert found.causes == ["system prompt"]
-    assert lab.explain(a, b).causes == ["seed", "settings", "system prompt"]
+    assert lab.explain(a, b).causes == ["settings", "system prompt"]
 
 
 def test_two_causes_are_both_named(engine):
@@ -131,6 +131,17 @@ def test_the_margin_is_the_bias_that_would_have_turned_the_draw(engine):
 def test_the_same_reply_needs_no_explaining(engine):
     found = lab.explain(reply(engine, temperature=0), reply(engine, temperature=0, seed=2), [engine])
     assert (found.same, found.causes, found.position, effects(found)) == (True, [], None, [("seed", None)])
+
+
+def test_the_same_tokens_can_be_cut_into_other_texts(engine):
+    a, b = (reply(engine, "<think>", thinking_markers=markers) for markers in (None, ("<think>", "</think>")))
+    found = lab.explain(a, b, [engine])
+    assert (found.same, found.causes, "thinking_markers cut" in found.verdict) == (True, ["settings"], True)
+
+
+def test_one_constraint_is_tried_in_place_of_another(engine):
+    a, b = reply(engine, ignore_eos=False, regex="x"), reply(engine, ignore_eos=False, choices=["y"])
+    assert effects(lab.explain(a, b, [engine])) == [("settings", "gives the second")]
 
 
 def test_what_it_cannot_run_or_account_for_it_says(engine):

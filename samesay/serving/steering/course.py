@@ -62,6 +62,9 @@ class Compiler:
             raise InputError("this model has no end token with which to finish; name one in stop_tokens")
         answer = grammars.of_answer(sampling)
         markers = [*outline.awaited(Phase.START), *outline.thinking]
+        openings = tuple(marker.decode() for marker in outline.awaited(outline.start.phase))
+        if taken := [choice for choice in sampling.choices or () if choice.lstrip().startswith(openings)]:
+            raise InputError(f"the choice {taken[0]!r:.80} starts with a marker, so it cannot be told from one")
         gaps = [vocabulary.spell(b"\n" * count, special=False) for count in range(1, MOST_GAP + 1)] if markers else []
         return Rules(
             vocabulary,
@@ -112,10 +115,8 @@ class Course:
             nexts = {x: rules.spellings[x][begun] for x in rules.outline.awaited(phase) if x.startswith(begun)}
             spelled = rules.vocabulary.bytes
             openers = rules.vocabulary.mask(token for x, token in nexts.items() if x.startswith(begun + spelled[token]))
-            mask = mask | openers | rules.newlines[self._place.gap]
-        if not (mask & rules.vocabulary.everything).any():
-            raise Stuck("no token can continue it")
-        return mask
+            mask = mask | (openers | rules.newlines[self._place.gap]) & ~rules.endings
+        return self._unless_empty(mask)
 
     def add(self, token: int) -> None:
         """Takes one that was allowed, and that does not end the reply."""
@@ -152,11 +153,19 @@ class Course:
 
     def _while_thinking(self) -> Mask | None:
         rules = self._rules
-        if rules.budget is not None and self._thought >= rules.budget:
-            return rules.vocabulary.mask([rules.spellings[rules.outline.thinking[1]][self._place.held]])
+        if rules.budget is not None and self._thought >= rules.budget - 1:
+            closing = rules.vocabulary.mask([rules.spellings[rules.outline.thinking[1]][self._place.held]])
+            if self._thought < rules.budget:  # models close on a new line, and take a marker elsewhere for noise
+                closing |= rules.newlines[1] & ~rules.endings
+            return self._unless_empty(closing & ~rules.endings if rules.binding else closing)
         mask = self._without_overshoot() if rules.answer or rules.calls else None
         if rules.binding:
             return ~rules.endings if mask is None else mask & ~rules.endings
+        return mask
+
+    def _unless_empty(self, mask: Mask) -> Mask:
+        if not (mask & self._rules.vocabulary.everything).any():
+            raise Stuck("no token can continue it")
         return mask
 
     def _without_overshoot(self) -> Mask | None:

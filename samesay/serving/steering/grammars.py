@@ -1,6 +1,7 @@
 """Settings as llguidance's grammars. Records depend on how they are written."""
 
 import json
+import math
 import re
 from typing import Any
 
@@ -12,6 +13,8 @@ from samesay.serving.steering.vocabulary import Vocabulary
 
 # With no other white space, a model that favours it still has to close the object.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_EXACT, _WIDEST = 2**53, 9e18
+_BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
 _UNUSABLE = re.compile(r"^\s*[?!]?[\w-]+\s*\[[^\]\n]*\b(temperature|stop)\s*=", re.MULTILINE)
 
 
@@ -22,6 +25,8 @@ def of_answer(sampling: Sampling) -> tuple[str, str] | None:
     if sampling.json_schema is not None:
         return "json_schema", json.dumps({"grammars": [{"json_schema": _prepared(json.loads(sampling.json_schema))}]})
     if sampling.regex is not None:
+        if (len(sampling.regex) - len(sampling.regex.rstrip("\\"))) % 2:
+            raise InputError("the regex cannot be used: it ends in a backslash that escapes nothing")
         return "regex", _lark(f"start: /{llguidance.regex_to_lark(sampling.regex, 'd')}/")
     if sampling.choices is not None:
         return "choices", _lark(f"start: CHOICE\nCHOICE: {' | '.join(map(_quoted, sampling.choices))}")
@@ -71,10 +76,26 @@ def _prepared(schema: dict[str, Any], *, closed: bool = False) -> dict[str, Any]
             is_whole = isinstance(required, list) and all(str(name) in listed for name in required)
             if is_whole and node.keys().isdisjoint(("patternProperties", "minProperties")):
                 node.setdefault("additionalProperties", False)
-    own = schema.get("x-guidance", {})
-    if not isinstance(own, dict) or own.get("lenient"):
-        raise InputError("a schema's x-guidance must be an object, and cannot be lenient, which drops constraints")
-    return schema | {"x-guidance": own if "whitespace_flexible" in own else _LAYOUT | own}
+    if "x-guidance" in schema:
+        raise InputError("a schema cannot have x-guidance, whose options can drop constraints or break the JSON")
+    for node in nodes:
+        _keep_to_floats(node)
+    return schema | {"x-guidance": _LAYOUT}
+
+
+def _keep_to_floats(node: dict[str, Any]) -> None:
+    """llguidance reads every number as a float, and a range as int64s. A bound can move inwards; a value cannot."""
+
+    def exact(digits: str) -> None:
+        if abs(int(digits)) > _EXACT:
+            raise InputError(f"the schema's {digits:.40} is past 2**53, and would be rounded; make it a string")
+
+    json.loads(json.dumps([node.get(name) for name in ("const", "enum", "multipleOf")]), parse_int=exact)
+    for name, outwards in _BOUNDS.items():
+        if isinstance(bound := node.get(name), int | float) and bound * outwards > _WIDEST:
+            node[name] = _WIDEST * outwards
+        elif isinstance(bound, int) and _EXACT < abs(bound) < 1e308:
+            node[name] = math.nextafter(bound, -outwards * math.inf)
 
 
 def _merges(node: dict[str, Any]) -> bool:

@@ -5,7 +5,9 @@ import json
 from collections import deque
 from typing import NamedTuple
 
+from samesay.decode.sampling import Sampling
 from samesay.serving.replies import ToolCall
+from samesay.serving.steering.checking import strict_decoder
 from samesay.serving.steering.outline import Outline, Parts, Phase
 
 
@@ -37,11 +39,12 @@ class Sorter:
         """Takes what is left of a character that was cut short."""
         return self._sorted(self._outline.rest(self._place._replace(held=self._place.held + text.encode())))
 
-    def tool_calls(self, salt: object) -> tuple[list[ToolCall], str | None]:
+    def tool_calls(self, sampling: Sampling, salt: object) -> tuple[list[ToolCall], str | None]:
         """Those that are whole, and why the next could not be read. Their ids come from `salt`."""
         calls: list[ToolCall] = []
+        form, text = self._outline.form, self._calls.decode()
         try:
-            for name, arguments in self._outline.form.read(self._calls.decode()) if self._outline.form else ():
+            for name, arguments in form.read(text, strict_decoder(sampling, text)) if form else ():
                 # Mistral's template takes only an id of nine letters or digits.
                 own = hashlib.sha256(json.dumps([salt, len(calls), name, arguments]).encode()).hexdigest()[:9]
                 calls.append(ToolCall(id=own, name=name, arguments=arguments))

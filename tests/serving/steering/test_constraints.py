@@ -101,6 +101,32 @@ def test_a_short_string_may_have_escapes_but_no_raw_control_character(engine):
         assert len(json.loads(reply.text)) <= 12
 
 
+@pytest.mark.parametrize(
+    ("schema", "text", "cause"),
+    [
+        ({"type": "object", "minProperties": 2}, '{"a":1,"a":2}', "same key twice"),
+        (record(a={"type": "integer"}) | {"additionalProperties": True}, r'{"a":1,"\u0061":"x"}', "same key twice"),
+        (record(a={"type": "number"}), '{"a":1e999}', "too large"),
+    ],
+)
+def test_what_a_grammar_cannot_see_ends_in_an_error(engine, schema, text, cause):
+    call = f'<tool_call>\n{{"name": "f", "arguments": {text}}}\n</tool_call>'
+    for reply in (
+        said(engine, text, json_schema=schema),
+        said(engine, call, tools=[{"name": "f", "parameters": schema}]),
+    ):
+        assert (reply.finish_reason, reply.tool_calls) == ("error", [])
+        assert cause in reply.error
+
+
+@pytest.mark.parametrize("edge", [2**63, -(2**63) - 1, 2**53 + 4, 10**30])
+@pytest.mark.parametrize("kind", ["integer", "number"])
+def test_a_bound_that_no_float_holds_is_still_kept(engine, edge, kind):
+    schema = {"type": kind, "minimum": -(2**63), "maximum": edge - 1 if edge > 0 else 0}
+    assert said(engine, "-5", json_schema=schema).text == "-5"
+    jsonschema.validate(json.loads(said(engine, str(edge), json_schema=schema).text), schema)
+
+
 def test_a_stop_token_ends_only_an_answer_that_is_whole(engine):
     [stop] = engine.tokenizer.encode_plainly("5")
     [reply] = drawn(engine, 1, regex="[0-9]{3}", stop_tokens=[stop], logit_bias={stop: 50})
@@ -133,7 +159,9 @@ def test_a_sample_with_no_way_on_fails_alone(engine):
         ({"json_schema": {"$ref": "#/$defs/missing"}}, "missing"),
         ({"json_schema": {"$ref": "other.json"}}, "other.json"),
         ({"json_schema": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "oneOf"),
-        ({"json_schema": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}}, "lenient"),
+        ({"json_schema": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}}, "x-guidance"),
+        ({"json_schema": record(id={"enum": [[2**53 + 1]]})}, "9007199254740993 is past"),
+        ({"regex": "a\\"}, "backslash"),
         ({"json_schema": "{"}, "not valid JSON"),
         ({"json_schema": [1]}, "must be a JSON Schema"),
         ({"json_schema": {"const": math.nan}}, "cannot be written as JSON"),

@@ -65,6 +65,30 @@ def test_it_sees_reasoning_and_tool_calls_too(engine):
     assert (reply.finish_reason, reply.tool_calls) == ("filtered", [])
 
 
+def test_it_sees_arguments_as_the_caller_will(engine):
+    call = '<tool_call>\n{"name": "f", "arguments": {"k": "a\\"b"}}\n</tool_call>'
+    guard = having(check_reply=lambda _, reply: "quoted" if 'a"b' in reply else None)
+    reply = said(engine, call, guard=guard, tools=[{"name": "f", "parameters": {"properties": {"k": {}}}}])
+    assert (reply.finish_reason, reply.tool_calls) == ("filtered", [])
+
+
+def test_cancelling_does_not_wait_for_a_guard_to_catch_up(engine):
+    entered, release, seen = threading.Event(), threading.Event(), []
+
+    def slowly(_, reply):
+        seen.append(reply)
+        entered.set()
+        release.wait(60)
+
+    handle = engine.submit("Hi", guarded(having(check_reply=slowly)))
+    assert entered.wait(60)
+    engine.generate(["Hi"], SHORT)  # by when the first has ended too
+    handle.cancel()
+    release.set()
+    [reply] = handle.result(60)
+    assert (reply.finish_reason, reply.error, reply.text, len(seen)) == ("cancelled", None, "", 1)
+
+
 def test_where_it_stops_is_the_same_under_drafts_and_replays(start, engine):
     prompt, sampling = wishing(engine, "0123456789 SECRET 0123456789", guard=Censor())
     [reply], drafted = engine.generate([prompt], sampling), start(draft=Lookup(), draft_tokens=8, overlap=True)

@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 import json
 
@@ -13,6 +14,11 @@ from samesay.serving.steering.sorting import Sorter
 from tests import tiny
 from tests.serving.steering.helpers import HI, MARKERS, THING, said
 from tests.serving.test_speculation import Scripted
+
+
+def not_early(engine):
+    """A bias, since the random model would as soon close the block a token early as end the line."""
+    return dict.fromkeys(engine.tokenizer.encode_plainly("<"), -30)
 
 
 @pytest.mark.parametrize(
@@ -45,31 +51,31 @@ def test_a_models_own_markers_are_used_unless_turned_off(tmp_path):
         assert [engine.replay(reply.record) for reply in (own, off)] == [own, off]
 
 
-@pytest.mark.parametrize("budget", [0, 1, 4])
-def test_a_budget_closes_the_reasoning(engine, budget):
-    reply = said(engine, "<think>" + "x" * 30, thinking_markers=MARKERS, thinking_budget=budget)
-    assert (reply.reasoning, reply.reasoning_tokens) == ("x" * budget, budget)
-    assert engine.tokenizer.decode(reply.tokens).startswith(f"<think>{'x' * budget}</think>x")
+@pytest.mark.parametrize(("budget", "reasoning"), [(0, ""), (1, "\n"), (4, "xxx\n")])
+def test_a_budget_closes_the_reasoning_on_a_new_line(engine, budget, reasoning):
+    reply = said(
+        engine, "<think>" + "x" * 30, thinking_markers=MARKERS, thinking_budget=budget, logit_bias=not_early(engine)
+    )
+    assert (reply.reasoning, reply.reasoning_tokens) == (reasoning, budget)
+    assert engine.tokenizer.decode(reply.tokens).startswith(f"<think>{reasoning}</think>x")
 
 
 def test_a_budget_that_is_not_reached_changes_nothing(engine):
-    free, bounded = (
-        said(engine, "<think>xy</think>z", thinking_markers=MARKERS, thinking_budget=x) for x in (None, 30)
-    )
+    free, bounded = (said(engine, "<think>xy</think>z", thinking_markers=MARKERS, thinking_budget=x) for x in (None, 3))
     assert bounded.record["outcome"] == free.record["outcome"]
 
 
 def test_a_budget_of_3_holds_under_drafts_and_after_a_closed_block_in_the_history(start, engine):
     prompt = "<think>an old thought</think>done</s>[user]More</s>[assistant]<think>"
-    free = Sampling(seed=1, max_tokens=20, thinking_markers=MARKERS, ignore_eos=True)
-    bounded = Sampling(seed=1, max_tokens=20, thinking_markers=MARKERS, ignore_eos=True, thinking_budget=3)
+    free = Sampling(seed=1, max_tokens=20, thinking_markers=MARKERS, ignore_eos=True, logit_bias=not_early(engine))
+    bounded = dataclasses.replace(free, thinking_budget=3)
     endless, expected = engine.generate([prompt, prompt], [free, bounded])
-    assert (endless.reasoning_tokens, expected.reasoning_tokens, expected.tokens[:3]) == (20, 3, endless.tokens[:3])
+    assert (endless.reasoning_tokens, expected.reasoning_tokens, expected.tokens[:2]) == (20, 3, endless.tokens[:2])
     assert engine.tokenizer.decode(expected.tokens[3:]).startswith("</think>")
     for known in (endless, expected):
         drafted = start(draft=Scripted([known], 0), draft_tokens=8)
         assert drafted.generate([prompt], bounded) == [expected]
-        assert drafted.stats().accepted_tokens >= 2
+        assert drafted.stats().accepted_tokens >= 1
 
 
 @pytest.mark.parametrize("prompt", ["<think>x</think>", "[user]what is <think>?</s>[assistant]"])
@@ -85,9 +91,22 @@ def test_a_schema_binds_the_answer_only(engine):
 
 
 def test_a_reply_cannot_end_inside_its_reasoning_while_it_owes_an_answer(engine):
-    settings = {"thinking_markers": MARKERS, "thinking_budget": 4, "logit_bias": {tiny.END: 50}, "choices": ["yes"]}
+    settings = {
+        "thinking_markers": MARKERS,
+        "thinking_budget": 4,
+        "logit_bias": {tiny.END: 50} | not_early(engine),
+        "choices": ["yes"],
+    }
     [reply] = engine.generate(["<think>"], Sampling(seed=0, **settings))
     assert (reply.reasoning_tokens, reply.text, reply.finish_reason) == (4, "yes", "stop")
+
+
+@pytest.mark.parametrize(("prompt", "stop"), [("<think>", "\n"), ("Hi", "<")])
+def test_nor_can_a_stop_token_end_it_around_the_markers(engine, prompt, stop):
+    [token] = engine.tokenizer.encode_plainly(stop)
+    settings = {"stop_tokens": [token], "logit_bias": {token: 50}, "choices": ["yes"]}
+    [reply] = engine.generate([prompt], Sampling(seed=0, thinking_markers=MARKERS, thinking_budget=4, **settings))
+    assert (reply.text, reply.finish_reason) == ("yes", "stop")
 
 
 def test_a_stop_string_is_looked_for_in_the_answer_only(engine):
@@ -112,6 +131,7 @@ def test_the_parts_do_not_depend_on_where_tokens_end(words, data):
     [
         ({"thinking_budget": 3}, "this model has none of its own"),
         ({"thinking_budget": -1, "thinking_markers": MARKERS}, "thinking_budget"),
+        ({"thinking_markers": MARKERS, "choices": ["<think>", "b"]}, "starts with a marker"),
         ({"thinking_markers": "<think>"}, "two strings"),
         ({"thinking_markers": ("<a>", "")}, "two strings"),
         ({"thinking_markers": ("<a>", "x" * 65)}, "the limit is 64"),

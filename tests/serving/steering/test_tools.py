@@ -112,6 +112,8 @@ def test_a_template_that_asks_for_an_unknown_format_is_refused_until_one_is_name
         ({"tools": ADD}, "must be a list"),
         ({"tools": [ADD, ADD]}, "two tools are named 'add'"),
         ({"tools": [{"name": 'a"b'}]}, "letters, digits"),
+        ({"tools": [{"type": "search", "function": NOW}]}, "only functions"),
+        ({"tools": [{"function": NOW, "parameters": {}}]}, "has 'parameters'"),
         ({"tools": [{"name": "auto"}]}, "cannot be named"),
         ({"tools": [{"name": "f", "input_schema": {}}]}, "has 'input_schema'"),
         ({"tools": [{"name": "f", "parameters": {"type": "string"}}]}, "must be of type object"),
@@ -129,7 +131,7 @@ def test_tools_that_cannot_be_offered_are_refused(engine, settings, message):
         engine.generate(["Hi"], Sampling(**settings))
 
 
-@pytest.mark.parametrize("call", ["add", {"arguments": {}}, {"name": "add", "arguments": "[1]"}])
+@pytest.mark.parametrize("call", ["add", {"arguments": {}}, {"name": "add", "arguments": "[1]"}, ADD])
 def test_a_malformed_call_in_the_history_is_refused(engine, call):
     with pytest.raises(InputError, match="in message 1"):
         engine.generate([[*HI, {"role": "assistant", "tool_calls": [call]}]])
