@@ -12,7 +12,7 @@ from samesay.kernels.cpu.library import default_threads
 from samesay.model.config import Config
 from samesay.model.fields import Fields
 from samesay.model.files import Files
-from samesay.model.tensors import Tensors
+from samesay.model.tensors import Tensors, shards
 from samesay.storage import cache_folder
 
 
@@ -84,7 +84,7 @@ def _converted(model: str, form: str) -> Path:
 
 def _write_f16(files: Files, target: Path) -> None:
     fields = Fields.read(files.folder / "config.json")
-    config, tensors = Config.read(fields), Tensors(files)
+    config, tensors = Config.read(fields), Tensors(files.name, shards(files, None))
     out = gguf.GGUFWriter(target, "llama")
     out.add_tokenizer_model("none")
     sizes = {
