@@ -10,6 +10,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from samesay.cache.pool import PagePool, page_name
 from samesay.decode import Drawn, Row, Sampling
 from samesay.serving.jobs import Job
 from samesay.serving.replies import TopLogprobs
@@ -96,9 +97,27 @@ class Search:
 
 class Beam(Job):
     def __init__(self, search: Search, path: _Path, tokens: list[int], family: bytes, names: list[bytes]) -> None:
-        super().__init__(tokens, len(tokens) - 1, family, adapter=search.adapter, forks=True, names=names)
+        super().__init__(tokens, len(tokens) - 1, family, adapter=search.adapter, names=names)
         self.path, self._search = path, search
         self.choices: TopLogprobs = {}
+        self.tail: bytes | None = None  # the name of the part-full page that it has left for its children
+
+    def inherit(self, pool: PagePool, page_size: int) -> tuple[int, int] | None:
+        """If it lacks only its parent's tail, it copies that instead of computing it."""
+        missing = min(self.wanted, len(self.tokens) - 1) - self.computed
+        if self.computed % page_size or not 0 < missing < page_size:
+            return None
+        if not (found := pool.find([self._tail_name(self.computed + missing, page_size)])):
+            return None
+        self.computed += missing
+        return found[0], self.pages[self.computed // page_size]
+
+    def release(self, pool: PagePool, page_size: int, *, keep: bool) -> None:
+        """Its children go on from its end, so all its pages stay to be found, even with no prefix cache."""
+        if self.computed == len(self.tokens) and self.computed % page_size:
+            self.tail = self._tail_name(self.computed, page_size)
+            pool.publish(self.pages[-1], self.tail)
+        super().release(pool, page_size, keep=True)
 
     def rows(self, end: int, count: int) -> list[Row]:
         return [self._search.row]
@@ -116,3 +135,7 @@ class Beam(Job):
 
     def carry_on(self, scheduler: Scheduler[Job]) -> None:
         self._search.carry_on(scheduler)
+
+    def _tail_name(self, length: int, page_size: int) -> bytes:
+        full = length // page_size
+        return page_name(self.name(full - 1, page_size) if full else self.family, self.tokens[full * page_size : length])

@@ -12,7 +12,8 @@ from samesay.decode import Drawn, Row, digest
 from samesay.decode.draws import score_row
 from samesay.errors import EngineError
 from samesay.serving.handoff import Answer
-from samesay.serving.scheduler import Scheduler, Sequence
+from samesay.serving.scheduler import Scheduler
+from samesay.serving.sequences import Sequence
 from samesay.serving.steering.course import Course
 from samesay.serving.steering.matching import Stuck
 from samesay.serving.steering.vocabulary import Mask, allows

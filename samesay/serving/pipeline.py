@@ -175,13 +175,13 @@ class Pipeline:
         drawn, bounds, logits = flight.results()
         self.failure = None
         owned = {job: range(bounds[rows.start], bounds[rows.stop]) for job, rows in flight.rows.items()}
-        accepted = {job: len(owned[job]) - 1 for job in flight.drafting.jobs} if flight.drafting else {}
+        accepted = [len(owned[job]) - 1 for job in flight.drafting.jobs] if flight.drafting else []
         before, self._landed = self._landed, time.perf_counter()
         if self.speculator and self.busy:  # before any reply ends, since it may exchange with other processes
             seconds = flight.started and self._landed - max(flight.started, before)
-            self.speculator.note(flight.tokens, seconds, flight.drafting, list(accepted.values()))
-        for job, count in accepted.items():
-            self.scheduler.settle(job, count)
+            self.speculator.note(flight.tokens, seconds, flight.drafting, accepted)
+        if flight.drafting:
+            flight.drafting.settle(accepted)
         for job, own in owned.items():
             if not job.ended:
                 job.answered, known = job.answered or self._landed, len(job.tokens)

@@ -19,6 +19,13 @@ class Round(NamedTuple):
     seconds: float  # that drafting took
     steady: bool  # nothing was read ahead in that time, so it tells what the next round will take
 
+    def settle(self, accepted: list[int]) -> None:
+        """So many of each job's drafts were right. The others are rolled back by not being counted."""
+        for job, count in zip(self.jobs, accepted, strict=True):
+            job.computed += count
+            job.wanted += count
+            job.drafted = min(job.drafted, job.computed)
+
 
 class Speculator:
     def __init__(self, drafter: Drafter, length: int | None, agreed: Callable[[list[float]], list[float]]) -> None:
@@ -43,7 +50,7 @@ class Speculator:
             return None
         asks, length = [], min(length, max(1, room // len(jobs)))
         for job in jobs:
-            if count := scheduler.reserve(job, min(length, job.draftable, room)):
+            if count := _reserve(scheduler, job, min(length, job.draftable, room)):
                 asks.append(Ask(job, rows[job], count))
                 room -= count
         if not asks:
@@ -74,3 +81,12 @@ class Speculator:
 
     def _length_for(self, jobs: Sequence[Job], tokens: int) -> int:
         return self._length or self._pace.length(len(jobs), tokens, sum(map(self.drafter.backlog, jobs)))
+
+
+def _reserve(scheduler: Scheduler[Job], job: Job, drafts: int) -> int:
+    """Makes room after a planned job's last token for as many `drafts` as it can, preempting nobody."""
+    held, pool, limits = job.computed - job.evicted, scheduler.pool, scheduler.limits
+    slots = (len(job.pages) + pool.free + pool.evictable) * limits.page_size
+    drafts = min(drafts, min(slots, job.budget.slots if job.budget else slots) - held)
+    job.pages += pool.acquire(max(0, limits.pages_for(held + drafts) - len(job.pages))) or []
+    return drafts

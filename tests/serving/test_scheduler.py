@@ -7,7 +7,8 @@ import pytest
 
 from samesay.cache.budget import Budget
 from samesay.serving.limits import Limits
-from samesay.serving.scheduler import Scheduler, Sequence
+from samesay.serving.scheduler import Scheduler
+from samesay.serving.sequences import Sequence
 
 
 def limits(**changes):
