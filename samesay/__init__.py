@@ -10,8 +10,12 @@ if TYPE_CHECKING:
     from samesay import cache, decode, lab, model, quant
     from samesay.decode import Sampling
     from samesay.decode.guard import Guard
-    from samesay.serving import Chunk, Engine, Handle, Reply, Stats, ToolCall, Vote, best_of, load, vote
+    from samesay.serving.choosing import Vote, best_of, vote
+    from samesay.serving.engine import Engine, load
+    from samesay.serving.handle import Handle
+    from samesay.serving.replies import Chunk, Reply, ToolCall
     from samesay.serving.rpc.client import AsyncClient, Client, ModelInfo
+    from samesay.serving.worker import Stats
 
 __all__ = [
     "AsyncClient",
@@ -42,17 +46,27 @@ __all__ = [
     "quant",
     "vote",
 ]
-_HOMES = {"Sampling": "decode", "Guard": "decode.guard"}
-_HOMES |= dict.fromkeys(("AsyncClient", "Client", "ModelInfo"), "serving.rpc.client")
+_PACKAGES = "cache", "decode", "lab", "model", "quant"
+_HOMES = {
+    "decode": ("Sampling",),
+    "decode.guard": ("Guard",),
+    "serving.choosing": ("Vote", "best_of", "vote"),
+    "serving.engine": ("Engine", "load"),
+    "serving.handle": ("Handle",),
+    "serving.replies": ("Chunk", "Reply", "ToolCall"),
+    "serving.rpc.client": ("AsyncClient", "Client", "ModelInfo"),
+    "serving.worker": ("Stats",),
+}
 
 
 def __getattr__(name: str) -> Any:
     """JAX is imported on first use, so that the command can set itself up before that."""
-    if name not in __all__:
-        raise AttributeError(f"module 'samesay' has no attribute {name!r}")
-    if name in ("cache", "decode", "lab", "model", "quant"):
+    if name in _PACKAGES:
         return importlib.import_module(f"samesay.{name}")
-    return getattr(importlib.import_module(f"samesay.{_HOMES.get(name, 'serving')}"), name)
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"samesay.{home}"), name)
+    raise AttributeError(f"module 'samesay' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

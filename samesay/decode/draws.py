@@ -12,13 +12,14 @@ from numpy.typing import DTypeLike
 
 from samesay.checks import MAX_DRAFT_TOKENS
 from samesay.decode.processors import Frozen, Processor, widths
-from samesay.decode.sampling import RULED_OUT, Sampling
+from samesay.decode.sampling import RULED_OUT, Sampling, check_pure
 from samesay.errors import InputError
 from samesay.kernels.interface import Filters
 
 NAT = 1 << 16  # Mirostat's state is an integer, in these parts of a nat, so that no compiler can round it its own way
 FOR_EVER = 2**31 - 1
 _TOKENS_A_BIAS = 8  # the room for biases grows with the room for history, so that there are few shapes to compile
+_EDITING = {"logit_bias", "min_tokens", "processors", "repetition_penalty", "frequency_penalty", "presence_penalty"}
 
 
 @jax.tree_util.register_dataclass
@@ -99,7 +100,7 @@ def make_draws(rows: Sequence[Row], size: int | None = None) -> Draws:
     if any(row.sampling.seed is None for row in rows):
         raise InputError("a pure function cannot draw a seed of its own; set one in Sampling")
     for row in rows:
-        row.sampling.check_pure()
+        check_pure(row.sampling)
 
     def column(dtype: DTypeLike, value: Callable[[Any], object]) -> Any:
         return np.array([value(row) for row in rows], dtype)
@@ -124,7 +125,7 @@ def make_draws(rows: Sequence[Row], size: int | None = None) -> Draws:
         column(np.uint32, lambda row: row.digest),
         filters,
         mirostat,
-        _edits(rows, column) if any(row.sampling.edits_logits for row in rows) else None,
+        _edits(rows, column) if any(row.sampling.changed & _EDITING for row in rows) else None,
         column(np.int32, lambda row: row.given),
         column(np.int32, lambda row: row.sampling.top_logprobs),
     )
@@ -140,7 +141,7 @@ def _target(row: Row) -> float:
 
 
 def _edits(rows: Sequence[Row], column: Callable[..., Any]) -> Edits:
-    edited = {index: row for index, row in enumerate(rows) if row.sampling.edits_logits}
+    edited = {index: row for index, row in enumerate(rows) if row.sampling.changed & _EDITING}
     if any(not 0 < row.prompt_length <= len(row.tokens) for row in edited.values()):
         raise InputError("penalties, logit_bias, min_tokens and processors need a Row's tokens and prompt_length")
     entries = {index: _biases(row) for index, row in edited.items()}

@@ -14,7 +14,7 @@ from samesay.cache import Batch, KVCache
 from samesay.cache.batch import pack_batch
 from samesay.decode import keys, speculation
 from samesay.decode.draws import FOR_EVER, Draws, Row, make_draws
-from samesay.decode.sampling import Sampling
+from samesay.decode.sampling import Sampling, check_pure, ending_tokens
 from samesay.errors import InputError
 from samesay.model import CausalLM, forward
 from samesay.model.sharding import on_mesh
@@ -67,7 +67,7 @@ def generate(
     most = checks.integer("draft_tokens", draft_tokens, 1, checks.MAX_DRAFT_TOKENS)
     if draft is not None and draft.mesh != model.mesh:
         raise InputError("the draft model must be on the model's mesh")
-    sampling.check_pure()
+    check_pure(sampling)
     sampling.check_vocabulary(model.config.vocabulary)
     prompts, lengths = check_tokens(prompts, lengths, model.config.vocabulary, model.config.context - 1)
     seeds = keys.seed_words(sampling.seed, key, len(prompts))
@@ -152,7 +152,7 @@ class _Loop:
     def _recorded(self, state: _State, verified: speculation.Verified, model: CausalLM, room: Array) -> _State:
         drawn, old = verified.drawn, state.generated
         place = jnp.arange(drawn.tokens.shape[1], dtype=jnp.int32)[None]
-        stops = jnp.isin(drawn.tokens, np.array(sorted(self.sampling.ending_tokens(model.end_tokens)), np.int32))
+        stops = jnp.isin(drawn.tokens, np.array(sorted(ending_tokens(self.sampling, model.end_tokens)), np.int32))
         failed = jnp.isnan(drawn.logprobs + drawn.sampling_logprobs)
         counts = jnp.minimum(verified.counts, jnp.where(stops | failed, place + 1, place.size).min(axis=1))
         kept = (place < counts[:, None]) & state.going[:, None]

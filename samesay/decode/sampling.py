@@ -191,30 +191,6 @@ class Sampling:
         """The names of the settings that are not at their defaults."""
         return frozenset(x.name for x in dataclasses.fields(self) if getattr(self, x.name) != x.default)
 
-    @property
-    def is_constrained(self) -> bool:
-        return not self.changed.isdisjoint(CONSTRAINTS)
-
-    @property
-    def is_steered(self) -> bool:
-        return self.is_constrained or bool(self.tools) or self.thinking_budget is not None
-
-    @functools.cached_property
-    def edits_logits(self) -> bool:
-        penalties = {"repetition_penalty", "frequency_penalty", "presence_penalty"}
-        return not self.changed.isdisjoint({"logit_bias", "min_tokens", "processors", *penalties})
-
-    def check_pure(self) -> None:
-        """Refuses what needs an engine."""
-        if names := self.changed & ON_HOST:
-            raise InputError(f"{min(names)} needs the host, which a pure function cannot call; use an engine")
-        if self.adapter:
-            raise InputError("a pure function has no adapters by name; give it samesay.model.adapt(model, adapter)")
-
-    def ending_tokens(self, end_tokens: Iterable[int]) -> set[int]:
-        """Given the checkpoint's."""
-        return {*self.stop_tokens, *(() if self.ignore_eos else end_tokens)}
-
     def check_vocabulary(self, size: int) -> None:
         """Refuses what does not fit a model of this many tokens."""
         for what, tokens in (("stop token", self.stop_tokens), ("logit_bias's token", dict(self.logit_bias))):
@@ -222,6 +198,23 @@ class Sampling:
                 raise InputError(f"{what} {last} is out of range: the model's ids run from 0 to {size - 1}")
         if self.top_logprobs > size:
             raise InputError(f"top_logprobs is {self.top_logprobs}, but the model has {size} tokens")
+
+
+def is_constrained(sampling: Sampling) -> bool:
+    return not sampling.changed.isdisjoint(CONSTRAINTS)
+
+
+def ending_tokens(sampling: Sampling, end_tokens: Iterable[int]) -> set[int]:
+    """Given the checkpoint's."""
+    return {*sampling.stop_tokens, *(() if sampling.ignore_eos else end_tokens)}
+
+
+def check_pure(sampling: Sampling) -> None:
+    """Refuses what needs an engine."""
+    if names := sampling.changed & ON_HOST:
+        raise InputError(f"{min(names)} needs the host, which a pure function cannot call; use an engine")
+    if sampling.adapter:
+        raise InputError("a pure function has no adapters by name; give it samesay.model.adapt(model, adapter)")
 
 
 def _processor(value: Any) -> Processor:

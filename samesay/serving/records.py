@@ -16,7 +16,7 @@ import numpy as np
 from samesay import checks
 from samesay.decode.guard import guard_name
 from samesay.decode.processors import name_of
-from samesay.decode.sampling import Sampling
+from samesay.decode.sampling import Sampling, is_constrained
 from samesay.errors import InputError
 from samesay.model import Pretrained
 from samesay.model.sharding import first_device
@@ -82,7 +82,7 @@ class Record:
 
     @classmethod
     def of(cls, origin: Origin, request: Request, sample: int, outcome: str | None) -> "Record":
-        if request.sampling.is_constrained or request.sampling.tools:
+        if is_constrained(request.sampling) or request.sampling.tools:
             origin = dataclasses.replace(origin, setup={**origin.setup, "llguidance": llguidance_version()})
         return cls(origin, request, sample, outcome, *callbacks(request.sampling))
 

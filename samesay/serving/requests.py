@@ -13,7 +13,7 @@ import numpy as np
 from samesay import checks
 from samesay.decode.guard import guard_name
 from samesay.decode.processors import Frozen, name_of
-from samesay.decode.sampling import MAX_TOP_LOGPROBS, ON_HOST, Sampling
+from samesay.decode.sampling import MAX_TOP_LOGPROBS, ON_HOST, Sampling, ending_tokens, is_constrained
 from samesay.errors import InputError
 from samesay.model import Tokenizer
 from samesay.model.chat import Message
@@ -116,7 +116,7 @@ class Door:
             raise InputError(f"sampling must be a samesay.Sampling, but is {sampling!r:.80}")
         sampling = self._with_the_models_ways(sampling or Sampling())
         sampling.check_vocabulary(self.vocabulary)
-        endings, most = len(sampling.ending_tokens(self.end_tokens)), min(MAX_TOP_LOGPROBS, self.vocabulary)
+        endings, most = len(ending_tokens(sampling, self.end_tokens)), min(MAX_TOP_LOGPROBS, self.vocabulary)
         if sampling.beams and sampling.beams + endings > most:
             raise InputError(
                 f"beams and end or stop tokens can number {most} in all, but are {sampling.beams} and {endings}"
@@ -171,7 +171,7 @@ class Door:
                     "this model's chat template asks for tool calls in a form that samesay does not know; "
                     f"tool_format can hold it to one of {', '.join(CALL_FORMATS)}"
                 )
-            if sampling.is_constrained and not CALL_FORMATS[name].after_text:
+            if is_constrained(sampling) and not CALL_FORMATS[name].after_text:
                 raise InputError(f"tools cannot go with a constraint here: a call in {name}'s format is just JSON")
         return dataclasses.replace(sampling, **ways) if ways else sampling
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from samesay.decode import Drawn
+from samesay.decode.sampling import ending_tokens
 from samesay.errors import Error
 from samesay.model import Tokenizer
 from samesay.serving import records
@@ -25,7 +26,7 @@ class Destination(NamedTuple):
 
     @property
     def ending_tokens(self) -> set[int]:
-        return self.request.sampling.ending_tokens(self.origin.model["end_tokens"])
+        return ending_tokens(self.request.sampling, self.origin.model["end_tokens"])
 
 
 def top_logprobs(drawn: Drawn, row: int, count: int) -> TopLogprobs:

@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 
 from samesay.decode.constraints import AUTO
-from samesay.decode.sampling import Sampling
+from samesay.decode.sampling import Sampling, ending_tokens, is_constrained
 from samesay.errors import InputError
 from samesay.model import Tokenizer
 from samesay.serving.steering import grammars
@@ -54,11 +54,12 @@ class Compiler:
             return self._ready
 
     def rules(self, sampling: Sampling, outline: Outline | None) -> Rules | None:
-        if not sampling.is_steered:
+        constrained = is_constrained(sampling)
+        if not (constrained or sampling.tools) and sampling.thinking_budget is None:
             return None
         (vocabulary, compiled), outline = self.prepare(), outline or _PLAIN
-        endings = sampling.ending_tokens(self._end_tokens)
-        if (sampling.is_constrained or sampling.tools) and not any(token < self._size for token in endings):
+        endings = ending_tokens(sampling, self._end_tokens)
+        if (constrained or sampling.tools) and not any(token < self._size for token in endings):
             raise InputError("this model has no end token with which to finish; name one in stop_tokens")
         answer = grammars.of_answer(sampling)
         markers = [*outline.awaited(Phase.START), *outline.thinking]
@@ -71,7 +72,7 @@ class Compiler:
             outline,
             answer and compiled.get(*answer),
             compiled.get("tools", grammars.of_calls(sampling, vocabulary)) if sampling.tools else None,
-            sampling.is_constrained or sampling.tool_choice != AUTO,
+            constrained or sampling.tool_choice != AUTO,
             sampling.thinking_budget,
             vocabulary.mask(endings),
             vocabulary.mask(endings - vocabulary.special),

@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from samesay.decode.sampling import Sampling
+from samesay.decode.sampling import Sampling, is_constrained
 from samesay.model import Tokenizer
 from samesay.model.tools import CALL_FORMATS, CallFormat
 
@@ -52,7 +52,7 @@ class Outline:
         if not markers and not form:
             return None
         phase = Phase.THINKING if markers and _is_open(markers, prompt, tokenizer, end_tokens) else Phase.START
-        after_text = bool(form and form.after_text and not sampling.is_constrained)
+        after_text = bool(form and form.after_text and not is_constrained(sampling))
         return cls(Place(phase), tuple(marker.encode() for marker in markers), form, after_text)
 
     def awaited(self, phase: Phase) -> dict[bytes, Phase]:
