@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from samesay.errors import EngineError, InputError
-from samesay.serving.batches.rows import VERSION
+from samesay.serving.batches.rows import VERSION, as_json
 from samesay.serving.lines import LineFile
 from samesay.serving.records import differences
 
@@ -68,11 +68,11 @@ class Output:
                     os.fsync(file.fileno())
                 scratch.replace(self._job_path)
 
-    def write(self, lines: Sequence[str]) -> None:
+    def write(self, lines: Sequence[Mapping[str, Any]]) -> None:
         with self._writing():
-            self._file.append(lines)
+            self._file.append(list(map(as_json, lines)))
         for line in lines:
-            self._count(json.loads(line))
+            self._count(line)
         if time.monotonic() > self._synced + _SYNC_SECONDS:
             self.sync()
 

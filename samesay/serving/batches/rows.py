@@ -45,7 +45,7 @@ def read_row(entry: Entry, defaults: Defaults, *, is_table: bool) -> tuple[Any, 
     return _prompt(given, defaults), Sampling(**{**defaults.sampling, **settings})
 
 
-def reply_line(entry: Entry, reply: Reply) -> str:
+def reply_line(entry: Entry, reply: Reply) -> dict[str, Any]:
     fields = {name: getattr(reply, name) for name in _OF_A_REPLY}
     fields["tool_calls"] = list(map(vars, reply.tool_calls))
     for name in ("reasoning", "reasoning_tokens", "tool_calls", "error", "top_logprobs"):
@@ -54,8 +54,15 @@ def reply_line(entry: Entry, reply: Reply) -> str:
     return _line(entry, fields, {"record": reply.record})
 
 
-def error_line(entry: Entry, error: str) -> str:
+def error_line(entry: Entry, error: str) -> dict[str, Any]:
     return _line(entry, {"error": f"line {entry.line}: {error}"}, {})
+
+
+def as_json(line: Mapping[str, Any]) -> str:
+    try:
+        return json.dumps(line, allow_nan=False)
+    except ValueError:  # JSON has no NaN and no infinity
+        return json.dumps(json.loads(json.dumps(line), parse_constant=lambda _: None))
 
 
 def _meant(fields: Mapping[str, Any], *, is_table: bool) -> dict[str, Any]:
@@ -89,16 +96,12 @@ def _prompt(given: Mapping[str, Any], defaults: Defaults) -> Any:
     return [{"role": "system", "content": defaults.system}, *prompt]
 
 
-def _line(entry: Entry, answer: Mapping[str, Any], tail: Mapping[str, Any]) -> str:
+def _line(entry: Entry, answer: Mapping[str, Any], tail: Mapping[str, Any]) -> dict[str, Any]:
     """`line` comes first, so that `sort` can merge shards."""
     own = {name: value for name, value in entry.fields.items() if meaning(name) is None}
     carried = {_renamed(name, own) if name in _OURS else name: value for name, value in own.items()}
     identifier = next((value for name, value in entry.fields.items() if meaning(name) == "id"), None)
-    fields = {"line": entry.line, "id": identifier, **answer, **carried, **tail, "version": VERSION}
-    try:
-        return json.dumps(fields, allow_nan=False)
-    except ValueError:  # JSON has no NaN and no infinity
-        return json.dumps(json.loads(json.dumps(fields), parse_constant=lambda _: None))
+    return {"line": entry.line, "id": identifier, **answer, **carried, **tail, "version": VERSION}
 
 
 def _renamed(name: str, taken: Mapping[str, Any]) -> str:
