@@ -89,7 +89,7 @@ class _Base:
 
     def _calls(self, method: Any, requests: list[Any], info: Any) -> Generator[tuple[int, Any], None, None]:
         """Each request's call in turn, with the next few already under way. Closing this cancels those."""
-        sizes = [max(x.sampling.n, x.sampling.beams, 1) if hasattr(x, "sampling") else 1 for x in requests]
+        sizes = list(map(wire.sequences, requests))
         room = min(_IN_FLIGHT, info.limits.max_batch + info.limits.max_queue) if info else 1
         started: deque[Any] = deque()
         try:

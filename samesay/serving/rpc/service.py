@@ -186,10 +186,8 @@ class Service(InferenceServicer):
                 f"the request is pinned to the fingerprint {pinned!r:.80}, but this server's is {own!r}; "
                 "GetModelInfo shows what it runs",
             )
-        sequences = 0 if isinstance(request, pb.GetModelInfoRequest) else 1
-        if isinstance(request, pb.GenerateRequest):
-            sequences = max(1, request.sampling.n, request.sampling.beams)
-            sequences = 0 if sequences > settings.MAX_N else sequences  # it is invalid, and must not be told to retry
+        if (sequences := wire.sequences(request)) > settings.MAX_N:
+            sequences = 0  # it is invalid, and must not be told to retry
         return sequences, request.ByteSize(), self.core.door.limits.max_batch + self._options.max_queue
 
     async def _generation(self, request: pb.GenerateRequest, news: _News, *, streamed: bool) -> Call[Outlet]:

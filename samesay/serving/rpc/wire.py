@@ -29,6 +29,13 @@ def refuse_unknown_fields(request: Message) -> None:
                 refuse_unknown_fields(part)
 
 
+def sequences(request: Message) -> int:
+    """How many places it takes in a server's queue."""
+    if isinstance(request, pb.GenerateRequest):
+        return max(1, request.sampling.n, request.sampling.beams)
+    return 0 if isinstance(request, pb.GetModelInfoRequest) else 1
+
+
 def read_prompt(request: Any, names: Sequence[str] = ("prompt", "messages", "prompt_tokens")) -> Any:
     given = [name for name in names if getattr(request, name) or (name == names[0] and request.HasField(name))]
     if len(given) != 1:
