@@ -138,4 +138,6 @@ class Beam(Job):
 
     def _tail_name(self, length: int, page_size: int) -> bytes:
         full = length // page_size
-        return page_name(self.name(full - 1, page_size) if full else self.family, self.tokens[full * page_size : length])
+        return page_name(
+            self.name(full - 1, page_size) if full else self.family, self.tokens[full * page_size : length]
+        )
