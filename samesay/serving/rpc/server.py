@@ -19,14 +19,12 @@ from samesay.serving.core import Core
 from samesay.serving.rpc import access
 from samesay.serving.rpc.metrics import Metrics
 from samesay.serving.rpc.record_log import RecordLog
-from samesay.serving.rpc.service import Service
+from samesay.serving.rpc.service import SERVICE, Service
 from samesay.serving.rpc.settings import MAX_MESSAGE_BYTES, Settings
-from samesay.v1 import inference_pb2_grpc
 
 logger = logging.getLogger(__name__)
 
 Value = TypeVar("Value")
-SERVICE = "samesay.v1.Inference"
 _WATCH, _RETRY = 0.1, 1.0  # seconds between looks at the engine, and between trials of a device that has failed
 _OPTIONS = {
     "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
@@ -122,9 +120,9 @@ class Server:
         self._grpc = server = grpc.aio.server(interceptors=checks, options=list(_OPTIONS.items()))
         self._health = _Health()
         await self._take_requests(self._service.admission.closed)
-        inference_pb2_grpc.add_InferenceServicer_to_server(self._service, server)
+        server.add_generic_rpc_handlers([self._service.handler()])
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
-        reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+        reflection.enable_server_reflection([SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
         try:
             # gRPC does not say why it could not bind, and is content with one of a name's addresses.
             for family, _, _, _, place in socket.getaddrinfo(
@@ -144,7 +142,7 @@ class Server:
         self._service.admission.closed = why_not
         self._metrics.serving.set(why_not is None)
         statuses = health_pb2.HealthCheckResponse
-        for name in ("", SERVICE):
+        for name in ("", SERVICE.full_name):
             await self._health.set(name, statuses.NOT_SERVING if why_not else statuses.SERVING)
 
     async def _open(self, core: Core) -> None:

@@ -25,10 +25,10 @@ from samesay.serving.rpc.admission import Admission, Refusal
 from samesay.serving.rpc.metrics import Metrics
 from samesay.serving.rpc.record_log import RecordLog
 from samesay.v1 import inference_pb2 as pb
-from samesay.v1.inference_pb2_grpc import InferenceServicer
 
 logger = logging.getLogger(__name__)
 
+SERVICE = pb.DESCRIPTOR.services_by_name["Inference"]
 Value = TypeVar("Value")
 Context: TypeAlias = grpc.aio.ServicerContext
 _LARGE = 1 << 17  # bytes. Such a request takes long enough to tokenise that it waits in a line of its own.
@@ -54,7 +54,7 @@ class _News:
         self._told = False
 
 
-class Service(InferenceServicer):
+class Service:
     core: Core  # these are set before `admission` opens
     info: pb.ModelInfo
 
@@ -63,6 +63,18 @@ class Service(InferenceServicer):
         self._options, self._metrics, self._log = options, metrics, log
         self._lines = [ThreadPoolExecutor(1, "samesay-door") for _ in ("small", "large")]
         self._lines.append(ThreadPoolExecutor(_COMPILERS, "samesay-steered"))
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        """As the generated stubs would register it, but with `wire.parse` to read requests."""
+        methods = {}
+        for method in SERVICE.methods:
+            kind = (
+                grpc.unary_stream_rpc_method_handler if method.server_streaming else grpc.unary_unary_rpc_method_handler
+            )
+            request, response = getattr(pb, method.input_type.name), getattr(pb, method.output_type.name)
+            parse = functools.partial(wire.parse, request)
+            methods[method.name] = kind(getattr(self, method.name), parse, response.SerializeToString)
+        return grpc.method_handlers_generic_handler(SERVICE.full_name, methods)
 
     def attach(self, core: Core, model: str) -> None:
         limits = pb.Limits(
@@ -161,6 +173,8 @@ class Service(InferenceServicer):
         """Admits a request, counts it, and turns an error into its status."""
         code = StatusCode.CANCELLED
         try:
+            if isinstance(request, InputError):
+                raise request
             self.admission.check_open()
             with self.admission.holding(*self._needs(request)):
                 yield

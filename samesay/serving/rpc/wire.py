@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from google.protobuf.message import Message
+from google.protobuf.message import DecodeError, Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from samesay.decode.sampling import Sampling
@@ -16,6 +16,14 @@ from samesay.v1 import inference_pb2 as pb
 
 _PER_TOKEN = "tokens", "logprobs", "sampling_logprobs"
 _SCALARS = "text", "reasoning", "reasoning_tokens", "sample"
+
+
+def parse(kind: type[Message], data: bytes) -> Message | InputError:
+    """The error is returned, for the handler to raise. One raised here would reach the client as UNKNOWN."""
+    try:
+        return kind.FromString(data)
+    except (DecodeError, UnicodeDecodeError):
+        return InputError(f"this is not a valid {kind.DESCRIPTOR.name}: it is damaged, or has text that is not UTF-8")
 
 
 def refuse_unknown_fields(request: Message) -> None:

@@ -14,7 +14,7 @@ from samesay import InputError, Sampling
 from samesay.serving.rpc import settings
 from samesay.v1 import inference_pb2 as pb
 from tests import families, tiny
-from tests.serving.rpc.conftest import refusal
+from tests.serving.rpc.conftest import eventually, refusal
 
 CHAT = [{"role": "system", "content": "é😀"}, {"role": "user", "content": "Hi", "name": "me"}]
 PROMPTS = ["the cab", CHAT, tiny.tokens(40)]
@@ -159,6 +159,17 @@ def test_the_other_methods_refuse_bad_input_too(served):
     assert refusal(served.client.detokenize, [301])[0] == "INVALID_ARGUMENT"
     assert refusal(served.client.score, [[5, 6]], kv_budget=0)[0] == "INVALID_ARGUMENT"
     assert "one of text, messages" in refusal(served.stub.Tokenize, pb.TokenizeRequest())[1]
+
+
+@pytest.mark.parametrize("method", ["Generate", "GenerateStream", "Score", "Tokenize"])
+def test_text_that_is_not_utf_8_and_a_message_that_is_cut_short_are_invalid(served, method):
+    kind = getattr(pb, f"{method.removesuffix('Stream')}Request")
+    whole = kind(**{"text" if method == "Tokenize" else "prompt": "cafe"}).SerializeToString()
+    call = served.channel.unary_stream(f"/samesay.v1.Inference/{method}")
+    for data in (whole.replace(b"cafe", b"caf\xe9"), whole[:-1]):
+        code, details = refusal(list, call(data))
+        assert (code, f"not a valid {kind.__name__}" in details) == ("INVALID_ARGUMENT", True)
+    eventually(lambda: served.count(method, "INVALID_ARGUMENT") == 2)
 
 
 def test_a_field_from_a_newer_client_is_refused_not_ignored(served):
