@@ -54,7 +54,7 @@ class Source:
 
     def __init__(self, files: Files, target: Target | None = None) -> None:
         if manifest := stored.Manifest.find(files):
-            manifest.verify(files)
+            manifest.verify_companions(files)
         self.checkpoint, self._manifest = Checkpoint(files, target), manifest
         self._layout = None if manifest else GptqLayout.find(self.checkpoint)
         self.recipe = manifest.recipe if manifest else self._layout.recipe if self._layout else None

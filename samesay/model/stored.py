@@ -56,16 +56,24 @@ class Manifest:
         values = dataclasses.asdict(self)
         (folder / MANIFEST).write_text(json.dumps(values | {"checksum": _checksum(values)}, indent=1) + "\n")
 
-    def verify(self, files: Files) -> None:
-        for name, (size, digest) in self.files.items():
+    def verify_companions(self, files: Files) -> None:
+        """Every file but the weights, which may be large and not yet downloaded."""
+        self._verify(files, [name for name in self.files if not name.startswith(f"{WEIGHTS}/")])
+        if added := [name for name in COMPANIONS if name not in self.files and (files.folder / name).exists()]:
+            raise CheckpointError(f"{files.name} has been altered: {added[0]} was not part of it")
+
+    def verify_weights(self, files: Files) -> None:
+        self._verify(files, [name for name in self.files if name.startswith(f"{WEIGHTS}/")])
+
+    def _verify(self, files: Files, names: list[str]) -> None:
+        for name in names:
+            size, digest = self.files[name]
             if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts or not (path := files.find(name)):
                 raise files.lacks(f"{name}, which {MANIFEST} lists")
             if (found := path.stat().st_size) != size:
                 raise CheckpointError(f"{path} is cut short or altered: it has {found} bytes, and should have {size}")
             if _file_digest(path) != digest:
                 raise CheckpointError(f"{path} has been altered: its hash is not the one in {MANIFEST}")
-        if added := [name for name in COMPANIONS if name not in self.files and (files.folder / name).exists()]:
-            raise CheckpointError(f"{files.name} has been altered: {added[0]} was not part of it")
 
 
 def check_orbax_path(out: str | os.PathLike[str]) -> Path:
@@ -114,9 +122,10 @@ def save(pretrained: Pretrained, out: str | os.PathLike[str]) -> None:
 
 
 class Restored:
-    """As `Weights`, for files that the manifest has verified. Each slot can be read once."""
+    """As `Weights`, for a saved checkpoint. Each slot can be read once."""
 
     def __init__(self, checkpoint: Checkpoint, manifest: Manifest, dtype: str | None) -> None:
+        manifest.verify_weights(checkpoint.files)
         folder, self._manifest = checkpoint.files.folder / WEIGHTS, manifest
         self.empty = checkpoint.empty(dtype or manifest.dtype, tied=manifest.tied)
         try:

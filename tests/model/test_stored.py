@@ -8,6 +8,8 @@ import pytest
 import samesay
 from samesay import CheckpointError, InputError, Sampling
 from samesay.model import load, save, stored
+from samesay.model.files import Files
+from samesay.model.loading import Source
 from tests import tiny
 from tests.kernels.helpers import assert_same_bits
 
@@ -112,6 +114,14 @@ def test_every_file_that_is_missing_cut_short_or_altered_is_named(saved):
                 load(saved)
         path.write_bytes(content)
     assert load(saved).quant == "int4"
+
+
+def test_the_weights_are_not_read_to_learn_how_they_are_quantised(saved):
+    shutil.rmtree(saved / "weights")
+    source = Source(Files(saved, None))
+    assert source.recipe["format"] == "int4"
+    with pytest.raises(CheckpointError, match="has no weights/"):
+        source.weights(None)
 
 
 def test_an_added_template_counts_as_an_alteration(saved):
