@@ -6,11 +6,12 @@ import json
 import logging
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from samesay.errors import InputError
+from samesay.lab.differences import common_length
 from samesay.model import Tokenizer
 from samesay.textfiles import read_text
 
@@ -88,7 +89,7 @@ def _windows(tokens: list[int], most: int) -> Iterator[Example]:
 def _answered(fields: dict[str, Any], tokenizer: Tokenizer, now: datetime.datetime) -> list[Example]:
     if "completion" in fields:
         tokens = _ended(tokenizer, fields["prompt"] + fields["completion"])
-        return [_marked(tokens, [(_shared(tokenizer.encode(fields["prompt"]), tokens), len(tokens))])]
+        return [_marked(tokens, [(common_length(tokenizer.encode(fields["prompt"]), tokens), len(tokens))])]
     messages, encode = fields["messages"], functools.partial(tokenizer.encode_chat, now=now)
     encode(messages, reply=False)  # which checks them
     turns = [_turn(messages[: i + 1], encode) for i, x in enumerate(messages) if i and x["role"] == "assistant"]
@@ -104,17 +105,13 @@ def _turn(messages: list[Any], encode: Callable[..., list[int]]) -> tuple[list[i
     """The tokens up to the end of the last message, which is an answer; and where that starts."""
     *earlier, question, answer = messages
     prompt, whole = encode([*earlier, question]), encode(messages, reply=False)
-    question_ends = _shared(prompt, encode([*earlier, {**question, "content": f"{question['content']} x"}]))
-    if (start := _shared(prompt, whole)) >= question_ends - 1:  # the last token may have merged with the answer's first
+    question_ends = common_length(prompt, encode([*earlier, {**question, "content": f"{question['content']} x"}]))
+    # The prompt's last token may have merged with the answer's first.
+    if (start := common_length(prompt, whole)) >= question_ends - 1:
         return whole, start
     # The template writes a question one way while it is the last message, as Mistral's does, and another afterwards.
     others = (encode([*earlier, question, {**answer, "content": content}], reply=False) for content in "a1")
-    return prompt + whole[min(_shared(whole, other) for other in others) :], len(prompt)
-
-
-def _shared(first: Sequence[int], second: Sequence[int]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
+    return prompt + whole[min(common_length(whole, other) for other in others) :], len(prompt)
 
 
 def _marked(tokens: list[int], spans: list[tuple[int, int]]) -> Example:

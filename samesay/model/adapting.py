@@ -51,7 +51,8 @@ def merge(model: CausalLM, adapter: Adapter) -> CausalLM:
 
 def stack(model: CausalLM, adapters: Sequence[Adapter]) -> list[Lora | None]:
     """For each of the model's linear layers, all the adapters as one. Their number is rounded up to few shapes."""
-    named = [check(model, adapter) for adapter in adapters]
+    projections = adaptable(model)
+    named = [_fitted(model, projections, adapter) for adapter in adapters]
     loras: list[Lora | None] = []
     for layer in linears(model.blank()):
         slot: Any = layer.matrix
@@ -76,9 +77,12 @@ def attach(model: CausalLM, loras: Sequence[Lora | None]) -> CausalLM:
 
 def check(model: CausalLM, adapter: Adapter) -> dict[str, Part]:
     """Its parts, by the names that the model's layers have for them."""
+    return _fitted(model, adaptable(model), adapter)
+
+
+def _fitted(model: CausalLM, shapes: dict[str, tuple[int, ...]], adapter: Adapter) -> dict[str, Part]:
     if not isinstance(adapter, Adapter):
         raise InputError(f"the adapter must be a samesay.model.Adapter, but is {adapter!r:.80}")
-    shapes = adaptable(model)
     parts: dict[str, Part] = {}
     for stored, scale in adapter.scales:
         if (tensor := model.tensor_name(f"{stored}.weight")) is None:  # of a part that is left out, such as for images

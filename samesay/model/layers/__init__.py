@@ -5,9 +5,10 @@ A layer is made without weights: each parameter starts as a `Slot` that says whi
 
 from samesay.model.layers.attention import Attention
 from samesay.model.layers.block import Block
-from samesay.model.layers.linear import Linear, Split
+from samesay.model.layers.linear import Linear
 from samesay.model.layers.mlp import MLP, Experts
 from samesay.model.layers.norm import Norm
+from samesay.model.layers.slots import Split
 from samesay.model.layers.step import Step
 
 __all__ = ["MLP", "Attention", "Block", "Experts", "Linear", "Norm", "Split", "Step"]

@@ -11,8 +11,6 @@ from samesay.model.layers.slots import Slot, Split
 from samesay.model.layers.step import Step
 from samesay.quant import Matrix
 
-__all__ = ["Linear", "Lora", "Split"]
-
 
 class Lora(NamedTuple):
     """Stacks, with a matrix for each adapter. Every device holds all of them."""
