@@ -30,7 +30,7 @@ def run(options: argparse.Namespace) -> int:
     prompt, position = prompts.read(options), checks.integer("--position", options.position, 0)
     flags.check_report(options)
     if options.html is not None:
-        pictures.check_path(options.html, pictures.PAGES)
+        pictures.check_path(options.html, pictures.HTML)
     with flags.load_engine(options, wishes) as engine:
         found = lab.inspect(engine, prompt, sampling, position=position, top=options.top)
     if options.json:

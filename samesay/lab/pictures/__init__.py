@@ -7,15 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from samesay.errors import InputError
-from samesay.lab import pages
 from samesay.lab.evaluation import Evaluation
 from samesay.lab.explaining import Explanation
 from samesay.lab.inspecting import Inspection
-from samesay.lab.pictures import decoding, evaluations
+from samesay.lab.pictures import decoding, evaluations, markup
 from samesay.lab.probing import Probe
 from samesay.lab.tasks import Accuracy
 
-PICTURES, PAGES = (".png", ".svg", ".pdf"), (".html",)
+PICTURES, HTML = (".png", ".svg", ".pdf"), (".html",)
 _OF_ONE: dict[type, Any] = {Inspection: decoding.draw_inspection, Explanation: decoding.draw_explanation}
 _OF_SEVERAL: dict[type, Any] = {
     Evaluation: evaluations.draw,
@@ -40,7 +39,7 @@ def check_path(path: str | os.PathLike[str], suffixes: tuple[str, ...] = PICTURE
 
 def plot(found: Any, path: str | os.PathLike[str]) -> None:
     """Saves a picture of what a function of the lab gave, as .png, .svg or .pdf. An `Inspection` may also be .html."""
-    check_path(path, PICTURES + PAGES * isinstance(found, Inspection))
+    check_path(path, PICTURES + HTML * isinstance(found, Inspection))
     if (draw := _OF_ONE.get(type(found))) is None:
         found = list(found) if isinstance(found, Iterable) else [found]
         if len(kinds := set(map(type, found))) != 1 or (draw := _OF_SEVERAL.get(kinds.pop())) is None:
@@ -48,8 +47,8 @@ def plot(found: Any, path: str | os.PathLike[str]) -> None:
                 f"plot takes what evaluate, evaluate_task, inspect, probe or explain gives, not {found!r:.80}"
             )
     try:
-        if Path(path).suffix.lower() in PAGES:
-            Path(path).write_text(pages.page(found), "utf-8")
+        if Path(path).suffix.lower() in HTML:
+            Path(path).write_text(markup.render(found), "utf-8")
             return
         import matplotlib  # slow to import
         from matplotlib.figure import Figure

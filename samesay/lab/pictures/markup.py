@@ -8,7 +8,7 @@ import jinja2
 from samesay.lab.inspecting import Inspection
 from samesay.lab.wording import BANDS, band, percent, quoted, visible
 
-_PAGE = """<!DOCTYPE html>
+_TEMPLATE = """<!DOCTYPE html>
 <html lang="en">
 <meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
@@ -68,8 +68,8 @@ Point at a token for the alternatives. The reply ended in "{{ reply.finish_reaso
 """
 
 
-def page(found: Inspection) -> str:
+def render(found: Inspection) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters.update(visible=visible, quoted=quoted, percent=percent, band=band, exp=math.exp)
     record = json.dumps(found.reply.record)
-    return environment.from_string(_PAGE).render(found=found, reply=found.reply, bands=BANDS, record=record)
+    return environment.from_string(_TEMPLATE).render(found=found, reply=found.reply, bands=BANDS, record=record)
