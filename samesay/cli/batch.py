@@ -11,7 +11,7 @@ from pathlib import Path
 import jax
 from tqdm import tqdm
 
-from samesay.cli import flags, processes, terminal
+from samesay.cli import flags, models, processes, prompts, terminal
 from samesay.decode.sampling import Sampling
 from samesay.errors import EngineError, InputError
 from samesay.serving.batches.job import Job
@@ -59,7 +59,7 @@ def run(options: argparse.Namespace) -> int:
     if not (shared := processes.spans_hosts(options.mesh)):
         processes.part_company()
     elif jax.process_index():
-        return processes.follow(lambda: flags.load_core(options, wishes))
+        return processes.follow(lambda: models.load_core(options, wishes))
 
     with contextlib.ExitStack() as stack:
         with processes.leading(shared):
@@ -69,10 +69,9 @@ def run(options: argparse.Namespace) -> int:
                 raise InputError("IN and OUT are the same file")
             output = stack.enter_context(contextlib.closing(Output(path)))
             job = Job(source, output, defaults, force=options.force)
-        with contextlib.closing(flags.load_core(options, wishes)) as core:
-            if options.chat:  # so that a model that cannot chat does not fail every row
-                opening = [] if options.system is None else [{"role": "system", "content": options.system}]
-                core.door.tokenizer.encode_chat([*opening, {"role": "user", "content": "Hi"}])
+        with contextlib.closing(models.load_core(options, wishes)) as core:
+            if options.chat:
+                prompts.check_chats(core.door.tokenizer, options)
             Sampling(**defaults.sampling).check_vocabulary(core.door.vocabulary)
             if output.rows:
                 terminal.note(f"Resuming after line {output.last_line} of {source.path}")

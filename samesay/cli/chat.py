@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from samesay.cli import flags, terminal
+from samesay.cli import flags, models, prompts, terminal
 from samesay.decode.keys import new_seed
 from samesay.decode.sampling import Sampling
 from samesay.errors import CheckpointError, InputError
@@ -32,20 +32,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     chosen, wishes = flags.given(options, Sampling), Wishes(**flags.given(options, Wishes))
     Sampling(**chosen)  # refuse bad flags before the wait for a model
-    adapters, (pretrained, draft) = flags.read_adapters(options), flags.load_with_draft(options)
-    opening = [] if options.system is None else [{"role": "system", "content": options.system}]
-    pretrained.tokenizer.encode_chat([*opening, {"role": "user", "content": "Hi"}])  # likewise a model that cannot chat
+    adapters, (pretrained, draft) = models.read_adapters(options), models.load_with_draft(options)
+    prompts.check_chats(pretrained.tokenizer, options)
     suggested = {} if options.beams else _suggested(pretrained.generation_config)
     sampling = Sampling(**{"seed": new_seed(), **suggested, **chosen})
     if options.seed is None and not options.beams:
         terminal.note(f"[to get this conversation again: --seed {sampling.seed}]")
 
-    history: list[dict[str, Any]] = list(opening)
+    history = prompts.opening(options)
     failed = False
     with Engine(pretrained, wishes, options.kv_quant, draft, adapters) as engine:
         for line in _lines():
             if line == "/reset":
-                history = list(opening)
+                history = prompts.opening(options)
             elif re.fullmatch(r"/\w+", line):
                 terminal.note("[the commands are /reset and /exit]")
             elif line:

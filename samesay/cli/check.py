@@ -8,7 +8,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-from samesay.cli import flags, terminal
+from samesay.cli import flags, models, terminal
 from samesay.kernels.cpu.bindings import Native
 from samesay.kernels.cpu.library import default_threads
 from samesay.lab.promise import Finding, Trial
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    pretrained, draft = flags.load_with_draft(options)
+    pretrained, draft = models.load_with_draft(options)
     trial = Trial(pretrained, options.seed, options.kv_quant)
     terminal.stop_progress()
     model, setup = trial.reply.record["model"], trial.reply.record["setup"]

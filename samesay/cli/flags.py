@@ -3,20 +3,12 @@
 import argparse
 import dataclasses
 import json
-import os
 from collections.abc import Callable, Collection
 from typing import Any
 
-from samesay.cli import processes, terminal
+from samesay.cli import terminal
 from samesay.errors import InputError
 from samesay.lab import pictures
-from samesay.model import Adapter, Pretrained, loading
-from samesay.model.causal import check_kv_quant
-from samesay.serving.compilation import keep_compilations
-from samesay.serving.core import Core
-from samesay.serving.draft_loading import check_draft, load_draft
-from samesay.serving.drafters import Drafter
-from samesay.serving.engine import Engine
 from samesay.serving.limits import Wishes
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -168,45 +160,3 @@ def given(options: argparse.Namespace, settings: Any) -> dict[str, Any]:
 
 def model_name(options: argparse.Namespace) -> str:
     return DEFAULT_MODEL if options.model is None else options.model
-
-
-def read_adapters(options: argparse.Namespace) -> dict[str, Adapter]:
-    """Those of --load-adapter; and that of --adapter, which goes by its own source unless it is one of them."""
-    sources: dict[str, str] = {}
-    for text in getattr(options, "load_adapter", None) or ():
-        name, source = text.split("=", 1) if "=" in text and not os.path.isdir(text) else (text, text)
-        if sources.setdefault(name, source) != source:
-            raise InputError(f"--load-adapter has the name {name!r} twice")
-    if chosen := getattr(options, "adapter", None):
-        sources.setdefault(chosen, chosen)
-    return {name: Adapter.load(source) for name, source in sources.items()}
-
-
-def load_engine(options: argparse.Namespace, wishes: Wishes) -> Engine:
-    adapters, (pretrained, draft) = read_adapters(options), load_with_draft(options)
-    return Engine(pretrained, wishes, options.kv_quant, draft, adapters)
-
-
-def load_core(options: argparse.Namespace, wishes: Wishes) -> Core:
-    """For a command whose requests come to the first process alone."""
-    adapters, (pretrained, draft) = read_adapters(options), load_with_draft(options)
-    return Core(pretrained, wishes, options.kv_quant, draft, adapters=adapters, led=True)
-
-
-def load_with_draft(options: argparse.Namespace) -> tuple[Pretrained, Pretrained | Drafter | None]:
-    check_draft(options.draft, options.draft_quant, options.draft_tokens)
-    pretrained = load_model(options)
-    return pretrained, load_draft(options.draft, options.draft_quant, pretrained)
-
-
-def load_model(options: argparse.Namespace) -> Pretrained:
-    check_kv_quant(options.kv_quant)
-    keep_compilations()
-    return loading.load(
-        model_name(options),
-        revision=options.revision,
-        dtype=options.dtype,
-        quant=options.quant,
-        mesh=None if options.mesh is None else processes.mesh_of(options.mesh),
-        invariant=options.invariant is not False,
-    )

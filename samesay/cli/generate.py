@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable
 
-from samesay.cli import flags, prompts, terminal
+from samesay.cli import flags, models, prompts, terminal
 from samesay.decode.sampling import Sampling
 from samesay.errors import EngineError, InputError
 from samesay.serving.choosing import best_of, last_match, vote
@@ -30,7 +30,7 @@ def run(options: argparse.Namespace) -> int:
     if (choosing := options.best or options.vote is not None) and sampling.n == 1:
         raise InputError("--best and --vote choose among samples, so they need --n")
     prompt, extract = prompts.read(options), None if options.vote is None else last_match(options.vote)
-    with flags.load_engine(options, wishes) as engine:
+    with models.load_engine(options, wishes) as engine:
         if sampling.n == 1 and not options.json:
             replies = [terminal.print_stream(engine.stream(prompt, sampling))]
         else:

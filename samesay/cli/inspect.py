@@ -6,7 +6,7 @@ import os
 import sys
 
 from samesay import checks, lab
-from samesay.cli import flags, prompts, terminal
+from samesay.cli import flags, models, prompts, terminal
 from samesay.decode.sampling import Sampling
 from samesay.lab import pictures
 from samesay.lab.wording import BANDS, band, percent, quoted, visible
@@ -31,7 +31,7 @@ def run(options: argparse.Namespace) -> int:
     flags.check_report(options)
     if options.html is not None:
         pictures.check_path(options.html, pictures.HTML)
-    with flags.load_engine(options, wishes) as engine:
+    with models.load_engine(options, wishes) as engine:
         found = lab.inspect(engine, prompt, sampling, position=position, top=options.top)
     if options.json:
         terminal.print_result(found)

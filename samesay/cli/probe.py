@@ -6,7 +6,7 @@ import math
 import statistics
 
 from samesay import lab
-from samesay.cli import flags, prompts, strategies, terminal
+from samesay.cli import flags, models, prompts, strategies, terminal
 from samesay.decode.sampling import Sampling
 from samesay.errors import InputError
 from samesay.lab.pictures.decoding import histograms
@@ -44,7 +44,7 @@ def run(options: argparse.Namespace) -> int:
     chosen = strategies.read(names, common) if names else {"as given": Sampling(**common)}
     prompt = prompts.read(options)
     flags.check_report(options)
-    with flags.load_engine(options, wishes) as engine:
+    with models.load_engine(options, wishes) as engine:
         probes = list(lab.probe(engine, prompt, chosen, seeds=options.seeds))
     if options.json:
         for probe in probes:

@@ -1,10 +1,12 @@
-"""The prompt of a command that takes one."""
+"""The prompt and the system message of a command that takes them."""
 
 import argparse
 import json
+from typing import Any
 
 from samesay.cli import flags, terminal
 from samesay.errors import InputError
+from samesay.model import Tokenizer
 from samesay.serving.requests import Prompt
 
 
@@ -36,5 +38,13 @@ def read(options: argparse.Namespace) -> Prompt:
         if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
             raise InputError('--messages needs a list like [{"role": "user", "content": "Hi"}]')
         return messages
-    system = [] if options.system is None else [{"role": "system", "content": options.system}]
-    return [*system, {"role": "user", "content": text}]
+    return [*opening(options), {"role": "user", "content": text}]
+
+
+def opening(options: argparse.Namespace) -> list[dict[str, Any]]:
+    return [] if options.system is None else [{"role": "system", "content": options.system}]
+
+
+def check_chats(tokenizer: Tokenizer, options: argparse.Namespace) -> None:
+    """Refuses once a model whose template would refuse every chat."""
+    tokenizer.encode_chat([*opening(options), {"role": "user", "content": "Hi"}])

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from samesay.cli import flags, saved, terminal
+from samesay.cli import flags, models, saved, terminal
 from samesay.errors import Error
 from samesay.serving.engine import Engine
 from samesay.serving.limits import Wishes
@@ -23,14 +23,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     wishes = Wishes(**flags.given(options, Wishes))
     entries = saved.read_entries(options.file)
-    engine, loaded, status, adapters = None, None, 0, flags.read_adapters(options)
+    engine, loaded, status, adapters = None, None, 0, models.read_adapters(options)
     for number, entry in enumerate(entries, 1):
         record = entry.get("record", entry) if isinstance(entry, dict) else entry
         try:
             source = _source(options, entry, Record.from_json(record))
             if engine is None or source != loaded:
                 engine = None  # free the last model first
-                engine, loaded = Engine(flags.load_model(source), wishes, source.kv_quant, None, adapters), source
+                engine, loaded = Engine(models.load_model(source), wishes, source.kv_quant, None, adapters), source
             reply = engine.replay(record)
         except Error as error:
             if len(entries) == 1:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import jax
 
-from samesay.cli import flags, processes, terminal
+from samesay.cli import flags, models, processes, terminal
 from samesay.errors import InputError
 from samesay.serving.limits import Wishes
 from samesay.serving.rpc.settings import Settings
@@ -47,11 +47,11 @@ def run(options: argparse.Namespace) -> int:
         if not processes.spans_hosts(options.mesh):
             raise InputError(f"several hosts serve one model on all their {jax.device_count()} devices; drop --mesh")
         if jax.process_index():
-            return processes.follow(lambda: flags.load_core(options, wishes))
+            return processes.follow(lambda: models.load_core(options, wishes))
 
     with processes.leading(jax.process_count() > 1):
         server = Server(settings)
-    with server, contextlib.closing(flags.load_core(options, wishes)) as core:
+    with server, contextlib.closing(models.load_core(options, wishes)) as core:
         if not options.no_warm_up:
             core.door.compiler.prepare()
             core.worker.warm_up().wait()

@@ -1,0 +1,57 @@
+"""Loads the model, the drafter and the adapters that a command's flags name."""
+
+import argparse
+import os
+
+from samesay.cli import flags, processes
+from samesay.errors import InputError
+from samesay.model import Adapter, Pretrained, loading
+from samesay.model.causal import check_kv_quant
+from samesay.serving.compilation import keep_compilations
+from samesay.serving.core import Core
+from samesay.serving.draft_loading import check_draft, load_draft
+from samesay.serving.drafters import Drafter
+from samesay.serving.engine import Engine
+from samesay.serving.limits import Wishes
+
+
+def read_adapters(options: argparse.Namespace) -> dict[str, Adapter]:
+    """Those of --load-adapter; and that of --adapter, which goes by its own source unless it is one of them."""
+    sources: dict[str, str] = {}
+    for text in getattr(options, "load_adapter", None) or ():
+        name, source = text.split("=", 1) if "=" in text and not os.path.isdir(text) else (text, text)
+        if sources.setdefault(name, source) != source:
+            raise InputError(f"--load-adapter has the name {name!r} twice")
+    if chosen := getattr(options, "adapter", None):
+        sources.setdefault(chosen, chosen)
+    return {name: Adapter.load(source) for name, source in sources.items()}
+
+
+def load_engine(options: argparse.Namespace, wishes: Wishes) -> Engine:
+    adapters, (pretrained, draft) = read_adapters(options), load_with_draft(options)
+    return Engine(pretrained, wishes, options.kv_quant, draft, adapters)
+
+
+def load_core(options: argparse.Namespace, wishes: Wishes) -> Core:
+    """For a command whose requests come to the first process alone."""
+    adapters, (pretrained, draft) = read_adapters(options), load_with_draft(options)
+    return Core(pretrained, wishes, options.kv_quant, draft, adapters=adapters, led=True)
+
+
+def load_with_draft(options: argparse.Namespace) -> tuple[Pretrained, Pretrained | Drafter | None]:
+    check_draft(options.draft, options.draft_quant, options.draft_tokens)
+    pretrained = load_model(options)
+    return pretrained, load_draft(options.draft, options.draft_quant, pretrained)
+
+
+def load_model(options: argparse.Namespace) -> Pretrained:
+    check_kv_quant(options.kv_quant)
+    keep_compilations()
+    return loading.load(
+        flags.model_name(options),
+        revision=options.revision,
+        dtype=options.dtype,
+        quant=options.quant,
+        mesh=None if options.mesh is None else processes.mesh_of(options.mesh),
+        invariant=options.invariant is not False,
+    )
