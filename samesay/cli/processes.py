@@ -20,19 +20,16 @@ from samesay.serving.rpc.settings import is_loopback
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("several hosts, each running this same command")
-    group.add_argument("--distributed", action="store_true", help="let JAX find the others, as on a TPU pod or Slurm")
-    group.add_argument("--coordinator", metavar="HOST:PORT", help="or meet them at this address of the first one's")
+    way = group.add_mutually_exclusive_group()
+    way.add_argument("--distributed", action="store_true", help="let JAX find the others, as on a TPU pod or Slurm")
+    way.add_argument("--coordinator", metavar="HOST:PORT", help="or meet them at this address of the first one's")
     group.add_argument("--process", metavar="I/N", help="with --coordinator: which this is, from 0/N")
 
 
-def wanted(options: argparse.Namespace) -> bool:
+def join(options: argparse.Namespace) -> None:
     if (options.coordinator is None) != (options.process is None):
         raise InputError("--coordinator and --process go together")
-    return options.distributed or options.coordinator is not None
-
-
-def join(options: argparse.Namespace) -> None:
-    if not wanted(options):
+    if not options.distributed and options.coordinator is None:
         return
     arguments: dict[str, object] = {}
     if options.coordinator is not None:

@@ -32,6 +32,7 @@ SMALL = ["--max-context=96", "--max-step-tokens=64"]
         (["--token-file", "absent"], None, "cannot read absent"),
         (["--port", 0, "--record-log", "absent/log"], None, "cannot write the record log"),
         (["--coordinator", "nowhere", "--process", "0/2"], None, "--coordinator must be like"),
+        (["--distributed", "--coordinator", "nowhere", "--process", "0/2"], None, "not allowed with"),
     ],
 )
 def test_bad_flags_are_one_line(run, monkeypatch, flags, token, message):
