@@ -61,7 +61,7 @@ _SAMPLING: dict[str, dict[str, Any]] = {
     "presence_penalty": {"type": float, "help": "taken off it once, if it is in the reply"},
     "beams": {"type": int, "help": "search with this many beams instead of sampling"},
     "length_penalty": {"type": float, "help": "higher favours longer beams (default: 1)"},
-    "seed": {"type": int, "help": "default: a new one, which is shown"},
+    "seed": {"type": int},
     "n": {"type": int, "help": "how many samples to draw"},
     "first_sample": {"type": int, "help": "the number of the first sample"},
     "max_tokens": {"type": int, "help": "the most tokens in a reply (default: 256)"},
@@ -135,9 +135,13 @@ def add_adapters(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_sampling(parser: argparse.ArgumentParser, without: Collection[str] = ()) -> None:
+def add_sampling(
+    parser: argparse.ArgumentParser, without: Collection[str] = (), seed: str = "a new one, which is shown"
+) -> None:
     group = parser.add_argument_group("sampling")
     for name, keywords in _SAMPLING.items():
+        if name == "seed":
+            keywords = keywords | {"help": f"default: {seed}"}
         if name not in without:
             group.add_argument(f"--{name.replace('_', '-')}", default=None, **keywords)
 

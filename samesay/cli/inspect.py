@@ -16,7 +16,9 @@ from samesay.serving.limits import Wishes
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     prompts.add_arguments(parser)
     parser.add_argument("--position", type=int, default=0, help="of the reply's token to take apart (default: 0)")
-    parser.add_argument("--top", type=int, default=8, help="how many alternatives (default: 8)")
+    parser.add_argument(
+        "--top", type=int, default=8, help="how many alternatives; the first table shows up to 4 (default: 8)"
+    )
     parser.add_argument("--html", metavar="FILE", help="save a page, on which each token shows its alternatives")
     flags.add_report(parser)
     flags.add_model(parser)

@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_report(parser)
     flags.add_model(parser)
     flags.add_draft(parser)
-    flags.add_sampling(parser, without=("n", "top_logprobs"))
+    flags.add_sampling(parser, without=("n", "top_logprobs"), seed="0")
     flags.add_limits(parser)
 
 

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from samesay import lab
-from samesay.cli import flags, strategies, terminal
+from samesay.cli import flags, models, strategies, terminal
 from samesay.decode.sampling import Sampling
 from samesay.errors import InputError
 from samesay.lab.questions import STYLES
 from samesay.lab.tasks import examples_of
+from samesay.model.files import Files
 from samesay.serving.choosing import last_match
 from samesay.serving.engine import load
 
@@ -30,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--shots", type=int, help="the first so many questions are few-shot's examples (default: 4)")
     group.add_argument("--extract", metavar="REGEX", help="the answer is its last match in a reply")
     group.add_argument("--encoding", help="of the file, as in cp1252 (default: UTF-8)")
-    flags.add_sampling(parser, without=("n", "beams", "top_logprobs", "first_sample"))
+    flags.add_sampling(parser, without=("n", "beams", "top_logprobs", "first_sample"), seed="0")
 
 
 def run(options: argparse.Namespace, variants: Sequence[lab.Variant]) -> list[lab.Accuracy]:
@@ -42,6 +43,10 @@ def run(options: argparse.Namespace, variants: Sequence[lab.Variant]) -> list[la
         raise InputError("with --task, a --config names weights and formats; kv_budget is a flag or part of a strategy")
     chosen = strategies.read(options.strategy or _USUAL, flags.given(options, Sampling))
     extract = None if options.extract is None else last_match(options.extract)
+    adapters = models.read_adapters(options)
+    for variant in variants:
+        if variant.model is not None:
+            Files(variant.model, None)  # so that a mistyped name fails before the others have run
     labels = ["unquantised", *(variant.label for variant in variants)], styles, chosen, ["100.0%"], ["100.0% to 100.0%"]
     widths = [
         max(map(len, [heading, *column])) for heading, column in zip(_HEADINGS, [*labels, [], [], []], strict=True)
@@ -55,11 +60,13 @@ def run(options: argparse.Namespace, variants: Sequence[lab.Variant]) -> list[la
             "kv_quant": variant.kv_quant,
         }
         with load(model, revision=revision, **formats) as engine:
+            for name, adapter in adapters.items():
+                engine.load_adapter(name, adapter)
             for result in lab.evaluate_task(engine, questions, chosen, styles=styles, shots=shots, extract=extract):
                 terminal.stop_progress()
-                results.append(
-                    result := dataclasses.replace(result, weights=variant.label) if variant.model else result
-                )
+                if variant.model or (variant.dtype and variant.quant):  # which the format alone does not tell apart
+                    result = dataclasses.replace(result, weights=variant.label)
+                results.append(result)
                 if options.json:
                     terminal.print_result(result)
                 else:

@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from tests import tiny
+from samesay.model import Adapter
+from tests import families, tiny
 
 SHORT = "--max-tokens=6", "--num-pages=64"
 PNG = b"\x89PNG"
@@ -48,6 +49,21 @@ def test_eval_compares_formats_on_a_task(run, tmp_path):
     rows = [line.split()[:7] for line in out.splitlines()[1:]]
     assert (status, rows) == (0, [[x, "plain", "greedy", "75.0%", "30.1%", "to", "95.4%"] for x in ("float32", "int8")])
     assert (tmp_path / "a.png").read_bytes().startswith(PNG)
+
+
+def test_a_task_takes_an_adapter_by_hub_name_and_tells_its_configurations_apart(run, pretrained, tmp_path, monkeypatch):
+    monkeypatch.setattr(Adapter, "load", {"someone/lora": families.random_adapter(pretrained().model, rank=2)}.get)
+    (task := tmp_path / "q.csv").write_text("question,answer\nA,1\n")
+    command = "eval", "--task", task, "--config=int8", "--config=int8,dtype=bfloat16", "--adapter=someone/lora"
+    status, out, _ = run(*command, "--strategy=greedy", "--style=plain", "--max-tokens=2", "--json")
+    assert (status, [json.loads(line)["weights"] for line in out.splitlines()]) == (0, ["int8", "dtype=bfloat16, int8"])
+
+
+@pytest.mark.parametrize("flag", ["--config=model=./absent", "--adapter=./absent"])
+def test_a_task_with_a_mistyped_name_fails_before_anything_runs(run, tmp_path, flag):
+    (task := tmp_path / "q.csv").write_text("question,answer\nA,1\n")
+    status, out, err = run("eval", "--task", task, "--style=plain", "--config=unquantised", flag)
+    assert (status, out, err) == (1, "", "samesay: error: there is no folder ./absent\n")
 
 
 def test_explain_finds_the_model_in_the_files(run, tmp_path):
