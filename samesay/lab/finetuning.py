@@ -25,7 +25,7 @@ from samesay.errors import EngineError, InputError
 from samesay.lab.examples import Example, read_examples
 from samesay.lab.runs import Run
 from samesay.model import Adapter, CausalLM, adapt, loading, score
-from samesay.model.adapter import MOST_RANK
+from samesay.model.adapter import MOST_RANK, check_targets
 from samesay.model.files import Files
 from samesay.model.parameters import is_matrix
 from samesay.quant.double import DoubleQuantised
@@ -74,6 +74,8 @@ class Training:
             raise InputError("give epochs or steps, not both")
         checked: dict[str, Any] = {
             "rank": checks.integer("rank", self.rank, 1, MOST_RANK),
+            "alpha": None if self.alpha is None else checks.real("alpha", self.alpha, "above 0", lambda x: x > 0),
+            "targets": None if self.targets is None else check_targets(self.targets),
             "learning_rate": checks.real("learning_rate", self.learning_rate, "above 0", lambda x: x > 0),
             "weight_decay": checks.real("weight_decay", self.weight_decay, "of at least 0", lambda x: x >= 0),
             "dropout": checks.real("dropout", self.dropout, "from 0 to below 1", lambda x: 0 <= x < 1),

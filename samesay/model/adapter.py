@@ -75,13 +75,11 @@ class Adapter:
         rank, shapes = checks.integer("rank", rank, 1, MOST_RANK), adaptable(model)
         scale = 2.0 if alpha is None else checks.real("alpha", alpha, "above 0", lambda x: x > 0) / rank
         if targets is not None:
-            ends = [f".{end}" for end in ([targets] if isinstance(targets, str) else targets)]
-            if not ends or (
-                unknown := next((end for end in ends if not any(f".{x}".endswith(end) for x in shapes)), "")
-            ):
+            ends = tuple(f".{end}" for end in check_targets(targets))
+            if unknown := [end for end in ends if not any(f".{name}".endswith(end) for name in shapes)]:
                 known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in shapes))
-                raise InputError(f"targets must be among {known}" + (f", but one is {unknown[1:]!r}" if ends else ""))
-            shapes = {name: shape for name, shape in shapes.items() if f".{name}".endswith(tuple(ends))}
+                raise InputError(f"targets must be among {known}, but one is {unknown[0][1:]!r}")
+            shapes = {name: shape for name, shape in shapes.items() if f".{name}".endswith(ends)}
         weights = {}
         for index, (name, (outputs, inputs)) in enumerate(sorted(shapes.items())):
             start = (
@@ -143,6 +141,14 @@ class Adapter:
         for matrix in jax.tree.leaves(self.weights):
             digest.update(repr(matrix.shape).encode() + np.asarray(matrix, np.float32).tobytes())
         return f"xxh3:{digest.hexdigest()}"
+
+
+def check_targets(targets: Any) -> tuple[str, ...]:
+    """In order of name, since their own order means nothing."""
+    names = [targets] if isinstance(targets, str) or not isinstance(targets, Iterable) else list(targets)
+    if not names or not all(isinstance(name, str) for name in names):
+        raise InputError(f'targets must name one projection or more, as in ["q_proj"], but is {targets!r:.80}')
+    return tuple(sorted(set(names)))
 
 
 def adaptable(model: CausalLM) -> dict[str, tuple[int, ...]]:

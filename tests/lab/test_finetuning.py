@@ -92,6 +92,17 @@ def test_a_bad_row_is_refused_by_its_line(counted, row, message):
         counted([{"text": "fine"}, row])
 
 
+@pytest.mark.parametrize(("name", "value"), [("alpha", 0), ("alpha", "8"), ("targets", []), ("targets", 5)])
+def test_a_bad_setting_is_refused_before_any_work(name, value):
+    with pytest.raises(InputError, match=f"{name} must"):
+        Training(**{name: value})
+
+
+def test_settings_that_mean_the_same_are_one_run_and_can_be_stored():
+    odd = Training(alpha=np.float32(8), targets={"v_proj", "q_proj"})
+    assert json.dumps(vars(odd)) == json.dumps(vars(Training(alpha=8, targets=["v_proj", "q_proj"])))
+
+
 @pytest.mark.parametrize("layout", [Panels(), Gpu.layout], ids=["cpu", "gpu"])
 def test_quantising_the_scales_saves_nearly_half_of_their_room_and_hardly_moves_a_weight(layout):
     values = normal(128, 1024) * np.logspace(-1, 0, 128, dtype=np.float32)[:, None]
