@@ -45,7 +45,7 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message} (see {self.prog} --help)")
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def make_parser() -> argparse.ArgumentParser:
     # No abbreviations: one that works today would break when a flag is added.
     parser = _Parser(prog="samesay", description="Reproducible LLM inference.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"samesay {__version__}")
@@ -54,9 +54,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         module.add_arguments(
             commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         )
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with terminal.messages():
-            options = parser.parse_args(arguments)
+            options = make_parser().parse_args(arguments)
             status = _COMMANDS[options.command].run(options)
             sys.stdout.flush()
             return status
