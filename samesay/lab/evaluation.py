@@ -109,6 +109,8 @@ def evaluate(
 ) -> Iterator[Evaluation]:
     """Yields the unquantised model's figures, and then each variant's, on the text's first `windows` windows."""
     window, windows = checks.integer("window", window, 2), checks.integer("windows", windows, 1)
+    if not isinstance(variants, Sequence):
+        raise InputError(f"variants must be a list of samesay.lab.Variant, but is {variants!r:.80}")
     for variant in variants:
         if not isinstance(variant, Variant):
             raise InputError(f"each variant must be a samesay.lab.Variant, but one is {variant!r:.80}")

@@ -81,3 +81,9 @@ def test_models_with_different_tokenizers_are_not_compared(folder, tmp_path):
     tiny.piece_tokenizer().save(str(tiny.write(tmp_path) / "tokenizer.json"))
     with pytest.raises(InputError, match="another tokenizer"):
         list(evaluate(folder, TEXT, [Variant(model=str(tmp_path))], window=WINDOW, windows=1))
+
+
+@pytest.mark.parametrize("variants", [Variant(quant="int8"), iter([Variant(quant="int8")])], ids=["bare", "iterator"])
+def test_variants_that_are_not_a_list_are_refused(folder, variants):
+    with pytest.raises(InputError, match="variants must be a list"):
+        list(evaluate(folder, TEXT, variants, window=WINDOW, windows=1))
