@@ -105,7 +105,8 @@ def _turn(messages: list[Any], encode: Callable[..., list[int]]) -> tuple[list[i
     """The tokens up to the end of the last message, which is an answer; and where that starts."""
     *earlier, question, answer = messages
     prompt, whole = encode([*earlier, question]), encode(messages, reply=False)
-    question_ends = common_length(prompt, encode([*earlier, {**question, "content": f"{question['content']} x"}]))
+    longer = {**question, "content": f"{question.get('content') or ''} x"}  # a message of calls may have none
+    question_ends = common_length(prompt, encode([*earlier, longer]))
     # The prompt's last token may have merged with the answer's first.
     if (start := common_length(prompt, whole)) >= question_ends - 1:
         return whole, start

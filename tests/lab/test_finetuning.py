@@ -64,6 +64,13 @@ def test_only_answers_count_and_every_token_of_a_text_does_once(counted, folder,
     assert counted([{"messages": CHAT}], source=forgetful) == ["A1</s>", "A2</s>"]
 
 
+def test_an_answer_may_follow_calls_that_have_no_content(counted):
+    calling = {"role": "assistant", "tool_calls": [{"name": "f"}]}
+    [text] = counted([{"messages": [CHAT[0], calling, CHAT[1]]}], most=200)
+    assert text.startswith("<tool_call>")
+    assert text.endswith("</tool_call></s>A1</s>")
+
+
 def test_a_template_that_moves_the_system_message_is_trained_as_it_is_served(folder, tmp_path):
     moving = shutil.copytree(folder, tmp_path / "moving")
     template = (
