@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import json
+import logging
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -15,6 +16,8 @@ from samesay.model.adapter import WEIGHTS
 from samesay.model.fields import Fields
 from samesay.model.stored import check_orbax_path
 from samesay.serving.records import differences
+
+logger = logging.getLogger(__name__)
 
 VERSION = 1
 _RUN, _CHECKPOINTS = "run.json", "checkpoints"
@@ -90,8 +93,8 @@ class Run:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise InputError(f"another run is writing {self.folder}") from None
-        except OSError:  # a file system with no locks
-            return
+        except OSError as error:
+            logger.warning("%s cannot be locked (%s), so take care that no other run writes it", self.folder, error)
 
     def _read(self) -> None:
         if (path := self.folder / _RUN).exists():

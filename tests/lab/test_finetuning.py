@@ -1,5 +1,7 @@
 import contextlib
 import datetime
+import errno
+import fcntl
 import json
 import shutil
 from pathlib import Path
@@ -167,6 +169,18 @@ def test_a_folder_of_another_run_or_of_the_users_is_left_alone(folder, tmp_path)
     (tmp_path / "run" / "adapter_model.safetensors").unlink()
     with contextlib.closing(Run(tmp_path / "run", {})) as run:  # it has nothing to lose, so another may take its place
         assert run.earlier == {}
+
+
+def test_two_runs_cannot_share_a_folder_and_one_that_cannot_be_locked_warns(tmp_path, monkeypatch, caplog):
+    with contextlib.closing(Run(tmp_path, {})), pytest.raises(InputError, match="another run is writing"):
+        Run(tmp_path, {})
+
+    def unsupported(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(fcntl, "flock", unsupported)
+    Run(tmp_path, {}).close()
+    assert "cannot be locked" in caplog.text
 
 
 @pytest.mark.slow
