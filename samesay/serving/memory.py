@@ -1,10 +1,8 @@
 """How much memory a pool may take, when nothing else needs the device."""
 
-import contextlib
-from pathlib import Path
-
 import jax
 
+from samesay import quotas
 from samesay.model import CausalLM
 
 _HOST_SHARE = 0.25  # other programs live there too
@@ -22,12 +20,7 @@ def spare_bytes(model: CausalLM) -> int:
     return int(each * model.division.devices)
 
 
-def free_on_host(group: Path = Path("/sys/fs/cgroup")) -> int:
-    """Within a container's limit, if there is one. Cached files count as free."""
+def free_on_host() -> int:
     import psutil  # only the commands that own a device need it
 
-    free = psutil.virtual_memory().available
-    with contextlib.suppress(OSError, ValueError, KeyError):  # no such files, or a limit of "max"
-        held = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())["anon"]
-        free = min(free, int((group / "memory.max").read_text()) - int(held))
-    return max(0, free)
+    return int(min(psutil.virtual_memory().available, quotas.free_bytes()))

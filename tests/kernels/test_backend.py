@@ -46,14 +46,6 @@ def test_without_a_compiler_the_reference_runs_and_warns_once(folder, tmp_path):
     assert "times slower" in done.stderr
 
 
-@pytest.mark.parametrize(("quota", "threads"), [("max 100000", 8), ("250000 100000", 3), ("50000 100000", 1), ("", 8)])
-def test_threads_follow_affinity_and_quota(monkeypatch, tmp_path, quota, threads):
-    monkeypatch.delenv("SAMESAY_THREADS", raising=False)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
-    (tmp_path / "cpu.max").write_text(quota)
-    assert library.default_threads(tmp_path / "cpu.max") == threads
-
-
 @pytest.mark.parametrize("value", ["0", "-1", "two", "1.5"])
 def test_a_bad_thread_count_is_refused(monkeypatch, value):
     monkeypatch.setenv("SAMESAY_THREADS", value)

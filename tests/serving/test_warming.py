@@ -53,14 +53,6 @@ def test_a_command_sizes_its_pool_from_free_memory_but_no_larger_than_a_batch_ca
     assert "room for 160 tokens, short of a context of 1600" in caplog.text
 
 
-def test_free_memory_is_within_a_containers_limit(tmp_path):
-    (tmp_path / "memory.stat").write_text("anon 300\nfile 500\n")
-    (tmp_path / "memory.max").write_text("1000\n")
-    assert memory.free_on_host(tmp_path) == 700
-    (tmp_path / "memory.max").write_text("max\n")
-    assert memory.free_on_host(tmp_path) > 10**6
-
-
 def test_an_accelerator_keeps_room_for_a_steps_temporaries(pretrained, monkeypatch):
     class Chip:
         platform = "gpu"

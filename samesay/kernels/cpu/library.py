@@ -10,6 +10,7 @@ from pathlib import Path
 
 import jax
 
+from samesay import quotas
 from samesay.errors import InputError
 from samesay.kernels.cpu import build
 from samesay.storage import cache_folder
@@ -28,18 +29,14 @@ def set_threads(count: int) -> None:
     _library().samesay_set_threads(count)
 
 
-def default_threads(quota_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
+def default_threads() -> int:
     """SAMESAY_THREADS, or as many as the process's affinity and CPU quota allow."""
     if chosen := os.environ.get("SAMESAY_THREADS"):
         if not chosen.isdecimal() or not 1 <= int(chosen) <= 1024:
             raise InputError(f"SAMESAY_THREADS must be a whole number from 1 to 1024, but is {chosen!r}")
         return int(chosen)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    try:
-        quota, period = quota_file.read_text().split()
-        return min(cores, math.ceil(int(quota) / int(period)))
-    except (OSError, ValueError):  # no such file, or a quota of "max"
-        return cores
+    return math.ceil(min(cores, quotas.cores()))
 
 
 @functools.cache
