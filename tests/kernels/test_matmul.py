@@ -38,16 +38,16 @@ def test_native_matches_the_reference(native, form, rows, outputs, inputs):
     np.testing.assert_allclose(actual, expected, atol=TOLERANCES.get(form, 1e-5))
 
 
-@pytest.mark.parametrize("group", [32, 128])
+@pytest.mark.parametrize("group", [32, 96, 128, 384, 768])  # some go across the CPU's slices of 256
 def test_int4_is_exact_on_inputs_that_rounding_leaves_alone(kernels, group):
     rng = np.random.default_rng(0)
-    codes, zeros = rng.integers(0, 16, (70, 256)), rng.integers(0, 16, (70, 256 // group), np.uint8)
+    codes, zeros = rng.integers(0, 16, (70, 768)), rng.integers(0, 16, (70, 768 // group), np.uint8)
     codes[0], zeros[0] = 15, 0
     scales = rng.choice([0.5, 1, 2], zeros.shape).astype(np.float16)
-    x = rng.integers(-127, 128, (9, 250)).astype(np.float32)
+    x = rng.integers(-127, 128, (9, 762)).astype(np.float32)
     x[:, ::32], x[0], x[1] = 127, 127, -127  # every block's scale is 1, and two rows reach the largest sums
-    weights = Matrix.from_rows("int4", [nibbles.pack(jnp.array(codes)), scales, zeros], 250).laid_out(kernels.layout)
-    expected = x @ ((codes - zeros.repeat(group, 1)) * scales.repeat(group, 1))[:, :250].T
+    weights = Matrix.from_rows("int4", [nibbles.pack(jnp.array(codes)), scales, zeros], 762).laid_out(kernels.layout)
+    expected = x @ ((codes - zeros.repeat(group, 1)) * scales.repeat(group, 1))[:, :762].T
     assert (np.asarray(weights.multiply(kernels, x, np.int32(9))) == expected).all()
 
 

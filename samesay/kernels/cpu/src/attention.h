@@ -12,15 +12,13 @@ template <class T>
 constexpr bool kScaled = sizeof(T) == 1;
 
 template <class T>
-INLINE void widen_run(const T* from, Index count, float* to) {
-  Index i = 0;
-  for (; i + kLanes <= count; i += kLanes) store(to + i, load(from + i));
-  for (; i < count; ++i) to[i] = widen(from[i]);
-}
-
-template <class T>
 INLINE void store_head(const float* x, Index count, T* to, Index stride) {
-  for (Index d = 0; d < count; ++d) narrow(x[d], to + d * stride);
+  T run[kStrip];  // narrowed side by side, which the compiler can do in vectors
+  for (Index first = 0; first < count; first += kStrip) {
+    const Index size = lesser(kStrip, count - first);
+    for (Index d = 0; d < size; ++d) narrow(x[first + d], run + d);
+    for (Index d = 0; d < size; ++d) to[(first + d) * stride] = run[d];
+  }
 }
 
 // As kernels/int8.py rounds: the scale goes up to the next bf16, and follows the values.
@@ -78,9 +76,9 @@ struct History {
     };
     for (Index at = first; at < lesser(end, first + kSpan); at += 2 * kPanel) {
       const T* w = keys(at);
-      Strip<float, T> s{queries, a.head_dim, w, a.page_size, keys(at + kPanel) - w, scores + at - first,
-                        kSpan,   a.head_dim};
-      s.next = keys(at + kSpan), s.next_stride = keys(at + kSpan + kPanel) - s.next;
+      const T* next = keys(at + kSpan);
+      Strip<T> s{queries, a.head_dim, w, a.page_size, keys(at + kPanel) - w, scores + at - first, kSpan, a.head_dim};
+      s.ahead = {next, bytes<T>(keys(at + kSpan + kPanel) - next), bytes<T>(Ahead::kDepths * a.page_size)};
       multiply<2>(s, first_row, last_row);
     }
   }
@@ -95,8 +93,8 @@ struct History {
       run = lesser(a.page_size - at % a.page_size, to - at);
       const T *w = values(at), *next = at + kSpan < end ? values(at + kSpan) : w;
       for (Index d = 0; d < a.head_dim; d += kStrip) {
-        Strip<float, T> s{weights + at - from, kSpan, w + d, a.head_dim, kPanel, sums + d, a.head_dim, run};
-        s.next = next + d, s.next_stride = kPanel;
+        Strip<T> s{weights + at - from, kSpan, w + d, a.head_dim, kPanel, sums + d, a.head_dim, run};
+        s.ahead = {next + d, bytes<T>(kPanel), bytes<T>(Ahead::kDepths * a.head_dim)};
         multiply(s, first_row, last_row);
       }
     }
@@ -186,15 +184,14 @@ void attend(const History<T>& history, Index first_token, Index tokens) {
       if constexpr (!kScaled<T>)
         if (in_place) return history.weigh(span + from, span + to, end, scores + from, sums, first_row, last_row);
       for (Index d = 0; d < width; d += kStrip)
-        multiply(Strip<float, float>{scores + from, kSpan, values + from * width + d, width, kPanel, sums + d, width,
-                                     to - from},
-                 first_row, last_row);
+        multiply(
+            Strip<float>{scores + from, kSpan, values + from * width + d, width, kPanel, sums + d, width, to - from},
+            first_row, last_row);
     };
     memset(scores, 0, rows * kSpan * sizeof(float));
     if (!in_place) {
       history.read_span(span, end, keys, values, width);
-      multiply(Strip<float, float>{queries, width, keys, kSpan, kPanel, scores, kSpan, a.head_dim}, first * group,
-               rows);
+      multiply(Strip<float>{queries, width, keys, kSpan, kPanel, scores, kSpan, a.head_dim}, first * group, rows);
     } else if constexpr (!kScaled<T>) {
       history.score(span, end, queries, scores, first * group, rows);
     }

@@ -19,6 +19,7 @@ namespace {
 #include "simd.h"
 #include "vectors.h"
 #include "tiles.h"
+#include "slices.h"
 #include "matmul.h"
 #include "attention.h"
 #include "rows.h"

@@ -1,102 +1,114 @@
-// x @ weights, for weights in panels. A task is a band of rows by a strip of columns.
+// x @ weights, for each format of weights.
 #pragma once
 
-constexpr Index kBand = 16 * kTileRows;
-
-// Calls add(first_row, rows, column, sums) for each task, and writes out the sums, times their
-// `row_scales` if there are any.
-template <class Add>
-void each_strip(const Matmul& m, const float* row_scales, const Add& add) {
-  const Index strips = pieces(m.columns, kStrip), bands = pieces(m.rows, kBand);
-  parallel(bands * strips, [&](Index task) {
-    const Index band = task / strips, column = task % strips * kStrip;
-    const Index first = m.rows * band / bands, rows = m.rows * (band + 1) / bands - first;
-    alignas(64) float sums[kBand * kStrip];
-    memset(sums, 0, rows * kStrip * sizeof(float));
-    add(first, rows, column, sums);
-
-    const Index width = lesser(kStrip, m.columns - column);
-    for (Index r = 0; r < rows; ++r) {
-      const Index at = (first + r) * m.columns + column;
-      for (Index c = 0; c < width; c += kLanes) {
-        Floats y = load(sums + r * kStrip + c);
-        if (row_scales) y *= row_scales[first + r];
-        if (m.residual) y += load_up_to(m.residual + at + c, width - c);
-        store_up_to(m.out + at + c, width - c, y);
-      }
-    }
-  });
-}
+// From this many rows on, it pays to widen a slice of weights once for them all.
+constexpr Index kManyRows = 3 * kTileRows + 1;
 
 template <class W>
 void multiply_floats(const Matmul& m) {
-  each_strip(m, nullptr, [&](Index first, Index rows, Index column, float* sums) {
-    const W* w = static_cast<const W*>(m.weights) + column * m.depth;
-    multiply(Strip<float, W>{m.x + first * m.depth, m.depth, w, kPanel, m.depth * kPanel, sums, kStrip, m.depth}, 0,
-             rows);
+  constexpr Index kDepth = kSlice<float>;
+  const Inputs<float> x(m.rows, m.depth);
+  each_row(m.rows, m.depth, [&](Index r) {
+    for (Index at = 0; at < m.depth; at += kDepth)
+      memcpy(x.at(r, at), m.x + r * m.depth + at, bytes<float>(lesser(kDepth, m.depth - at)));
+  });
+  const Stored<W> weights(m.weights, m.depth, 1);
+  each_slice(m, x, nullptr, [&](const float* inputs, Index rows, const Slice& s, const Slice& next, float* sums) {
+    const W* w = weights.at(s);
+    const Ahead ahead = weights.ahead(next);
+    if (sizeof(W) == sizeof(float) || rows < kManyRows)
+      return multiply(Strip<W>{inputs, kDepth, w, kPanel, weights.panel_stride, sums, kStrip, s.depth, ahead}, 0, rows);
+    alignas(64) float wide[kDepth * kStrip];
+    for (Index p = 0; p < kStripPanels; ++p)
+      widen_run(w + p * weights.panel_stride, s.depth * kPanel, wide + p * kDepth * kPanel);
+    multiply(Strip<float>{inputs, kDepth, wide, kPanel, kDepth * kPanel, sums, kStrip, s.depth, ahead}, 0, rows);
   });
 }
 
-// Rounds `count` inputs to integers within `limit`, pads them with zeros, and returns their scale:
-// NaN if any is not finite.
-template <class Vector, class T>
-INLINE float round_inputs(const float* x, Index count, float limit, T* to, Index padded) {
-  const float peak = peak_magnitude(x, count), scale = greater(peak / limit, 0x1p-126f), inverse = 1 / scale;
-  for (Index i = 0; i < padded; i += kLanes) {
-    const Vector rounded = __builtin_convertvector(Ints(load_up_to(x + i, count - i) * inverse + kRounder), Vector);
-    memcpy(to + i, &rounded, sizeof rounded);
+// What rounds some inputs to integers within a limit. Its scale is NaN if any of them is not finite.
+struct Rounder {
+  float scale, inverse;
+
+  INLINE Rounder(const float* x, Index count, float limit) {
+    const float peak = peak_magnitude(x, count), step = greater(peak / limit, 0x1p-126f);
+    scale = __builtin_isfinite(peak) ? step : __builtin_nanf(""), inverse = 1 / step;
   }
-  return __builtin_isfinite(peak) ? scale : __builtin_nanf("");
-}
 
-// Sixteen bits hold a language model's outliers under one scale a row, which eight do not.
-struct WideInputs {
-  Index depth;
-  int16_t* values;
-  float* scales;
-
-  // The weights count in parts of `unit`.
-  WideInputs(const Matmul& m, float unit) : depth(round_up(m.depth, kGroup)) {
-    values = static_cast<int16_t*>(scratch(Use::call, m.rows * (depth * sizeof(int16_t) + sizeof(float))));
-    scales = reinterpret_cast<float*>(values + m.rows * depth);
-    each_row(m.rows, depth, [&](Index r) {
-      scales[r] = round_inputs<Shorts>(m.x + r * m.depth, m.depth, 32767, values + r * depth, depth) / unit;
-    });
+  // Pads them with zeros, and returns the lanes of their sum.
+  template <class Vector, class T>
+  INLINE Words round(const float* x, Index count, T* to, Index padded) const {
+    Words sum = {};
+    for (Index i = 0; i < padded; i += kLanes) {
+      const Words bits = Words(load_up_to(x + i, count - i) * inverse + kRounder);
+      // By way of Shorts, since GCC narrows to a quarter one lane at a time.
+      const Vector rounded = __builtin_convertvector(__builtin_convertvector(Ints(bits), Shorts), Vector);
+      memcpy(to + i, &rounded, sizeof rounded);
+      sum += bits - bits_as<uint32_t>(kRounder);
+    }
+    return sum;
   }
 };
 
-inline void multiply_int8(const Matmul& m) {
-  const WideInputs x(m, 1);
-  const Index depth = x.depth, groups = depth / kGroup;
-  each_strip(m, x.scales, [&](Index first, Index rows, Index column, float* sums) {
-    const int8_t* w = static_cast<const int8_t*>(m.weights) + column * depth;
-    const Bf16* scales = static_cast<const Bf16*>(m.scales) + column * groups;
-    multiply(Strip<int16_t, int8_t>{x.values + first * depth, depth, w, kPanel, depth * kPanel, sums, kStrip, depth,
-                                    scales, groups * kPanel},
+// For int8 and NF4. Inputs get sixteen bits, which hold a language model's outliers under one scale a row where eight
+// do not. widen(panel, depth, to) writes weights in sixteen bits too, as parts of `unit`, in the order that int8 has.
+template <class W, class Widen>
+void multiply_wide(const Matmul& m, float unit, const Widen& widen) {
+  constexpr Index kDepth = kSlice<int16_t>;
+  constexpr bool kIsInt8 = sizeof(W) == 1;
+  const Inputs<int16_t> x(m.rows, round_up(m.depth, kGroup));
+  each_row(m.rows, x.depth, [&](Index r) {
+    const float* row = m.x + r * m.depth;
+    const Rounder rounder(row, m.depth, 32767);
+    x.scales[r] = rounder.scale / unit;
+    for (Index at = 0; at < x.depth; at += kDepth)
+      rounder.round<Shorts>(row + at, m.depth - at, x.at(r, at), x.slice(0, at).depth);
+  });
+  const Stored<W> weights(m.weights, x.depth, kIsInt8 ? 1 : 8);
+  const Stored<Bf16> scales(m.scales, x.depth, kGroup);
+  each_slice(m, x, x.scales, [&](const int16_t* inputs, Index rows, const Slice& s, const Slice& next, float* sums) {
+    scales.fetch(next);
+    const W* w = weights.at(s);
+    const Ahead ahead = weights.ahead(next);
+    if constexpr (kIsInt8)
+      if (rows < kManyRows)
+        return multiply(ScaledStrip<int16_t, W>{inputs, w, weights.panel_stride, sums, s.depth, ahead, scales.at(s),
+                                                scales.panel_stride},
+                        0, rows);
+    alignas(64) int16_t wide[kDepth * kStrip];
+    for (Index p = 0; p < kStripPanels; ++p) widen(w + p * weights.panel_stride, s.depth, wide + p * kDepth * kPanel);
+    multiply(ScaledStrip<int16_t, int16_t>{inputs, wide, kDepth * kPanel, sums, s.depth, ahead, scales.at(s),
+                                           scales.panel_stride},
              0, rows);
+  });
+}
+
+inline void multiply_int8(const Matmul& m) {
+  multiply_wide<int8_t>(m, 1, [](const int8_t* panel, Index depth, int16_t* to) {
+    for (Index i = 0; i < depth * kPanel; ++i) to[i] = panel[i];
   });
 }
 
 // Eight bits and a scale for each block of inputs. Their error is small beside that of the weights.
 inline void multiply_int4(const Matmul& m) {
-  const Index depth = round_up(m.depth, m.group), blocks = depth / kBlock, groups = depth / m.group;
-  auto* x = static_cast<Rounded*>(scratch(Use::call, m.rows * blocks * sizeof(Rounded)));
-  each_row(m.rows, depth, [&](Index r) {
-    for (Index at = 0; at < depth; at += kBlock) {
-      Rounded& block = x[r * blocks + at / kBlock];
-      block.scale =
-          round_inputs<Chars>(m.x + r * m.depth + at, lesser(kBlock, m.depth - at), 127, block.values, kBlock);
-      int sum = 0;
-      for (int8_t value : block.values) sum += value;
-      block.minus_sum = -sum;
+  const Inputs<Rounded> x(m.rows, round_up(m.depth, m.group));
+  each_row(m.rows, x.depth, [&](Index r) {
+    for (Index at = 0; at < x.depth; at += kBlock) {
+      Rounded& block = x.at(r, at)[at % kSlice<Rounded> / kBlock];
+      const float* from = m.x + r * m.depth + at;
+      const Rounder rounder(from, lesser(kBlock, m.depth - at), 127);
+      const Words sum = rounder.round<Chars>(from, m.depth - at, block.values, kBlock);
+      block.scale = rounder.scale, block.minus_sum = int32_t(-sum_of_lanes<uint32_t>(sum));
     }
   });
-  each_strip(m, nullptr, [&](Index first, Index rows, Index column, float* sums) {
-    const Codes<0>* w = static_cast<const Codes<0>*>(m.weights) + column * (depth / 8);
-    const F16* scales = static_cast<const F16*>(m.scales) + column * groups;
-    multiply(Strip<Rounded, Codes<0>>{x + first * blocks, blocks, w, kPanel, depth / 8 * kPanel, sums, kStrip, depth,
-                                      scales, groups * kPanel, m.zeros + column * groups, m.group},
-             0, rows);
+  const Stored<Codes<0>> weights(m.weights, x.depth, 8);
+  const Stored<F16> scales(m.scales, x.depth, m.group);
+  const Stored<uint8_t> zeros(m.zeros, x.depth, m.group);
+  each_slice(m, x, nullptr, [&](const Rounded* inputs, Index rows, const Slice& s, const Slice& next, float* sums) {
+    scales.fetch(next), zeros.fetch(next);
+    multiply(
+        ScaledStrip<Rounded, Codes<0>>{inputs, weights.at(s), weights.panel_stride, sums, s.depth, weights.ahead(next),
+                                       scales.at(s), scales.panel_stride, zeros.at(s), m.group, s.first % m.group},
+        0, rows);
   });
 }
 
@@ -114,13 +126,11 @@ struct Nf4Tables {
   }
 };
 
-// Looks up one group of one panel, into the order that int8 weights have.
-INLINE void look_up_group(const uint32_t* words, int16_t* to) {
+inline void look_up_nf4(const uint32_t* words, Index depth, int16_t* to) {
   static constexpr Nf4Tables kTables;
   const Words low = read<Words>(kTables.low), high = read<Words>(kTables.high),
               order = read<Words>(kTables.pairs_first);
-  for (Index step = 0; step < kGroup / 8; ++step, words += kPanel, to += 8 * kPanel) {
-    prefetch<1>(words, 0);
+  for (Index step = 0; step < depth / 8; ++step, words += kPanel, to += 8 * kPanel)
     UNROLLED for (int lane = 0; lane < kPanel; lane += kLanes) {
       const Words both = look_up(read<Words>(words + lane), order);
       UNROLLED for (int half = 0; half < 2; ++half) {
@@ -130,26 +140,6 @@ INLINE void look_up_group(const uint32_t* words, int16_t* to) {
         memcpy(to + (4 * half + 2) * kPanel + 2 * lane, &second, sizeof second);
       }
     }
-  }
-}
-
-// Looks up one group of a strip at a time, which stays in the first-level cache for all the rows.
-inline void multiply_nf4(const Matmul& m) {
-  const WideInputs x(m, kNf4Unit);
-  const Index depth = x.depth, groups = depth / kGroup;
-  each_strip(m, x.scales, [&](Index first, Index rows, Index column, float* sums) {
-    alignas(64) int16_t levels[kStrip * kGroup];
-    for (Index group = 0; group < groups; ++group) {
-      const Bf16* scales = static_cast<const Bf16*>(m.scales) + column * groups + group * kPanel;
-      for (Index c = 0; c < kStrip; c += kPanel)
-        look_up_group(static_cast<const uint32_t*>(m.weights) + ((column + c) * depth + group * kGroup * kPanel) / 8,
-                      levels + c * kGroup);
-      const int16_t* inputs = x.values + first * depth + group * kGroup;
-      multiply(Strip<int16_t, int16_t>{inputs, depth, levels, kPanel, kGroup * kPanel, sums, kStrip, kGroup, scales,
-                                       groups * kPanel},
-               0, rows);
-    }
-  });
 }
 
 inline void matmul(const Matmul& m) {
@@ -159,6 +149,6 @@ inline void matmul(const Matmul& m) {
     case Type::f16: return multiply_floats<F16>(m);
     case Type::int8: return multiply_int8(m);
     case Type::int4: return multiply_int4(m);
-    case Type::nf4: return multiply_nf4(m);
+    case Type::nf4: return multiply_wide<uint32_t>(m, kNf4Unit, look_up_nf4);
   }
 }

@@ -55,9 +55,12 @@ struct Candidates {
 
   void gather(const float* all, Index vocabulary, float least) {
     Index n = 0;
-    for (Index i = 0; i < vocabulary; ++i) {
-      weights[n] = all[i], ids[n] = i;
-      n += all[i] >= least;
+    for (Index first = 0; first < vocabulary; first += kLanes) {
+      if (!any(load_up_to(all + first, vocabulary - first) >= least)) continue;
+      for (Index i = first; i < lesser(vocabulary, first + kLanes); ++i) {
+        weights[n] = all[i], ids[n] = i;
+        n += all[i] >= least;
+      }
     }
     count = n;
   }
@@ -72,6 +75,8 @@ inline int32_t race(const Candidates& c, float least, const uint32_t* key) {
   for (Index i = 0; i < c.count; i += kLanes) {
     const Floats bits = __builtin_convertvector(noise_bits(key, read<Words>(c.ids + i)), Floats);
     const Floats uniform = lesser((bits + 0.5f) * 0x1p-32f, splat(1 - 0x1p-24f));
+    const float nearly_best = best * (1 - 0x1p-20);  // so that rounding to floats rules out no winner
+    if (!any(load_up_to(c.weights + i, c.count - i) >= greater(uniform * nearly_best, splat(least)))) continue;
     for (Index lane = 0; lane < lesser<Index>(kLanes, c.count - i); ++lane) {
       const double weight = c.weights[i + lane];
       if (weight <= best * uniform[lane] || weight < least) continue;

@@ -31,6 +31,7 @@ struct F16 {
 };
 
 #define INLINE inline __attribute__((always_inline))
+#define RARE __attribute__((noinline, cold))
 #define UNROLLED _Pragma("GCC unroll 32")
 
 template <class T>
@@ -58,6 +59,10 @@ INLINE T greater(T a, T b) {
 }
 
 INLINE Index pieces(Index size, Index piece) { return (size + piece - 1) / piece; }
+template <class T>
+INLINE Index bytes(Index count) {
+  return count * Index{sizeof(T)};
+}
 INLINE Index round_up(Index size, Index piece) { return pieces(size, piece) * piece; }
 
 INLINE float widen(float x) { return x; }
@@ -97,7 +102,8 @@ INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 // - Pairs, two 16-bit integers a lane, with sum + a.first * b.first + a.second * b.second;
 // - the same for Words that hold four signed bytes and four 4-bit codes a lane. Up to eight such
 //   steps make a sum, which has a form of its own until settle();
-// - look_up and zip, which move bytes within each run of 16.
+// - look_up and zip, which move bytes within each run of 16;
+// - whether a comparison held in any lane.
 #if defined(SAMESAY_avx512)
 
 using Pairs = __m512i;
@@ -116,6 +122,7 @@ INLINE Ints settle(Ints sum) { return sum; }
 INLINE Words look_up(Words table, Words at) { return Words(_mm512_shuffle_epi8(Pairs(table), Pairs(at))); }
 INLINE Words zip_low(Words a, Words b) { return Words(_mm512_unpacklo_epi8(Pairs(a), Pairs(b))); }
 INLINE Words zip_high(Words a, Words b) { return Words(_mm512_unpackhi_epi8(Pairs(a), Pairs(b))); }
+INLINE bool any(Ints held) { return _mm512_test_epi32_mask(Pairs(held), Pairs(held)); }
 
 #elif defined(SAMESAY_avx2)
 
@@ -144,6 +151,7 @@ INLINE Ints settle(Ints sum) { return Ints(_mm256_madd_epi16(Pairs(sum), _mm256_
 INLINE Words look_up(Words table, Words at) { return Words(_mm256_shuffle_epi8(Pairs(table), Pairs(at))); }
 INLINE Words zip_low(Words a, Words b) { return Words(_mm256_unpacklo_epi8(Pairs(a), Pairs(b))); }
 INLINE Words zip_high(Words a, Words b) { return Words(_mm256_unpackhi_epi8(Pairs(a), Pairs(b))); }
+INLINE bool any(Ints held) { return _mm256_movemask_epi8(Pairs(held)); }
 
 #elif defined(SAMESAY_neon)
 
@@ -178,6 +186,7 @@ INLINE Ints settle(Ints sum) { return sum; }
 INLINE Words look_up(Words table, Words at) { return Words(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(at))); }
 INLINE Words zip_low(Words a, Words b) { return Words(vzip1q_u8(uint8x16_t(a), uint8x16_t(b))); }
 INLINE Words zip_high(Words a, Words b) { return Words(vzip2q_u8(uint8x16_t(a), uint8x16_t(b))); }
+INLINE bool any(Ints held) { return vmaxvq_u32(uint32x4_t(held)); }
 
 #else
 
@@ -218,5 +227,6 @@ INLINE Words zip_low(Words a, Words b) {
 INLINE Words zip_high(Words a, Words b) {
   return from_bytes([&](int i) { return Bytes(i % 2 ? b : a)[8 + i / 2]; });
 }
+INLINE bool any(Ints held) { return held[0] | held[1] | held[2] | held[3]; }
 
 #endif

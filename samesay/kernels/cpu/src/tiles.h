@@ -4,22 +4,56 @@
 // registers allow, which changes no bit.
 #pragma once
 
+// The weights that come next, which a product fetches while it works. Distances are in bytes.
+struct Ahead {
+  static constexpr Index kDepths = 8;
+  const void* first;
+  Index panel_stride, step;  // it goes one step for every kDepths of the product
+};
+
 // A product `out += x @ w` over kStrip columns. Strides count elements.
-template <class X, class W>
+template <class W>
 struct Strip {
-  const X* x;
+  using Weight = W;
+  const float* x;
   Index x_stride;
   const W* w;
   Index depth_stride, panel_stride;
   float* out;
   Index out_stride;
   Index depth;
-  const void* scales = nullptr;  // the rest is for quantised weights
-  Index scale_stride = 0;
-  const uint8_t* zeros = nullptr;
-  Index group = kGroup;
-  const W* next = nullptr;  // what to fetch meanwhile, laid out as `w` but for its stride, if not what follows `w`
-  Index next_stride = 0;
+  Ahead ahead = {w, 0, 0};
+};
+
+// What int4 weights multiply: kBlock inputs, rounded to 8 bits.
+struct Rounded {
+  int8_t values[kBlock];
+  float scale, minus_sum;
+};
+
+// By the type of its inputs: the depth of one slice of a matmul, and how many Xs a row of that takes.
+template <class X>
+constexpr Index kSlice = sizeof(X) == sizeof(float)     ? 64
+                         : sizeof(X) == sizeof(int16_t) ? 128
+                                                        : 256;
+template <class X>
+constexpr Index kSliceRow = sizeof(X) == sizeof(Rounded) ? kSlice<X> / kBlock : kSlice<X>;
+
+// The same product, for such a slice of quantised weights. Fixed strides leave the tiles few addresses to work out.
+template <class X, class W>
+struct ScaledStrip {
+  using Weight = W;
+  static constexpr Index x_stride = kSliceRow<X>, out_stride = kStrip;
+  const X* x;
+  const W* w;
+  Index panel_stride;
+  float* out;
+  Index depth;
+  Ahead ahead;
+  const void* scales;
+  Index scale_stride;
+  const uint8_t* zeros = nullptr;  // the rest is for int4, whose groups may be longer than a slice
+  Index group = 0, into_group = 0;
 };
 
 template <class W>
@@ -42,12 +76,6 @@ INLINE Words weights_at(const Codes<Half>* panel, int vector) {
 }
 INLINE Words input_at(const int8_t* x) { return Words{} + read<uint32_t>(x); }
 
-// What int4 weights multiply: kBlock inputs, rounded to 8 bits.
-struct Rounded {
-  int8_t values[kBlock];
-  float scale, minus_sum;
-};
-
 // One step in depth. The shorter side of the tile stays in registers while the other streams by.
 template <int Rows, int Vectors, class X, class W, class Sum>
 INLINE void advance(const X* x, Index x_stride, const W* w, Index panel_stride, Sum (&sums)[Rows][Vectors]) {
@@ -62,27 +90,36 @@ INLINE void advance(const X* x, Index x_stride, const W* w, Index panel_stride, 
   }
 }
 
-template <int Panels, class W>
-constexpr Index kAhead = (Panels == 1 ? 2048 : 1024) / sizeof(W);
+// One tile's part in fetching. Its loop calls next() once for every `Depths`.
+template <int Panels, int Depths>
+class Fetcher {
+  const char* at_;
+  const Index panel_stride_, step_;
 
-template <int Panels, class W>
-INLINE void prefetch(const W* w, Index panel_stride, Index ahead = kAhead<Panels, W>) {
-  UNROLLED for (int p = 0; p < Panels; ++p) __builtin_prefetch(w + p * panel_stride + ahead);
-}
+ public:
+  INLINE Fetcher(const Ahead& ahead, Index panel)
+      : at_(static_cast<const char*>(ahead.first) + panel * ahead.panel_stride),
+        panel_stride_(ahead.panel_stride),
+        step_(pieces(ahead.step, Ahead::kDepths / Depths)) {}
+
+  INLINE void next() {
+    UNROLLED for (int p = 0; p < Panels; ++p) __builtin_prefetch(at_ + p * panel_stride_);
+    at_ += step_;
+  }
+};
 
 template <int Rows, int Panels, class W>
-void tile(const Strip<float, W>& s, Index row, Index panel) {
+void tile(const Strip<W>& s, Index row, Index panel) {
   constexpr int kVectors = Panels * kPanelVectors;
   const float* x = s.x + row * s.x_stride;
   const W* w = s.w + panel * s.panel_stride;
   float* out = s.out + row * s.out_stride + panel * kPanel;
+  Fetcher<Panels, 1> fetcher(s.ahead, panel);
   Floats sums[Rows][kVectors];
   UNROLLED for (int r = 0; r < Rows; ++r) UNROLLED for (int v = 0; v < kVectors; ++v) sums[r][v] =
       load(out + r * s.out_stride + v * kLanes);
-  const Index next_stride = s.next ? s.next_stride : s.panel_stride;
-  const Index ahead = s.next ? s.next + panel * next_stride - w : kAhead<Panels, W>;
   for (Index k = 0; k < s.depth; ++k, w += s.depth_stride) {
-    prefetch<Panels>(w, next_stride, ahead);
+    fetcher.next();
     advance(x + k, s.x_stride, w, s.panel_stride, sums);
   }
   UNROLLED for (int r = 0; r < Rows; ++r) UNROLLED for (int v = 0; v < kVectors; ++v)
@@ -91,18 +128,18 @@ void tile(const Strip<float, W>& s, Index row, Index panel) {
 
 // int8, and NF4 once looked up: a group's sum is an exact integer. Groups are scaled and added in order.
 template <int Rows, int Panels, class W>
-void tile(const Strip<int16_t, W>& s, Index row, Index panel) {
+void tile(const ScaledStrip<int16_t, W>& s, Index row, Index panel) {
   constexpr int kVectors = Panels * kPanelVectors;
   const Index scale_stride = s.scale_stride;
   const int16_t* x = s.x + row * s.x_stride;
   const W* w = s.w + panel * s.panel_stride;
   const Bf16* scales = static_cast<const Bf16*>(s.scales) + panel * scale_stride;
   float* out = s.out + row * s.out_stride + panel * kPanel;
+  Fetcher<Panels, 4> fetcher(s.ahead, panel);
   for (Index group = 0; group < s.depth; group += kGroup, scales += kPanel) {
     Ints sums[Rows][kVectors] = {};
-    UNROLLED for (int p = 0; p < Panels; ++p) __builtin_prefetch(scales + p * scale_stride + 2 * kPanel);
     _Pragma("GCC unroll 1") for (Index k = group; k < group + kGroup; k += 4, w += 4 * kPanel) {
-      prefetch<Panels>(w, s.panel_stride);
+      fetcher.next();
       advance(x + k, s.x_stride, w, s.panel_stride, sums);
       advance(x + k + 2, s.x_stride, w + 2 * kPanel, s.panel_stride, sums);
     }
@@ -118,7 +155,7 @@ void tile(const Strip<int16_t, W>& s, Index row, Index panel) {
 
 // int4: likewise for each block, less the zero point times the sum of the inputs.
 template <int Rows, int Panels>
-void tile(const Strip<Rounded, Codes<0>>& s, Index row, Index panel) {
+void tile(const ScaledStrip<Rounded, Codes<0>>& s, Index row, Index panel) {
   constexpr int kVectors = Panels * kPanelVectors;
   const Index x_bytes = s.x_stride * sizeof(Rounded);
   const Rounded* x = s.x + row * s.x_stride;
@@ -126,29 +163,26 @@ void tile(const Strip<Rounded, Codes<0>>& s, Index row, Index panel) {
   const F16* scales = static_cast<const F16*>(s.scales) + panel * s.scale_stride;
   const int8_t* zeros = reinterpret_cast<const int8_t*>(s.zeros) + panel * s.scale_stride;
   float* out = s.out + row * s.out_stride + panel * kPanel;
-  for (Index group = 0; group < s.depth; group += s.group, scales += kPanel, zeros += kPanel)
-    for (Index block = 0; block < s.group; block += kBlock, ++x) {
-      Ints sums[Rows][kVectors] = {};
-      UNROLLED for (int p = 0; p < Panels; ++p) {
-        __builtin_prefetch(scales + p * s.scale_stride + 16 * kPanel);
-        __builtin_prefetch(zeros + p * s.scale_stride + 16 * kPanel);
-      }
-      _Pragma("GCC unroll 1") for (Index k = 0; k < kBlock; k += 8, w += kPanel) {
-        prefetch<Panels>(w, s.panel_stride);
-        advance(x->values + k, x_bytes, w, s.panel_stride, sums);
-        advance(x->values + k + 4, x_bytes, reinterpret_cast<const Codes<1>*>(w), s.panel_stride, sums);
-      }
-      UNROLLED for (int v = 0; v < kVectors; ++v) {
-        const Index at = v / kPanelVectors * s.scale_stride + v % kPanelVectors * kLanes;
-        const Floats scale = load(scales + at), zero = load(zeros + at);
-        UNROLLED for (int r = 0; r < Rows; ++r) {
-          const Rounded& input = x[r * s.x_stride];
-          const Floats sum = multiply_add(zero, splat(input.minus_sum), to_floats(settle(sums[r][v])));
-          float* to = out + r * s.out_stride + v * kLanes;
-          store(to, multiply_add(sum, scale * input.scale, load(to)));
-        }
+  Fetcher<Panels, 8> fetcher(s.ahead, panel);
+  for (Index block = 0, into_group = s.into_group; block < s.depth; block += kBlock, ++x) {
+    Ints sums[Rows][kVectors] = {};
+    UNROLLED for (Index k = 0; k < kBlock; k += 8, w += kPanel) {
+      fetcher.next();
+      advance(x->values + k, x_bytes, w, s.panel_stride, sums);
+      advance(x->values + k + 4, x_bytes, reinterpret_cast<const Codes<1>*>(w), s.panel_stride, sums);
+    }
+    UNROLLED for (int v = 0; v < kVectors; ++v) {
+      const Index at = v / kPanelVectors * s.scale_stride + v % kPanelVectors * kLanes;
+      const Floats scale = load(scales + at), zero = load(zeros + at);
+      UNROLLED for (int r = 0; r < Rows; ++r) {
+        const Rounded& input = x[r * s.x_stride];
+        const Floats sum = multiply_add(zero, splat(input.minus_sum), to_floats(settle(sums[r][v])));
+        float* to = out + r * s.out_stride + v * kLanes;
+        store(to, multiply_add(sum, scale * input.scale, load(to)));
       }
     }
+    if ((into_group += kBlock) == s.group) into_group = 0, scales += kPanel, zeros += kPanel;
+  }
 }
 
 // Whether a tile's sums, shorter side and temporaries all stay in registers.
@@ -157,28 +191,35 @@ constexpr bool fits(int rows, int vectors) {
   return rows * vectors + (rows < vectors ? rows : vectors) + (sizeof(W) == 4 ? 1 : 2) <= kRegisters;
 }
 
-// With few rows int4 waits on memory, and each further panel is three more streams to fetch.
 template <>
 constexpr bool fits<Codes<0>>(int rows, int vectors) {
-  return rows < 3 ? vectors <= 2 : rows * vectors + vectors + 3 <= kRegisters;
+  return rows < 3 ? vectors <= kRegisters / 8 : rows * vectors + vectors + 3 <= kRegisters;
 }
 
-template <int Width, int Rows = kTileRows, class X, class W>
-void tile_row(const Strip<X, W>& s, Index row, Index rows) {
+template <int Width, int Rows = kTileRows, class Product>
+void tile_row(const Product& s, Index row, Index rows) {
   if constexpr (Rows > 1) {
     if (rows < Rows) return tile_row<Width, Rows - 1>(s, row, rows);
   }
+  using W = typename Product::Weight;
   constexpr int kMost = fits<W>(Rows, 4 * kPanelVectors) ? 4 : fits<W>(Rows, 2 * kPanelVectors) ? 2 : 1;
   constexpr int kPanels = kMost < Width ? kMost : Width;
   for (Index panel = 0; panel < Width; panel += kPanels) tile<Rows, kPanels>(s, row, panel);
 }
 
-// Rows first..last-1, in tiles of about equal height, by `Width` panels.
-template <int Width = kStrip / kPanel, class X, class W>
-void multiply(const Strip<X, W>& s, Index first, Index last) {
-  for (Index tiles = pieces(last - first, kTileRows); tiles > 0; --tiles) {
+// Rows first..last-1, in tiles of about equal height, by `Width` panels. The tiles share out the fetching, so that
+// memory is busy all the while.
+template <int Width = kStrip / kPanel, class Product>
+INLINE void multiply(const Product& whole, Index first, Index last) {
+  const Index count = pieces(last - first, kTileRows);
+  if (count == 1) return tile_row<Width>(whole, first, last - first);
+  Product s = whole;
+  const Index share = s.ahead.step * s.depth / (Ahead::kDepths * count);
+  s.ahead.step = pieces(s.ahead.step, count);
+  for (Index tiles = count; tiles > 0; --tiles) {
     const Index rows = pieces(last - first, tiles);
     tile_row<Width>(s, first, rows);
     first += rows;
+    s.ahead.first = static_cast<const char*>(s.ahead.first) + share;
   }
 }

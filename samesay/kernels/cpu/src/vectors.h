@@ -1,17 +1,25 @@
 // Elementwise maths and fixed-order reductions over one row.
 #pragma once
 
-// The end of a row goes through the same vector arithmetic as the rest, padded with `fill`.
-INLINE Floats load_up_to(const float* from, Index count, float fill = 0) {
-  if (__builtin_expect(count >= kLanes, 1)) return load(from);
+// Kept apart, or the compiler would send whole vectors through memory too.
+RARE Floats load_part(const float* from, Index count, float fill) {
   Floats x = splat(fill);
   if (count > 0) memcpy(&x, from, count * sizeof(float));
   return x;
 }
+RARE void store_part(float* to, Index count, Floats x) { memcpy(to, &x, count * sizeof(float)); }
 
-INLINE void store_up_to(float* to, Index count, Floats x) {
-  if (__builtin_expect(count >= kLanes, 1)) return store(to, x);
-  memcpy(to, &x, count * sizeof(float));
+// The end of a row goes through the same vector arithmetic as the rest, padded with `fill`.
+INLINE Floats load_up_to(const float* from, Index count, float fill = 0) {
+  return count >= kLanes ? load(from) : load_part(from, count, fill);
+}
+INLINE void store_up_to(float* to, Index count, Floats x) { count >= kLanes ? store(to, x) : store_part(to, count, x); }
+
+template <class T>
+INLINE void widen_run(const T* from, Index count, float* to) {
+  Index i = 0;
+  for (; i + kLanes <= count; i += kLanes) store(to + i, load(from + i));
+  for (; i < count; ++i) to[i] = widen(from[i]);
 }
 
 INLINE Floats magnitude(Floats x) { return Floats(Ints(x) & 0x7fffffff); }
@@ -37,6 +45,33 @@ INLINE Floats soft_cap(Floats x, float cap) {
   return x < 0.f ? -size : size;
 }
 
+template <class T, int Bytes>
+struct VectorOf {
+  typedef T Type __attribute__((vector_size(Bytes)));
+};
+
+// Joins each value in the lower half with its like in the upper half, until one is left.
+template <class T, class Values, class Join>
+INLINE T fold(const Values& x, const Join& join) {
+  if constexpr (sizeof x == 2 * sizeof(T)) {
+    return join(T(x[0]), T(x[1]));
+  } else {
+    typename VectorOf<T, sizeof x / 2>::Type halves[2];
+    memcpy(halves, &x, sizeof x);
+    return fold<T>(join(halves[0], halves[1]), join);
+  }
+}
+
+template <class T, class Values>
+INLINE T sum_of_lanes(const Values& x) {
+  return fold<T>(x, [](auto a, auto b) { return a + b; });
+}
+
+template <class T, class Values>
+INLINE T greatest_lane(const Values& x) {
+  return fold<T>(x, [](auto a, auto b) { return greater(a, b); });
+}
+
 struct PartialSums {
   Floats parts[kPanelVectors] = {};
 
@@ -48,11 +83,11 @@ struct PartialSums {
   }
 
   INLINE float total() const {
-    float lanes[kPanel];
-    memcpy(lanes, parts, sizeof lanes);
-    UNROLLED for (int half = kPanel / 2; half; half /= 2) UNROLLED for (int i = 0; i < half; ++i) lanes[i] +=
-        lanes[i + half];
-    return lanes[0];
+    Floats joined[kPanelVectors];
+    memcpy(joined, parts, sizeof joined);
+    UNROLLED for (int half = kPanelVectors / 2; half; half /= 2) UNROLLED for (int v = 0; v < half; ++v) joined[v] +=
+        joined[v + half];
+    return sum_of_lanes<float>(joined[0]);
   }
 };
 
@@ -63,25 +98,18 @@ INLINE float sum_of(Index count, const Term& term) {
   return sums.total();
 }
 
-template <class Vector>
-INLINE auto greatest_lane(Vector x) {
-  auto result = x[0];
-  UNROLLED for (int lane = 1; lane < kLanes; ++lane) result = greater<decltype(result)>(result, x[lane]);
-  return result;
-}
-
 // Passes over NaN.
-inline float greatest(const float* x, Index count) {
+INLINE float greatest(const float* x, Index count) {
   Floats best = splat(-kInfinity);
   for (Index i = 0; i < count; i += kLanes) best = greater(best, load_up_to(x + i, count - i, -kInfinity));
-  return greatest_lane(best);
+  return greatest_lane<float>(best);
 }
 
 // Compared as integers, so that it is finite only if every value is.
 INLINE float peak_magnitude(const float* x, Index count) {
   Ints best = {};
   for (Index i = 0; i < count; i += kLanes) best = greater(best, Ints(magnitude(load_up_to(x + i, count - i))));
-  return bits_as<float>(greatest_lane(best));
+  return bits_as<float>(greatest_lane<int32_t>(best));
 }
 
 // Calls row(0..rows-1), on several threads if there is enough work to repay them.
