@@ -123,6 +123,7 @@ def draw_explanation(figure: Any, found: Explanation) -> None:
     bottom.set_yticks(rows, names, fontsize=9)
     bottom.set(title="How much of the first reply is left by each difference alone", xlabel="tokens")
     bottom.set_xlim(-0.5, 1.2 * max(whole, len(found.sides[1].tokens or ())))
+    bottom.locator_params(axis="x", integer=True)
     bottom.invert_yaxis()
 
 

@@ -43,13 +43,14 @@ Point at a token for the alternatives. The reply ended in "{{ reply.finish_reaso
 <div class="text">
 {%- for token in reply.tokens -%}
 {%- set at, own = loop.index0, reply.logprobs[loop.index0] | exp -%}
+{%- set shown = found.pieces[at] | visible | replace("\\n", "\\u21b5\\n") -%}
 <span class="word"><span class="choices"><b>{{ at }}: {{ found.texts[token] | quoted }} {{ own | percent }}</b>
 {%- for other, logprob in reply.top_logprobs[at].items() %}
 {{ "%6s" % (logprob | exp | percent) }}  {{ found.texts[other] | quoted }}
 {%- endfor -%}
 </span><span tabindex="0" class="token band{{ own | band }}{{ ' inspected' if at == found.position }}">
-{{- found.pieces[at] | visible | replace("\\n", "\\u21b5\\n") or "\\u00b7" -}}
-</span></span>
+{{- shown.removesuffix("\\n") or "\\u00b7" -}}
+</span></span>{{ "\\n" if shown.endswith("\\n") }}
 {%- endfor -%}
 </div>
 <h2>Token {{ found.position }}, after each setting</h2>
