@@ -78,12 +78,13 @@ def _theirs(work: Work, rival: peer.Peer) -> Iterator[Rate]:
 
 
 class Transformers:
-    """Through its `generate`, in float32: torch has no fast bfloat16 product on AVX2."""
+    """Through its `generate`, in float32: few processors give torch a fast bfloat16 product."""
 
     def __init__(self, model: str) -> None:
         import torch
         import transformers
 
+        transformers.logging.disable_progress_bar()
         torch.set_num_threads(default_threads())
         self._model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
         self._tensor = torch.from_numpy

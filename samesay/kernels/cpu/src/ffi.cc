@@ -71,8 +71,12 @@ template <class Buffer>
 Index clear_from(Index live, Out<Buffer>& out) {
   const Index all = dim(*out, 0), rows = std::clamp<Index>(live, 0, all);
   if (rows < all) {
-    const size_t row_bytes = out->size_bytes() / all;
-    std::memset(static_cast<char*>(out->untyped_data()) + rows * row_bytes, 0, (all - rows) * row_bytes);
+    constexpr Index kPiece = 16 << 10;  // on one thread, this could take a tenth of a half-full step
+    const Index end = out->size_bytes(), start = end / all * rows;
+    parallel((end - start + kPiece - 1) / kPiece, [&](Index piece) {
+      const Index at = start + piece * kPiece;
+      std::memset(static_cast<char*>(out->untyped_data()) + at, 0, std::min(kPiece, end - at));
+    });
   }
   return rows;
 }
