@@ -13,7 +13,7 @@ from latency import latency
 from learning import adapters, experts, finetuning, swap
 from paging import growth, paging
 from speculation import speculation
-from speed import speed
+from speed import sharing, speed
 from starting import command
 from work import FORMATS
 
@@ -21,9 +21,24 @@ import samesay
 from samesay.cli.flags import DEFAULT_MODEL
 from samesay.kernels.cpu.library import default_threads
 
-PARTS = {"speed": speed, "costs": costs, "constraints": constraints, "eviction": eviction, "latency": latency}
-PARTS |= {"paging": paging, "growth": growth, "command": command, "speculation": speculation, "serving": serving}
-PARTS |= {"load": strain, "batch": batch, "experts": experts, "adapters": adapters, "swap": swap}
+PARTS = {
+    "speed": speed,
+    "sharing": sharing,
+    "costs": costs,
+    "constraints": constraints,
+    "eviction": eviction,
+    "latency": latency,
+    "paging": paging,
+    "growth": growth,
+    "command": command,
+    "speculation": speculation,
+    "serving": serving,
+    "load": strain,
+    "batch": batch,
+    "experts": experts,
+    "adapters": adapters,
+    "swap": swap,
+}
 
 
 def main() -> None:

@@ -1,11 +1,23 @@
-"""Watches a command run."""
+"""Other processes: a command that is watched, and neighbours that only take up time."""
 
+import contextlib
 import os
 import re
 import subprocess
+import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
+
+
+@contextlib.contextmanager
+def busy(count: int) -> Iterator[None]:
+    spin = f"import os\nwhile os.getppid() == {os.getpid()}: sum(range(10**6))"
+    with contextlib.ExitStack() as stack:
+        for _ in range(count):
+            stack.callback(stack.enter_context(subprocess.Popen([sys.executable, "-c", spin])).kill)
+        yield
 
 
 def watch(arguments: list[str], **environment: str) -> tuple[float, int, str]:

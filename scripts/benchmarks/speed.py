@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import functools
 import statistics
 import time
@@ -13,7 +14,8 @@ import jax
 import numpy as np
 import peer
 from matplotlib.figure import Figure
-from tables import picture, row, spread, table
+from processes import busy
+from tables import compare, picture, row, spread, table
 from work import DECODE, FORMATS, SAMPLING, Work, seconds
 
 import samesay
@@ -48,12 +50,30 @@ def speed(options: argparse.Namespace) -> None:
                 with _theirs(work, rival) as llama:
                     rivals = {"samesay": _ours(work, engine), "llama.cpp": llama, "memory": bandwidth.measure}
                     rivals |= {"transformers": functools.partial(torch.rate, work)} if torch and work != LONG else {}
-                    rounds = [{who: rate() for who, rate in rivals.items()} for _ in range(options.rounds)]
+                    rounds = [dict(_in_turn(rivals)) for _ in range(options.rounds)]
                 results.append(Result(work, name, {who: [one[who] for one in rounds] for who in rivals}))
                 _print(results[-1], weights + work.prompt * pretrained.model.cache_bytes_per_token())
     print(f"\nMemory was read at {spread([x / 1e9 for one in results for x in one.rates['memory']], 1)} GB/s.")
     with picture(options, f"speed-{options.model.rpartition('/')[2]}", 11, 3.2) as figure:
         _draw(figure, results, options.model)
+
+
+def sharing(options: argparse.Namespace) -> None:
+    """Decoding beside programs that keep a core busy each, and the processor time that an idle engine takes."""
+    table("int8 / Q8_0, busy neighbours", "tokens/s", "llama.cpp", "ratio")
+    work = dataclasses.replace(DECODE, steps=16)
+    with (
+        samesay.load(options.model, quant="int8") as engine,
+        contextlib.closing(peer.Peer(options.model, "Q8_0")) as rival,
+        _theirs(work, rival) as llama,
+    ):
+        for count in sorted({0, 1, default_threads()}):
+            with busy(count):
+                row(count, *compare(lambda: work.ours(engine), llama, options.rounds))
+        time.sleep(1)
+        before = time.process_time()
+        time.sleep(5)
+        print(f"\nAn idle engine took {(time.process_time() - before) / 5:.2%} of a core.")
 
 
 def _ours(work: Work, engine: Engine) -> Rate:
@@ -104,19 +124,25 @@ class Transformers:
 
 
 class Bandwidth:
-    """Bytes a second: the best of three passes, in which each thread takes the maximum of its part of 1 GiB."""
+    """Bytes a second, reading 1 GiB: the best of NumPy's maximum, on each thread's part, and its product with a vector."""
 
     def __init__(self) -> None:
-        self._parts = np.array_split(np.ones(1 << 28, np.int32), default_threads())
+        self._matrix = np.ones((1 << 16, 1 << 12), np.float32)
 
     def measure(self) -> float:
-        def once() -> float:
-            start = time.perf_counter()
-            list(pool.map(np.max, self._parts))
-            return (1 << 30) / (time.perf_counter() - start)
+        parts, times = np.array_split(self._matrix.view(np.int32), default_threads()), []
+        with ThreadPoolExecutor(len(parts)) as pool:
+            for read in 2 * [lambda: list(pool.map(np.max, parts))] + 3 * [lambda: self._matrix @ self._matrix[0]]:
+                start = time.perf_counter()
+                read()
+                times.append(time.perf_counter() - start)
+        return self._matrix.nbytes / min(times)
 
-        with ThreadPoolExecutor(len(self._parts)) as pool:
-            return max(once() for _ in range(3))
+
+def _in_turn(rivals: dict[str, Rate]) -> Iterator[tuple[str, float]]:
+    for who, rate in rivals.items():
+        time.sleep(0.2)  # until the last one's threads have stopped spinning
+        yield who, rate()
 
 
 def _print(result: Result, step_bytes: int) -> None:
