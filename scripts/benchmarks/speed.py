@@ -124,7 +124,7 @@ class Transformers:
 
 
 class Bandwidth:
-    """Bytes a second, reading 1 GiB: the best of NumPy's maximum, on each thread's part, and its product with a vector."""
+    """Bytes a second over 1 GiB: the better of NumPy's maximum, a part to each thread, and a product with a vector."""
 
     def __init__(self) -> None:
         self._matrix = np.ones((1 << 16, 1 << 12), np.float32)
