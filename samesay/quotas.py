@@ -21,13 +21,16 @@ def cores() -> float:
 
 
 def free_bytes() -> float:
-    """How much more memory it may take. Cached files count as free."""
+    """How much more memory it may take. Cached files count as free, but not those in tmpfs, which cannot be dropped."""
     rooms = [math.inf]
     for group in _groups("memory"):
-        for limit, held in (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss")):
+        for limit, own, shared in (
+            ("memory.max", "anon", "shmem"),
+            ("memory.limit_in_bytes", "total_rss", "total_shmem"),
+        ):
             with contextlib.suppress(*_UNLIMITED):
                 uses = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-                rooms.append(int((group / limit).read_text()) - int(uses[held]))
+                rooms.append(int((group / limit).read_text()) - int(uses[own]) - int(uses.get(shared, 0)))
     return max(0, min(rooms))
 
 

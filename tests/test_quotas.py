@@ -50,7 +50,7 @@ def test_threads_follow_affinity_and_quota(system, monkeypatch, membership, file
 @pytest.mark.parametrize(
     ("membership", "files", "free"),
     [
-        ("0::/\n", {"memory.max": "1000\n", "memory.stat": "anon 300\nfile 500\n"}, 700),
+        ("0::/\n", {"memory.max": "1000\n", "memory.stat": "anon 300\nfile 500\nshmem 100\n"}, 600),
         (NEW, {"jobs/memory.max": "1000\n", "jobs/memory.stat": "anon 1200\n"}, 0),
         (OLD, {"memory/jobs/memory.limit_in_bytes": "1000\n", "memory/jobs/memory.stat": "total_rss 100\n"}, 900),
     ],

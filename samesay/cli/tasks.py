@@ -64,7 +64,7 @@ def run(options: argparse.Namespace, variants: Sequence[lab.Variant]) -> list[la
                 engine.load_adapter(name, adapter)
             for result in lab.evaluate_task(engine, questions, chosen, styles=styles, shots=shots, extract=extract):
                 terminal.stop_progress()
-                if variant.model or (variant.dtype and variant.quant):  # which the format alone does not tell apart
+                if variant.model or variant.kv_quant or (variant.dtype and variant.quant):  # more than one format
                     result = dataclasses.replace(result, weights=variant.label)
                 results.append(result)
                 if options.json:

@@ -1,9 +1,7 @@
 """A fine-tuning run's folder: what the run is of, and its checkpoints. docs/training.md describes the format."""
 
 import contextlib
-import fcntl
 import json
-import logging
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,13 +9,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from samesay import storage
 from samesay.errors import CheckpointError, InputError
 from samesay.model.adapter import WEIGHTS
 from samesay.model.fields import Fields
 from samesay.model.stored import check_orbax_path
 from samesay.serving.records import differences
-
-logger = logging.getLogger(__name__)
 
 VERSION = 1
 _RUN, _CHECKPOINTS = "run.json", "checkpoints"
@@ -89,12 +86,8 @@ class Run:
         self._stack.close()
 
     def _lock(self, descriptor: int) -> None:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"another run is writing {self.folder}") from None
-        except OSError as error:
-            logger.warning("%s cannot be locked (%s), so take care that no other run writes it", self.folder, error)
+        if not storage.lock(descriptor, self.folder):
+            raise InputError(f"another run is writing {self.folder}")
 
     def _read(self) -> None:
         if (path := self.folder / _RUN).exists():

@@ -3,14 +3,14 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from samesay import checks
 from samesay.decode.sampling import Sampling
 from samesay.errors import InputError
 from samesay.lab.probing import check_strategies, finished
 from samesay.lab.questions import STYLES, Question, answer_in, as_prompt, canonical, is_numeric
-from samesay.serving.choosing import last_match, vote
+from samesay.serving.choosing import Extract, extractor, vote
 from samesay.serving.engine import Engine, core_of
 from samesay.serving.replies import Reply
 
@@ -53,7 +53,7 @@ def evaluate_task(
     *,
     styles: Sequence[str] = STYLES,
     shots: int = 4,
-    extract: str | Callable[[str], str | None] | None = None,
+    extract: Extract | None = None,
 ) -> Iterator[Accuracy]:
     """Yields the figures for each of the `styles` under each of the named strategies.
 
@@ -63,9 +63,7 @@ def evaluate_task(
     """
     core, examples = core_of(engine), examples_of(questions, styles, shots)
     asked, chat = questions[len(examples) :], engine.tokenizer.chat_fingerprint is not None
-    found = last_match(extract) if isinstance(extract, str) else extract
-    if found is not None and not callable(found):
-        raise InputError(f"extract must be a regular expression or a function of the text, but is {extract!r:.80}")
+    found = None if extract is None else extractor(extract)
     origin = core.loadout.origin.model
     weights = (origin["quant"] or origin["dtype"]) + (f", kv_quant={origin['kv_quant']}" if origin["kv_quant"] else "")
 

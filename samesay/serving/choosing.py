@@ -8,6 +8,8 @@ from collections.abc import Callable, Hashable, Iterable
 from samesay.errors import EngineError, InputError
 from samesay.serving.replies import Reply
 
+Extract = str | re.Pattern[str] | Callable[[str], Hashable | None]
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Vote:
@@ -51,17 +53,13 @@ def best_of(replies: Iterable[Reply], score: Callable[[Reply], float | bool] | N
     return max(finished, key=merit)
 
 
-def vote(
-    replies: Iterable[Reply], extract: str | re.Pattern[str] | Callable[[str], Hashable | None] = str.strip
-) -> Vote:
+def vote(replies: Iterable[Reply], extract: Extract = str.strip) -> Vote:
     """The answer that most replies give. A tie goes to the answer with the likeliest reply.
 
     `extract` takes a reply's text, and returns its answer or None. It may be a regular expression instead: the
     answer is then its last match, or that match's first group if it has groups.
     """
-    listed, answer_in = _listed(replies), last_match(extract) if isinstance(extract, str | re.Pattern) else extract
-    if not callable(answer_in):
-        raise InputError(f"extract must be a regular expression or a function of the text, but is {extract!r:.80}")
+    listed, answer_in = _listed(replies), extractor(extract)
     groups: dict[Hashable, list[Reply]] = {}
     for reply in sorted(filter(_is_finished, listed), key=_likelihood, reverse=True):
         answer = answer_in(reply.text)
@@ -72,6 +70,13 @@ def vote(
     counts = {answer: len(groups[answer]) for answer in sorted(groups, key=lambda answer: -len(groups[answer]))}
     winner, abstained = next(iter(counts), None), len(listed) - sum(counts.values())
     return Vote(answer=winner, reply=groups[winner][0] if counts else None, counts=counts, abstained=abstained)
+
+
+def extractor(extract: Extract) -> Callable[[str], Hashable | None]:
+    found = last_match(extract) if isinstance(extract, str | re.Pattern) else extract
+    if not callable(found):
+        raise InputError(f"extract must be a regular expression or a function of the text, but is {extract!r:.80}")
+    return found
 
 
 def last_match(pattern: str | re.Pattern[str]) -> Callable[[str], str | None]:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from samesay.kernels import nibbles
+from samesay.kernels.interface import Weights
 from samesay.kernels.reference import Reference
 from samesay.quant import Matrix
 from tests.kernels.helpers import assert_row_invariant, assert_same_bits, normal, packed
@@ -100,6 +101,12 @@ def test_integer_sums_do_not_overflow_at_the_extremes(native, form):
     x = np.array([[3.0] * 4096, [-3.0] * 4096, [0.0] * 4096], np.float32)
     product = packed(jnp.full((3, 4096), 127.0), form).multiply(native, x, np.int32(3))
     np.testing.assert_allclose(product, np.outer(x.sum(axis=1), [127] * 3), rtol=1e-5)
+
+
+def test_an_input_with_no_columns_is_refused(native):
+    weights = Weights("dense", (jnp.zeros((4, 0, 16)),), 64, (0,))
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="no columns"):
+        native.matmul(jnp.zeros((1, 0)), weights, np.int32(1)).block_until_ready()
 
 
 def test_weights_of_the_wrong_shape_are_refused(native):

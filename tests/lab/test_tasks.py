@@ -1,4 +1,5 @@
 import json
+import re
 from collections import Counter
 
 import pytest
@@ -72,6 +73,13 @@ def test_accuracy_and_tokens_are_those_of_the_replies(engine):
     assert (vote.prompt_tokens, vote.reply_tokens) == (sum(len(each[0].prompt_tokens) for each in samples), 70)
     assert (beam.reply_tokens, beam.cut_short) == (42, 7)
     assert results["plain", "ones"].prompt_tokens < results["chain-of-thought", "ones"].prompt_tokens
+
+
+@pytest.mark.parametrize("extract", [r"(\d) or", re.compile(r"(\d) or"), lambda text: text[0]])
+def test_an_answer_is_extracted_in_any_way_that_a_vote_takes(engine, extract):
+    fixed = {"fixed": Sampling(choices=["1 or 0"])}
+    [result] = lab.evaluate_task(engine, QUESTIONS[:2], fixed, styles=["plain"], extract=extract)
+    assert result.answers == ["1", "1"]
 
 
 @pytest.mark.parametrize(

@@ -1,22 +1,18 @@
 """A batch job's output file, which is also the record of how far it has got, and the small file beside it."""
 
 import contextlib
-import errno
-import fcntl
 import json
-import logging
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from samesay import storage
 from samesay.errors import EngineError, InputError
 from samesay.serving.batches.rows import VERSION, as_json
 from samesay.serving.lines import LineFile
 from samesay.serving.records import differences
-
-logger = logging.getLogger(__name__)
 
 _SYNC_SECONDS = 5
 _SECTIONS = "input", "settings", "setup"
@@ -92,12 +88,8 @@ class Output:
             raise EngineError(f"cannot write {self.path}: {error.strerror}") from error
 
     def _lock(self) -> None:
-        try:
-            fcntl.flock(self._file.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno in (errno.EWOULDBLOCK, errno.EACCES):
-                raise InputError(f"another job is writing {self.path}; each shard needs a file of its own") from None
-            logger.warning("%s cannot be locked (%s), so take care that no other job writes it", self.path, error)
+        if not storage.lock(self._file.descriptor, self.path):
+            raise InputError(f"another job is writing {self.path}; each shard needs a file of its own")
 
     def _read_job(self) -> dict[str, Any]:
         try:

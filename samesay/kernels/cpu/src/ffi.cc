@@ -91,6 +91,7 @@ ffi::Error read_weights(Matmul& m, Index group, bool stacked, const Any& weights
   const auto fits = [&](const auto& array, Index steps, Index lanes) {
     return stacked ? shaped(array, {dim(weights, 0), panels, steps, lanes}) : shaped(array, {panels, steps, lanes});
   };
+  REQUIRE(m.depth > 0, "the input has no columns");
   m.weights = weights.untyped_data();
   if (const auto type = float_type(weights)) {
     REQUIRE(fits(weights, m.depth, kPanel), "the weights do not fit the input");
