@@ -81,4 +81,4 @@ if __name__ == "__main__":
     count, context, pages = map(int, sys.argv[2:])
     with samesay.load(sys.argv[1], quant="int8", num_pages=pages) as alone:
         alone.warm_up()
-        print(seconds(alone, random_tokens(count, context), 16))
+        print(np.median([seconds(alone, random_tokens(count, context), 16) for _ in range(3)]))
