@@ -20,7 +20,7 @@ CONFIGS = {
     "qwen3": _QWEN | {"attention_bias": True},
     "qwen3_moe": _QWEN
     | {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 150, "mlp_only_layers": [0]},
-    "smollm3": _COMMON | _LOCAL | {"use_sliding_window": True, "no_rope_layer_interval": 2},
+    "smollm3": _COMMON | _LOCAL | {"use_sliding_window": True, "no_rope_layer_interval": 2, "pad_token_id": None},
     "gemma2": _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0},
     "gemma3_text": _GEMMA
     | {
