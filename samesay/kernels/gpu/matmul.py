@@ -107,7 +107,7 @@ def _multiply(
 ) -> Array:
     programs = tiling.parts if tiling.spread else 1
     call = launch(
-        functools.partial(_kernel, tiling),
+        functools.partial(_kernel, tiling, _in_fixed_pieces if interpret else functools.partial(dot, transposed=True)),
         jax.ShapeDtypeStruct((programs, len(x), weights.outputs), jnp.float32),
         # Rows go first, so that the programs that share a tile of weights run at the same time.
         (tiles, pl.cdiv(weights.outputs, tiling.columns), programs),
@@ -123,7 +123,7 @@ def _multiply(
     return product if residual is None else product + residual
 
 
-def _kernel(tiling: _Tiling, places: Any, x: Any, weights: Sequence[Any], residual: Any, out: Any) -> None:
+def _kernel(tiling: _Tiling, times: Any, places: Any, x: Any, weights: Sequence[Any], residual: Any, out: Any) -> None:
     """`places` is the count of live rows; or for a stack, each tile's first row, last row and matrix."""
     tile, first_column, own_part = pl.program_id(0), pl.program_id(1) * tiling.columns, pl.program_id(2)
     first_row, live, *own = [x[tile] for x in places] if len(places) > 1 else [tile * tiling.rows, places[0][()]]
@@ -142,7 +142,7 @@ def _kernel(tiling: _Tiling, places: Any, x: Any, weights: Sequence[Any], residu
         for index, plane in enumerate(planes):
             mask = jnp.broadcast_to(is_live, (tiling.rows, depth))
             inputs = plt.load(x.at[rows, pl.ds(start + index * depth, depth)], mask=mask, other=0)
-            sums += dot(plane, inputs, transposed=True)
+            sums += times(plane, inputs)
         return sums
 
     def part(index: Array) -> Array:
@@ -160,6 +160,13 @@ def _kernel(tiling: _Tiling, places: Any, x: Any, weights: Sequence[Any], residu
         if residual is not None:
             product += plt.load(residual.at[rows, columns], mask=inside, other=0)
         plt.store(out.at[own_part, rows, columns], product, mask=inside)
+
+
+def _in_fixed_pieces(plane: Array, inputs: Array) -> Array:
+    """`plane @ inputs.T`, for the interpreter. XLA:CPU sums in an order that follows the tile's shape."""
+    lines, rows = plane.reshape(-1, 64, plane.shape[1]), inputs.reshape(-1, 16, inputs.shape[1])
+    pieces = lax.map(lambda a: lax.map(lambda b: dot(a, b, transposed=True), rows), lines)
+    return pieces.swapaxes(1, 2).reshape(len(plane), len(inputs))
 
 
 def _low_half(both: Array) -> Array:
