@@ -82,14 +82,21 @@ def test_the_record_says_when_the_promise_was_given_up(wide, monkeypatch):
 @pytest.mark.pallas
 @pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
 @pytest.mark.parametrize(("quant", "kv_quant", "tokens"), [(None, None, 1), ("int4", "int8", 512), ("nf4", None, 64)])
-def test_the_whole_step_lowers_for_cuda(monkeypatch, quant, kv_quant, tokens):
-    chip = {"device_kind": "NVIDIA H100", "num_cores": None, "platform": "gpu"}
+@pytest.mark.parametrize(
+    ("kind", "chip", "target", "call"),
+    [
+        (Gpu, {"device_kind": "NVIDIA H100", "num_cores": None, "platform": "gpu"}, "cuda", "triton"),
+        (Tpu, {"device_kind": "TPU v6 lite", "num_cores": 1, "platform": "tpu"}, "tpu", "tpu_custom_call"),
+    ],
+    ids=["gpu", "tpu"],
+)
+def test_the_whole_step_lowers_for_a_chip(monkeypatch, kind, chip, target, call, quant, kv_quant, tokens):
     device = AbstractDevice(**{field.name: chip[field.name] for field in dataclasses.fields(AbstractDevice)})
     mesh = AbstractMesh((4,), ("model",), (jax.sharding.AxisType.Auto,), abstract_device=device)
-    model = abstract_model(monkeypatch, MODELS["8B"] | {"num_hidden_layers": 2}, Gpu("bfloat16"), mesh, quant)
+    model = abstract_model(monkeypatch, MODELS["8B"] | {"num_hidden_layers": 2}, kind("bfloat16"), mesh, quant)
     with jax.sharding.use_abstract_mesh(mesh):
-        text = traced_step(model, tokens, kv_quant)[0].lower(lowering_platforms=("cuda",)).as_text()
-    assert text.count("triton") >= 9
+        text = traced_step(model, tokens, kv_quant)[0].lower(lowering_platforms=(target,)).as_text()
+    assert text.count(call) >= 9
 
 
 @pytest.mark.parametrize(
