@@ -16,6 +16,7 @@ from samesay.model import Adapter, adapting, placement, sharding
 from samesay.model.checkpoint import Target
 from samesay.quant import Matrix
 from samesay.serving import programs, transfer
+from samesay.serving.steering.vocabulary import mask_words
 from scripts.accelerator.models import checkpoint
 
 PAGES = 8192  # so the page table is as wide as the whole context
@@ -47,12 +48,13 @@ def abstract_model(monkeypatch, config, kernels, mesh, quant):
 
 def _step(model, cache, sent, carried):
     (_, logits), cache = programs.logits(model, cache, sent[0], carried)
-    return programs.Sample(len(carried))(Weightless.of(model), None, sent[1], logits)[0], cache
+    return programs.Sample(len(carried))(Weightless.of(model), None, (sent[1], None), logits)[0], cache
 
 
 def _verify(model, cache, sent, drafts):
     (_, tried), cache = programs.try_drafts(model, cache, sent[::2], drafts)
-    return programs.accept(Weightless.of(model), None, sent[1], tried)[0], cache
+    allowed = jax.lax.optimization_barrier(np.ones((len(tried.logits), mask_words(model.config.vocabulary)), np.uint32))
+    return programs.accept(Weightless.of(model), None, (sent[1], allowed), tried)[0], cache
 
 
 def abstractly_adapted(model):
