@@ -13,6 +13,7 @@ constexpr Index kPanel = 16;  // output columns stored side by side
 constexpr Index kStrip = 64;  // output columns are padded to a multiple of this
 constexpr Index kGroup = 64;  // int8 or NF4 weights that share one scale
 constexpr Index kBlock = 32;  // an int4 group is a multiple of this
+constexpr Index kStripPanels = kStrip / kPanel;
 
 enum class Type { f32, bf16, f16, int8, int4, nf4 };
 

@@ -87,7 +87,7 @@ Index count(const Ints<0>& live) { return *live.typed_data(); }
 // `rest` starts with the scales and then the zero points, in the formats that have them; `next` moves past those.
 ffi::Error read_weights(Matmul& m, Index group, bool stacked, const Any& weights, const ffi::RemainingArgs& rest,
                         size_t& next) {
-  const Index panels = (m.columns + kStrip - 1) / kStrip * (kStrip / kPanel);
+  const Index panels = (m.columns + kStrip - 1) / kStrip * kStripPanels;
   const auto fits = [&](const auto& array, Index steps, Index lanes) {
     return stacked ? shaped(array, {dim(weights, 0), panels, steps, lanes}) : shaped(array, {panels, steps, lanes});
   };

@@ -2,7 +2,7 @@
 // the first-level cache for all its rows, and fetches each slice while it multiplies the one before.
 #pragma once
 
-constexpr Index kBand = 16 * kTileRows, kStripPanels = kStrip / kPanel;
+constexpr Index kBand = 16 * kTileRows;
 
 struct Slice {
   Index column, first, depth;

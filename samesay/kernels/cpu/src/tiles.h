@@ -191,6 +191,7 @@ constexpr bool fits(int rows, int vectors) {
   return rows * vectors + (rows < vectors ? rows : vectors) + (sizeof(W) == 4 ? 1 : 2) <= kRegisters;
 }
 
+// With one or two rows int4 waits on memory, so the width of its tile is measured and not worked out.
 template <>
 constexpr bool fits<Codes<0>>(int rows, int vectors) {
   return rows < 3 ? vectors <= kRegisters / 8 : rows * vectors + vectors + 3 <= kRegisters;
@@ -209,7 +210,7 @@ void tile_row(const Product& s, Index row, Index rows) {
 
 // Rows first..last-1, in tiles of about equal height, by `Width` panels. The tiles share out the fetching, so that
 // memory is busy all the while.
-template <int Width = kStrip / kPanel, class Product>
+template <int Width = kStripPanels, class Product>
 INLINE void multiply(const Product& whole, Index first, Index last) {
   const Index count = pieces(last - first, kTileRows);
   if (count == 1) return tile_row<Width>(whole, first, last - first);
