@@ -10,6 +10,7 @@ import samesay
 from samesay.kernels.cpu import library
 from samesay.kernels.cpu.bindings import Native
 from samesay.kernels.reference import Reference
+from samesay.kernels.xla import Xla
 from samesay.serving.engine import Engine
 from samesay.serving.limits import Wishes
 from tests import tiny
@@ -25,8 +26,8 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_generate_tests(metafunc):
-    """`native` is each instruction set that this machine has, and `kernels` is those and the reference."""
-    for name, others in (("native", []), ("kernels", [Reference()])):
+    """`native` is each instruction set that this machine has, and `kernels` is those, XLA's and the reference."""
+    for name, others in (("native", []), ("kernels", [Reference(), Xla("float32", "cpu")])):
         if name in metafunc.fixturenames:
             backends = [*others, *map(Native, library.instruction_sets())]
             metafunc.parametrize(name, backends, ids=[backend.name for backend in backends])

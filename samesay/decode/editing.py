@@ -14,7 +14,7 @@ from samesay.decode.draws import Edits
 from samesay.decode.processors import History, Processor, widths
 from samesay.kernels.interface import Count
 from samesay.kernels.padding import pad_axis
-from samesay.kernels.reference.tiling import by_row
+from samesay.kernels.tiling import by_row
 
 
 def edit(

@@ -23,7 +23,7 @@ from samesay.cache.budget import MAX_WINDOW, Budget
 from samesay.kernels import formulas, slots
 from samesay.kernels.interface import Pages, Scores
 from samesay.kernels.padding import power_of_two
-from samesay.kernels.reference.tiling import tree_sum
+from samesay.kernels.tiling import tree_sum
 from samesay.model import CausalLM
 from samesay.model.layers import Step
 from samesay.model.sharding import on_mesh

@@ -1,4 +1,4 @@
-"""The one place that chooses a backend."""
+"""The one place that chooses a backend. Each is imported only once it is chosen."""
 
 import functools
 import logging
@@ -7,55 +7,87 @@ import warnings
 from typing import Any
 
 from samesay.errors import InputError
+from samesay.kernels import accelerated, trials
 from samesay.kernels.cpu import library
 from samesay.kernels.cpu.bindings import Native
 from samesay.kernels.cpu.build import BuildError
 from samesay.kernels.interface import Kernels, Needs
 from samesay.kernels.reference import Reference
+from samesay.kernels.xla import Xla
 
 logger = logging.getLogger(__name__)
 
 _INTERPRETED = ("gpu-interpreted", "tpu-interpreted")
-_COST = "Replies are still reproducible, but they will be over ten times slower, and so will compilation."
+_COST = "Replies are still reproducible, and may be slower."
 
 
 def choose(device: Any, needs: Needs, *, invariant: bool = True) -> Kernels:
     """The fastest kernels for this device and model, unless SAMESAY_KERNELS names others."""
-    wanted = os.environ.get("SAMESAY_KERNELS")
+    wanted, stock = os.environ.get("SAMESAY_KERNELS"), Xla(needs.dtype, device.platform, invariant)
     if wanted == "reference":
         return Reference()
-    if wanted in _INTERPRETED or (not wanted and device.platform != "cpu"):
-        return _accelerated(device, needs, invariant, wanted)
+    if wanted == "xla":
+        return _verified(stock, needs, device)
+    if wanted in _INTERPRETED:
+        return _interpreted(wanted, stock, needs, device)
+    if not wanted and device.platform != "cpu":
+        return _accelerated(stock, needs, device)
     native, obstacle = _native() if device.platform == "cpu" else ([], "")
     if wanted:
         if wanted not in native:
-            offer = ", ".join([*native, "reference", *_INTERPRETED])
+            offer = ", ".join([*native, "xla", "reference", *_INTERPRETED])
             raise InputError(f"SAMESAY_KERNELS is {wanted!r}, but the choices here are: {offer}. {obstacle}".strip())
         return Native(wanted)
     if native:
         return Native(native[-1])
-    _warn_once(f"samesay is running on its reference kernels. {obstacle} {_COST}")
-    return Reference()
+    _warn_once(f"samesay is running on its xla kernels. {obstacle} {_COST}")
+    return _verified(stock, needs, device)
 
 
-def _accelerated(device: Any, needs: Needs, invariant: bool, interpreted: str | None) -> Kernels:
-    from samesay.kernels import accelerated  # Pallas is slow to import
+def _interpreted(wanted: str, stock: Xla, needs: Needs, device: Any) -> Kernels:
+    """An interpreter is too slow to probe."""
+    try:
+        fast = accelerated.own_kernels(wanted.removesuffix("-interpreted"))(needs.dtype, interpret=True)
+    except accelerated.Unavailable as error:
+        raise InputError(f"SAMESAY_KERNELS is {wanted!r}, but {error}") from None
+    return _mended(fast, fast.uncovered(needs), {}, stock, needs, device)
 
-    if interpreted:
-        interpreter = accelerated.Gpu if interpreted == "gpu-interpreted" else accelerated.Tpu
-        fast: Kernels = (kernels := interpreter(needs.dtype, interpret=True))
-        faults = accelerated.uncovered(kernels, needs)
-    elif found := accelerated.for_chip(device, needs.dtype):
-        logger.info("Trying the %s kernels", found.name)
-        fast, faults = found, accelerated.faults(found, needs, device)
-    else:
-        covered = "Its own need an NVIDIA GPU from Ampere on, or a TPU from v5 on"
-        _warn_once(f"samesay is running on its reference kernels. {covered}, and this is {device.device_kind}. {_COST}")
-        return Reference()
+
+def _accelerated(stock: Xla, needs: Needs, device: Any) -> Kernels:
+    try:
+        fast = accelerated.for_chip(device, needs.dtype)
+    except accelerated.Unavailable as error:
+        _warn_once(f"samesay is running on its xla kernels, because {error}. {_COST}")
+        return _verified(stock, needs, device)
+    logger.info("Trying the %s kernels", fast.name)
+    faults, levelled = trials.pallas_faults(fast, needs, device, stock.invariant)
+    return _mended(fast, faults, levelled, stock, needs, device)
+
+
+def _mended(
+    fast: Any, faults: dict[str, str], levelled: dict[str, Kernels], stock: Xla, needs: Needs, device: Any
+) -> Kernels:
+    _verified(stock, needs, device, tuple(faults))
     for reason in dict.fromkeys(faults.values()):
         parts = " and ".join(part for part in faults if faults[part] == reason)
-        _warn_once(f"samesay is using its reference for {parts}, not the {fast.name} kernel: {reason}. {_COST}")
-    return accelerated.Accelerated(fast, tuple(sorted(faults)), invariant)
+        _warn_once(f"samesay is using xla for {parts}, not the {fast.name} kernel: {reason}. {_COST}")
+    if levelled:
+        parts, reason = " and ".join(levelled), "this chip gives a row other bits in a tile of another height"
+        _warn_once(f"samesay is keeping to one height of tile for {parts}: {reason}. {_COST}")
+    replaced = dict.fromkeys(faults, stock) | levelled
+    return accelerated.Accelerated(fast, tuple(sorted(replaced.items())), stock.invariant)
+
+
+def _verified(stock: Xla, needs: Needs, device: Any, parts: tuple[str, ...] | None = None) -> Xla:
+    """Nothing can stand in for these kernels, so a fault in them is an error."""
+    for part, fault in trials.xla_faults(stock, needs, device, parts).items():
+        if fault.varies:
+            raise InputError(
+                f"{device.device_kind} cannot keep samesay's promise: in XLA's {part}, {fault.reason}. "
+                "Load with invariant=False (--no-invariant) to run without it"
+            )
+        raise InputError(f"samesay cannot run on {device.device_kind}: XLA's {part} is unusable, since {fault.reason}")
+    return stock
 
 
 @functools.cache

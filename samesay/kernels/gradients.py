@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 
 from samesay.kernels import formulas, quantised
 from samesay.kernels.formulas import Activation
-from samesay.kernels.interface import Count, Kernels, Logprobs, Scores, Weights
+from samesay.kernels.interface import Count, Kernels, Logprobs, Routes, Routing, Scores, Weights
 from samesay.kernels.padding import pad_axis
 from samesay.kernels.segments import Segments
 
@@ -97,8 +97,14 @@ class Differentiable:
     def soft_cap(self, x: Array, cap: float, live: Count) -> Array:
         return with_gradient(lambda x: self.exact.soft_cap(x, cap, live), lambda x: formulas.soft_cap(x, cap), x)
 
-    def exp(self, x: Array, live: Count) -> Array:
-        return with_gradient(lambda x: self.exact.exp(x, live), jnp.exp, x)
+    def route(self, logits: Array, bias: Array | None, routing: Routing, live: Count) -> Routes:
+        def plain(logits: Array, chosen: Array) -> Array:
+            scores = jax.nn.sigmoid(logits) if routing.sigmoid else jax.nn.softmax(logits)
+            shares = jnp.take_along_axis(scores, chosen, axis=1, mode="clip")
+            return shares / shares.sum(axis=1, keepdims=True) if routing.normalised else shares
+
+        exact = self.exact.route(*lax.stop_gradient((logits, bias)), routing, live)
+        return Routes(exact.chosen, _as_if(plain, exact.shares, (logits, exact.chosen)))
 
     def logprobs(self, logits: Array, tokens: Array, wanted: Array, capacity: int, live: Count) -> Logprobs:
         def plain(logits: Array, tokens: Array) -> Array:

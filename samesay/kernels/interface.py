@@ -76,6 +76,7 @@ class Needs(NamedTuple):
     kv_heads: int
     head_dim: int
     experts: bool = False
+    matrices: tuple[tuple[int, int], ...] = ()  # each shape once, as (outputs, inputs)
 
 
 class Scores(NamedTuple):
@@ -84,6 +85,21 @@ class Scores(NamedTuple):
     scale: float
     window: int | None = None  # a token sees this many positions, its own included
     cap: float | None = None  # a scaled score `s` becomes `cap * tanh(s / cap)`
+
+
+class Routing(NamedTuple):
+    """How a router's logits choose experts. These are constants of the model."""
+
+    used: int  # experts for each token
+    normalised: bool = False  # their shares are scaled to add up to 1
+    sigmoid: bool = False  # an expert's score is the sigmoid of its logit, not its part of the softmax
+    groups: int = 1  # of neighbouring experts, two or more in each. A group's merit is the sum of its best two.
+    groups_used: int = 1  # a token chooses among the experts of this many of the best
+
+
+class Routes(NamedTuple):
+    chosen: Int[Array, "rows used"]  # by merit, then by number
+    shares: Float[Array, "rows used"]  # their scores; NaN if any logit in the row is not finite
 
 
 class Weights(NamedTuple):
@@ -133,6 +149,10 @@ class Kernels(Protocol):
         """False if the user has given up row invariance for speed."""
 
     @property
+    def tunable(self) -> bool:
+        """True if XLA's autotuner, which may choose otherwise in each process, would change their bits."""
+
+    @property
     def layout(self) -> Layout: ...
 
     def matmul(
@@ -178,8 +198,10 @@ class Kernels(Protocol):
     def soft_cap(self, x: Float[Array, "rows width"], cap: float, live: Count) -> Float[Array, "rows width"]:
         """`cap * tanh(x / cap)`."""
 
-    def exp(self, x: Float[Array, "rows width"], live: Count) -> Float[Array, "rows width"]:
-        """Of numbers that are at most 0."""
+    def route(
+        self, logits: Float[Array, "rows experts"], bias: Float[Array, " experts"] | None, routing: Routing, live: Count
+    ) -> Routes:
+        """Each token's experts. An expert's merit is its score plus its `bias`, which has no part in its share."""
 
     def to_pages(self, slots: Shaped[Array, "pages page_size 2 kv_heads width"]) -> Pages:
         """Keys and values, as `slots.store` gives them, in the backend's own order within each page."""
@@ -198,7 +220,7 @@ class Kernels(Protocol):
     def draw(
         self, logits: Float[Array, "rows vocabulary"], keys: UInt32[Array, "rows 2"], filters: Filters, live: Count
     ) -> tuple[Int[Array, " rows"], Float[Array, " rows"]]:
-        """A token by Gumbel-max, and its logprob after the filters. `reference.sampling.gumbel` defines the noise."""
+        """A token by Gumbel-max, and its logprob after the filters. `noise.gumbel` defines the noise."""
 
     def logprobs(
         self,

@@ -1,5 +1,10 @@
-"""Tries a kernel against the reference on random input, and on one row against many."""
+"""Tries a kernel on random input: its values against the reference's, and its bits in one batch against another's.
 
+Bits are compared in float32, since rounding to the model's dtype hides most changes in the order of a sum. The last
+batches of each probe are computed as in a user's `jit`: with constant weights, beside operations that could be fused.
+"""
+
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -10,13 +15,19 @@ import numpy as np
 from jaxtyping import Array
 
 from samesay.kernels import slots
-from samesay.kernels.interface import Filters, Kernels, Ragged, Scores, Weights
+from samesay.kernels.interface import Filters, Kernels, Pages, Ragged, Routing, Scores, Weights
+from samesay.kernels.padding import round_up
 from samesay.kernels.quantised import BLOCK, GROUP
 from samesay.kernels.reference import Reference
 from samesay.kernels.segments import Segments
+from samesay.kernels.tiling import UNTUNED
+from samesay.kernels.xla import Xla
 
 # Of the error's norm, relative to the result's. Rounding both sides of a product to bfloat16 gives about 3e-3.
 TOLERANCES = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1e-2}
+HEIGHTS = (17, 33, 100, 1)  # of batches: one for each height of tile that a matmul may pick
+_MOST_BATCHES = 16  # of each height
+_jit = functools.partial(jax.jit, compiler_options=UNTUNED)
 
 
 class Verdict(NamedTuple):
@@ -25,39 +36,70 @@ class Verdict(NamedTuple):
     invariant: bool
 
     @property
+    def accurate(self) -> bool:
+        return self.error <= self.tolerance  # and not NaN
+
+    @property
     def fault(self) -> str | None:
-        if not self.error <= self.tolerance:  # NaN too
+        if not self.accurate:
             return f"its error against the reference is {self.error:.2g}, and may be {self.tolerance:.2g}"
-        return None if self.invariant else "a row's bits depend on the rows beside it"
+        return None if self.invariant else "a row's bits depend on the rows or the code beside it"
 
 
-def matmul(kernels: Kernels, form: str, dtype: str, outputs: int = 192, inputs: int = 1024) -> Verdict:
+def matmul(
+    kernels: Kernels,
+    form: str,
+    dtype: str,
+    outputs: int = 192,
+    inputs: int = 1024,
+    heights: Sequence[int] = HEIGHTS,
+) -> Verdict:
     rng = np.random.default_rng(0)
+    arrays = [_normal(rng, 130, inputs), _normal(rng, 130, outputs) / 8]
     rows = random_rows(form, dtype, outputs, inputs, rng)
+    return _by_rows(kernels, _Product(form), arrays, rows, dtype if form == "dense" else "bfloat16", heights)
 
-    def product(kernels: Kernels, live: Array, x: Array, residual: Array, rows: list[Array]) -> Array:
-        arrays = tuple(kernels.layout.pack(form, rows))
-        return kernels.matmul(x, Weights(form, arrays, outputs, tuple(row.shape[1] for row in rows)), live, residual)
 
-    arrays = _normal(rng, 130, inputs), _normal(rng, 130, outputs) / 8
-    return _by_rows(
-        kernels, product, arrays, [rows], dtype if form == "dense" else "bfloat16", heights=(1, 17, 33, 100)
-    )
+@dataclasses.dataclass(frozen=True)
+class _Product:
+    form: str
+
+    def __call__(self, kernels: Kernels, live: Array, x: Array, residual: Array | None, *rows: Array) -> Array:
+        arrays, widths = tuple(kernels.layout.pack(self.form, rows)), tuple(row.shape[1] for row in rows)
+        return kernels.matmul(x, Weights(self.form, arrays, len(rows[0]), widths), live, residual)
+
+
+def places(kernels: Kernels, form: str, dtype: str, outputs: int, inputs: int, height: int) -> Verdict:
+    """The same row in each of `height` places, times a matrix of any size. A library may sum each place its own way."""
+    rng, depth = np.random.default_rng(0), inputs if form == "dense" else round_up(inputs, GROUP)
+    x, rows = _normal(rng, 1, inputs), random_rows(form, dtype, GROUP, depth, rng)
+
+    @_jit
+    def agree(live: Array, x: Array, rows: list[Array]) -> Array:
+        repeated = (array[jnp.arange(outputs, dtype=jnp.int32) % GROUP] for array in rows)
+        product = _Product(form)(kernels, live, x, None, *repeated)
+        return (product == product[:1]).all()
+
+    return Verdict(0, 0, bool(agree(np.int32(height), x.repeat(height, 0), rows)))
 
 
 def grouped_matmul(kernels: Kernels, form: str, dtype: str, outputs: int = 192, inputs: int = 1024) -> Verdict:
     """Five matrices, of which one has no rows, and one has more than a tile."""
     rng = np.random.default_rng(0)
     rows = [array.reshape(5, outputs, -1) for array in random_rows(form, dtype, 5 * outputs, inputs, rng)]
-
-    def product(kernels: Kernels, live: Array, x: Array, chosen: Array, rows: list[Array]) -> Array:
-        arrays = tuple(jax.vmap(lambda rows: kernels.layout.pack(form, rows))(rows))
-        starts = jnp.searchsorted(chosen, jnp.arange(6, dtype=jnp.int32)).astype(jnp.int32)
-        stack = Weights(form, arrays, outputs, tuple(row.shape[2] for row in rows))
-        return kernels.grouped_matmul(x, stack, Segments(starts, jnp.arange(5, dtype=jnp.int32)))
-
     arrays = _normal(rng, 90, inputs), np.repeat(np.arange(5, dtype=np.int32), [3, 70, 0, 16, 1])
-    return _by_rows(kernels, product, arrays, [rows], dtype if form == "dense" else "bfloat16", heights=(1, 20))
+    return _by_rows(kernels, _Products(form), arrays, rows, dtype if form == "dense" else "bfloat16", (1, 20))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Products:
+    form: str
+
+    def __call__(self, kernels: Kernels, live: Array, x: Array, chosen: Array, *rows: Array) -> Array:
+        arrays = tuple(jax.vmap(lambda rows: kernels.layout.pack(self.form, rows))(rows))
+        starts = jnp.searchsorted(chosen, jnp.arange(6, dtype=jnp.int32)).astype(jnp.int32)
+        stack = Weights(self.form, arrays, rows[0].shape[1], tuple(row.shape[2] for row in rows))
+        return kernels.grouped_matmul(x, stack, Segments(starts, jnp.arange(5, dtype=jnp.int32)))
 
 
 def random_rows(form: str, dtype: str, outputs: int, inputs: int, rng: np.random.Generator) -> list[Any]:
@@ -74,90 +116,158 @@ def random_rows(form: str, dtype: str, outputs: int, inputs: int, rng: np.random
 
 
 def small_operations(kernels: Kernels, dtype: str, head_dim: int, heads: int = 6) -> Verdict:
-    def each(kernels: Kernels, live: Array, x: Array, cos: Array, sin: Array, weight: Array) -> list[Array]:
-        turned = kernels.rotate(x.reshape(len(x), heads, head_dim), cos, sin, heads - 1, live)
-        norms = [kernels.rms_norm(x + float(centred), weight, 1e-5, live, centred) for centred in (False, True)]
-        activated = [kernels.activate(x, kind, live) for kind in ("swiglu", "geglu", "gelu")]
-        return [*norms, turned, *activated, kernels.soft_cap(x, 1.5, live), kernels.exp(-jnp.abs(x), live)]
+    rng, width = np.random.default_rng(0), heads * head_dim
+    x, angles, weight = _normal(rng, 33, width) + 0.5, _normal(rng, 33, head_dim // 2), _normal(rng, width)
+    arrays = x, np.cos(angles), np.sin(angles)
+    return _by_rows(kernels, _small_operations, arrays, [weight], dtype, (1,), rounds=True)
 
+
+def _small_operations(kernels: Kernels, live: Array, x: Array, cos: Array, sin: Array, weight: Array) -> list[Array]:
+    by_head = x.reshape(len(x), -1, 2 * cos.shape[1])
+    turned = kernels.rotate(by_head, cos, sin, by_head.shape[1] - 1, live)
+    norms = [kernels.rms_norm(x, weight, 1e-5, live, centred) for centred in (False, True)]
+    activated = [kernels.activate(x, kind, live) for kind in ("swiglu", "geglu", "gelu")]
+    return [*norms, turned, *activated, kernels.soft_cap(x, 1.5, live)]
+
+
+def routing(kernels: Kernels, experts: int = 60) -> Verdict:
     rng = np.random.default_rng(0)
-    x, angles, weight = (
-        _normal(rng, 33, heads * head_dim),
-        _normal(rng, 33, head_dim // 2),
-        _normal(rng, heads * head_dim),
-    )
-    return _by_rows(kernels, each, [x, np.cos(angles), np.sin(angles)], [weight], dtype)
+    return _by_rows(kernels, _routing, [_normal(rng, 33, experts)], [_normal(rng, experts) / 8], "float32", (1,))
+
+
+def _routing(kernels: Kernels, live: Array, logits: Array, bias: Array) -> list[Array]:
+    grouped = Routing(4, normalised=True, sigmoid=True, groups=4, groups_used=2)
+    return [*kernels.route(logits, None, Routing(6), live), *kernels.route(logits, bias, grouped, live)]
 
 
 def sampling(kernels: Kernels, vocabulary: int = 20_000) -> Verdict:
-    def each(kernels: Kernels, live: Array, logits: Array, keys: Array, filters: Filters) -> list[Array]:
-        tokens, drawn = kernels.draw(logits, keys, filters, live)
-        own = jnp.take_along_axis(logits, tokens[:, None], axis=1)
-        return [own, drawn, *kernels.logprobs(logits, tokens, jnp.full_like(tokens, 4), 4, live)]
-
     rng = np.random.default_rng(0)
-    settings: list[tuple[float, ...]] = [
-        (0, 0, 1, 0, 0, 1),
-        (1, 0, 1, 0, 0, 1),
-        (0.7, 40, 1, 0, 0, 1),
-        (0.7, 0, 0.9, 0, 0, 1),
-    ]
-    settings += [(1.5, 0, 1, 0.05, 0, 1), (1, 0, 1, 0, 0.01, 1), (1.5, 0, 1, 0, 0, 0.7), (1, 200, 0.8, 0.01, 0, 0.9)]
+    settings: list[tuple[float, ...]] = [(0, 0, 1, 0, 0, 1), (1, 0, 1, 0, 0, 1), (0.7, 40, 1, 0, 0, 1)]
+    settings += [(0.7, 0, 0.9, 0, 0, 1), (1.5, 0, 1, 0.05, 0, 1), (1, 0, 1, 0, 0.01, 1), (1.5, 0, 1, 0, 0, 0.7)]
+    settings += [(1, 200, 0.8, 0.01, 0, 0.9)]
     types = np.float32, np.int32, *[np.float32] * 4
-    filters = Filters(*map(jnp.array, zip(*settings, strict=True), types))
-    keys = rng.integers(0, 2**32, (len(settings), 2), np.uint32)
-    return _by_rows(kernels, each, [4 * _normal(rng, len(settings), vocabulary), keys, filters], [], "float32")
+    filters = Filters(*map(jnp.array, zip(*settings * 2, strict=True), types))
+    keys = rng.integers(0, 2**32, (2 * len(settings), 2), np.uint32)
+    arrays = 4 * _normal(rng, len(keys), vocabulary), keys, filters
+    return _by_rows(kernels, _sampling, arrays, [], "float32", (1,))
+
+
+def _sampling(kernels: Kernels, live: Array, logits: Array, keys: Array, filters: Filters) -> list[Array]:
+    tokens, drawn = kernels.draw(logits, keys, filters, live)
+    return [tokens, drawn, *kernels.logprobs(logits, tokens, jnp.full_like(tokens, 4), 4, live)]
 
 
 def attention(
     kernels: Kernels, cache: str, dtype: str, heads: int, kv_heads: int, head_dim: int, length: int = 600
 ) -> Verdict:
-    """A chunk of prefill over shuffled pages, and then its last token by itself, as in decoding."""
+    """A chunk of prefill over shuffled pages; the same with half of its tokens decoded beside it; and each alone."""
     rng, page_size, chunk, width = np.random.default_rng(0), 16, 70, -(-length // 16)
-    history, qkv = (
-        _normal(rng, width, page_size, 2, kv_heads, head_dim),
-        _normal(rng, chunk, heads + 2 * kv_heads, head_dim),
-    )
-    table = rng.permutation(width).astype(np.int32)[None]
+    history = _normal(rng, width, page_size, 2, kv_heads, head_dim)
+    qkv = _normal(rng, chunk, heads + 2 * kv_heads, head_dim)
+    factor = _near_one(qkv.shape)
+    table, first, exact = rng.permutation(width).astype(np.int32), length - chunk, _unrounded(kernels)
 
-    @functools.partial(jax.jit, static_argnums=0)
-    def attend(kernels: Kernels, qkv: Array, history: Array, table: Array) -> list[Array]:
-        pages, results = kernels.to_pages(slots.store(history, jnp.dtype(slots.STORAGE[cache]))), []
-        for new in (qkv, qkv[-1:]):
-            ragged = Ragged(jnp.array([0, len(new)], jnp.int32), jnp.array([length], jnp.int32), table)
-            attended, pages = kernels.attention(new, pages, ragged, Scores(head_dim**-0.5))
-            results.append(attended)
-        return results
+    def attend(kernels: Kernels, starts: Sequence[int]) -> tuple[np.ndarray, Pages]:
+        """There are as many sequences for any cuts, so that they share a program."""
+        bounds = np.pad(np.array(starts, np.int32), (0, chunk // 2 + 2 - len(starts)), mode="edge")
+        ragged = Ragged(bounds, first + bounds[1:], np.tile(table, (len(bounds) - 1, 1)))
+        attended, pages = _first_attention(kernels, cache, qkv * factor, ragged, history)
+        return np.asarray(attended), pages
 
-    (actual, last), (expected, _) = jax.device_get([attend(k, qkv, history, table) for k in (kernels, Reference())])
-    tolerance = TOLERANCES["bfloat16" if cache == "int8" else dtype]
-    return Verdict(_error(actual, expected), tolerance, actual[-1:].tobytes() == last.tobytes())
+    (actual, _), (expected, _), (whole, pages) = (attend(k, [0, chunk]) for k in (kernels, _twin(kernels), exact))
+    pairs = [([attend(exact, [0, *range(chunk // 2, chunk + 1)])[0]], [whole])]
+    run = _in_a_users_jit(lambda *arguments: _attention(*arguments)[0], exact, None, [])
+    for token in range(chunk - _MOST_BATCHES, chunk):
+        own, lengths = slice(token, token + 1), np.array([first + token + 1], np.int32)
+        alone = Ragged(np.arange(2, dtype=np.int32), lengths, table[None])
+        pairs.append((run(factor[own], qkv[own], alone, pages), [_consumed(whole[own])]))
+    return _verdict([actual], [expected], "bfloat16" if cache == "int8" else dtype, pairs)
+
+
+@functools.partial(_jit, static_argnums=(0, 1))
+def _first_attention(kernels: Kernels, cache: str, qkv: Array, ragged: Ragged, history: Array) -> tuple[Array, Pages]:
+    pages = kernels.to_pages(slots.store(history, jnp.dtype(slots.STORAGE[cache])))
+    return _attention(kernels, None, qkv, ragged, pages)
+
+
+def _attention(kernels: Kernels, _: None, qkv: Array, ragged: Ragged, pages: Pages) -> tuple[Array, Pages]:
+    return kernels.attention(qkv, pages, ragged, Scores(qkv.shape[2] ** -0.5))
 
 
 def _by_rows(
     kernels: Kernels,
     function: Callable[..., Any],
     arrays: Sequence[Any],
-    others: Sequence[Any],
+    weights: Sequence[Any],
     dtype: str,
-    heights: Sequence[int] = (1,),
+    heights: Sequence[int],
+    rounds: bool = False,
 ) -> Verdict:
-    jitted, all_rows = jax.jit(function, static_argnums=0), len(arrays[0])
+    """`rounds` if the function's results may be of the model's dtype."""
+    exact, (x, *others), rows = _unrounded(kernels) if rounds else kernels, arrays, len(arrays[0])
+    factor = _near_one(x.shape)
+    arguments = np.int32(rows), x * factor, *others, *weights
+    actual, expected, whole = (_plainly(function, k, *arguments) for k in (kernels, _twin(kernels), exact))
+    run, pairs = _in_a_users_jit(function, exact, np.int32(heights[-1]), weights), []
+    for height in heights:
+        for end in range(rows, height - 1, -height)[:_MOST_BATCHES]:
+            own, scale, wanted, *rest = jax.tree.map(lambda x: x[end - height : end], (x, factor, whole, *others))  # noqa: B023
+            if height == heights[-1]:
+                pairs.append((run(scale, own, *rest), list(map(_consumed, wanted))))
+            else:
+                pairs.append((_plainly(function, exact, np.int32(height), own * scale, *rest, *weights), wanted))
+    return _verdict(actual, expected, dtype, pairs)
 
-    def last_rows(kernels: Kernels, rows: int) -> list[np.ndarray]:
-        result = jitted(kernels, np.int32(rows), *jax.tree.map(lambda x: x[-rows:], arrays), *others)
-        return jax.device_get(jax.tree.leaves(result))
 
-    actual = last_rows(kernels, all_rows)
-    errors = list(map(_error, actual, last_rows(Reference(), all_rows)))
-    pairs = [pair for rows in heights for pair in zip(last_rows(kernels, rows), actual, strict=True)]
-    invariant = all(part.tobytes() == whole[-len(part) :].tobytes() for part, whole in pairs)
-    return Verdict(float(np.max(errors)), TOLERANCES[dtype], invariant)
+@functools.partial(_jit, static_argnums=(0, 1))
+def _jitted(function: Callable[..., Any], kernels: Kernels, *arguments: Any) -> list[Array]:
+    return jax.tree.leaves(function(kernels, *arguments))
+
+
+def _plainly(*arguments: Any) -> list[np.ndarray]:
+    return jax.device_get(_jitted(*arguments))
+
+
+def _in_a_users_jit(
+    function: Callable[..., Any], kernels: Kernels, live: Any, weights: Sequence[Any]
+) -> Callable[..., list[np.ndarray]]:
+    """A product comes before the kernel, and a sum after it. Fused into the kernel, either would lose a rounding."""
+
+    @_jit
+    def run(factor: Array, x: Array, *others: Any) -> list[Array]:
+        results = function(kernels, live, x * factor, *others, *map(jnp.asarray, weights))
+        return list(map(_consumed, jax.tree.leaves(results)))
+
+    return lambda *arguments: jax.device_get(run(*arguments))
+
+
+def _consumed(x: Any) -> Any:
+    return x + np.float32(2**-10) if x.dtype == np.float32 else x
+
+
+def _unrounded(kernels: Any) -> Kernels:
+    """A backend that rounds what it gives to a matmul has a `dtype` for that."""
+    rounds = hasattr(kernels, "dtype") and not isinstance(kernels, Xla)
+    return dataclasses.replace(kernels, dtype="float32") if rounds else kernels
+
+
+def _twin(kernels: Kernels) -> Kernels:
+    """The reference runs on XLA too, and so is no witness against it: XLA's own values need only be finite."""
+    return kernels if isinstance(kernels, Xla) else Reference()
+
+
+def _verdict(actual: list[np.ndarray], expected: list[np.ndarray], dtype: str, pairs: list[Any]) -> Verdict:
+    same = all(a.tobytes() == b.tobytes() for part, whole in pairs for a, b in zip(part, whole, strict=True))
+    return Verdict(float(np.max(list(map(_error, actual, expected)))), TOLERANCES[dtype], same)
 
 
 def _error(actual: np.ndarray, expected: np.ndarray) -> float:
     actual, expected = actual.astype(np.float64), expected.astype(np.float64)
     return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
+
+
+def _near_one(shape: tuple[int, ...]) -> Any:
+    return 1 + _normal(np.random.default_rng(1), *shape) / 8
 
 
 def _normal(rng: np.random.Generator, *shape: int) -> Any:

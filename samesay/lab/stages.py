@@ -11,7 +11,8 @@ import numpy as np
 from samesay.decode import Draws, Row, Sampling, digest, keys, make_draws, sampler
 from samesay.decode.editing import edit, restrict
 from samesay.errors import EngineError
-from samesay.kernels.reference.sampling import filtered, gumbel
+from samesay.kernels.noise import gumbel
+from samesay.kernels.xla.sampling import filtered
 from samesay.serving.core import Core
 from samesay.serving.requests import Request
 from samesay.serving.steering.course import Course
@@ -53,7 +54,7 @@ class Moment:
             self.stages["greedy"] = np.where(np.arange(len(self.scores)) == self.scores.argmax(), 0, -np.inf)
             return
         for name, draws in self._in_turn(_FILTERS):
-            scaled, weights = _filtered(logits[0], jax.tree.map(lambda x: x[0], sampler.filters_of(draws)))
+            [scaled], [weights] = _filtered(logits, sampler.filters_of(draws))
             self.stages[name] = self.scores = _normalised(jnp.where(weights > 0, scaled, -jnp.inf))
         draws = self._draws(sampling)
         noise = gumbel(keys.token_keys(draws.seed, draws.sample, draws.digest)[0], len(self.scores))

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 from jax.sharding import Mesh
 
 from samesay.kernels import backend
@@ -53,7 +54,8 @@ class Target:
     def empty(self, family: Any, config: Config, dtype: str) -> CausalLM:
         """The model, with a `Slot` for each parameter."""
         model, division = family(config), Division.of(config, self.mesh)
-        needs = Needs(dtype, division.heads, division.kv_heads, config.head_dim, bool(config.experts))
+        matrices = tuple(sorted({slot.own_shape(division) for slot in jax.tree.leaves(model) if slot.split}))
+        needs = Needs(dtype, division.heads, division.kv_heads, config.head_dim, bool(config.experts), matrices)
         model.kernels = backend.choose(first_device(self.mesh), needs, invariant=self.invariant)
         model.dtype, model.mesh = dtype, self.mesh
         return model

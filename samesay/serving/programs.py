@@ -21,6 +21,7 @@ from samesay.decode import Draws, eviction, sampler, speculation
 from samesay.decode.sampler import Weightless
 from samesay.kernels.interface import Count
 from samesay.kernels.padding import pad_axis
+from samesay.kernels.tiling import UNTUNED
 from samesay.model import CausalLM, forward
 from samesay.model.sharding import on_mesh
 from samesay.serving import transfer
@@ -44,8 +45,9 @@ class Program:
         def samesay_program(weights: list[Any], cache: KVCache, words: Array, resident: Any) -> Result:
             return on_mesh(own, structure.unflatten(weights), cache, words, resident)
 
-        # Eviction has a product of XLA's own, and a GPU's autotuner could pick another kernel for it in each process.
-        options = {"xla_gpu_autotune_level": 0} if function is evict else None
+        # Eviction has a product of XLA's own, whatever the kernels.
+        tunable = function is evict or structure.unflatten([None] * structure.num_leaves).kernels.tunable
+        options = UNTUNED if tunable else None
         self.run = jax.jit(samesay_program, donate_argnums=1, compiler_options=options)
 
 

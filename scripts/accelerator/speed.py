@@ -10,7 +10,7 @@ import numpy as np
 from samesay import Sampling
 from samesay.kernels import slots
 from samesay.kernels.interface import Kernels, Ragged, Scores
-from samesay.kernels.pallas.products import dot
+from samesay.kernels.products import dot
 from samesay.kernels.quantised import WIDEN
 from samesay.model.checkpoint import Target
 from samesay.model.placement import Rounding, finish

@@ -79,12 +79,17 @@ int main() {
   report("rotate", out);
   kernels.rms_norm({x.data(), other.data(), out.data(), 6, 1010, 1e-5f, true});
   report("layer_norm", out);
-  Floats negative = x;
-  for (float& value : negative) value = value < 0 ? value : -value;
-  for (Curve curve : {Curve::swiglu, Curve::geglu, Curve::gelu, Curve::soft_cap, Curve::exp}) {
-    kernels.pointwise({curve == Curve::exp ? negative.data() : x.data(), out.data(), 6, 505, curve, 3});
+  for (Curve curve : {Curve::swiglu, Curve::geglu, Curve::gelu, Curve::soft_cap}) {
+    kernels.pointwise({x.data(), out.data(), 6, 505, curve, 3});
     report("pointwise", out);
   }
+
+  Ints chosen(6 * 5);
+  Floats shares(6 * 5);
+  kernels.route({x.data(), nullptr, chosen.data(), shares.data(), 6, 21, 5});
+  report("experts", chosen), report("shares", shares);
+  kernels.route({x.data(), other.data(), chosen.data(), shares.data(), 6, 21, 5, true, true, 7, 3});
+  report("experts", chosen), report("shares", shares);
 
   const std::vector<uint32_t> keys = {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12};
   const Floats temperature = {0, 1, 2, 1, 1, 0.7f}, top_p = {1, 1, 1, 0.8f, 1, 0.9f}, min_p = {0, 0, 0, 0, 0.1f, 0.01f};

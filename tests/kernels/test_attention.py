@@ -115,7 +115,9 @@ def test_pages_hold_what_was_written_and_their_layout_can_be_undone(kernels, dty
     qkv[3] = 0
     _, pages = attention(kernels, qkv, pool(kernels, 2, 5, 20, dtype), make_batch([Span([0] * 10, 0, [0, 1])]).ragged)
     stored = kernels.from_pages(pages, 20)
-    assert_same_bits(stored, slots.store(jnp.array(qkv[:, -4:]).reshape(2, 5, 2, 2, 20), pages.dtype))
+    assert_same_bits(
+        stored, slots.store(jnp.array(qkv[:, -4:]).reshape(2, 5, 2, 2, 20), jnp.dtype(slots.STORAGE[dtype]))
+    )
     assert_same_bits(kernels.to_pages(stored), pages)
 
 

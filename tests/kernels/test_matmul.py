@@ -18,10 +18,15 @@ formats = pytest.mark.parametrize("form", ["float32", "bfloat16", "float16", "in
 TOLERANCES = {"int8": 2e-4, "nf4": 4e-3, "int4": 3e-2}
 
 
+def stored_as(form, values, layout):
+    quantised = form in TOLERANCES
+    return packed(values if quantised else jnp.asarray(values, form), form if quantised else None, layout=layout)
+
+
 @functools.cache
-def matrix(form, outputs=150, inputs=203):
+def matrix(form, outputs=150, inputs=203, layout=Reference.layout):
     values = normal(outputs, inputs, seed=1) / np.float32(inputs**0.5)
-    return packed(values, form) if form in TOLERANCES else packed(jnp.asarray(values, form), None)
+    return stored_as(form, values, layout)
 
 
 @formats
@@ -61,18 +66,14 @@ def test_every_nf4_level_is_right_in_every_place_of_a_word(native):
 
 @formats
 def test_a_matmul_never_builds_the_dequantised_matrix(kernels, form):
-    weights = jax.eval_shape(
-        lambda: packed(
-            jnp.zeros((4096, 2048), "float32" if form in TOLERANCES else form), form if form in TOLERANCES else None
-        )
-    )
+    weights = jax.eval_shape(lambda: stored_as(form, jnp.zeros((4096, 2048)), kernels.layout))
     program = jax.jit(lambda w, x: w.multiply(kernels, x, jnp.int32(1))).lower(weights, normal(1, 2048)).compile()
     assert program.memory_analysis().temp_size_in_bytes < 4096 * 2048 / 2
 
 
 @formats
 def test_a_row_does_not_depend_on_its_batch(kernels, form):
-    weights = matrix(form, inputs=961)
+    weights = matrix(form, inputs=961, layout=kernels.layout)
     assert_row_invariant(lambda live, x, y: weights.multiply(kernels, x, live, y), normal(101, 961), normal(101, 150))
 
 
@@ -91,7 +92,7 @@ def test_threads_change_no_bit_even_among_denormals(native, form, threads):
 def test_a_bad_value_spoils_its_own_row_and_no_other(kernels, form, bad):
     x = normal(11, 203)
     x[4, 77] = bad
-    finite = np.isfinite(matrix(form).multiply(kernels, x, np.int32(11)))
+    finite = np.isfinite(matrix(form, layout=kernels.layout).multiply(kernels, x, np.int32(11)))
     assert not finite[4].any()
     assert np.delete(finite, 4, axis=0).all()
 

@@ -36,11 +36,7 @@ def soft_cap(width):
     return lambda kernels, live, x: kernels.soft_cap(x, 3.0, live), [normal(ROWS, width) * SCALES]
 
 
-def exp(width):
-    return lambda kernels, live, x: kernels.exp(x, live), [-np.abs(normal(ROWS, width) * SCALES)]
-
-
-OPERATIONS = [rms_norm, layer_norm, rotate, *map(activation, ["swiglu", "geglu", "gelu"]), soft_cap, exp]
+OPERATIONS = [rms_norm, layer_norm, rotate, *map(activation, ["swiglu", "geglu", "gelu"]), soft_cap]
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)

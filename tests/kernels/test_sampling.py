@@ -9,8 +9,8 @@ from scipy.special import log_softmax
 
 from samesay import Sampling
 from samesay.decode import Row, keys, make_draws
+from samesay.kernels.noise import gumbel
 from samesay.kernels.reference import Reference
-from samesay.kernels.reference.sampling import gumbel
 from tests import oracle
 from tests.kernels.helpers import assert_row_invariant, assert_same_bits, normal
 

@@ -12,11 +12,11 @@ from jaxtyping import Array
 from samesay.kernels import slots
 from samesay.kernels.cpu.build import INSTRUCTION_SETS
 from samesay.kernels.formulas import Activation, width_after
-from samesay.kernels.interface import Count, Filters, Logprobs, Ragged, Scores, Weights
+from samesay.kernels.interface import Count, Filters, Logprobs, Ragged, Routes, Routing, Scores, Weights
 from samesay.kernels.panels import Panels
 from samesay.kernels.segments import Segments
 
-_CURVES = "swiglu", "geglu", "gelu", "soft_cap", "exp"  # as in api.h
+_CURVES = "swiglu", "geglu", "gelu", "soft_cap"  # as in api.h
 
 
 def _floats(*shape: int) -> jax.ShapeDtypeStruct:
@@ -33,6 +33,7 @@ class Native:
 
     isa: str
     invariant = True
+    tunable = False
     layout = Panels()
 
     @property
@@ -67,8 +68,10 @@ class Native:
     def soft_cap(self, x: Array, cap: float, live: Count) -> Array:
         return self._curve("soft_cap", x, x.shape[1], live, cap)
 
-    def exp(self, x: Array, live: Count) -> Array:
-        return self._curve("exp", x, x.shape[1], live)
+    def route(self, logits: Array, bias: Array | None, routing: Routing, live: Count) -> Routes:
+        call = self._call("route", (_ints(len(logits), routing.used), _floats(len(logits), routing.used)))
+        groups = {"groups": np.int32(routing.groups), "groups_used": np.int32(routing.groups_used)}
+        return Routes(*call(live, logits, bias, normalised=routing.normalised, sigmoid=routing.sigmoid, **groups))
 
     def _curve(self, name: str, x: Array, width: int, live: Count, cap: float = 0) -> Array:
         call = self._call("pointwise", _floats(len(x), width))

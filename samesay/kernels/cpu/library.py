@@ -17,7 +17,7 @@ from samesay.storage import cache_folder
 
 logger = logging.getLogger(__name__)
 
-_KERNELS = ("matmul", "grouped_matmul", "attention", "rms_norm", "rotate", "pointwise", "draw", "logprobs")
+_KERNELS = ("matmul", "grouped_matmul", "attention", "rms_norm", "rotate", "pointwise", "route", "draw", "logprobs")
 
 
 def instruction_sets() -> list[str]:

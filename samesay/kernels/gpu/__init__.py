@@ -6,9 +6,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 from jaxtyping import Array
 
+from samesay.kernels import parts
 from samesay.kernels.formulas import Activation
 from samesay.kernels.gpu import attention, matmul, rows
-from samesay.kernels.interface import Count, Filters, Logprobs, Ragged, Scores, Weights
+from samesay.kernels.interface import Count, Filters, Logprobs, Needs, Ragged, Routes, Routing, Scores, Weights
 from samesay.kernels.padding import power_of_two
 from samesay.kernels.pallas import pointwise
 from samesay.kernels.pallas.sampling import LANES, Sampler
@@ -23,11 +24,21 @@ class Gpu:
     interpret: bool = False
     shared_bytes: int = 99 << 10  # what a program may take of shared memory; it changes no result
     invariant = True
+    tunable = False
     layout = matmul.Steps()
 
     @property
     def name(self) -> str:
         return "gpu-interpreted" if self.interpret else "gpu-triton"
+
+    def uncovered(self, needs: Needs) -> dict[str, str]:
+        """The parts that have no kernel for this model, and why."""
+        reasons: dict[str, str] = {}
+        if needs.head_dim not in (64, 128, 256):
+            reasons |= dict.fromkeys([parts.ATTENTION, parts.ROWS], f"no kernel takes heads of size {needs.head_dim}")
+        if needs.heads > attention.ROWS * needs.kv_heads:
+            reasons[parts.ATTENTION] = f"at most {attention.ROWS} query heads can share a key head"
+        return reasons
 
     def matmul(self, x: Array, weights: Weights, live: Count, residual: Array | None = None) -> Array:
         return matmul.matmul(x, weights, live, residual, self.shared_bytes, self.interpret)
@@ -44,8 +55,10 @@ class Gpu:
     def activate(self, x: Array, kind: Activation, live: Count) -> Array:
         return rows.activate(x, kind, live, self.dtype, self.interpret)
 
+    def route(self, logits: Array, bias: Array | None, routing: Routing, live: Count) -> Routes:
+        return rows.route(logits, bias, routing, live, self.interpret)
+
     soft_cap = staticmethod(pointwise.soft_cap)
-    exp = staticmethod(pointwise.exp)
     to_pages = staticmethod(attention.to_pages)
     from_pages = staticmethod(attention.from_pages)
 

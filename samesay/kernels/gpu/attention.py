@@ -19,12 +19,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 from jaxtyping import Array, Int, Int32, Shaped
 
-from samesay.kernels import slots
+from samesay.kernels import slots, softmax
 from samesay.kernels.gpu.launch import across, down, launch
 from samesay.kernels.interface import Ragged, Scores
 from samesay.kernels.padding import power_of_two
-from samesay.kernels.pallas import softmax, words
-from samesay.kernels.pallas.softmax import Partial
+from samesay.kernels.pallas import words
+from samesay.kernels.softmax import Partial
 
 ROWS = 64  # in a tile, so also the most query heads that can share a key head
 _RUN, _STRANDS = 256, 16

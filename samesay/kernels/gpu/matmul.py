@@ -24,7 +24,7 @@ from samesay.kernels.gpu.launch import across, down, launch
 from samesay.kernels.interface import Count, Weights
 from samesay.kernels.padding import pad_axis, power_of_two
 from samesay.kernels.pallas import words
-from samesay.kernels.pallas.products import dot, operand_type
+from samesay.kernels.products import dot, operand_type
 from samesay.kernels.segments import Segments
 
 _COLUMNS = 128  # matrices are padded to a multiple of this

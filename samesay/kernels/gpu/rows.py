@@ -11,9 +11,10 @@ from jaxtyping import Array
 
 from samesay.kernels import formulas
 from samesay.kernels.gpu.launch import across, down, launch
-from samesay.kernels.interface import Count
-from samesay.kernels.padding import power_of_two
+from samesay.kernels.interface import Count, Routes, Routing
+from samesay.kernels.padding import pad_axis, power_of_two
 from samesay.kernels.pallas.pointwise import sigmoid
+from samesay.kernels.routing import routes
 
 _PIECE = 1024  # of a row, for the operations that need not see all of it
 
@@ -76,3 +77,19 @@ def activate(x: Array, kind: formulas.Activation, live: Count, dtype: str, inter
 
     result, grid = jax.ShapeDtypeStruct((rows, width), dtype), (rows, pl.cdiv(width, _PIECE))
     return launch(kernel, result, grid, name=kind, interpret=interpret)(live, x)
+
+
+def route(logits: Array, bias: Array | None, routing: Routing, live: Count, interpret: bool) -> Routes:
+    (rows, experts), width = logits.shape, power_of_two(logits.shape[1])
+
+    def kernel(live: Any, logits: Any, bias: Any, chosen: Any, shares: Any) -> None:
+        own = pl.ds(pl.program_id(0), 1), slice(None)
+
+        @pl.when(pl.program_id(0) < live[()])
+        def _() -> None:
+            chosen[own], shares[own] = routes(logits[own], None if bias is None else bias[...], experts, routing)
+
+    results = [jax.ShapeDtypeStruct((rows, width), dtype) for dtype in (jnp.int32, jnp.float32)]
+    padded = jax.tree.map(lambda x: pad_axis(jnp.atleast_2d(x), 1, width), (logits, bias))
+    found = launch(kernel, results, (rows,), name="route", interpret=interpret, warps=1)(live, *padded)
+    return Routes(*(x[:, : routing.used] for x in found))

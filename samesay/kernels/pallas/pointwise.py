@@ -12,10 +12,6 @@ def soft_cap(x: Array, cap: float, live: Count) -> Array:
     return lax.optimization_barrier(formulas.soft_cap(lax.optimization_barrier(x), cap))
 
 
-def exp(x: Array, live: Count) -> Array:
-    return lax.optimization_barrier(jnp.exp(lax.optimization_barrier(x)))
-
-
 def sigmoid(x: Array) -> Array:
     """For use inside a kernel."""
     return 1 / (1 + jnp.exp(-x))

@@ -16,9 +16,9 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array
 
 from samesay.kernels.interface import Count, Filters, Logprobs
+from samesay.kernels.noise import gumbel
 from samesay.kernels.padding import pad_axis
 from samesay.kernels.pallas.launch import fenced
-from samesay.kernels.reference.sampling import gumbel
 
 LANES = 128
 _LEAST, _MOST = -(2**31), 2**31 - 1

@@ -1,9 +1,9 @@
-"""The kernels in plain JAX: what the others are tested against, and what runs where there are no others."""
+"""The kernels in plain JAX, written to be read and far too slow to serve: what the others are tested against."""
 
 import dataclasses
 
 from samesay.kernels.panels import Panels
-from samesay.kernels.reference import attention, matmul, rows, sampling
+from samesay.kernels.reference import attention, matmul, routing, rows, sampling
 
 
 @dataclasses.dataclass(frozen=True)
@@ -12,6 +12,7 @@ class Reference:
 
     name = "reference"
     invariant = True
+    tunable = False
     layout = Panels()
 
     grouped_matmul = staticmethod(matmul.grouped_matmul)
@@ -20,7 +21,7 @@ class Reference:
     rotate = staticmethod(rows.rotate)
     activate = staticmethod(rows.activate)
     soft_cap = staticmethod(rows.soft_cap)
-    exp = staticmethod(rows.exp)
+    route = staticmethod(routing.route)
     to_pages = staticmethod(attention.to_pages)
     from_pages = staticmethod(attention.from_pages)
     attention = staticmethod(attention.attention)

@@ -6,7 +6,7 @@ from jaxtyping import Array
 
 from samesay.kernels import slots
 from samesay.kernels.interface import Ragged, Scores
-from samesay.kernels.reference.tiling import by_row, tree_sum
+from samesay.kernels.tiling import by_row, tree_sum
 
 # The softmax advances this many positions at a time, counted from the start of the sequence, at any page size.
 _SPAN = 64

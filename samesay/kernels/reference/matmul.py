@@ -8,8 +8,8 @@ from samesay.kernels import quantised
 from samesay.kernels.interface import Count, Weights
 from samesay.kernels.padding import pad_axis
 from samesay.kernels.panels import PANEL, STRIP, unpack
-from samesay.kernels.reference.tiling import by_tiles
 from samesay.kernels.segments import Segments
+from samesay.kernels.tiling import by_tiles
 
 _TILE_ROWS = 8
 _PIECE = 64  # of depth

@@ -8,7 +8,7 @@ from jaxtyping import Array
 
 from samesay.kernels import formulas
 from samesay.kernels.interface import Count
-from samesay.kernels.reference.tiling import by_row, tree_sum
+from samesay.kernels.tiling import by_row, tree_sum
 
 
 def rms_norm(x: Array, weight: Array, epsilon: float, live: Count, centred: bool = False) -> Array:
@@ -29,7 +29,3 @@ def activate(x: Array, kind: formulas.Activation, live: Count) -> Array:
 
 def soft_cap(x: Array, cap: float, live: Count) -> Array:
     return by_row(lambda x: formulas.soft_cap(x, cap), live, x)
-
-
-def exp(x: Array, live: Count) -> Array:
-    return by_row(jnp.exp, live, x)

@@ -7,8 +7,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array
 
+from samesay.kernels import parts
 from samesay.kernels.formulas import Activation
-from samesay.kernels.interface import Count, Filters, Logprobs, Ragged, Scores, Weights
+from samesay.kernels.interface import Count, Filters, Logprobs, Needs, Ragged, Routes, Routing, Scores, Weights
 from samesay.kernels.padding import round_up
 from samesay.kernels.pallas import pointwise
 from samesay.kernels.pallas.sampling import LANES, Sampler
@@ -23,11 +24,24 @@ class Tpu:
     dtype: str
     interpret: Any = False
     invariant = True
+    tunable = False
     layout = matmul.Columns()
 
     @property
     def name(self) -> str:
         return "tpu-interpreted" if self.interpret else "tpu-mosaic"
+
+    def uncovered(self, needs: Needs) -> dict[str, str]:
+        """The parts that have no kernel for this model, and why."""
+        reasons: dict[str, str] = {}
+        if needs.head_dim not in (64, 128, 256):
+            reasons |= dict.fromkeys([parts.ATTENTION, parts.ROWS], f"no kernel takes heads of size {needs.head_dim}")
+        if needs.kv_heads > LANES:
+            reasons[parts.ATTENTION] = f"a device can have at most {LANES} key heads"
+        if needs.dtype == "float16":
+            affected = parts.MATMULS["dense"], parts.ATTENTION, parts.ROWS
+            reasons |= dict.fromkeys(affected, 'a TPU has no float16, so set dtype="bfloat16"')
+        return reasons
 
     def matmul(self, x: Array, weights: Weights, live: Count, residual: Array | None = None) -> Array:
         return matmul.matmul(x, weights, live, residual, self.interpret)
@@ -44,8 +58,10 @@ class Tpu:
     def activate(self, x: Array, kind: Activation, live: Count) -> Array:
         return rows.activate(x, kind, live, self.dtype, self.interpret)
 
+    def route(self, logits: Array, bias: Array | None, routing: Routing, live: Count) -> Routes:
+        return rows.route(logits, bias, routing, live, self.interpret)
+
     soft_cap = staticmethod(pointwise.soft_cap)
-    exp = staticmethod(pointwise.exp)
     to_pages = staticmethod(paging.to_pages)
     from_pages = staticmethod(paging.from_pages)
 

@@ -22,10 +22,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Int
 
+from samesay.kernels import softmax
 from samesay.kernels.interface import Ragged, Scores
 from samesay.kernels.padding import pad_axis
-from samesay.kernels.pallas import softmax, words
-from samesay.kernels.pallas.softmax import Partial
+from samesay.kernels.pallas import words
+from samesay.kernels.softmax import Partial
 from samesay.kernels.tpu import paging
 from samesay.kernels.tpu.launch import LANES, launch
 from samesay.kernels.tpu.paging import Geometry, Pages

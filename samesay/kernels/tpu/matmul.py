@@ -19,7 +19,7 @@ from jaxtyping import Array
 from samesay.kernels.interface import Count, Weights
 from samesay.kernels.padding import pad_axis, power_of_two, round_up
 from samesay.kernels.pallas import words
-from samesay.kernels.pallas.products import dot, operand_type
+from samesay.kernels.products import dot, operand_type
 from samesay.kernels.segments import Segments
 from samesay.kernels.tpu.launch import launch, live_tiles
 

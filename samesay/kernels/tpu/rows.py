@@ -11,9 +11,10 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array
 
 from samesay.kernels import formulas
-from samesay.kernels.interface import Count
+from samesay.kernels.interface import Count, Routes, Routing
 from samesay.kernels.padding import pad_axis
 from samesay.kernels.pallas.pointwise import sigmoid
+from samesay.kernels.routing import routes
 from samesay.kernels.tpu.launch import LANES, launch, live_tiles
 
 _HEIGHT = 16
@@ -50,6 +51,17 @@ def activate(x: Array, kind: formulas.Activation, live: Count, dtype: str, inter
         return formulas.activate(kind, x, sigmoid)
 
     return _by_tiles(activated, [x], [], formulas.width_after(kind, x.shape[1]), dtype, live, interpret)
+
+
+def route(logits: Array, bias: Array | None, routing: Routing, live: Count, interpret: Any) -> Routes:
+    def choose(padded: Array, bias: Array | None = None) -> Array:
+        chosen, shares = routes(padded, bias, logits.shape[1], routing)
+        return jnp.concatenate([chosen.astype(jnp.float32), shares], axis=1)
+
+    padded, biases = pad_axis(logits, 1, LANES), [] if bias is None else [pad_axis(bias[None], 1, LANES)]
+    both = _by_tiles(choose, [padded], biases, 2 * padded.shape[1], jnp.float32, live, interpret)
+    chosen, shares = (x[:, : routing.used] for x in jnp.split(both, 2, axis=1))
+    return Routes(chosen.astype(jnp.int32), shares)
 
 
 def _by_tiles(

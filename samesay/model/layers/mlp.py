@@ -5,9 +5,10 @@ from typing import Self
 
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array
 
 from samesay.kernels.formulas import Activation
+from samesay.kernels.interface import Routing
 from samesay.kernels.segments import Segments
 from samesay.model.config import Config
 from samesay.model.division import Axis
@@ -47,7 +48,7 @@ class Experts(nnx.Module):
 
     def __init__(self, config: Config, name: str, parts: tuple[str, str, str] = _NAMES) -> None:
         count, hidden, wide = config.experts, config.hidden, config.expert_width
-        self.used, self.normalised = config.experts_used, config.normalised_routing
+        self.routing = Routing(config.experts_used, config.normalised_routing)
         self.router = Linear(hidden, {f"{name}.gate": count}, Split("whole"))
         experts = [f"{name}.experts.{number}" for number in range(count)]
         widths = {f"{expert}.{part}": wide for expert in experts for part in parts[:2]}
@@ -57,23 +58,17 @@ class Experts(nnx.Module):
         self.down = Linear(wide, downs, Split("inputs", axes), stack=count)
 
     def __call__(self, x: Array, step: Step, residual: Array | None = None) -> Array:
-        kernels, count = step.kernels, self.router.matrix.shape[0]
-        chosen, shares = self._route(x, step)
+        kernels, count, used = step.kernels, self.router.matrix.shape[0], self.routing.used
+        chosen, shares = kernels.route(self.router(x, step), None, self.routing, step.live)
         is_live = jnp.arange(len(x), dtype=jnp.int32)[:, None] < step.live
         chosen = jnp.where(is_live, jnp.clip(chosen, 0, count - 1), count).reshape(-1)
         order, experts = jnp.argsort(chosen).astype(jnp.int32), jnp.arange(count + 1, dtype=jnp.int32)
         segments = Segments(jnp.sum(chosen[None] < experts[:, None], axis=1, dtype=jnp.int32), experts[:-1])
 
-        wide = self.gate_up.matrix.multiply_by(kernels, x[order // self.used], segments)
+        wide = self.gate_up.matrix.multiply_by(kernels, x[order // used], segments)
         # Scaled before the last product, so that nothing but sums comes after it.
         wide = kernels.activate(wide, "swiglu", segments.starts[-1]).astype(jnp.float32) * shares.reshape(-1, 1)[order]
         places = jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=jnp.int32), unique_indices=True)
-        results = self.down.matrix.multiply_by(kernels, wide, segments)[places.reshape(-1, self.used).T]
+        results = self.down.matrix.multiply_by(kernels, wide, segments)[places.reshape(-1, used).T]
         y = self.down.matrix.summed(kernels, functools.reduce(jnp.add, results))
         return y if residual is None else step.add(residual, y, "experts")
-
-    def _route(self, x: Array, step: Step) -> tuple[Int[Array, "tokens used"], Float[Array, "tokens used"]]:
-        none = jnp.zeros(len(x), jnp.int32)
-        best = step.kernels.logprobs(self.router(x, step), none, none + self.used, self.used, step.live)
-        shares = step.kernels.exp(best.top_logprobs, step.live)
-        return best.top_tokens, shares / functools.reduce(jnp.add, shares.T)[:, None] if self.normalised else shares

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Literal, NamedTuple
 
-from samesay.model.division import Axis
+from samesay.model.division import Axis, Division
 
 
 class Split(NamedTuple):
@@ -35,3 +35,11 @@ class Slot:
     def shape(self) -> tuple[int, ...]:
         shapes = list(self.tensors.values())
         return sum(shape[0] for shape in shapes), *shapes[0][1:]
+
+    def own_shape(self, division: Division) -> tuple[int, int]:
+        """Of what one device holds of the matrix, or of each in a stack."""
+        outputs, inputs = self.shape
+        if self.split and self.split.kind != "whole" and division.devices > 1:
+            each = sum(division.cut(axis).each for axis in self.split.axes)
+            outputs, inputs = (outputs, each) if self.split.kind == "inputs" else (each, inputs)
+        return outputs // (self.stack or 1), inputs

@@ -61,7 +61,7 @@ struct Rotate {
   Index rows, heads, rotated_heads, head_dim;
 };
 
-enum class Curve { swiglu, geglu, gelu, soft_cap, exp };
+enum class Curve { swiglu, geglu, gelu, soft_cap };
 
 struct Pointwise {
   const float* x;  // [rows, width]; or for the first two curves [rows, 2 * width]: the gate, then what it gates
@@ -69,6 +69,16 @@ struct Pointwise {
   Index rows, width;
   Curve curve = Curve::swiglu;
   float cap = 0;
+};
+
+struct Route {
+  const float* logits;  // [rows, experts]
+  const float* bias;    // [experts], or null
+  int32_t* chosen;      // [rows, used]
+  float* shares;
+  Index rows, experts, used;
+  bool normalised = false, sigmoid = false;
+  Index groups = 1, groups_used = 1;
 };
 
 struct Draw {
@@ -97,6 +107,7 @@ struct Kernels {
   void (*rms_norm)(const RmsNorm&);
   void (*rotate)(const Rotate&);
   void (*pointwise)(const Pointwise&);
+  void (*route)(const Route&);
   void (*draw)(const Draw&);
   void (*logprobs)(const Logprobs&);
 };

@@ -220,6 +220,25 @@ ffi::Error pointwise(int32_t isa, int32_t curve, float cap, Ints<0> live, Floats
              Pointwise{x.typed_data(), out->typed_data(), rows, dim(*out, 1), Curve(curve), cap});
 }
 
+ffi::Error route(int32_t isa, bool normalised, bool sigmoid, int32_t groups, int32_t groups_used, Ints<0> live,
+                 Floats<2> logits, ffi::RemainingArgs others, Out<Ints<2>> chosen, Out<Floats<2>> shares) {
+  const Index experts = dim(logits, 1), used = dim(*chosen, 1);
+  REQUIRE(groups_used > 0 && groups_used <= groups && experts % groups == 0 && (groups == 1 || experts > groups),
+          "the experts do not divide into groups of two or more");
+  REQUIRE(used > 0 && used <= experts / groups * groups_used, "there are too few experts to choose from");
+  const float* bias = nullptr;
+  if (!others.empty()) {
+    const auto given = others.get<Floats<1>>(0);
+    REQUIRE(given.has_value() && shaped(*given, {experts}), "the bias does not fit the experts");
+    bias = given->typed_data();
+  }
+  clear_from(count(live), shares);
+  const Index rows = clear_from(count(live), chosen);
+  return run(isa, &Kernels::route,
+             Route{logits.typed_data(), bias, chosen->typed_data(), shares->typed_data(), rows, experts, used,
+                   normalised, sigmoid, groups, groups_used});
+}
+
 ffi::Error draw(int32_t isa, Ints<0> live, Floats<2> logits, ffi::Buffer<ffi::U32, 2> keys, Floats<1> temperature,
                 Ints<1> top_k, Floats<1> top_p, Floats<1> min_p, Floats<1> floor, Floats<1> typical_p,
                 Out<Ints<1>> tokens, Out<Floats<1>> logprobs) {
@@ -269,6 +288,8 @@ HANDLER(rms_norm, .Attr<float>("epsilon").Attr<bool>("centred").Arg<Ints<0>>().A
 HANDLER(rotate, .Attr<int32_t>("rotated").Arg<Ints<0>>().Arg<Floats<3>>().Arg<Floats<2>>().Arg<Floats<2>>()
                 .Ret<Floats<3>>())
 HANDLER(pointwise, .Attr<int32_t>("curve").Attr<float>("cap").Arg<Ints<0>>().Arg<Floats<2>>().Ret<Floats<2>>())
+HANDLER(route, .Attr<bool>("normalised").Attr<bool>("sigmoid").Attr<int32_t>("groups").Attr<int32_t>("groups_used")
+               .Arg<Ints<0>>().Arg<Floats<2>>().RemainingArgs().Ret<Ints<2>>().Ret<Floats<2>>())
 HANDLER(draw, .Arg<Ints<0>>().Arg<Floats<2>>().Arg<ffi::BufferR2<ffi::U32>>().Arg<Floats<1>>().Arg<Ints<1>>()
               .Arg<Floats<1>>().Arg<Floats<1>>().Arg<Floats<1>>().Arg<Floats<1>>().Ret<Ints<1>>().Ret<Floats<1>>())
 HANDLER(logprobs, .Arg<Ints<0>>().Arg<Floats<2>>().Arg<Ints<1>>().Arg<Ints<1>>()

@@ -24,9 +24,10 @@ namespace {
 #include "attention.h"
 #include "rows.h"
 #include "sampling.h"
+#include "routing.h"
 // clang-format on
 }  // namespace
 
-const Kernels SAMESAY_ISA = {matmul, attention, rms_norm, rotate, pointwise, draw, logprobs};
+const Kernels SAMESAY_ISA = {matmul, attention, rms_norm, rotate, pointwise, route, draw, logprobs};
 
 }  // namespace samesay

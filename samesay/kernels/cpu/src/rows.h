@@ -61,6 +61,5 @@ inline void pointwise(const Pointwise& p) {
     case Curve::geglu: return each_value<true>(p, [](Floats x) { return gelu(x); });
     case Curve::gelu: return each_value<false>(p, [](Floats x) { return gelu(x); });
     case Curve::soft_cap: return each_value<false>(p, [cap = p.cap](Floats x) { return soft_cap(x, cap); });
-    case Curve::exp: return each_value<false>(p, [](Floats x) { return exp_of_negative(x); });
   }
 }

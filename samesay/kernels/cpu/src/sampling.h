@@ -47,6 +47,10 @@ inline float mass_from(const float* weights, Index count, float least) {
 
 inline float log_of(float mass) { return static_cast<float>(__builtin_log(mass)); }
 
+inline float log_mass_of(const float* logits, Index n, float peak) {
+  return log_of(sum_of(n, [&](Index i) { return exp_of_negative(load_up_to(logits + i, n - i, -kInfinity) - peak); }));
+}
+
 // The tokens whose weight is at least some bound, in order of id.
 struct Candidates {
   float* weights;
@@ -157,9 +161,7 @@ inline void logprobs_row(const Logprobs& l, Index r) {
     l.chosen[r] = __builtin_nanf("");
     return;
   }
-  const float peak = greatest(logits, n);
-  const float log_mass =
-      log_of(sum_of(n, [&](Index i) { return exp_of_negative(load_up_to(logits + i, n - i, -kInfinity) - peak); }));
+  const float peak = greatest(logits, n), log_mass = log_mass_of(logits, n, peak);
   l.chosen[r] = logits[l.tokens[r]] - peak - log_mass;
 
   const Index wanted = lesser<Index>(l.wanted[r], lesser(l.capacity, n));

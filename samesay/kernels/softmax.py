@@ -1,4 +1,4 @@
-"""Online softmax in base 2, for a tile of queries inside a kernel.
+"""Online softmax in base 2, for a tile of queries.
 
 The running peak is a whole number, so every rescaling is by a power of two, and exact. A compiler may then fuse a
 multiply-add in one kernel and not in another, and a row's bits stay the same.
@@ -8,12 +8,12 @@ import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from samesay.kernels import slots
 from samesay.kernels.interface import Scores
-from samesay.kernels.pallas.products import dot
-from samesay.kernels.pallas.words import as_float
+from samesay.kernels.products import dot
 
 FLOOR = -1e30  # the peak of no keys; finite, so that two such peaks can be subtracted
 _LOG2_E = math.log2(math.e)
@@ -77,4 +77,4 @@ def to_store(new: Float[Array, "tokens 2 kv_heads head_dim"], dtype: jnp.dtype) 
 
 def _two_to(exponent: Array) -> Array:
     """For a whole number up to 0. It is 0 below -126."""
-    return as_float(jnp.maximum(exponent, -127).astype(jnp.int32) + 127 << 23)
+    return lax.bitcast_convert_type(jnp.maximum(exponent, -127).astype(jnp.int32) + 127 << 23, jnp.float32)
