@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array
 
@@ -21,21 +20,16 @@ Result = TypeVar("Result")
 UNTUNED = {"xla_gpu_autotune_level": 0}
 
 
-def by_tiles(function: Callable[..., Result], height: int, live: Count | None, *arguments: Any) -> Result:
-    """Applies `function` to the first `live` rows of `arguments` (pytrees of arrays), `height` rows at a time.
-
-    A GPU waits for the host at each turn of a loop whose length is hidden, and its compiler respects barriers. So there
-    `live` is None: every tile is computed, between barriers.
-    """
+def by_tiles(function: Callable[..., Result], height: int, live: Count, *arguments: Any) -> Result:
+    """Applies `function` to the first `live` rows of `arguments` (pytrees of arrays), `height` rows at a time."""
     rows = len(jax.tree.leaves(arguments)[0])
     # Two tiles at least, or the compiler would see that every slice starts at zero.
-    padded = jax.tree.map(lambda x: pad_axis(x, 0, height if rows > height or live is None else 2 * height), arguments)
+    padded = jax.tree.map(lambda x: pad_axis(x, 0, height if rows > height else 2 * height), arguments)
     total = len(jax.tree.leaves(padded)[0])
-    fence = lax.optimization_barrier if live is None else lambda arrays: arrays
 
     @jax.jit
     def tile(start: Array) -> Result:
-        return fence(function(*fence(jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, height), padded))))
+        return function(*jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, height), padded))
 
     def fill(index: Array, results: Result) -> Result:
         start = index * height
@@ -44,19 +38,8 @@ def by_tiles(function: Callable[..., Result], height: int, live: Count | None, *
         )
 
     empty = jax.tree.map(lambda x: jnp.zeros((total, *x.shape[1:]), x.dtype), tile.eval_shape(jnp.int32(0)))
-    return jax.tree.map(lambda x: x[:rows], repeat(tile_count(live, rows, height), fill, empty))
-
-
-def tile_count(live: Count | None, rows: int, height: int) -> Count | int:
-    """How many tiles hold the `live` rows; or for None, all of them."""
-    if live is None:
-        return -(-rows // height)
-    return lax.optimization_barrier((jnp.minimum(live, rows).astype(jnp.int32) + height - 1) // height)
-
-
-def repeat(count: Count | int, body: Callable[[Array, Result], Result], start: Result) -> Result:
-    """A loop whose index has 32 bits, whatever JAX's flags say."""
-    return lax.fori_loop(np.int32(0), np.int32(count) if isinstance(count, int) else count, body, start)
+    tiles = lax.optimization_barrier((jnp.minimum(live, rows).astype(jnp.int32) + height - 1) // height)
+    return jax.tree.map(lambda x: x[:rows], lax.fori_loop(jnp.int32(0), tiles, fill, empty))
 
 
 def by_row(function: Callable[..., Result], live: Count, *arguments: Any) -> Result:

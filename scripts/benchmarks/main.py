@@ -9,6 +9,7 @@ from pathlib import Path
 
 from costs import constraints, costs, eviction
 from doors import batch, serving, strain
+from fallback import fallback
 from latency import latency
 from learning import adapters, experts, finetuning, swap
 from paging import growth, paging
@@ -24,6 +25,7 @@ from samesay.kernels.cpu.library import default_threads
 PARTS = {
     "speed": speed,
     "sharing": sharing,
+    "xla": fallback,
     "costs": costs,
     "constraints": constraints,
     "eviction": eviction,

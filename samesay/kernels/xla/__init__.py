@@ -1,8 +1,8 @@
 """The kernels in stock XLA, for any chip.
 
 XLA picks the order of a sum, and which multiply-adds to fuse, from the shapes that it sees. So it is shown each
-operation in one shape only, as the body of a loop over tiles. Nothing binds it to treat those alike, so they are probed
-on the chip before they are used.
+operation in one shape only, a tile at a time. Nothing binds it to treat those alike, so they are probed on the chip
+before they are used.
 """
 
 import dataclasses
@@ -18,9 +18,10 @@ from samesay.kernels import formulas
 from samesay.kernels.interface import Count, Filters, Logprobs, Ragged, Routes, Routing, Scores, Weights
 from samesay.kernels.routing import routes
 from samesay.kernels.segments import Segments
-from samesay.kernels.tiling import Result, by_tiles
+from samesay.kernels.tiling import Result
 from samesay.kernels.xla import attention, matmul, sampling
 from samesay.kernels.xla.shapes import Shapes, shapes_for
+from samesay.kernels.xla.tiles import by_tiles
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,14 +63,14 @@ class Xla:
             x = x - x.sum(axis=1, keepdims=True) / x.shape[1] if centred else x
             return x * lax.rsqrt((x * x).sum(axis=1, keepdims=True) / x.shape[1] + epsilon) * weight[None]
 
-        return self._shapes.by_tiles(normalise, live, x)
+        return self._by_tiles(normalise, live, x)
 
     def rotate(self, x: Array, cos: Array, sin: Array, rotated: int, live: Count) -> Array:
         turn = jax.vmap(functools.partial(formulas.rotate, rotated))
-        return self._shapes.by_tiles(turn, live, x, cos[:, None], sin[:, None])
+        return self._by_tiles(turn, live, x, cos[:, None], sin[:, None])
 
     def activate(self, x: Array, kind: formulas.Activation, live: Count) -> Array:
-        return self._shapes.by_tiles(lambda x: formulas.activate(kind, x, jax.nn.sigmoid), live, x)
+        return self._by_tiles(lambda x: formulas.activate(kind, x, jax.nn.sigmoid), live, x)
 
     def soft_cap(self, x: Array, cap: float, live: Count) -> Array:
         return self._by_few_rows(lambda x: formulas.soft_cap(x, cap), live, x)
@@ -79,7 +80,7 @@ class Xla:
             found = routes(logits, None if bias is None else bias[None], logits.shape[1], routing)
             return Routes(*(x[:, : routing.used] for x in found))
 
-        return self._shapes.by_tiles(choose, live, logits)
+        return self._by_tiles(choose, live, logits)
 
     to_pages = staticmethod(attention.to_pages)
     from_pages = staticmethod(attention.from_pages)
@@ -95,5 +96,8 @@ class Xla:
     def logprobs(self, logits: Array, tokens: Array, wanted: Array, capacity: int, live: Count) -> Logprobs:
         return self._by_few_rows(functools.partial(sampling.logprobs, capacity), live, logits, tokens, wanted)
 
+    def _by_tiles(self, function: Callable[..., Result], live: Count, *arguments: Any) -> Result:
+        return by_tiles(self._shapes, self._shapes.rows, function, live, *arguments)
+
     def _by_few_rows(self, function: Callable[..., Result], live: Count, *arguments: Any) -> Result:
-        return by_tiles(function, self._shapes.sampled, self._shapes.hidden(live), *arguments)
+        return by_tiles(self._shapes, self._shapes.sampled, function, live, *arguments)

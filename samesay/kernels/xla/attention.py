@@ -17,8 +17,8 @@ from samesay.kernels import slots, softmax
 from samesay.kernels.interface import Places, Ragged, Scores
 from samesay.kernels.segments import Segments
 from samesay.kernels.softmax import Partial
-from samesay.kernels.tiling import repeat
 from samesay.kernels.xla.shapes import Shapes
+from samesay.kernels.xla.tiles import apart, repeat
 
 
 class Pages(NamedTuple):
@@ -83,6 +83,10 @@ def attention(shapes: Shapes, qkv: Array, pages: Pages, ragged: Ragged, scores: 
     tiles, group = _Tiles.of(shapes, ragged, places, scores), heads // kv_heads
     operand = shapes.operand(softmax.operand_type(pages.dtype))
     queries = softmax.prepared(qkv[:, :heads], scores, operand).reshape(count, kv_heads, group, head_dim)
+    turns = lax.optimization_barrier((tiles.end[-1] + shapes.pairs - 1) // shapes.pairs)
+
+    def gather(page: Array, slot: Array, tokens: Array) -> tuple[Pages, Array]:
+        return jax.tree.map(lambda x: x[page, slot], pages), queries[tokens]
 
     def turn(index: Array, state: tuple[Partial, Array]) -> tuple[Partial, Array]:
         running, out = state
@@ -91,8 +95,12 @@ def attention(shapes: Shapes, qkv: Array, pages: Pages, ragged: Ragged, scores: 
         own = jax.tree.map(lambda x: x[number], tiles)
         first = (own.low // shapes.span + pair - own.start) * shapes.span
         at = first[:, None] + jnp.arange(shapes.span, dtype=jnp.int32)[None]
-        keys, values = _gathered(pages, ragged.page_table, own, at, head_dim, operand)
-        by_head = queries[own.tokens].swapaxes(1, 2).reshape(shapes.pairs, kv_heads, -1, head_dim)
+        # Slots that the tile does not see may hold NaN, so the nearest that it does see is read in their place.
+        seen = jnp.clip(at, own.low[:, None], jnp.maximum(own.high[:, None], 0))
+        indices = ragged.page_table[own.sequence[:, None], seen // page_size], seen % page_size, own.tokens
+        held, asking = apart(shapes, turns, gather, *indices)  # a gather is slow with its indices fused in
+        keys, values = _widened(held, head_dim, operand)
+        by_head = asking.swapaxes(1, 2).reshape(shapes.pairs, kv_heads, -1, head_dim)
         given = lax.optimization_barrier((by_head, keys, values, jnp.repeat(own.positions, group, axis=1), at))
         partials = lax.optimization_barrier(jax.vmap(functools.partial(_attend, scores))(*given))
         merged = []
@@ -104,18 +112,13 @@ def attention(shapes: Shapes, qkv: Array, pages: Pages, ragged: Ragged, scores: 
         return running, out.at[jnp.where((pair == own.end - 1)[:, None], own.tokens, count)].set(results, mode="drop")
 
     empty = jax.vmap(lambda: Partial.empty(shapes.queries * group, head_dim), axis_size=kv_heads)()
-    turns = (tiles.end[-1] + shapes.pairs - 1) // shapes.pairs
-    _, out = repeat(lax.optimization_barrier(turns), turn, (empty, jnp.zeros(queries.shape, jnp.float32)))
+    _, out = repeat(turns, turn, (empty, jnp.zeros(queries.shape, jnp.float32)))
     return jnp.where(places.housed[:, None, None], out.reshape(count, heads, head_dim), jnp.nan), pages
 
 
-def _gathered(pages: Pages, table: Array, own: _Tiles, at: Array, head_dim: int, operand: jnp.dtype) -> list[Array]:
-    """The keys and the values, `[pairs, kv_heads, span, head_dim]`. Slots that the tile does not see may hold NaN, so
-    the nearest that it does see is read in their place.
-    """
-    at, page_size = jnp.clip(at, own.low[:, None], jnp.maximum(own.high[:, None], 0)), pages.values.shape[1]
-    page = table[own.sequence[:, None], at // page_size]
-    values, scales = jax.tree.map(lambda x: x[page, at % page_size], pages).split(head_dim)
+def _widened(held: Pages, head_dim: int, operand: jnp.dtype) -> list[Array]:
+    """The keys and the values, `[pairs, kv_heads, span, head_dim]`."""
+    values, scales = held.split(head_dim)
     values = values.astype(operand) if scales is None else values.astype(operand) * scales.astype(operand)[..., None]
     return [values[:, :, side].swapaxes(1, 2) for side in (0, 1)]
 

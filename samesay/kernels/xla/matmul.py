@@ -15,8 +15,8 @@ from samesay.kernels.interface import Count, Weights
 from samesay.kernels.padding import pad_axis, round_up
 from samesay.kernels.products import dot
 from samesay.kernels.segments import Segments
-from samesay.kernels.tiling import repeat, tile_count
 from samesay.kernels.xla.shapes import Shapes
+from samesay.kernels.xla.tiles import apart, repeat, tile_count
 
 # An adapter's rank is padded to that of the others, so a side that could be a rank is cut into pieces of one size.
 _MOST_RANK, _RANK_PIECE = 768, 128
@@ -39,14 +39,14 @@ class Rows:
 def matmul(shapes: Shapes, dtype: str, x: Array, weights: Weights, live: Count, residual: Array | None) -> Array:
     rows, height, operand = len(x), shapes.rows, _operand(shapes, dtype, weights)
     size, tiles = _strip_size(shapes, weights, x.shape[1], operand), _as_tiles(x, height, operand)
-    count = tile_count(shapes.hidden(live), rows, height)
+    count = tile_count(shapes, live, rows, height)
     padded = None if residual is None else pad_axis(residual, 0, height)
 
     def one_strip(first: Array, out: Array) -> Array:
         strip = _strip(weights, (first,), size, x.shape[1], operand)
 
         def one_tile(tile: Array, out: Array) -> Array:
-            product, corner = _product(strip, tiles, tile), (tile * height, first)
+            product, corner = _product(shapes, live, strip, tiles, tile), (tile * height, first)
             if padded is not None:
                 product += lax.optimization_barrier(lax.dynamic_slice(padded, corner, product.shape))
             return lax.dynamic_update_slice(out, product, corner)
@@ -73,12 +73,12 @@ def grouped_matmul(shapes: Shapes, dtype: str, x: Array, stack: Weights, segment
         def one_strip(first: Array, out: Array) -> Array:
             strip = _strip(stack, (places.chosen[tile], first), min(size, stack.outputs), depth, operand)
             parts = jnp.split(pad_axis(pad_axis(strip, 0, size), 1, piece), len(pieces), axis=1)
-            start, *others = (_product(part, tiles, tile) for part, tiles in zip(parts, pieces, strict=True))
+            start, *others = (_product(shapes, places.used, part, tiles, tile) for part, tiles in zip(parts, pieces, strict=True))
             return lax.dynamic_update_slice(out, sum(others, start), (tile * height, first))
 
         return _each_strip(one_strip, width, size, out)
 
-    count = tile_count(shapes.hidden(places.used), len(places.first), 1)
+    count = tile_count(shapes, places.used, len(places.first), 1)
     return repeat(count, one_tile, jnp.zeros((len(gathered), width), jnp.float32))[places.places, : stack.outputs]
 
 
@@ -109,16 +109,18 @@ def _strip(weights: Weights, place: tuple[Array, ...], size: int, depth: int, op
     arrays, place = lax.optimization_barrier((weights.arrays, place))
 
     def rows_of(array: Array) -> Array:
-        """Sliced as bits: to slice bfloat16 on a CPU, XLA first converts the whole array to float32."""
+        """bfloat16 is sliced and widened as bits. On a CPU, XLA would convert the whole array first, and slowly."""
         bits = array.view(jnp.uint16) if array.dtype == jnp.bfloat16 else array
         shape = *[1] * (len(place) - 1), size, array.shape[-1]
-        return lax.dynamic_slice(bits, (*place, jnp.int32(0)), shape).view(array.dtype).reshape(size, -1)
+        own = lax.dynamic_slice(bits, (*place, jnp.int32(0)), shape).reshape(size, -1)
+        if array.dtype == jnp.bfloat16 != operand:
+            return (own.astype(jnp.uint32) << 16).view(jnp.float32)
+        return own.view(array.dtype)
 
     if arrays[0].dtype == operand and arrays[0].shape == (size, depth):
         return arrays[0]
     return quantised.WIDEN[weights.form](*map(rows_of, arrays))[:, :depth].astype(operand)
 
 
-def _product(strip: Array, tiles: Array, tile: Array) -> Float[Array, "height outputs"]:
-    strip, own, _ = lax.optimization_barrier((strip, lax.dynamic_index_in_dim(tiles, tile, keepdims=False), tile))
-    return lax.optimization_barrier(dot(strip, own)).T
+def _product(shapes: Shapes, live: Count, strip: Array, tiles: Array, tile: Array) -> Float[Array, "height outputs"]:
+    return apart(shapes, live, dot, strip, lax.dynamic_index_in_dim(tiles, tile, keepdims=False)).T

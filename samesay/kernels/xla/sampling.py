@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from samesay.kernels.interface import Filters, Logprobs
 from samesay.kernels.noise import gumbel
 from samesay.kernels.routing import first_greatest
-from samesay.kernels.tiling import repeat
+from samesay.kernels.xla.tiles import repeat
 
 Tile = Float[Array, "rows vocabulary"]
 _LEAST, _MOST = -(2**31), 2**31 - 1

@@ -1,13 +1,9 @@
 """The one shape in which XLA sees each operation, on each kind of chip. Changing one changes that chip's bits."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
-
-from samesay.kernels.interface import Count
-from samesay.kernels.tiling import Result, by_tiles
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,22 +15,16 @@ class Shapes:
     span: int  # the positions that such a tile takes at a time
     pairs: int  # of a tile and a span, side by side
     operands: tuple[str, ...]  # the types that the chip multiplies in; any other is widened to float32
-    skips_padding: bool  # see `tiling.by_tiles`
+    skips_padding: bool  # a GPU does not, since it waits for the host at each turn of a loop of unknown length
+    heeds_barriers: bool  # XLA drops them for a CPU before it fuses
 
     def operand(self, dtype: Any) -> jnp.dtype:
         return jnp.dtype(dtype if jnp.dtype(dtype).name in self.operands else jnp.float32)
 
-    def hidden(self, count: Count) -> Count | None:
-        """`count` where a loop may stop at it, and None where it runs to its end."""
-        return count if self.skips_padding else None
 
-    def by_tiles(self, function: Callable[..., Result], live: Count, *arguments: Any) -> Result:
-        return by_tiles(function, self.rows, self.hidden(live), *arguments)
-
-
-_CPU = Shapes(32, 1 << 19, 4, 4, 64, 4, (), skips_padding=True)
-_TPU = Shapes(128, 1 << 22, 8, 16, 256, 4, ("bfloat16",), skips_padding=True)
-_GPU = Shapes(128, 1 << 23, 16, 16, 256, 16, ("bfloat16", "float16"), skips_padding=False)
+_CPU = Shapes(32, 1 << 19, 1, 4, 64, 4, (), skips_padding=True, heeds_barriers=False)
+_TPU = Shapes(128, 1 << 22, 8, 16, 256, 4, ("bfloat16",), skips_padding=True, heeds_barriers=True)
+_GPU = Shapes(128, 1 << 23, 16, 16, 256, 16, ("bfloat16", "float16"), skips_padding=False, heeds_barriers=True)
 
 
 def shapes_for(platform: str) -> Shapes:
