@@ -94,8 +94,8 @@ PYTHON = {
         decode
         lab
         load(model, *, revision=None, dtype=None, quant=None, kv_quant=None, draft=None, draft_quant=None,
-            draft_tokens=None, mesh=None, invariant=True, page_size=16, num_pages=None, max_batch=64,
-            max_step_tokens=512, max_context=None, prefix_cache=True)
+            draft_tokens=None, mesh=None, invariant=True, page_size=16, num_pages=None, memory_share=None,
+            max_batch=64, max_step_tokens=512, max_context=None, prefix_cache=True)
         model
         quant
         vote(replies, extract=...)
@@ -287,7 +287,8 @@ INTERNAL = {
 SOURCE = "--model --revision --dtype"
 MODEL = f"{SOURCE} --quant --kv-quant --mesh --invariant --no-invariant"
 DRAFT = "--draft --draft-quant --draft-tokens"
-LIMITS = "--page-size --num-pages --max-batch --max-step-tokens --max-context --prefix-cache --no-prefix-cache"
+LIMITS = """--page-size --num-pages --memory-share --max-batch --max-step-tokens --max-context --prefix-cache
+    --no-prefix-cache"""
 ENGINE = f"{MODEL} {DRAFT} {LIMITS}"
 PROMPT = "PROMPT --raw --messages --tokens --system"
 PROCESSES = "--distributed --coordinator --process"

@@ -26,14 +26,14 @@ from samesay.serving.guarding import Watch
 from samesay.serving.handoff import Answer, Outlet, Wake
 from samesay.serving.hosts import Description, Hosts, Lockstep, Peers, Relay
 from samesay.serving.jobs import Generation, Job, Peek, Scoring
-from samesay.serving.limits import Limits, Wishes
+from samesay.serving.limits import Wishes
 from samesay.serving.loadout import Choice, Loadout
-from samesay.serving.memory import spare_bytes
 from samesay.serving.pipeline import Pipeline
 from samesay.serving.records import llguidance_version
 from samesay.serving.requests import Door, Request
 from samesay.serving.runner import Runner
 from samesay.serving.scheduler import Scheduler
+from samesay.serving.sizing import limits_for
 from samesay.serving.speculator import Speculator
 from samesay.serving.steering.course import Compiler
 from samesay.serving.transcript import Destination
@@ -90,7 +90,7 @@ class Core:
             drafter = (draft.fingerprint, draft.recipe) if isinstance(draft, Pretrained) else type(draft)
             hosts = Hosts(model.mesh, (loadout.origin, loadout.fingerprints, wishes, drafter, led))
             peers = Relay(hosts, self._imitate if jax.process_index() else None) if led else Lockstep(hosts)
-        limits = _limits(pretrained, wishes, kv_quant, draft, hosts)
+        limits = limits_for(wishes, model, draft.model if isinstance(draft, Pretrained) else None, kv_quant, hosts)
         seeds = hosts.new_seed if hosts else new_seed
         tokens = pretrained.tokenizer, model.config.vocabulary, pretrained.end_tokens
         self.door, self._is_alone = Door(*tokens, limits, seeds, Compiler(*tokens)), hosts is None
@@ -249,14 +249,3 @@ class Core:
         """Without the prefix cache, only the samples of one request share pages."""
         choice = loadout.choose(adapter)
         return choice if self.door.limits.prefix_cache else choice._replace(family=secrets.token_bytes(20))
-
-
-def _limits(pretrained: Pretrained, wishes: Wishes, kv_quant: str | None, draft: object, hosts: Hosts | None) -> Limits:
-    model, spare = pretrained.model, None
-    bytes_per_token = model.cache_bytes_per_token(kv_quant, wishes.page_size)
-    if wishes.owns_device and wishes.num_pages is None:
-        spare = spare_bytes(model)
-        spare = min(hosts.numbers(spare)()) if hosts else spare
-        if isinstance(draft, Pretrained):
-            bytes_per_token += draft.model.cache_bytes_per_token(kv_quant, wishes.page_size)
-    return wishes.complete(model.config.context, bytes_per_token, spare)

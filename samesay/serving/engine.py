@@ -48,6 +48,7 @@ def load(
     invariant: bool = True,
     page_size: int = Wishes.page_size,
     num_pages: int | None = None,
+    memory_share: float | None = None,
     max_batch: int = Wishes.max_batch,
     max_step_tokens: int = Wishes.max_step_tokens,
     max_context: int | None = None,
@@ -67,13 +68,17 @@ def load(
         mesh: Shards the weights and the cache over its axis "model". It may span several processes.
         invariant: False gives up the promise, and lets an accelerator use XLA's own matmul and all-reduce.
         page_size: Tokens in a page of the cache.
-        num_pages: Pages in the pool. By default 512 MiB, or more if one sequence of `max_context` needs it.
+        num_pages: Pages in the pool. By default a quarter of an accelerator's free memory, and 512 MiB on a CPU; or
+            more if one sequence of `max_context` needs it.
+        memory_share: Sizes the pool instead as this share, up to 1, of the memory that the weights leave free.
         max_batch: The most sequences that run at once.
         max_step_tokens: The most tokens in a step. Longer prompts are computed in chunks.
         max_context: The most tokens in a prompt and its reply. By default, the model's limit.
         prefix_cache: Whether a request may reuse the pages of earlier ones.
     """
-    wishes = Wishes(page_size, num_pages, max_batch, max_step_tokens, max_context, prefix_cache, draft_tokens)
+    wishes = Wishes(
+        page_size, num_pages, max_batch, max_step_tokens, max_context, prefix_cache, draft_tokens, memory_share
+    )
     check_kv_quant(kv_quant)
     check_draft(draft, draft_quant, draft_tokens)
     keep_compilations()

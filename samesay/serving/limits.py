@@ -1,16 +1,11 @@
 """The sizes of an engine. Only `max_context` can change a reply, by ending it."""
 
 import dataclasses
-import logging
 
 from samesay import checks
 from samesay.errors import InputError
 
-logger = logging.getLogger(__name__)
-
 MOST_BIASES = 4096  # that warming up provides for: a request's logit_bias and stop_tokens together
-_DEFAULT_POOL_BYTES = 512 << 20
-_DEFAULT_POOL_TOKENS = 8192  # at least, for models whose tokens are large
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,8 +37,9 @@ class Wishes:
     max_context: int | None = None
     prefix_cache: bool = True
     draft_tokens: int | None = None  # None adapts
+    memory_share: float | None = None  # of the memory that is free once the weights are loaded, for the pool
     overlap: bool | None = None  # plan a step ahead. By default on accelerators only: a CPU has no core to spare.
-    owns_device: bool = False  # so the pool is sized from free memory, unless `num_pages` is set
+    owns_device: bool = False  # nothing else needs it, so by default the pool takes more
 
     def __post_init__(self) -> None:
         checks.flag("prefix_cache", self.prefix_cache)
@@ -54,14 +50,17 @@ class Wishes:
         optional = [name for name in ("num_pages", "max_context") if getattr(self, name) is not None]
         for name in ("page_size", "max_batch", "max_step_tokens", *optional):
             object.__setattr__(self, name, checks.integer(name, getattr(self, name), 1, 2**31 - 1))
+        if self.memory_share is not None:
+            share = checks.real("memory_share", self.memory_share, "above 0 and at most 1", lambda x: 0 < x <= 1)
+            object.__setattr__(self, "memory_share", share)
+            if self.num_pages is not None:
+                raise InputError("num_pages and memory_share each set the size of the pool; give only one")
 
-    def complete(self, model_context: int, bytes_per_token: int, spare_bytes: int | None = None) -> Limits:
+    def context(self, model_context: int) -> int:
         context = self.max_context or model_context
         if context > model_context:
             raise InputError(f"max_context is {context}, but the model was made for at most {model_context} tokens")
-        one_sequence = -(-context // self.page_size)
-        tokens = max(_DEFAULT_POOL_BYTES // bytes_per_token, self.max_context or _DEFAULT_POOL_TOKENS)
-        if spare_bytes is not None and (tokens := max(1, spare_bytes // bytes_per_token)) < context:
-            logger.warning("free memory has room for %d tokens, short of a context of %d", tokens, context)
-        num_pages = self.num_pages or min(-(-tokens // self.page_size), self.max_batch * one_sequence)
+        return context
+
+    def complete(self, context: int, num_pages: int) -> Limits:
         return Limits(self.page_size, num_pages, self.max_batch, self.max_step_tokens, context, self.prefix_cache)

@@ -30,6 +30,7 @@ logger = logging.getLogger(__name__)
 # A CPU's kernels skip padded rows, so its buckets can be far apart and few programs need compiling. An accelerator's
 # tiles follow the bucket, and so do the exchanges on a mesh.
 _CPU_BUCKET_RATIO, _BUCKET_RATIO = 4, 2
+_CURE = "lower num_pages or memory_share"
 
 
 # By row of logits, for those that are steered. It is called once the model is under way, so the two overlap.
@@ -236,12 +237,12 @@ class Runner:
     def _allocate(self) -> KVCache:
         pool = f"a pool of {self._limits.num_pages} pages"
         if self._on_cpu:
-            checks.memory(self._pool_bytes, pool, "lower num_pages")
+            checks.memory(self._pool_bytes, pool, _CURE)
         try:
             cache = self._model.empty_cache(self._limits.num_pages, self._limits.page_size, self._kv_quant)
             return jax.block_until_ready(self._committed(cache))
         except jax.errors.JaxRuntimeError as error:
-            raise InputError(f"{pool} does not fit on the device; lower num_pages ({error})") from error
+            raise InputError(f"{pool} does not fit on the device; {_CURE} ({error})") from error
 
 
 def _padded(values: Sequence[Any], size: int, fill: Any) -> np.ndarray:

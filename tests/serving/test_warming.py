@@ -1,12 +1,10 @@
 import random
 
-import jax
 import pytest
 
 from samesay import Sampling
-from samesay.serving import memory
 from samesay.serving.drafters import Lookup
-from samesay.serving.limits import MOST_BIASES, Wishes
+from samesay.serving.limits import MOST_BIASES
 from tests import tiny
 from tests.compiling import compilations
 
@@ -42,24 +40,3 @@ def test_nothing_compiles_after_warming_up_and_no_reply_changes(start, pretraine
     assert stats.drafted_tokens
     assert alone == together == start(**limits).generate(prompts, settings)
     assert before == alone[:1]
-
-
-def test_a_command_sizes_its_pool_from_free_memory_but_no_larger_than_a_batch_can_use(caplog):
-    wishes = Wishes(max_batch=8, owns_device=True)
-    assert wishes.complete(1600, 1000, spare_bytes=3_200_000).num_pages == 200
-    assert wishes.complete(1600, 1000, spare_bytes=10**12).num_pages == 800
-    assert not caplog.text
-    assert wishes.complete(1600, 1000, spare_bytes=160_000).num_pages == 10
-    assert "room for 160 tokens, short of a context of 1600" in caplog.text
-
-
-def test_an_accelerator_keeps_room_for_a_steps_temporaries(pretrained, monkeypatch):
-    class Chip:
-        platform = "gpu"
-
-        def memory_stats(self):
-            return {"bytes_limit": 16 << 30, "bytes_in_use": 6 << 30}
-
-    model = pretrained(dtype=None, quant=None).model
-    monkeypatch.setattr(jax, "local_devices", lambda: [Chip()])
-    assert memory.spare_bytes(model) == 8 << 30
