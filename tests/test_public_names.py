@@ -306,7 +306,7 @@ COMMANDS = {
     "serve": f"""--host --port --metrics-port --record-log --max-queue --drain-seconds --no-warm-up --token-file
         --tls-cert --tls-key --load-adapter {ENGINE} {PROCESSES}""",
     "replay": f"FILE --json --load-adapter {MODEL} {LIMITS}",
-    "check": f"--seed {MODEL} {DRAFT}",
+    "check": f"--seed --speed --shape --only --seconds --out {MODEL} {DRAFT}",
     "quantize": """MODEL OUT --quant --bits --revision --dtype --calibration --window --windows --damping --act-order
         --no-act-order""",
     "finetune": f"""DATA OUT --held-out --quant {SOURCE} --rank --alpha --targets --learning-rate --weight-decay

@@ -1,4 +1,4 @@
-"""Test on this hardware that a reply's tokens and logprob bits do not depend on its circumstances."""
+"""Test on this hardware that a reply's bits do not depend on its circumstances, and with --speed how fast it is."""
 
 import argparse
 import itertools
@@ -8,21 +8,34 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-from samesay.cli import flags, models, terminal
+from samesay.cli import flags, models, speed, terminal
+from samesay.errors import InputError
 from samesay.kernels.cpu.bindings import Native
 from samesay.kernels.cpu.library import default_threads
 from samesay.lab.promise import Finding, Trial
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--seed", type=int, default=0, help="picks the prompts and settings (default: 0)")
+    parser.add_argument("--seed", type=int, help="picks the prompts and settings (default: 0)")
     flags.add_model(parser)
     flags.add_draft(parser)
+    speed.add_arguments(parser)
 
 
 def run(options: argparse.Namespace) -> int:
+    for name, value in vars(options).items():
+        if value is None or name in ("command", "speed") or (name in speed.FLAGS) == options.speed:
+            continue
+        flag = f"--{'no-' if value is False else ''}{name.replace('_', '-')}"
+        if options.speed:
+            raise InputError(f"{flag} cannot be used with --speed, which makes models of its own; see --shape")
+        raise InputError(f"{flag} does nothing without --speed")
+    return speed.run(options) if options.speed else _check_model(options)
+
+
+def _check_model(options: argparse.Namespace) -> int:
     pretrained, draft = models.load_with_draft(options)
-    trial = Trial(pretrained, options.seed, options.kv_quant)
+    trial = Trial(pretrained, options.seed or 0, options.kv_quant)
     terminal.stop_progress()
     model, setup = trial.reply.record["model"], trial.reply.record["setup"]
     weights = f"{model['quant'] or model['dtype']} weights, {model['kv_quant'] or model['dtype']} cache"

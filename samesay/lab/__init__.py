@@ -1,14 +1,18 @@
 """What people do with a model, beyond asking it for replies."""
 
-from samesay.lab.evaluation import Evaluation, Variant, evaluate
-from samesay.lab.explaining import Explanation, explain
-from samesay.lab.finetuning import Trained, Training, finetune
-from samesay.lab.inspecting import Inspection, inspect
-from samesay.lab.pictures import plot
-from samesay.lab.probing import Probe, probe
-from samesay.lab.quantizing import Gptq, quantize
-from samesay.lab.questions import Question, read_questions
-from samesay.lab.tasks import Accuracy, evaluate_task
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from samesay.lab.evaluation import Evaluation, Variant, evaluate
+    from samesay.lab.explaining import Explanation, explain
+    from samesay.lab.finetuning import Trained, Training, finetune
+    from samesay.lab.inspecting import Inspection, inspect
+    from samesay.lab.pictures import plot
+    from samesay.lab.probing import Probe, probe
+    from samesay.lab.quantizing import Gptq, quantize
+    from samesay.lab.questions import Question, read_questions
+    from samesay.lab.tasks import Accuracy, evaluate_task
 
 __all__ = [
     "Accuracy",
@@ -31,3 +35,26 @@ __all__ = [
     "quantize",
     "read_questions",
 ]
+_HOMES = {
+    "evaluation": ("Evaluation", "Variant", "evaluate"),
+    "explaining": ("Explanation", "explain"),
+    "finetuning": ("Trained", "Training", "finetune"),
+    "inspecting": ("Inspection", "inspect"),
+    "pictures": ("plot",),
+    "probing": ("Probe", "probe"),
+    "quantizing": ("Gptq", "quantize"),
+    "questions": ("Question", "read_questions"),
+    "tasks": ("Accuracy", "evaluate_task"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    """A tool is imported on first use, so that the processes of `chip` import only what they need."""
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"samesay.lab.{home}"), name)
+    raise AttributeError(f"module 'samesay.lab' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -3,12 +3,12 @@
 import functools
 from typing import Any
 
-from scripts.accelerator.cases import Cases, Figures, Setting, Skipped
+from samesay.lab.chip.cases import DECODE, DTYPE, Cases, Figures, Setting, Skipped
 
 
 def transformers(setting: Setting) -> Cases:
     for model, config in setting.models.items():
-        yield f"{model} bfloat16", functools.partial(_decode, setting, config)
+        yield f"{model} {DTYPE}", functools.partial(_decode, setting, config)
 
 
 def _decode(setting: Setting, config: dict[str, Any]) -> Figures:
@@ -17,7 +17,7 @@ def _decode(setting: Setting, config: dict[str, Any]) -> Figures:
         import transformers
     except ImportError as error:
         raise Skipped(f"{error.name} is not installed") from error
-    if not torch.cuda.is_available() and setting.device.get("platform") != "cpu":
+    if not torch.cuda.is_available() and not setting.on_cpu:
         raise Skipped("PyTorch cannot use this device")
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         settings = transformers.AutoConfig.for_model(**config)
@@ -28,4 +28,4 @@ def _decode(setting: Setting, config: dict[str, Any]) -> Figures:
         lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens, "pad_token_id": 0}
         model.generate(prompt, do_sample=True, temperature=0.8, top_p=0.95, top_k=0, **lengths).tolist()
 
-    return {"version": transformers.__version__, "decode tokens/s": 1 / setting.decoding(generate)}
+    return {"version": transformers.__version__, DECODE: 1 / setting.decoding(generate)}

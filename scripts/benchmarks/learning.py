@@ -17,12 +17,10 @@ from processes import watch
 from tables import compare, row, spread, table
 
 import samesay
+from samesay.lab.chip.models import random_model
+from samesay.model.checkpoint import Target
 from samesay.serving.engine import Engine
 from samesay.serving.limits import Wishes
-
-sys.path.append(str(Path(__file__).parents[2]))
-from samesay.model.checkpoint import Target
-from scripts.accelerator.models import random_model
 
 _SAMPLING = samesay.Sampling(seed=0, ignore_eos=True, max_tokens=48)
 _RNG = np.random.default_rng(0)

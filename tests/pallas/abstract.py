@@ -12,12 +12,12 @@ from samesay.decode.eviction import make_eviction
 from samesay.decode.sampler import Weightless
 from samesay.decode.speculation import Drafts, Goal
 from samesay.kernels import backend
+from samesay.lab.chip.models import checkpoint
 from samesay.model import Adapter, adapting, placement, sharding
 from samesay.model.checkpoint import Target
 from samesay.quant import Matrix
 from samesay.serving import programs, transfer
 from samesay.serving.steering.vocabulary import mask_words
-from scripts.accelerator.models import checkpoint
 
 PAGES = 8192  # so the page table is as wide as the whole context
 

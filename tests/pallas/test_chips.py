@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 
 from samesay.kernels import accelerated, slots
 from samesay.kernels.interface import Ragged, Scores
-from scripts.accelerator.cases import MODELS
+from samesay.lab.chip.cases import MODELS
 from tests.pallas.abstract import abstract_model, abstractly_adapted, shaped, traced_step
 
 pytestmark = [pytest.mark.chips, pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")]

@@ -14,9 +14,9 @@ from samesay.kernels import accelerated, backend
 from samesay.kernels.gpu import Gpu
 from samesay.kernels.interface import Needs
 from samesay.kernels.tpu import Tpu
+from samesay.lab.chip.cases import MODELS
 from samesay.serving.engine import Engine
 from samesay.serving.limits import Wishes
-from scripts.accelerator.cases import MODELS
 from tests import families, oracle, tiny
 from tests.pallas.abstract import abstract_model, traced_step
 

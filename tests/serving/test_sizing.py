@@ -7,12 +7,12 @@ import jax
 import pytest
 
 import samesay
+from samesay.lab.chip.cases import MODELS
+from samesay.lab.chip.models import checkpoint
 from samesay.model.checkpoint import Target
 from samesay.serving import memory
 from samesay.serving.limits import Wishes
 from samesay.serving.sizing import limits_for
-from scripts.accelerator.cases import MODELS
-from scripts.accelerator.models import checkpoint
 
 GIB = 1 << 30
 TOKENS_IN_GIB = 8192  # of the 8B model

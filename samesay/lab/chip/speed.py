@@ -1,36 +1,59 @@
 """How fast are the engine and its kernels, beside the device's ceilings and XLA's own operations?"""
 
 import functools
+import importlib.metadata
+import os
+import platform
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from samesay import Sampling
+from samesay.decode import Sampling
 from samesay.kernels import slots
 from samesay.kernels.interface import Kernels, Ragged, Scores
 from samesay.kernels.products import dot
 from samesay.kernels.quantised import WIDEN
+from samesay.lab.chip.cases import (
+    COPY,
+    DECODE,
+    DTYPE,
+    FREE,
+    NOT_INVARIANT,
+    SHARE,
+    Cases,
+    Figures,
+    Setting,
+    Skipped,
+    heads,
+    matrices,
+    seconds,
+)
+from samesay.lab.chip.models import checkpoint, own_kernels, random_matrix, random_model
 from samesay.model.checkpoint import Target
 from samesay.model.placement import Rounding, finish
 from samesay.quant import Matrix
+from samesay.serving import memory
 from samesay.serving.engine import Engine
 from samesay.serving.limits import Wishes
-from scripts.accelerator.cases import Cases, Figures, Setting, heads, matrices, seconds
-from scripts.accelerator.models import DTYPE, own_kernels, random_matrix, random_model
+from samesay.version import __version__
 
 _PAGE = 16
-_CALLS = 20  # are queued in one timing, so that the host's share of each is hidden
+_MOST_CALLS, _ENOUGH_SECONDS = 20, 0.2  # in one timing
+_VARIABLES = "SAMESAY_KERNELS", "SAMESAY_THREADS", "XLA_FLAGS", "XLA_PYTHON_CLIENT_ALLOCATOR"
 
 
 def _call_seconds(function: Any, *arguments: Any) -> float:
-    def queue() -> None:
-        for _ in range(_CALLS):
+    """Short calls are queued, so that the host's share of each is hidden."""
+
+    def queue(calls: int) -> None:
+        for _ in range(calls):
             result = function(*arguments)
         jax.block_until_ready(result)
 
-    return seconds(queue) / _CALLS
+    calls = min(_MOST_CALLS, 1 + int(_ENOUGH_SECONDS / seconds(lambda: queue(1), repeats=1)))
+    return seconds(lambda: queue(calls)) / calls
 
 
 def _bytes(tree: Any) -> int:
@@ -38,23 +61,45 @@ def _bytes(tree: Any) -> int:
 
 
 def device(setting: Setting) -> Cases:
-    def ceilings() -> Figures:
-        side, here = 256 if setting.toy else 8192, jax.local_devices()[0]
-        square, large = random_matrix(0, (side, side)), random_matrix(1, (8 * side, side))
-        return {
-            "platform": here.platform,
-            "device": here.device_kind,
-            "jax": jax.__version__,
-            "copy GB/s": 2 * large.nbytes / _call_seconds(jax.jit(jnp.negative), large) / 1e9,
-            "bfloat16 TFLOP/s": 2 * side**3 / _call_seconds(jax.jit(jnp.matmul), square, square) / 1e12,
-        }
+    yield "setup", _setup
+    yield "ceilings", functools.partial(_ceilings, setting)
 
-    yield "ceilings", ceilings
+
+def _setup() -> Figures:
+    here = jax.local_devices()[0]
+    packages = {"samesay": __version__} | {x: importlib.metadata.version(x) for x in ("jax", "jaxlib", "flax")}
+    free = memory.free_bytes([here])
+    return {
+        "chip": here.device_kind,
+        "platform": here.platform,
+        "devices": jax.local_device_count(),
+        FREE: None if free is None else free / 2**30,
+        "host": f"{platform.system()} {platform.machine()}, {os.cpu_count()} CPUs, Python {platform.python_version()}",
+        "versions": ", ".join(f"{name} {version}" for name, version in packages.items()),
+        "runtime": here.client.platform_version,
+    } | {name: os.environ[name] for name in _VARIABLES if os.environ.get(name)}
+
+
+def _ceilings(setting: Setting) -> Figures:
+    """The copy is of integers, which every chip handles as they are, and of far more than a cache holds."""
+    on_cpu = jax.local_devices()[0].platform == "cpu"
+    side, words = (256, 1 << 18) if setting.toy else (2048 if on_cpu else 8192, 1 << 28)
+    square, large = random_matrix(0, (side, side)), jnp.arange(words, dtype=jnp.int32)
+    negate = jax.jit(jnp.negative, donate_argnums=0)  # or a CPU's time would go on mapping new pages
+
+    def copy() -> jax.Array:
+        nonlocal large
+        return (large := negate(large))
+
+    return {
+        COPY: 2 * large.nbytes / _call_seconds(copy) / 1e9,
+        "bfloat16 TFLOP/s": 2 * side**3 / _call_seconds(jax.jit(jnp.matmul), square, square) / 1e12,
+    }
 
 
 def engine(setting: Setting) -> Cases:
-    variants = {DTYPE: (None, True), "int8": ("int8", True), "int4": ("int4", True)}
-    variants[f"{DTYPE}, not invariant"] = None, False
+    """Every variant of the largest model, and the first of the others."""
+    variants = {DTYPE: (None, True), "int8": ("int8", True), "int4": ("int4", True), NOT_INVARIANT: (None, False)}
     for index, (model, config) in enumerate(setting.models.items()):
         for name, (quant, invariant) in list(variants.items())[: 1 if index else None]:
             yield f"{model} {name}", functools.partial(_engine, setting, config, quant, Target(None, invariant))
@@ -62,22 +107,24 @@ def engine(setting: Setting) -> Cases:
 
 def _engine(setting: Setting, config: dict[str, Any], quant: str | None, target: Target) -> Figures:
     """Through `generate`, with top-p sampling. Prompts are of one token, so that decoding needs only one program."""
+    if not target.invariant and checkpoint(config, target).empty(DTYPE, tied=False).kernels.invariant:
+        raise Skipped("these kernels keep the promise whatever is asked")
     pretrained, rng = random_model(config, quant, target), np.random.default_rng(0)
     model, streams, prompt = pretrained.model, *((4, 4) if setting.toy else (32, 512))
     read = _bytes(model) - (0 if model.config.tied else _bytes(model.embedding))
-    with Engine(pretrained, Wishes(max_context=1024, prefix_cache=False)) as running:
+    with Engine(pretrained, Wishes(num_pages=512, max_context=1024, prefix_cache=False)) as running:
 
         def generate(count: int, length: int, tokens: int) -> None:
             sampling = Sampling(temperature=0.8, top_p=0.95, seed=0, max_tokens=tokens, ignore_eos=True)
-            for reply in running.generate(rng.integers(0, model.config.vocabulary, (count, length)), sampling):
+            for reply in running.generate(rng.integers(0, model.config.vocabulary, (count, length)).tolist(), sampling):
                 if len(reply.tokens) != tokens:
                     raise RuntimeError(reply.error)
 
         one, many = (setting.decoding(functools.partial(generate, count, 1)) for count in (1, streams))
         return {
             "kernels": model.kernels.name,
-            "decode tokens/s": 1 / one,
-            "share of bandwidth": setting.share_of_bandwidth(read, one),
+            DECODE: 1 / one,
+            SHARE: setting.share_of_bandwidth(read, one),
             f"{streams} streams tokens/s": streams / many,
             "prefill tokens/s": prompt / seconds(lambda: generate(1, prompt, 1)),
         }
@@ -105,7 +152,7 @@ def _matmuls(setting: Setting, ours: Kernels, config: dict[str, Any], form: str,
     rounding = None if form == "dense" else Rounding(form)
     packed = [finish(Matrix.from_rows("dense", [x], x.shape[1]), DTYPE, rounding, ours.layout) for x in dense]
     inputs = [random_matrix(0, (rows, x.shape[1])) for x in dense]
-    if setting.device.get("platform") == "cpu":
+    if setting.on_cpu:
         inputs = [x.astype(jnp.float32) for x in inputs]
 
     @jax.jit
@@ -115,7 +162,7 @@ def _matmuls(setting: Setting, ours: Kernels, config: dict[str, Any], form: str,
     xla = jax.jit(lambda *both: [dot(x.astype(DTYPE), w, transposed=True) for w, x in zip(*both, strict=True)])
     taken = _call_seconds(own, packed, inputs)
     return {
-        "share of bandwidth": setting.share_of_bandwidth(_bytes(packed), taken),
+        SHARE: setting.share_of_bandwidth(_bytes(packed), taken),
         "TFLOP/s": 2 * rows * sum(x.size for x in dense) / taken / 1e12,
         "speed over XLA's bfloat16": _call_seconds(xla, dense, inputs) / taken,
     }
@@ -149,4 +196,4 @@ def _attention(
         _call_seconds(step),
         _call_seconds(xla, qkv[:, None, :count].astype(DTYPE), [tuple(x) for x in plain]),
     )
-    return {"share of bandwidth": setting.share_of_bandwidth(_bytes(pools), taken), "speed over XLA's": theirs / taken}
+    return {SHARE: setting.share_of_bandwidth(_bytes(pools), taken), "speed over XLA's": theirs / taken}

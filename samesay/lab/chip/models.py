@@ -14,6 +14,7 @@ import tokenizers
 
 from samesay.kernels import backend
 from samesay.kernels.interface import Kernels, Needs
+from samesay.lab.chip.cases import DTYPE, heads
 from samesay.model import Pretrained
 from samesay.model.checkpoint import Checkpoint, Target
 from samesay.model.files import Files
@@ -22,9 +23,6 @@ from samesay.model.placement import Rounding, place
 from samesay.model.weights import fill
 from samesay.quant import Matrix, recipes
 from samesay.serving.compilation import keep_compilations
-from scripts.accelerator.cases import heads
-
-DTYPE = "bfloat16"
 
 
 def checkpoint(config: dict[str, Any], target: Target) -> Checkpoint:
@@ -56,7 +54,7 @@ def random_matrix(seed: int, shape: tuple[int, ...]) -> jax.Array:
 
 
 def own_kernels(config: dict[str, Any]) -> Kernels:
-    """The device's own, even those that an engine would replace with the reference for failing their probe."""
+    """The device's own, even those that an engine would replace for failing their probe."""
     keep_compilations()
     chosen = backend.choose(jax.local_devices()[0], Needs(DTYPE, *heads(config)))
     return getattr(chosen, "fast", chosen)

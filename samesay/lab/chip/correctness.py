@@ -9,16 +9,16 @@ from jax.sharding import Mesh
 
 from samesay.kernels import probe
 from samesay.kernels.quantised import WIDEN
+from samesay.lab.chip.cases import DTYPE, Cases, Failed, Figures, Setting, heads, matrices
+from samesay.lab.chip.models import own_kernels, random_model
 from samesay.lab.promise import Trial
 from samesay.model.checkpoint import Target
-from scripts.accelerator.cases import Cases, Failed, Figures, Setting, heads, matrices
-from scripts.accelerator.models import DTYPE, own_kernels, random_model
 
 
 def kernels(setting: Setting) -> Cases:
     for model, config in setting.models.items():
         ours, length = own_kernels(config), 300 if setting.toy else 5000
-        probes = {
+        probes: dict[str, tuple[Any, ...]] = {
             f"attention, {cache} cache": (probe.attention, cache, DTYPE, *heads(config), length)
             for cache in (DTYPE, "int8")
         }
@@ -54,6 +54,10 @@ def _trial(config: dict[str, Any], quant: str | None, kv_quant: str | None, targ
     pretrained = random_model(config, quant, target)
     findings = list(Trial(pretrained, kv_quant=kv_quant).findings())
     figures = {"kernels": pretrained.model.kernels.name, "held": sum(finding.held for finding in findings)}
-    if broken := [finding.case for finding in findings if not finding.held]:
-        raise Failed(figures | {"broken": broken})
+    faults = {
+        "broken": [finding.case for finding in findings if not finding.same],
+        "not shown": [finding.case for finding in findings if finding.same and not finding.happened],
+    }
+    if any(faults.values()):
+        raise Failed(figures | {kind: cases for kind, cases in faults.items() if cases})
     return figures

@@ -3,12 +3,17 @@
 import dataclasses
 import statistics
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal
 
 Figures = dict[str, Any]
 Case = Callable[[], Figures]
 Cases = Iterator[tuple[str, Case]]
+
+DTYPE = "bfloat16"
+NOT_INVARIANT = f"{DTYPE}, not invariant"
+DECODE, SHARE, COPY, FREE = "decode tokens/s", "share of bandwidth", "copy GB/s", "free GiB"  # names of figures
+_ROOM_FOR_8B = 28  # GiB: 15 of weights, and what it takes to make them
 
 
 def _llama(hidden: int, intermediate: int, layers: int, heads: int, kv_heads: int, **others: Any) -> dict[str, Any]:
@@ -28,39 +33,59 @@ def _llama(hidden: int, intermediate: int, layers: int, heads: int, kv_heads: in
 
 # The shapes of Llama 3.1 8B and Llama 3.2 1B.
 MODELS = {"8B": _llama(4096, 14336, 32, 32, 8), "1B": _llama(2048, 8192, 16, 32, 8, tie_word_embeddings=True)}
-TOYS = {"toy": _llama(128, 192, 1, 2, 1, vocab_size=300)}
+SHAPES = MODELS | {"toy": _llama(128, 192, 1, 2, 1, vocab_size=300)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    section: str
+    name: str
+    status: Literal["ok", "skipped", "FAILED"]
+    figures: Figures
 
 
 class Skipped(Exception):
-    pass
+    """A case does not apply here. The message says why."""
 
 
 class Failed(Exception):
+    """A case ran to its end and found a fault."""
+
     def __init__(self, figures: Figures) -> None:
         self.figures = figures
 
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
-    toy: bool
+    shapes: Sequence[str]  # those that the user asked for, if any
     device: Figures  # what the first section measured
 
     @property
     def models(self) -> dict[str, dict[str, Any]]:
-        """The largest first."""
-        return TOYS if self.toy else MODELS
+        """The configs of the models to try, the largest first."""
+        has_room = not self.on_cpu and (self.device.get(FREE) or 0) >= _ROOM_FOR_8B
+        wanted = self.shapes or (["8B", "1B"] if has_room else ["1B"])
+        return {name: config for name, config in SHAPES.items() if name in wanted}
+
+    @property
+    def toy(self) -> bool:
+        return list(self.models) == ["toy"]
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.device.get("platform") == "cpu"
 
     @property
     def steps(self) -> int:
         """Of decoding, in one timing."""
-        return 4 if self.toy else 64
+        return 4 if self.toy else 16 if self.on_cpu else 64
 
     def share_of_bandwidth(self, size: int, seconds: float) -> float | None:
-        return size / seconds / 1e9 / copy if (copy := self.device.get("copy GB/s")) else None
+        return size / seconds / 1e9 / copy if (copy := self.device.get(COPY)) else None
 
     def decoding(self, generate: Callable[[int], object]) -> float:
-        """The seconds that a step takes. `generate` makes that many tokens, and waits for them."""
-        return (seconds(lambda: generate(self.steps + 1)) - seconds(lambda: generate(1))) / self.steps
+        """The seconds that a step takes. `generate` makes that many tokens after a prompt of one, and waits."""
+        return seconds(lambda: generate(self.steps)) / self.steps
 
 
 def seconds(work: Callable[[], object], repeats: int = 3) -> float:
