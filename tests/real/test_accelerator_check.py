@@ -1,50 +1,74 @@
+"""The real cases of `samesay check --speed`, at toy size: one of each kind, since the rest differ only in arguments."""
+
 import json
 import os
+import pkgutil
 import subprocess
 import sys
-import time
-import types
 
 import pytest
 
-from scripts.accelerator import main
+from samesay.kernels import backend
+from samesay.kernels.xla import Xla
+from samesay.lab import promise
+from samesay.lab.chip.cases import COPY, DECODE, SHARE, Failed, Setting, Skipped
+from samesay.lab.chip.sections import SECTIONS
 
 
 @pytest.mark.real
-def test_it_runs_at_toy_size(tmp_path):
-    command = ["scripts/accelerator-check", "--toy", "--seconds", "1500", "--out", tmp_path / "out.json"]
-    done = subprocess.run(command, env=os.environ | {"PYTHON": sys.executable}, capture_output=True, text=True)
+def test_the_script_runs_the_command_with_transformers_beside_it(tmp_path):
+    command = ["scripts/accelerator-check", "--shape", "toy", "--only", "transformers"]
+    environment = os.environ | {"PYTHON": sys.executable, "OUT": str(tmp_path)}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    cases = json.loads((tmp_path / "out.json").read_text())["cases"]
-    assert {case["status"] for case in cases} == {"ok"}
-    assert {case["section"] for case in cases} == {"summary", *(name for group, _ in main.GROUPS for name in group)}
+    setup, ceilings, peer = json.loads((tmp_path / "accelerator-check.json").read_text())["cases"]
+    assert min(ceilings["figures"][COPY], peer["figures"][DECODE]) > 0
+    assert setup["figures"]["versions"] in done.stdout
 
 
-WORKER = """
-import json, os, sys, time
-from scripts.accelerator import worker
-cases = {"raises": lambda: 1 / 0, "dies": lambda: os._exit(3)}
-cases |= {"works": lambda: {"x": 1}, "hangs": lambda: time.sleep(60)}
-for name, case in cases.items():
-    if name not in json.loads(sys.argv[1])["skip"]:
-        worker.run(name, case, alone=True)
-"""
+def case(section, name):
+    [listing] = [x.cases for x in SECTIONS if x.name == section]
+    return dict(pkgutil.resolve_name(listing)(Setting(["toy"], {"platform": "cpu", COPY: 10})))[f"toy {name}"]
 
 
 @pytest.mark.slow
-def test_it_goes_on_past_a_case_that_raises_or_dies_and_ends_one_that_hangs(tmp_path, monkeypatch):
-    start = subprocess.Popen
-    monkeypatch.setattr(subprocess, "Popen", lambda c, **others: start([c[0], "-c", WORKER, c[-1]], **others))
-    main.run_section(
-        "engine", main.Report(tmp_path / "out.json"), types.SimpleNamespace(toy=True), time.monotonic() + 6
-    )
-    assert [
-        (x["name"], x["status"], *x["figures"].values())
-        for x in json.loads((tmp_path / "out.json").read_text())["cases"]
-    ] == [
-        ("raises", "FAILED", "ZeroDivisionError: division by zero"),
-        ("dies", "FAILED", "its process ended with status 3"),
-        ("works", "ok", 1),
-        ("hangs", "FAILED", "its time ran out"),
-        ("the rest", "FAILED", "its time ran out"),
-    ]
+@pytest.mark.parametrize(
+    "name", ["attention, int8 cache", "row operations", "routing", "sampling", "dense grouped", "int4 down"]
+)
+def test_a_kernel_is_tried_against_the_reference(name):
+    verdict = case("kernels", name)()
+    assert verdict["invariant"]
+    assert verdict["error"] <= verdict["tolerance"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("section", "name"),
+    [
+        ("engine", "int4"),
+        ("kernel-speed", "decode attention, 2 x 64, int8 cache"),
+        ("kernel-speed", "a block's matmuls, int8, rows: 1"),
+    ],
+)
+def test_a_case_is_timed_beside_the_copy(section, name):
+    assert case(section, name)()[SHARE] > 0
+
+
+@pytest.mark.slow
+def test_giving_up_the_promise_is_timed_only_on_kernels_that_can(monkeypatch):
+    with pytest.raises(Skipped, match="keep the promise whatever is asked"):
+        case("engine", "bfloat16, not invariant")()
+    monkeypatch.setattr(backend, "choose", lambda device, needs, invariant: Xla(needs.dtype, "cpu", invariant))
+    assert case("xla-engine", "bfloat16, not invariant")()["kernels"] == "xla"
+
+
+@pytest.mark.slow
+def test_a_trial_of_the_promise_names_what_did_not_hold(monkeypatch):
+    """The trial's own cases have their tests in tests/lab and tests/cli."""
+    findings = [promise.Finding("a", True, True, "")]
+    monkeypatch.setattr(promise.Trial, "findings", lambda _: findings)
+    assert case("promise", "bfloat16")()["held"] == 1
+    findings += [promise.Finding("b", False, True, ""), promise.Finding("c", True, False, "")]
+    with pytest.raises(Failed) as failure:
+        case("xla-promise", "bfloat16")()
+    assert (failure.value.figures["broken"], failure.value.figures["not shown"]) == (["b"], ["c"])

@@ -23,6 +23,7 @@ def kernels(setting: Setting) -> Cases:
             for cache in (DTYPE, "int8")
         }
         probes["row operations"] = probe.small_operations, DTYPE, config["head_dim"], config["num_attention_heads"]
+        probes["routing"] = (probe.routing,)
         probes["sampling"] = probe.sampling, config["vocab_size"]
         for form in ["dense"] if setting.toy else WIDEN:
             probes[f"{form} grouped"] = probe.grouped_matmul, form, DTYPE, *[config["hidden_size"] // 2] * 2

@@ -58,7 +58,7 @@ def _summary(results: Sequence[Result]) -> Figures:
     if names := dict.fromkeys(x.figures["kernels"] for x in of("promise", "engine") if "kernels" in x.figures):
         summary["kernels"] = "; ".join(names)
     if probes := [x.status == "ok" for x in of("kernels")]:
-        summary["kernels against the reference"] = f"{sum(probes)} of {len(probes)} passed"
+        summary["probes of the kernels"] = f"{sum(probes)} of {len(probes)} passed"
     for section, title in _PROMISES.items():
         summary[title] = "; ".join(_verdicts(of(section))) or "not tried"
     return summary

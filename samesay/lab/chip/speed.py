@@ -15,6 +15,7 @@ from samesay.kernels import slots
 from samesay.kernels.interface import Kernels, Ragged, Scores
 from samesay.kernels.products import dot
 from samesay.kernels.quantised import WIDEN
+from samesay.kernels.tiling import UNTUNED
 from samesay.lab.chip.cases import (
     COPY,
     DECODE,
@@ -54,6 +55,10 @@ def _call_seconds(function: Any, *arguments: Any) -> float:
 
     calls = min(_MOST_CALLS, 1 + int(_ENOUGH_SECONDS / seconds(lambda: queue(1), repeats=1)))
     return seconds(lambda: queue(calls)) / calls
+
+
+def _as_the_engine_compiles(ours: Kernels, donated: tuple[int, ...] = ()) -> Any:
+    return functools.partial(jax.jit, donate_argnums=donated, compiler_options=UNTUNED if ours.tunable else None)
 
 
 def _bytes(tree: Any) -> int:
@@ -155,7 +160,7 @@ def _matmuls(setting: Setting, ours: Kernels, config: dict[str, Any], form: str,
     if setting.on_cpu:
         inputs = [x.astype(jnp.float32) for x in inputs]
 
-    @jax.jit
+    @_as_the_engine_compiles(ours)
     def own(packed: list[Matrix], inputs: list[jax.Array]) -> list[jax.Array]:
         return [matrix.multiply(ours, x, jnp.int32(rows)) for matrix, x in zip(packed, inputs, strict=True)]
 
@@ -184,14 +189,21 @@ def _attention(
         stored = jnp.moveaxis(pair.reshape(2, num_pages, _PAGE, kv_heads, head_dim), 0, 2).astype(jnp.float32)
         return ours.to_pages(slots.store(stored, jnp.dtype(slots.STORAGE[cache])))
 
-    own = jax.jit(lambda pools, qkv, ragged: [ours.attention(qkv, x, ragged, scores) for x in pools], donate_argnums=0)
+    @_as_the_engine_compiles(ours, donated=(0,))
+    def own(pools: list[Any], qkv: jax.Array, ragged: Ragged) -> list[Any]:
+        return [ours.attention(qkv, pages, ragged, scores) for pages in pools]
+
     pools = [paged(pair) for pair in plain]
 
     def step() -> Any:
         attended, pools[:] = zip(*own(pools, qkv, ragged), strict=True)
         return attended
 
-    xla = jax.jit(lambda queries, pairs: [jax.nn.dot_product_attention(queries, *pair) for pair in pairs])
+    @jax.jit
+    def xla(queries: jax.Array, pairs: list[Any]) -> list[jax.Array]:
+        with jax.numpy_dtype_promotion("standard"):  # which JAX's attention relies on
+            return [jax.nn.dot_product_attention(queries, *pair) for pair in pairs]
+
     taken, theirs = (
         _call_seconds(step),
         _call_seconds(xla, qkv[:, None, :count].astype(DTYPE), [tuple(x) for x in plain]),
