@@ -16,6 +16,7 @@ from samesay.model.checkpoint import Target
 
 
 def kernels(setting: Setting) -> Cases:
+    """These programs are not kept on disk, since a probe may compile a whole matrix into one."""
     for model, config in setting.models.items():
         ours, length = own_kernels(config), 300 if setting.toy else 5000
         probes: dict[str, tuple[Any, ...]] = {

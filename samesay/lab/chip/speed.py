@@ -36,6 +36,7 @@ from samesay.model.checkpoint import Target
 from samesay.model.placement import Rounding, finish
 from samesay.quant import Matrix
 from samesay.serving import memory
+from samesay.serving.compilation import keep_compilations
 from samesay.serving.engine import Engine
 from samesay.serving.limits import Wishes
 from samesay.version import __version__
@@ -136,6 +137,7 @@ def _engine(setting: Setting, config: dict[str, Any], quant: str | None, target:
 
 
 def kernels(setting: Setting) -> Cases:
+    keep_compilations()
     model, config = next(iter(setting.models.items()))
     ours = own_kernels(config)
     for streams, context in [(2, 64)] if setting.toy else [(32, 4096), (1, 32768)]:
