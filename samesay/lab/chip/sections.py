@@ -32,7 +32,7 @@ DEVICE = Section("device", "samesay.lab.chip.speed:device", 1, timed=True)
 SECTIONS = [  # in the order of running, after DEVICE
     Section("kernels", "samesay.lab.chip.correctness:kernels", 3),
     Section("promise", "samesay.lab.chip.correctness:promise", 4),
-    Section("xla-promise", "samesay.lab.chip.correctness:promise", 3, kernels="xla"),
+    Section("xla-promise", "samesay.lab.chip.correctness:promise", 6, kernels="xla"),
     Section("engine", "samesay.lab.chip.speed:engine", 8, timed=True),
     Section("xla-engine", "samesay.lab.chip.speed:engine", 5, timed=True, kernels="xla"),
     Section("kernel-speed", "samesay.lab.chip.speed:kernels", 3, timed=True),
