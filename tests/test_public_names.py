@@ -268,7 +268,7 @@ INTERNAL = {
     "Config": "identity ropes",
     "Draws": "__init__ digest edits filters given mirostat sample top_logprobs",
     "Engine": "__init__",
-    "Experts": "down gate_up normalised router used",
+    "Experts": "down gate_up router routing",
     "Fields": "__init__ read values",
     "Handle": "__init__",
     "KVCache": "__init__ layers",
