@@ -1,16 +1,36 @@
-"""Where samesay keeps what it can build again, and how it keeps a second writer out of its outputs."""
+"""Where samesay keeps what it can build again, which paths are local, and how it keeps a second writer out."""
 
 import fcntl
 import logging
 import os
+import re
 from pathlib import Path
 
+from samesay.errors import InputError
+
 logger = logging.getLogger(__name__)
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*):(//?)(.*)", re.DOTALL)
+
+
+def as_url(path: str | os.PathLike[str]) -> str | None:
+    """The URL that a path spells, if any. `pathlib` turns gs://bucket into gs:/bucket, so that is one too."""
+    if not (found := _URL.fullmatch(os.fspath(path))):
+        return None
+    scheme, slashes, rest = found.groups()
+    is_folder = slashes == "/" and scheme != "gs" and os.path.isdir(f"{scheme}:")
+    return None if is_folder else f"{scheme.lower()}://{rest}"
+
+
+def local_path(path: str | os.PathLike[str], what: str) -> Path:
+    """Refuses a URL, which the system would take for a folder with a colon in its name."""
+    if url := as_url(path):
+        raise InputError(f"{what} must be a path on this machine, but is the URL {url}; use a local copy, or a mount")
+    return Path(path)
 
 
 def cache_folder() -> Path:
     if chosen := os.environ.get("SAMESAY_CACHE"):
-        return Path(chosen)
+        return local_path(chosen, "SAMESAY_CACHE")
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "samesay")
 
 

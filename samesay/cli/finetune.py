@@ -25,7 +25,7 @@ _FLAGS = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", help='JSON Lines with "text", "messages", or "prompt" and "completion"; or a .txt file')
-    parser.add_argument("out", help="a folder for the adapter and the run's checkpoints")
+    parser.add_argument("out", help="a folder or a gs:// URL for the adapter and the run's checkpoints")
     parser.add_argument("--held-out", metavar="FILE", help="more data, on which to report the loss before and after")
     parser.add_argument("--quant", help="nf4, int4 or int8 keeps the frozen model in that format")
     flags.add_model(parser, formats=False)

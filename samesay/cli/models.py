@@ -3,6 +3,7 @@
 import argparse
 import os
 
+from samesay import storage
 from samesay.cli import flags, processes
 from samesay.errors import InputError
 from samesay.model import Adapter, Pretrained, loading
@@ -19,7 +20,8 @@ def read_adapters(options: argparse.Namespace) -> dict[str, Adapter]:
     """Those of --load-adapter; and that of --adapter, which goes by its own source unless it is one of them."""
     sources: dict[str, str] = {}
     for text in getattr(options, "load_adapter", None) or ():
-        name, source = text.split("=", 1) if "=" in text and not os.path.isdir(text) else (text, text)
+        is_named = "=" in text and not os.path.isdir(text) and not storage.as_url(text)
+        name, source = text.split("=", 1) if is_named else (text, text)
         if sources.setdefault(name, source) != source:
             raise InputError(f"--load-adapter has the name {name!r} twice")
     if chosen := getattr(options, "adapter", None):

@@ -5,13 +5,13 @@ import argparse
 from samesay.cli import flags, terminal
 from samesay.errors import InputError
 from samesay.lab.quantizing import Gptq, quantize
-from samesay.model import stored
+from samesay.model import buckets, destinations, stored
 from samesay.serving.compilation import keep_compilations
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a hub name or a folder")
-    parser.add_argument("out", help="a folder that does not exist yet, or is empty")
+    parser.add_argument("model", help="a hub name, a folder or a gs:// URL")
+    parser.add_argument("out", help="a folder or a gs:// URL that does not exist yet, or is empty")
     parser.add_argument("--quant", default="int4", help="int8, int4 or nf4 (default: int4)")
     parser.add_argument("--bits", type=int, help="for int4: 3 or 4 (default: 4); both take the same room")
     parser.add_argument("--revision", help="a branch, tag or commit on the hub")
@@ -29,9 +29,9 @@ def run(options: argparse.Namespace) -> int:
     if settings and options.calibration is None:
         raise InputError(f"--{next(iter(settings)).replace('_', '-')} is for GPTQ, which needs --calibration")
     gptq = None if options.calibration is None else Gptq(text=terminal.read_text(options.calibration), **settings)
-    out = stored.check_destination(options.out)
+    out = destinations.check(options.out)
     keep_compilations()
     arguments = {"bits": options.bits, "gptq": gptq, "revision": options.revision, "dtype": options.dtype}
-    stored.save(quantize(options.model, options.quant, **arguments), out)
-    terminal.note(f"Wrote {options.out}: {sum(path.stat().st_size for path in out.rglob('*')) / 1e6:.0f} MB")
+    stored.write(quantize(options.model, options.quant, **arguments), out)
+    terminal.note(f"Wrote {options.out}: {sum(map(buckets.size, buckets.files_under(out))) / 1e6:.0f} MB")
     return 0

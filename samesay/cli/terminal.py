@@ -9,10 +9,9 @@ import sys
 import unicodedata
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
-from samesay import textfiles
+from samesay import storage, textfiles
 from samesay.decode.sampling import Sampling
 from samesay.serving.replies import Chunk, Reply
 
@@ -110,4 +109,4 @@ def note_seed(reply: Reply, sampling: Sampling) -> None:
 
 def read_text(path: str) -> str:
     """A file, or standard input for "-"."""
-    return textfiles.read_text(None if path == "-" else Path(path))
+    return textfiles.read_text(None if path == "-" else storage.local_path(path, "a file to read"))

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from samesay.errors import InputError
 from samesay.lab.differences import common_length
 from samesay.model import Tokenizer
+from samesay.storage import local_path
 from samesay.textfiles import read_text
 
 logger = logging.getLogger(__name__)
@@ -29,7 +30,7 @@ def read_examples(
     path: str | os.PathLike[str], tokenizer: Tokenizer, most: int, now: datetime.datetime
 ) -> list[Example]:
     """Each has at `most` this many tokens. One bad row refuses the file: training on the rest would hide it."""
-    text, cut = read_text(Path(path)), 0
+    text, cut = read_text(local_path(path, "the data")), 0
     examples: list[Example] = []
     if Path(path).suffix.lower() == ".txt":
         rows: Any = [(1, {"text": text})]

@@ -19,7 +19,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Int
 from tqdm import tqdm
 
-from samesay import checks
+from samesay import checks, storage
 from samesay.decode.keys import new_seed
 from samesay.errors import EngineError, InputError
 from samesay.lab.examples import Example, read_examples
@@ -116,12 +116,15 @@ def finetune(
     revision: str | None = None,
     dtype: DTypeLike | None = None,
 ) -> Trained:
-    """Trains on `data`, and leaves an adapter in PEFT's format in the folder `out`. Called again, it resumes.
+    """Trains on `data`, and leaves an adapter in PEFT's format in `out`. Called again, it resumes.
 
-    With `quant="nf4"` it is QLoRA: the model stays in NF4, with its scales quantised too.
+    `out` is a folder or a gs:// URL. With `quant="nf4"` it is QLoRA: the model stays in NF4, with its
+    scales quantised too.
     """
     if not isinstance(training := training or Training(), Training):
         raise InputError(f"training must be a samesay.lab.Training, but is {training!r:.80}")
+    storage.local_path(data, "the data")
+    storage.local_path(held_out or "", "the held-out data")
     checkpoint = loading.Source(Files(model, revision)).checkpoint
     with contextlib.closing(Run(out, vars(Training()))) as run:
         kept = run.earlier.get("settings", {})

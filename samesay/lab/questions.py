@@ -7,11 +7,11 @@ import os
 import re
 import unicodedata
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from samesay.errors import InputError
 from samesay.serving.batches.source import Shard, Source
+from samesay.storage import local_path
 
 STYLES = "plain", "few-shot", "chain-of-thought"
 _THINK = 'Think step by step, and end with "The answer is" and the answer.'
@@ -38,7 +38,7 @@ class Question:
 def read_questions(path: str | os.PathLike[str], *, encoding: str | None = None) -> list[Question]:
     """From JSON Lines, CSV or TSV, with a `question` and an `answer` in each row."""
     questions = []
-    for entry in Source(Path(path), None, encoding, Shard(), prompt_column="question").entries():
+    for entry in Source(local_path(path, "a task"), None, encoding, Shard(), prompt_column="question").entries():
         try:
             if entry.error:
                 raise InputError(entry.error)

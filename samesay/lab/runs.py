@@ -2,8 +2,9 @@
 
 import contextlib
 import json
+import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -11,13 +12,16 @@ import numpy as np
 
 from samesay import storage
 from samesay.errors import CheckpointError, InputError
+from samesay.model import buckets, destinations, slabs
 from samesay.model.adapter import WEIGHTS
+from samesay.model.buckets import AnyPath
 from samesay.model.fields import Fields
-from samesay.model.stored import check_orbax_path
 from samesay.serving.records import differences
 
+logger = logging.getLogger(__name__)
 VERSION = 1
 _RUN, _CHECKPOINTS = "run.json", "checkpoints"
+_COMMITTED, _METADATA = "commit_success.txt", "_CHECKPOINT_METADATA"  # Orbax's, in the folder of a step
 
 
 class Run:
@@ -25,15 +29,14 @@ class Run:
 
     def __init__(self, out: str | os.PathLike[str], defaults: Mapping[str, Any]) -> None:
         self._defaults = defaults  # of the settings, for messages
-        self.folder = check_orbax_path(out)
+        self.folder = destinations.locate(out)
         self.earlier: Mapping[str, Any] = {}
         self._stack = contextlib.ExitStack()
-        with self._writing():
-            self.folder.mkdir(parents=True, exist_ok=True)
-            self._stack.callback(os.close, lock := os.open(self.folder, os.O_RDONLY))
         try:
-            self._lock(lock)
-            self._read()
+            with self._writing():
+                self._lock()
+                self._read()
+            destinations.rehearse(self.folder, self.folder)
         except BaseException:
             self.close()
             raise
@@ -55,12 +58,15 @@ class Run:
         self.check(sections)
         with self._writing():
             if not self.earlier:
-                (scratch := self.folder / f"{_RUN}.new").write_text(
-                    json.dumps({"version": VERSION, **sections}, indent=1)
-                )
-                scratch.replace(self.folder / _RUN)
+                self._describe(json.dumps({"version": VERSION, **sections}, indent=1))
+            for finished in self._finished_steps():
+                if not (finished / _COMMITTED).exists():  # or Orbax would clear it away
+                    (finished / _COMMITTED).write_text("Checkpoint commit was successful\n")
             options = ocp.CheckpointManagerOptions(
-                max_to_keep=2, enable_async_checkpointing=False, cleanup_tmp_directories=True
+                max_to_keep=2,
+                enable_async_checkpointing=False,
+                cleanup_tmp_directories=True,
+                atomicity_options=slabs.without_renaming(),
             )
             self._manager = self._stack.enter_context(
                 ocp.CheckpointManager(self.folder / _CHECKPOINTS, options=options)
@@ -85,28 +91,48 @@ class Run:
     def close(self) -> None:
         self._stack.close()
 
-    def _lock(self, descriptor: int) -> None:
+    def _lock(self) -> None:
+        if buckets.in_bucket(self.folder):
+            logger.warning("%s cannot be locked, so take care that no other run writes it", self.folder)
+            return
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self._stack.callback(os.close, descriptor := os.open(self.folder, os.O_RDONLY))
         if not storage.lock(descriptor, self.folder):
             raise InputError(f"another run is writing {self.folder}")
 
     def _read(self) -> None:
-        if (path := self.folder / _RUN).exists():
-            fields = Fields.read(path)
+        names = {entry.name for entry in buckets.entries(self.folder)}
+        if _RUN in names:
+            fields = Fields.read(path := self.folder / _RUN)
             if (version := fields.count("version")) != VERSION:
                 raise CheckpointError(f"{path} has version {version}, and this samesay reads {VERSION}; upgrade it")
-            if (self.folder / WEIGHTS).exists() or any(
-                x.name.isdecimal() for x in self.folder.glob(f"{_CHECKPOINTS}/*")
-            ):
+            if WEIGHTS in names or self._finished_steps():
                 self.earlier = {name: fields.section(name).values for name in ("settings", "model", "data")}
-        elif any(entry.name != f"{_RUN}.new" for entry in self.folder.iterdir()):
+        elif any(name != f"{_RUN}.new" and not name.startswith(destinations.TRIAL) for name in names):
             raise InputError(f"{self.folder} is not empty, and holds no run to resume; choose another folder")
 
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, ValueError) as error:  # Orbax's storage layer raises ValueError for a full disk
-            raise CheckpointError(f"could not write {self.folder}: {error}") from error
+    def _describe(self, text: str) -> None:
+        if buckets.in_bucket(self.folder):  # where a file appears whole
+            (self.folder / _RUN).write_text(text)
+        else:
+            (scratch := self.folder / f"{_RUN}.new").write_text(text)
+            scratch.replace(self.folder / _RUN)
+
+    def _finished_steps(self) -> list[AnyPath]:
+        return [x for x in buckets.entries(self.folder / _CHECKPOINTS) if x.name.isdecimal() and _is_finished(x)]
+
+    def _writing(self) -> contextlib.AbstractContextManager[None]:
+        return buckets.failing_as(f"could not write {self.folder}")
+
+
+def _is_finished(step: AnyPath) -> bool:
+    """An Orbax that finished a step by renaming its folder may have left no mark but the time at which it did."""
+    if (step / _COMMITTED).exists():
+        return True
+    try:
+        return json.loads((step / _METADATA).read_bytes()).get("commit_timestamp_nsecs") is not None
+    except (FileNotFoundError, ValueError):
+        return False
 
 
 def _named(state: Any) -> dict[str, Any]:

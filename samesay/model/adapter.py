@@ -6,7 +6,6 @@ import math
 import os
 import re
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any, Self
 
 import jax
@@ -14,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 import xxhash
 from jaxtyping import Array
-from safetensors import SafetensorError
-from safetensors.numpy import save_file
+from safetensors import numpy as safetensors
 
 from samesay import checks
 from samesay.errors import CheckpointError, InputError
+from samesay.model import buckets
 from samesay.model.causal import CausalLM, check_model
 from samesay.model.fields import Fields
 from samesay.model.files import Files
@@ -90,7 +89,7 @@ class Adapter:
 
     @classmethod
     def load(cls, source: str | os.PathLike[str], *, revision: str | None = None) -> Self:
-        """From a hub name or a folder, in PEFT's format."""
+        """From a hub name, a folder or a gs:// URL, in PEFT's format."""
         files = Files(source, revision, CONFIG)
         if not files.find(CONFIG) or not (path := files.find(WEIGHTS)):
             raise files.lacks(f"{CONFIG} and {WEIGHTS} (pickled .bin weights are never read)")
@@ -107,7 +106,7 @@ class Adapter:
         return cls(weights, tuple((name, _scale(settings, name, len(a))) for name, (a, _) in weights.items()))
 
     def save(self, folder: str | os.PathLike[str], *, base_model: str | None = None) -> None:
-        """In PEFT's format. It replaces an adapter that is there."""
+        """In PEFT's format, in a folder or at a gs:// URL. It replaces an adapter that is there."""
         ranks = {name: len(a) for name, (a, _) in self.weights.items()}
         alphas = {name: scale * ranks[name] for name, scale in self.scales}
         rank, alpha = next(iter(ranks.values())), next(iter(alphas.values()))
@@ -126,15 +125,9 @@ class Adapter:
             for name, pair in self.weights.items()
             for half, matrix in zip("AB", pair, strict=True)
         }
-        path = Path(os.path.expanduser(folder))
-        try:
-            path.mkdir(parents=True, exist_ok=True)
-            save_file(tensors, path / f"{WEIGHTS}.new", {"format": "pt"})
-            (path / f"{CONFIG}.new").write_text(json.dumps(settings, indent=1) + "\n")
-            for name in (WEIGHTS, CONFIG):
-                (path / f"{name}.new").replace(path / name)
-        except (OSError, SafetensorError) as error:
-            raise CheckpointError(f"could not write the adapter to {folder}: {error}") from error
+        path, config = buckets.locate(folder), (json.dumps(settings, indent=1) + "\n").encode()
+        with buckets.failing_as(f"could not write the adapter to {folder}"):
+            _replace(path, safetensors.save(tensors, {"format": "pt"}), config)
 
     def fingerprint(self) -> str:
         digest = xxhash.xxh3_128(json.dumps(sorted(self.scales)).encode())
@@ -156,6 +149,23 @@ def adaptable(model: CausalLM) -> dict[str, tuple[int, ...]]:
     slots: list[Any] = [layer.matrix for layer in linears(model.blank())]
     own = [slot for slot in slots if slot.split.kind in ("inputs", "outputs") and slot.stack is None]
     return {name.removesuffix(".weight"): shape for slot in own for name, shape in slot.tensors.items()}
+
+
+def _replace(folder: buckets.AnyPath, weights: bytes, config: bytes) -> None:
+    """Each file appears whole, the config last. At no time are the weights beside a config that is not theirs."""
+    contents, is_local = {WEIGHTS: weights, CONFIG: config}, not buckets.in_bucket(folder)
+    buckets.forget_listings(folder)
+    if is_local:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, content in contents.items():
+            (folder / f"{name}.new").write_bytes(content)
+    if (folder / CONFIG).exists() and (folder / CONFIG).read_bytes() != config:
+        (folder / CONFIG).unlink()
+    for name, content in contents.items():
+        if is_local:
+            (folder / f"{name}.new").replace(folder / name)
+        else:
+            (folder / name).write_bytes(content)
 
 
 def _checked(settings: Fields) -> Fields:

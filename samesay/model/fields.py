@@ -4,21 +4,19 @@ import dataclasses
 import json
 import math
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 from samesay.errors import CheckpointError
+from samesay.model.buckets import AnyPath, failing_as
 from samesay.textfiles import decode_text
 
 
-def read_bytes(path: Path) -> bytes:
-    try:
+def read_bytes(path: AnyPath) -> bytes:
+    with failing_as(f"cannot read {path}"):
         return path.read_bytes()
-    except OSError as error:
-        raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
 
 
-def read_text(path: Path) -> str:
+def read_text(path: AnyPath) -> str:
     try:
         return decode_text(read_bytes(path))
     except UnicodeDecodeError as error:
@@ -33,7 +31,7 @@ class Fields:
     source: str
 
     @classmethod
-    def read(cls, path: Path) -> "Fields":
+    def read(cls, path: AnyPath) -> "Fields":
         try:
             values = json.loads(read_text(path))
         except ValueError as error:

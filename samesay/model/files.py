@@ -1,10 +1,12 @@
-"""Finds a checkpoint's files, in a folder or on the Hugging Face hub."""
+"""Finds a checkpoint's files, in a folder, in a bucket or on the Hugging Face hub."""
 
 import functools
 import os
 from pathlib import Path
 
 from samesay.errors import CheckpointError, InputError
+from samesay.model import buckets
+from samesay.model.buckets import AnyPath
 from samesay.model.fields import Fields
 
 
@@ -17,12 +19,14 @@ class Files:
         if not isinstance(revision, str | None):
             raise InputError(f"revision must be a branch, tag or commit as a string, but is {revision!r}")
         self.name = os.fspath(model)
-        self.folder = Path(os.path.expanduser(self.name))
+        self.folder = buckets.locate(model)
         self._offline: str | None = None
-        self._on_hub = not os.path.isdir(self.folder)
+        self._on_hub = not buckets.in_bucket(self.folder) and not os.path.isdir(self.folder)
         if not self._on_hub:
             if revision is not None:
                 raise InputError(f"revision applies to hub models only, and {self.name} is a folder")
+            if buckets.in_bucket(self.folder):
+                self._check_bucket(first)
         elif os.path.exists(self.folder):
             raise CheckpointError(f"{self.name} is a file; give the folder that holds {first} and the weights")
         elif not isinstance(model, str) or self.name.startswith(("/", ".", "~")):
@@ -30,12 +34,16 @@ class Files:
         else:
             self.folder = self._download(first, revision).parent
 
-    def find(self, name: str) -> Path | None:
+    def find(self, name: str) -> AnyPath | None:
         """The file, or None if the model has none of that name."""
-        path = self.folder / name
-        if self._on_hub and not path.exists() and name in self._listing:
+        if self._on_hub and not self.holds(name) and name in self._listing:
             self._download(name, self.folder.name)  # a snapshot's folder is named after its commit
-        return path if path.exists() else None
+        return self.folder / name if self.holds(name) else None
+
+    def holds(self, name: str) -> bool:
+        """Whether the folder has this now, with no download."""
+        with buckets.failing_as(f"cannot read {self.folder / name}"):
+            return (self.folder / name).exists()
 
     def fields(self, name: str) -> Fields:
         """A JSON file that the model need not have."""
@@ -45,6 +53,14 @@ class Files:
         if self._offline is None:
             return CheckpointError(f"{self.name} has no {what}")
         return CheckpointError(f"the downloaded part of {self.name} has no {what}, and the hub failed: {self._offline}")
+
+    def _check_bucket(self, first: str) -> None:
+        with buckets.failing_as(f"cannot read {self.name}"):
+            if buckets.entries(self.folder):
+                return
+            if self.folder.exists() and not self.folder.is_dir():
+                raise CheckpointError(f"{self.name} is a file; give the folder that holds {first} and the weights")
+        raise CheckpointError(f"there is no folder {self.name}, or it is empty")
 
     @functools.cached_property
     def _listing(self) -> list[str]:

@@ -82,7 +82,7 @@ class Sharded(Matrix):
 
     @classmethod
     def scatter(cls, matrix: Matrix, share: Share) -> Self:
-        """From plain rows on the host. Each device is sent its own share and no more."""
+        """From plain rows on the host or in storage. Only this process's shares are read, each for its device."""
         [outputs, inputs], each = matrix.shape, share.cuts[0].each
         group = GROUP if matrix.form == "dense" else matrix.group  # a dense one may yet be quantised
         if share.kind == "inputs" and (matrix.order is not None or each % group):
@@ -93,7 +93,7 @@ class Sharded(Matrix):
             share = Share(share.mesh, "between", (Cut(outputs, -(-outputs // share.devices)),))
         indices = share.indices
 
-        def scattered(array: np.ndarray) -> Array:
+        def scattered(array: Any) -> Array:
             if share.kind == "inputs":
                 width = each if matrix.form == "dense" else each * array.shape[1] // (inputs + -inputs % group)
                 return _from_shares(
@@ -102,7 +102,7 @@ class Sharded(Matrix):
             shape = indices.shape[1], array.shape[1]
             return _from_shares(share, shape, array.dtype, lambda d: _rows_or_zeros(array, indices[d]))
 
-        arrays = tuple(scattered(np.asarray(array)) for array in matrix.arrays)
+        arrays = tuple(scattered(np.asarray(x) if isinstance(x, jax.Array) else x) for x in matrix.arrays)
         widths = tuple(array.shape[1] for array in arrays)
         order = None if matrix.order is None else replicate(matrix.order, share.mesh)
         return cls(arrays, order, matrix.form, matrix.shape, widths, None, matrix.stack, share=share)
@@ -228,8 +228,8 @@ def _from_shares(share: Share, shape: Sequence[int], dtype: Any, own: Callable[[
 
 
 def _rows_or_zeros(array: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    rows = array[indices]
-    rows[indices < 0] = 0
+    rows = np.zeros((len(indices), array.shape[1]), array.dtype)
+    rows[indices >= 0] = array[indices[indices >= 0]]
     return rows
 
 

@@ -1,10 +1,11 @@
 """samesay's own checkpoints, in Orbax. docs/quantisation.md describes the format."""
 
+import contextlib
 import dataclasses
 import json
 import os
-import tempfile
-from pathlib import Path, PurePosixPath
+from collections.abc import Collection
+from pathlib import PurePosixPath
 from typing import Any
 
 import jax
@@ -12,17 +13,23 @@ import numpy as np
 import xxhash
 
 from samesay.errors import CheckpointError, InputError
+from samesay.kernels.padding import round_up
+from samesay.model import buckets, destinations, slabs
+from samesay.model.buckets import AnyPath
 from samesay.model.causal import CausalLM
 from samesay.model.checkpoint import COMPANIONS, Checkpoint, Pretrained
 from samesay.model.files import Files
 from samesay.model.layers.slots import Slot
 from samesay.model.parameters import check_plain, content_hash, parameters, plain_rows
 from samesay.model.placement import Rounding, place
+from samesay.model.slabs import Slabs
 from samesay.quant import Matrix
 
 VERSION = 1
-MANIFEST, WEIGHTS = "samesay.json", "weights"
+MANIFEST, SLABS, WEIGHTS = "samesay.json", "slabs.json", "weights"
 _ARRAYS = ("values", "scales", "zeros")
+_SLAB, _MOST_SLABS = 128, 32  # a slab is a multiple of so many outputs or inputs, and a tensor has at most so many
+_SMALL_FILE = 1 << 20  # bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,8 +46,8 @@ class Manifest:
     def find(cls, files: Files) -> "Manifest | None":
         """None for a checkpoint of another kind."""
         if not files.find(MANIFEST):
-            if (files.folder / WEIGHTS / "_METADATA").exists():
-                raise files.lacks(MANIFEST)
+            if files.holds(f"{WEIGHTS}/_CHECKPOINT_METADATA") or files.holds(f"{WEIGHTS}/_METADATA"):
+                raise files.lacks(f"{MANIFEST}, so it is not a whole checkpoint")
             return None
         fields = files.fields(MANIFEST)
         if (version := fields.count("version")) > VERSION:
@@ -52,91 +59,74 @@ class Manifest:
             raise CheckpointError(f"{fields.source} has been altered: its checksum does not match")
         return cls(**values)
 
-    def write(self, folder: Path) -> None:
+    def write(self, folder: AnyPath) -> None:
         values = dataclasses.asdict(self)
         (folder / MANIFEST).write_text(json.dumps(values | {"checksum": _checksum(values)}, indent=1) + "\n")
 
     def verify_companions(self, files: Files) -> None:
         """Every file but the weights, which may be large and not yet downloaded."""
         self._verify(files, [name for name in self.files if not name.startswith(f"{WEIGHTS}/")])
-        if added := [name for name in COMPANIONS if name not in self.files and (files.folder / name).exists()]:
+        if added := [name for name in COMPANIONS if name not in self.files and files.holds(name)]:
             raise CheckpointError(f"{files.name} has been altered: {added[0]} was not part of it")
 
-    def verify_weights(self, files: Files) -> None:
-        self._verify(files, [name for name in self.files if name.startswith(f"{WEIGHTS}/")])
+    def verify_weights(self, files: Files, *, share_only: bool) -> None:
+        """Slabs are checked as they are read, so a file of them is hashed too only where that costs next to nothing."""
+        names = [name for name in self.files if name.startswith(f"{WEIGHTS}/")]
+        costly = {name for name in names if "/d/" in name and (share_only or self.files[name][0] > _SMALL_FILE)}
+        self._verify(files, names, by_size=costly if SLABS in self.files else ())
 
-    def _verify(self, files: Files, names: list[str]) -> None:
+    def slabs(self, files: Files) -> dict[str, Slabs] | None:
+        """None for a checkpoint that has each array in one piece."""
+        if SLABS not in self.files:
+            return None
+        return {name: Slabs(**values) for name, values in files.fields(SLABS).values.items()}
+
+    def _verify(self, files: Files, names: list[str], by_size: Collection[str] = ()) -> None:
         for name in names:
             size, digest = self.files[name]
             if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts or not (path := files.find(name)):
                 raise files.lacks(f"{name}, which {MANIFEST} lists")
-            if (found := path.stat().st_size) != size:
-                raise CheckpointError(f"{path} is cut short or altered: it has {found} bytes, and should have {size}")
-            if _file_digest(path) != digest:
-                raise CheckpointError(f"{path} has been altered: its hash is not the one in {MANIFEST}")
-
-
-def check_orbax_path(out: str | os.PathLike[str]) -> Path:
-    path = Path(os.path.expanduser(out)).absolute()
-    if awkward := sorted(set(str(path.resolve())) & set("[]*?\\")):  # Orbax reads them as patterns, and loses files
-        raise InputError(f"cannot write {path}: Orbax does not support {awkward[0]} in a path")
-    return path
-
-
-def check_destination(out: str | os.PathLike[str]) -> Path:
-    """For before the work that would be saved there."""
-    path = check_orbax_path(out)
-    try:
-        if path.is_mount() or path.resolve() == Path.cwd():
-            raise InputError(f"{out} is in use, and cannot be replaced whole; name a new folder inside it")
-        if path.is_symlink() or (path.exists() and (not path.is_dir() or any(path.iterdir()))):
-            raise InputError(f"{out} already exists; remove it, or choose another folder")
-        tempfile.TemporaryFile(dir=next(folder for folder in path.parents if folder.exists())).close()
-    except OSError as error:
-        raise InputError(f"cannot write {out}: {error.strerror}") from error
-    return path
+            with buckets.failing_as(f"cannot read {path}"):
+                if (found := buckets.size(path)) != size:
+                    sizes = f"it has {found} bytes, and should have {size}"
+                    raise CheckpointError(f"{path} is cut short or altered: {sizes}")
+                if name not in by_size and _file_digest(path) != digest:
+                    raise CheckpointError(f"{path} has been altered: its hash is not the one in {MANIFEST}")
 
 
 def save(pretrained: Pretrained, out: str | os.PathLike[str]) -> None:
-    """Writes a model as a folder that `samesay.load` opens. It appears whole or not at all."""
+    """Writes a model to a folder or a gs:// URL, which `samesay.load` opens once it is whole, and not before."""
     if not isinstance(pretrained, Pretrained):
         raise InputError("save takes what load or with_weights gives; for parameters, use with_weights(loaded, params)")
     check_plain(pretrained.model)
     if jax.process_count() > 1:
         raise InputError("a model cannot be saved from several processes; save it in one")
-    path = check_destination(out)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{path.name}.unfinished-", dir=path.parent) as scratch:
-            _write(pretrained, folder := Path(scratch, "checkpoint"))
-            for written in [*folder.rglob("*"), folder]:
-                _sync(written)
-            try:
-                folder.rename(path)  # this fails if something has appeared there in the meantime
-            except OSError as error:
-                kept = folder.rename(tempfile.mkdtemp(prefix=f"{path.name}-", dir=path.parent))
-                raise CheckpointError(f"could not write {out} ({error.strerror}), so the model is in {kept}") from error
-        _sync(path.parent)
-    except (OSError, ValueError) as error:  # Orbax's storage layer raises ValueError for a full disk
-        raise CheckpointError(f"could not write {out}: {error}") from error
+    path = destinations.locate(out)
+    with contextlib.suppress(CheckpointError):  # a bucket that is failing is left to `write`, which keeps the model
+        destinations.check_free(path)
+    write(pretrained, path)
+
+
+def write(pretrained: Pretrained, path: AnyPath) -> None:
+    """As `save`, to a place that `destinations.check` has passed. If it has been taken since, the model is kept."""
+    destinations.write_whole(path, lambda folder: _write(pretrained, folder))
 
 
 class Restored:
-    """As `Weights`, for a saved checkpoint. Each slot can be read once."""
+    """As `Weights`, for a saved checkpoint. Each slot can be read once, and on a mesh only this process's share is."""
 
     def __init__(self, checkpoint: Checkpoint, manifest: Manifest, dtype: str | None) -> None:
-        manifest.verify_weights(checkpoint.files)
         folder, self._manifest = checkpoint.files.folder / WEIGHTS, manifest
         self.empty = checkpoint.empty(dtype or manifest.dtype, tied=manifest.tied)
-        try:
-            with _checkpointer() as reader:
-                self._stored = reader.restore(folder.absolute())
-        except (OSError, ValueError) as error:
-            raise CheckpointError(f"Orbax could not read {folder}: {error}") from error
+        mesh = self.empty.mesh
+        manifest.verify_weights(checkpoint.files, share_only=mesh is not None and mesh.is_multi_process)
+        self._stored = slabs.open_tree(folder, manifest.slabs(checkpoint.files))
         self._names = {id(slot): name for name, slot in parameters(self.empty)}
 
     def convert(self, slot: Slot, form: str | None, bits: int = 4) -> Any:
-        arrays = self._stored.pop(name := self._names[id(slot)])
+        arrays: dict[str, Any] = self._stored.pop(name := self._names[id(slot)])
+        if self.empty.mesh is None:  # on one, each device takes its share
+            arrays = {part: np.asarray(array) for part, array in arrays.items()}
         if name not in self._manifest.formats:
             return place(self.empty, slot, arrays["values"])
         rows = [arrays[part] for part in _ARRAYS if part in arrays]
@@ -144,7 +134,7 @@ class Restored:
         return place(self.empty, slot, matrix, Rounding(form, bits) if form else None)
 
     def read(self, slot: Slot) -> Any:
-        return self._stored.pop(self._names[id(slot)])["values"]
+        return np.asarray(self._stored.pop(self._names[id(slot)])["values"])
 
     def fingerprint(self) -> str:
         return self._manifest.fingerprint
@@ -164,18 +154,21 @@ def weights_digest(model: CausalLM) -> str:
     return f"xxh3:{digest.hexdigest()}"
 
 
-def _write(pretrained: Pretrained, folder: Path) -> None:
-    folder.mkdir()
-    for name, content in pretrained.companions.items():
-        (folder / name).write_bytes(content)
+def _write(pretrained: Pretrained, folder: AnyPath) -> None:
     model = pretrained.model
-    named = dict(parameters(model))
-    with _checkpointer() as writer:
-        writer.save(folder / WEIGHTS, {name: _stored_arrays(value) for name, value in named.items()})
-    if (note := folder / WEIGHTS / "commit_success.txt").exists():
-        note.write_text("Checkpoint commit was successful\n")  # without the writer's own path, which Orbax adds
-    paths = sorted(path for path in folder.rglob("*") if path.is_file())
-    files = {path.relative_to(folder).as_posix(): [path.stat().st_size, _file_digest(path)] for path in paths}
+    named, slots = dict(parameters(model)), dict(parameters(model.blank()))
+    tree = {name: _stored_arrays(value) for name, value in named.items()}
+    cut = {
+        f"{name}.{part}": _slabs(slots[name], named[name], array)
+        for name, arrays in tree.items()
+        for part, array in arrays.items()
+    }
+    slabs.write(folder / WEIGHTS, tree, cut)
+    small = {**pretrained.companions, SLABS: json.dumps({name: vars(x) for name, x in cut.items()}).encode()}
+    for name, content in small.items():
+        (folder / name).write_bytes(content)
+    paths = sorted([*(folder / name for name in small), *buckets.files_under(folder / WEIGHTS)])
+    files = {path.relative_to(folder).as_posix(): [buckets.size(path), _file_digest(path)] for path in paths}
     formats = {name: value.form for name, value in named.items() if isinstance(value, Matrix)}
     recipe = None if pretrained.recipe is None else dict(pretrained.recipe)
     # At full precision these are the weights from now on, whatever they were cast or trained from.
@@ -190,30 +183,27 @@ def _stored_arrays(value: Any) -> dict[str, np.ndarray]:
     return jax.device_get(arrays if value.order is None else arrays | {"order": value.order})
 
 
-def _checkpointer() -> Any:
-    import orbax.checkpoint as ocp  # slow to import
+def _slabs(slot: Slot, value: Any, array: np.ndarray) -> Slabs:
+    """One of a parameter's arrays, cut across the axis that a mesh shares out."""
 
-    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler())
+    def length(size: int) -> int:
+        return round_up(-(-size // _MOST_SLABS), _SLAB)
+
+    if slot.split is None or slot.split.kind == "whole" or array.ndim == 1:
+        return Slabs.of(array, 0, len(array))
+    if slot.split.kind != "inputs" or value.order is not None:
+        return Slabs.of(array, 0, length(min(shape[0] for shape in slot.tensors.values())))
+    depth = slot.shape[1] if value.form == "dense" else round_up(slot.shape[1], value.group)
+    return Slabs.of(array, 1, max(1, length(slot.shape[1]) * array.shape[1] // depth))
 
 
 def _checksum(values: dict[str, Any]) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(values, sort_keys=True).encode())
 
 
-def _file_digest(path: Path) -> str:
+def _file_digest(path: AnyPath) -> str:
     digest = xxhash.xxh3_128()
-    try:
-        with path.open("rb") as file:
-            while piece := file.read(1 << 22):
-                digest.update(piece)
-    except OSError as error:
-        raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
+    with path.open("rb") as file:
+        while piece := file.read(1 << 24):
+            digest.update(piece)
     return digest.hexdigest()
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterable
 from pathlib import Path
 
+from samesay import storage
 from samesay.errors import InputError
 from samesay.model.adapter import CONFIG, WEIGHTS, Adapter
 from samesay.serving.core import Core
@@ -32,6 +33,8 @@ class AdapterFolders:
             return self._core.loadout
         with self._lock:
             loadout = self._core.loadout
+            if url := next((name for name in names if name not in loadout.adapters and storage.as_url(name)), None):
+                raise InputError(f"a request cannot open the URL {url}; give it a name with load_adapter first")
             folders = (name for name in names if name in self._stamps or name not in loadout.adapters)
             wanted = {name: _stamp(name) for name in folders if os.path.isdir(os.path.expanduser(name))}
             others = [name for name in self._stamps if name not in names]

@@ -134,12 +134,13 @@ def test_if_the_first_host_refuses_the_other_does_not_wait_for_it(folder, two_ho
 
 @pytest.mark.slow
 @pytest.mark.parametrize("mesh", [[], ["--mesh=2"]])
-def test_two_hosts_share_out_a_batch_jobs_rows_or_its_model(run, folder, two_hosts, tmp_path, mesh):
+def test_two_hosts_share_out_a_batch_jobs_rows_or_its_saved_model(run, pretrained, two_hosts, tmp_path, mesh):
     (source := tmp_path / "in.txt").write_text("a\nb\nthe\ncab\nab\n")
+    samesay.model.save(pretrained(), saved := tmp_path / "saved")
     flags = ["--seed=1", "--max-tokens=4", *SMALL, *mesh]
-    command = [sys.executable, "-m", "samesay", "batch", source, tmp_path / "out.jsonl", "--model", folder, *flags]
+    command = [sys.executable, "-m", "samesay", "batch", source, tmp_path / "out.jsonl", "--model", saved, *flags]
     assert statuses(command, two_hosts) == [0, 0]
     outputs = sorted(tmp_path.glob("out*.jsonl"))
     assert [x.name for x in outputs] == (["out.jsonl"] if mesh else ["out.0-of-2.jsonl", "out.1-of-2.jsonl"])
-    assert run("batch", source, tmp_path / "one", *flags)[0] == 0
+    assert run("batch", source, tmp_path / "one", *flags, model=saved)[0] == 0
     assert subprocess.check_output(["sort", "-s", "-t:", "-k2,2n", *outputs]) == (tmp_path / "one").read_bytes()

@@ -13,6 +13,7 @@ from samesay.lab.inspecting import Inspection
 from samesay.lab.pictures import decoding, evaluations, markup
 from samesay.lab.probing import Probe
 from samesay.lab.tasks import Accuracy
+from samesay.storage import local_path
 
 PICTURES, HTML = (".png", ".svg", ".pdf"), (".html",)
 _OF_ONE: dict[type, Any] = {Inspection: decoding.draw_inspection, Explanation: decoding.draw_explanation}
@@ -31,7 +32,7 @@ _STYLE: Any = {
 
 
 def check_path(path: str | os.PathLike[str], suffixes: tuple[str, ...] = PICTURES) -> None:
-    if Path(path).suffix.lower() not in suffixes:
+    if local_path(path, "a picture").suffix.lower() not in suffixes:
         raise InputError(f"a picture's name must end in {', '.join(suffixes)}, but is {path}")
     if not os.access(Path(path).parent, os.W_OK) or Path(path).is_dir():
         raise InputError(f"cannot write {path}: it is a folder, or its folder is missing or read-only")

@@ -6,7 +6,6 @@ import json
 import os
 from collections import deque
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, Self
 
 import grpc
@@ -18,6 +17,7 @@ from samesay.serving.replies import Chunk, Reply
 from samesay.serving.requests import Prompt, as_prompts, check_each, with_settings
 from samesay.serving.rpc import wire
 from samesay.serving.rpc.settings import check_token
+from samesay.storage import local_path
 from samesay.v1 import inference_pb2 as pb
 from samesay.v1.inference_pb2_grpc import InferenceStub
 
@@ -221,7 +221,7 @@ def _cancelling(call: Any) -> Iterator[None]:
 
 def _roots(tls: Any) -> bytes | None:
     try:
-        return None if tls is True else Path(tls).read_bytes()
+        return None if tls is True else local_path(tls, "tls").read_bytes()
     except (OSError, TypeError) as error:
         raise InputError(f"tls must be True, False or a file of certificates: {error}") from error
 

@@ -4,7 +4,7 @@ import dataclasses
 import ipaddress
 from pathlib import Path
 
-from samesay import checks
+from samesay import checks, storage
 from samesay.decode.sampling import Sampling
 from samesay.errors import InputError
 from samesay.serving.limits import MOST_BIASES
@@ -34,6 +34,8 @@ class Settings:
         checks.integer("metrics_port", self.metrics_port or 0, 0, 65535)
         checks.integer("max_queue", self.max_queue, 0, 2**31 - 1)
         checks.real("drain_seconds", self.drain_seconds, "of at least 0", lambda x: x >= 0)
+        for name in ("record_log", "tls_cert", "tls_key"):
+            storage.local_path(getattr(self, name) or "", name)
         if not self.host:
             raise InputError("the host is empty; 127.0.0.1 is this machine alone, and 0.0.0.0 is every network")
         if (self.tls_cert is None) != (self.tls_key is None):

@@ -1,0 +1,19 @@
+"""Runs cases.py where Google's libraries can reach nothing but the mock: in a network that has only loopback."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+KEPT = "PATH", "PYTHONPATH", "SAMESAY_CACHE", "LD_LIBRARY_PATH"  # so no proxy, and none of the user's credentials
+
+
+@pytest.mark.slow
+def test_buckets_on_a_mock(tmp_path):
+    tests = ["-m", "pytest", "-q", f"--basetemp={tmp_path / 'tests'}", Path(__file__).with_name("cases.py")]
+    environment = {name: os.environ[name] for name in KEPT if name in os.environ} | {"HOME": str(tmp_path)}
+    command = ["unshare", "--map-root-user", "--net", sys.executable, *tests]
+    ended = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600, check=False)
+    assert ended.returncode == 0, ended.stdout + ended.stderr
