@@ -11,7 +11,8 @@ from pathlib import Path
 import jax
 from tqdm import tqdm
 
-from samesay.cli import flags, models, processes, prompts, terminal
+from samesay import storage
+from samesay.cli import flags, gpus, models, processes, prompts, terminal
 from samesay.decode.sampling import Sampling
 from samesay.errors import EngineError, InputError
 from samesay.serving.batches.job import Job
@@ -55,7 +56,16 @@ def run(options: argparse.Namespace) -> int:
         raise InputError("--system needs --chat")
     if "-" in (str(options.input), str(options.output)):
         raise InputError("IN and OUT must be files, not -, so that the job can resume")
-    processes.join(options)
+    storage.local_path(options.input, "IN")
+    storage.local_path(options.output, "OUT")
+    if processes.join(options):
+        gpus.warn_of_idle(options.mesh)
+        return _run(options, defaults, wishes)
+    with gpus.claimed(options.mesh or 1):
+        return _run(options, defaults, wishes)
+
+
+def _run(options: argparse.Namespace, defaults: Defaults, wishes: Wishes) -> int:
     if not (shared := processes.spans_hosts(options.mesh)):
         processes.part_company()
     elif jax.process_index():

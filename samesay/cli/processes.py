@@ -11,7 +11,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh
 
 from samesay import checks
-from samesay.cli import terminal
+from samesay.cli import gpus, terminal
 from samesay.errors import EngineError, InputError
 from samesay.model.division import AXIS
 from samesay.serving.core import Core
@@ -26,11 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--process", metavar="I/N", help="with --coordinator: which this is, from 0/N")
 
 
-def join(options: argparse.Namespace) -> None:
+def join(options: argparse.Namespace) -> bool:
+    """Whether there are others to join. Those on one host share out its GPUs."""
     if (options.coordinator is None) != (options.process is None):
         raise InputError("--coordinator and --process go together")
     if not options.distributed and options.coordinator is None:
-        return
+        return False
     arguments: dict[str, object] = {}
     if options.coordinator is not None:
         host, _, port = options.coordinator.rpartition(":")
@@ -41,10 +42,12 @@ def join(options: argparse.Namespace) -> None:
         arguments["cluster_detection_method"] = "deactivate"
         arguments["coordinator_bind_address"] = options.coordinator if is_loopback(host) else None
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
-    try:
-        jax.distributed.initialize(**arguments)  # type: ignore[arg-type]
-    except (ValueError, RuntimeError) as error:
-        raise EngineError(f"could not join the other processes: {error}") from error
+    with gpus.shared_out(options.coordinator):
+        try:
+            jax.distributed.initialize(**arguments)  # type: ignore[arg-type]
+        except (ValueError, RuntimeError) as error:
+            raise EngineError(f"could not join the other processes: {error}") from error
+    return True
 
 
 def part_company() -> None:
