@@ -140,6 +140,8 @@ class Logprobs(NamedTuple):
 class Kernels(Protocol):
     """A backend. It is hashable, and models hold it as static data."""
 
+    def __hash__(self) -> int: ...
+
     @property
     def name(self) -> str:
         """Names the arithmetic, for records."""

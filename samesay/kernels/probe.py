@@ -27,6 +27,7 @@ from samesay.kernels.xla import Xla
 TOLERANCES = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1e-2}
 HEIGHTS = (17, 33, 100, 1)  # of batches: one for each height of tile that a matmul may pick
 _MOST_BATCHES = 16  # of each height
+_MOST_CONSTANTS = 1 << 19  # XLA is slow to compile more
 _jit = functools.partial(jax.jit, compiler_options=UNTUNED)
 
 
@@ -170,7 +171,7 @@ def attention(
     def attend(kernels: Kernels, starts: Sequence[int]) -> tuple[np.ndarray, Pages]:
         """There are as many sequences for any cuts, so that they share a program."""
         bounds = np.pad(np.array(starts, np.int32), (0, chunk // 2 + 2 - len(starts)), mode="edge")
-        ragged = Ragged(bounds, first + bounds[1:], np.tile(table, (len(bounds) - 1, 1)))
+        ragged = Ragged(*jax.device_put((bounds, first + bounds[1:], np.tile(table, (len(bounds) - 1, 1)))))
         attended, pages = _first_attention(kernels, cache, qkv * factor, ragged, history)
         return np.asarray(attended), pages
 
@@ -179,7 +180,7 @@ def attention(
     run = _in_a_users_jit(lambda *arguments: _attention(*arguments)[0], exact, None, [])
     for token in range(chunk - _MOST_BATCHES, chunk):
         own, lengths = slice(token, token + 1), np.array([first + token + 1], np.int32)
-        alone = Ragged(np.arange(2, dtype=np.int32), lengths, table[None])
+        alone = Ragged(*jax.device_put((np.arange(2, dtype=np.int32), lengths, table[None])))
         pairs.append((run(factor[own], qkv[own], alone, pages), [_consumed(whole[own])]))
     return _verdict([actual], [expected], "bfloat16" if cache == "int8" else dtype, pairs)
 
@@ -232,13 +233,14 @@ def _in_a_users_jit(
     function: Callable[..., Any], kernels: Kernels, live: Any, weights: Sequence[Any]
 ) -> Callable[..., list[np.ndarray]]:
     """A product comes before the kernel, and a sum after it. Fused into the kernel, either would lose a rounding."""
+    constants, passed = (weights, ()) if sum(x.size for x in weights) < _MOST_CONSTANTS else ((), weights)
 
     @_jit
     def run(factor: Array, x: Array, *others: Any) -> list[Array]:
-        results = function(kernels, live, x * factor, *others, *map(jnp.asarray, weights))
+        results = function(kernels, live, x * factor, *others, *map(jnp.asarray, constants))
         return list(map(_consumed, jax.tree.leaves(results)))
 
-    return lambda *arguments: jax.device_get(run(*arguments))
+    return lambda *arguments: jax.device_get(run(*arguments, *passed))
 
 
 def _consumed(x: Any) -> Any:

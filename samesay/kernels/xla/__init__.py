@@ -45,7 +45,7 @@ class Xla:
 
     def widens(self, form: str) -> bool:
         """Whether a matrix of this form is converted, a strip at a time, before it is multiplied."""
-        return form != "dense" or self._shapes.operand(self.dtype) != self.dtype
+        return form != "dense" or self.dtype not in ("float32", *self._shapes.operands, *self._shapes.as_stored)
 
     @property
     def _shapes(self) -> Shapes:

@@ -127,4 +127,4 @@ def _attend(scores: Scores, queries: Array, keys: Array, values: Array, position
     """One pair's softmax, for each key head."""
     visible = (at[None] <= positions[:, None]) & (at[None] >= softmax.oldest_visible(positions, scores)[:, None])
     empty = Partial.empty(*queries.shape[1:])
-    return jax.vmap(lambda *head: empty.advance(*head, visible, scores.cap))(queries, keys, values)
+    return jax.vmap(functools.partial(empty.advance, visible=visible, cap=scores.cap))(queries, keys, values)

@@ -1,9 +1,10 @@
 """Row-invariant matmul: XLA's own product, of one strip of the matrix with one tile of rows at a time.
 
-A strip is widened once, for all the tiles. It is the left operand, since a CPU's library then reads it where it lies.
+A strip is widened once, for all the tiles.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
@@ -73,7 +74,9 @@ def grouped_matmul(shapes: Shapes, dtype: str, x: Array, stack: Weights, segment
         def one_strip(first: Array, out: Array) -> Array:
             strip = _strip(stack, (places.chosen[tile], first), min(size, stack.outputs), depth, operand)
             parts = jnp.split(pad_axis(pad_axis(strip, 0, size), 1, piece), len(pieces), axis=1)
-            start, *others = (_product(shapes, places.used, part, tiles, tile) for part, tiles in zip(parts, pieces, strict=True))
+            start, *others = (
+                _product(shapes, places.used, part, tiles, tile) for part, tiles in zip(parts, pieces, strict=True)
+            )
             return lax.dynamic_update_slice(out, sum(others, start), (tile * height, first))
 
         return _each_strip(one_strip, width, size, out)
@@ -83,7 +86,10 @@ def grouped_matmul(shapes: Shapes, dtype: str, x: Array, stack: Weights, segment
 
 
 def _operand(shapes: Shapes, dtype: str, weights: Weights) -> jnp.dtype:
-    return shapes.operand(weights.arrays[0].dtype if weights.form == "dense" else dtype)
+    values = weights.arrays[0]
+    if weights.form == "dense" and values.ndim == 2 and values.dtype == dtype and dtype in shapes.as_stored:
+        return values.dtype
+    return shapes.operand(values.dtype if weights.form == "dense" else dtype)
 
 
 def _strip_size(shapes: Shapes, weights: Weights, depth: int, operand: jnp.dtype) -> int:
@@ -99,8 +105,10 @@ def _each_strip(body: Callable[[Array, Array], Array], outputs: int, size: int, 
     return repeat(-(-outputs // size), lambda index, out: body(jnp.minimum(index * size, outputs - size), out), out)
 
 
-def _as_tiles(x: Array, height: int, operand: jnp.dtype) -> Float[Array, "tiles depth height"]:
-    return pad_axis(x.astype(operand), 0, height).reshape(-1, height, x.shape[1]).swapaxes(1, 2)
+def _as_tiles(x: Array, height: int, operand: jnp.dtype) -> Array:
+    """In float32 they are transposed, to be the right operand: a CPU's library reads the left one where it lies."""
+    tiles = pad_axis(x.astype(operand), 0, height).reshape(-1, height, x.shape[1])
+    return tiles.swapaxes(1, 2) if operand == jnp.float32 else tiles
 
 
 def _strip(weights: Weights, place: tuple[Array, ...], size: int, depth: int, operand: jnp.dtype) -> Array:
@@ -123,4 +131,7 @@ def _strip(weights: Weights, place: tuple[Array, ...], size: int, depth: int, op
 
 
 def _product(shapes: Shapes, live: Count, strip: Array, tiles: Array, tile: Array) -> Float[Array, "height outputs"]:
-    return apart(shapes, live, dot, strip, lax.dynamic_index_in_dim(tiles, tile, keepdims=False)).T
+    own = lax.dynamic_index_in_dim(tiles, tile, keepdims=False)
+    if own.dtype == jnp.float32:
+        return apart(shapes, live, dot, strip, own).T
+    return apart(shapes, live, functools.partial(dot, transposed=True), own, strip)

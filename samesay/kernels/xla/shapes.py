@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,12 +18,17 @@ class Shapes:
     operands: tuple[str, ...]  # the types that the chip multiplies in; any other is widened to float32
     skips_padding: bool  # a GPU does not, since it waits for the host at each turn of a loop of unknown length
     heeds_barriers: bool  # XLA drops them for a CPU before it fuses
+    as_stored: tuple[
+        str, ...
+    ] = ()  # other types in which it is quick only with a whole matrix that needs no converting
 
     def operand(self, dtype: Any) -> jnp.dtype:
         return jnp.dtype(dtype if jnp.dtype(dtype).name in self.operands else jnp.float32)
 
 
-_CPU = Shapes(32, 1 << 19, 1, 4, 64, 4, (), skips_padding=True, heeds_barriers=False)
+# Xeons from Sapphire Rapids on have instructions for bfloat16, with which XLA multiplies about three times as fast.
+_STORED = ("bfloat16",) if "AVX512_SPR" in np.show_config("dicts")["SIMD Extensions"].get("found", ()) else ()
+_CPU = Shapes(32, 1 << 19, 1, 4, 64, 4, (), skips_padding=True, heeds_barriers=False, as_stored=_STORED)
 _TPU = Shapes(128, 1 << 22, 8, 16, 256, 4, ("bfloat16",), skips_padding=True, heeds_barriers=True)
 _GPU = Shapes(128, 1 << 23, 16, 16, 256, 16, ("bfloat16", "float16"), skips_padding=False, heeds_barriers=True)
 
