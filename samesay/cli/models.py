@@ -49,7 +49,7 @@ def load_with_draft(options: argparse.Namespace) -> tuple[Pretrained, Pretrained
 def load_model(options: argparse.Namespace) -> Pretrained:
     check_kv_quant(options.kv_quant)
     keep_compilations()
-    return loading.load(
+    return loading.open_model(
         flags.model_name(options),
         revision=options.revision,
         dtype=options.dtype,

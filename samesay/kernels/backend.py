@@ -13,7 +13,9 @@ from samesay.kernels.cpu.bindings import Native
 from samesay.kernels.cpu.build import BuildError
 from samesay.kernels.interface import Kernels, Needs
 from samesay.kernels.reference import Reference
+from samesay.kernels.tiling import UNTUNED
 from samesay.kernels.xla import Xla
+from samesay.kernels.xla.shapes import chip_of
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +25,7 @@ _COST = "Replies are still reproducible, and may be slower."
 
 def choose(device: Any, needs: Needs, *, invariant: bool = True) -> Kernels:
     """The fastest kernels for this device and model, unless SAMESAY_KERNELS names others."""
-    wanted, stock = os.environ.get("SAMESAY_KERNELS"), Xla(needs.dtype, device.platform, invariant)
+    wanted, stock = os.environ.get("SAMESAY_KERNELS"), Xla(needs.dtype, chip_of(device), invariant)
     if wanted == "reference":
         return Reference()
     if wanted == "xla":
@@ -42,6 +44,18 @@ def choose(device: Any, needs: Needs, *, invariant: bool = True) -> Kernels:
         return Native(native[-1])
     _warn_once(f"samesay is running on its xla kernels. {obstacle} {_COST}")
     return _verified(stock, needs, device)
+
+
+def check_for_any_jit(kernels: Kernels) -> None:
+    """Only the outermost `jit` can turn the autotuner off, so where that is the user's, it must be off everywhere."""
+    given = dict(flag.lstrip("-").partition("=")[::2] for flag in os.environ.get("XLA_FLAGS", "").lower().split())
+    needed = {name: str(value).lower() for name, value in UNTUNED.items()}
+    if kernels.tunable and not needed.items() <= given.items():
+        flags = " ".join(f"--{name}={value}" for name, value in needed.items())
+        raise InputError(
+            f"the {kernels.name} kernels cannot keep samesay's promise in your own jit while XLA autotunes on this "
+            f"GPU. Start Python with XLA_FLAGS='{flags}', or load with invariant=False. An engine needs neither"
+        )
 
 
 def _interpreted(wanted: str, stock: Xla, needs: Needs, device: Any) -> Kernels:

@@ -17,7 +17,8 @@ from samesay.kernels.padding import pad_axis, power_of_two
 
 Result = TypeVar("Result")
 # Options for `jax.jit`. A GPU's autotuner times several kernels for a product, and could pick another in each process.
-UNTUNED = {"xla_gpu_autotune_level": 0}
+# Untuned, XLA's own Triton products take one small tile for every shape, whereas cuBLAS chooses by rule.
+UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 def by_tiles(function: Callable[..., Result], height: int, live: Count, *arguments: Any) -> Result:

@@ -144,7 +144,7 @@ def finetune(
         if (largest := max(max(x.tokens) for x in (*examples, *others))) >= checkpoint.config.vocabulary:
             raise InputError(f"the data has token {largest}, which the tokenizer knows but the model does not")
 
-        pretrained = loading.load(model, revision=revision, dtype=dtype, quant=quant)
+        pretrained = loading.open_model(model, revision=revision, dtype=dtype, quant=quant)
         sections["model"] = dict(Origin.of(pretrained, None).model)
         frozen = jax.tree.map(_compacted, pretrained.model, is_leaf=is_matrix)
         del pretrained

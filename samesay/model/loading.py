@@ -32,9 +32,23 @@ def load(
     invariant: bool = True,
 ) -> Pretrained:
     """Loads a hub model or a folder for use with the pure functions. `samesay.load` describes the arguments."""
+    return open_model(model, revision=revision, dtype=dtype, quant=quant, mesh=mesh, invariant=invariant, own_jit=False)
+
+
+def open_model(
+    model: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    dtype: DTypeLike | None = None,
+    quant: str | None = None,
+    mesh: Mesh | None = None,
+    invariant: bool = True,
+    own_jit: bool = True,
+) -> Pretrained:
+    """As `load`, for a model that samesay itself compiles."""
     if quant is not None:
         check_format(quant)
-    wanted, target = dtype_name(dtype), Target(check_mesh(mesh), checks.flag("invariant", invariant))
+    wanted, target = dtype_name(dtype), Target(check_mesh(mesh), checks.flag("invariant", invariant), own_jit)
     source = Source(Files(model, revision), target)
     if source.recipe and quant not in (None, source.recipe["format"]):
         name, stored_as = source.checkpoint.files.name, source.recipe["format"]

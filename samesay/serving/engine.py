@@ -82,7 +82,7 @@ def load(
     check_kv_quant(kv_quant)
     check_draft(draft, draft_quant, draft_tokens)
     keep_compilations()
-    pretrained = loading.load(model, revision=revision, dtype=dtype, quant=quant, mesh=mesh, invariant=invariant)
+    pretrained = loading.open_model(model, revision=revision, dtype=dtype, quant=quant, mesh=mesh, invariant=invariant)
     return Engine(pretrained, wishes, kv_quant, load_draft(draft, draft_quant, pretrained))
 
 

@@ -50,7 +50,7 @@ def nothing_is_written(tmp_path, monkeypatch):
     ],
 )
 def test_a_command_that_cannot_use_a_url_refuses_it_before_any_work(run, folder, monkeypatch, line):
-    monkeypatch.delattr(loading, "load")
+    monkeypatch.delattr(loading, "open_model")
     status, _, errors = run(*line.split(), model=None if line.startswith("quantize") else folder)
     assert (status, errors.count("\n"), re.search(r"\w+://\S+", line)[0] in errors) == (2, 1, True), errors
 

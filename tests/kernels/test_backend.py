@@ -9,6 +9,7 @@ import samesay
 from samesay.kernels import backend
 from samesay.kernels.cpu import build, library
 from samesay.kernels.interface import Needs
+from tests import tiny
 
 
 def choose():
@@ -32,18 +33,36 @@ def test_kernels_that_cannot_run_here_are_refused(monkeypatch):
         choose()
 
 
-def test_without_a_compiler_the_reference_runs_and_warns_once(folder, tmp_path):
-    program = (
-        "import samesay, sys\n"
-        "samesay.model.load(sys.argv[1])\n"
-        "print(samesay.load(sys.argv[1]).generate([[5]], samesay.Sampling(max_tokens=2))[0].record['setup']['kernels'])"
+_BARE = """
+import os, sys
+sys.modules["jax.experimental.pallas.triton"] = None
+import samesay
+
+samesay.model.load(sys.argv[1])
+assert not [name for name in sys.modules if name.startswith("jax.experimental.pallas") and sys.modules[name]]
+for wanted in ("", "tpu-interpreted", "gpu-interpreted"):
+    os.environ["SAMESAY_KERNELS"] = wanted
+    [reply] = samesay.load(sys.argv[1]).generate([[5]], samesay.Sampling(max_tokens=2, temperature=0))
+    print(reply.record["setup"]["kernels"], reply.tokens)
+"""
+
+
+@pytest.mark.slow
+def test_with_no_compiler_and_no_triton_xla_runs_and_warns_once_and_the_tpus_kernels_run(tmp_path):
+    folder, cache = tiny.write(tmp_path / "model", num_hidden_layers=1), os.environ["SAMESAY_CACHE"]
+    [reply] = samesay.load(folder).generate([[5]], samesay.Sampling(max_tokens=2, temperature=0))
+    changes = {
+        "CXX": str(tmp_path / "absent"),
+        "SAMESAY_CACHE": str(tmp_path),
+        "JAX_COMPILATION_CACHE_DIR": f"{cache}/xla",
+    }
+    done = subprocess.run(
+        [sys.executable, "-c", _BARE, folder], env=os.environ | changes, capture_output=True, text=True
     )
-    environment = os.environ | {"CXX": str(tmp_path / "absent"), "SAMESAY_CACHE": str(tmp_path)}
-    done = subprocess.run([sys.executable, "-c", program, folder], env=environment, capture_output=True, text=True)
-    assert done.stdout == "reference\n"
-    assert done.stderr.count("running on its reference kernels") == 1
+    assert done.stdout == f"xla {reply.tokens}\ntpu-interpreted {reply.tokens}\n", done.stderr
+    assert done.stderr.count("running on its xla kernels") == 1
     assert "could not be run" in done.stderr
-    assert "times slower" in done.stderr
+    assert "InputError: SAMESAY_KERNELS is 'gpu-interpreted', but Pallas's Triton backend cannot" in done.stderr
 
 
 @pytest.mark.parametrize("value", ["0", "-1", "two", "1.5"])

@@ -9,7 +9,7 @@ from scipy.special import log_softmax
 
 from samesay import Sampling
 from samesay.decode import Row, keys, make_draws
-from samesay.kernels.noise import gumbel
+from samesay.kernels.noise import folded_in, gumbel
 from samesay.kernels.reference import Reference
 from tests import oracle
 from tests.kernels.helpers import assert_row_invariant, assert_same_bits, normal
@@ -131,5 +131,8 @@ def test_logits_that_are_not_finite_are_flagged_in_their_row_alone(kernels, bad)
 
 
 def test_the_noise_is_frozen():
+    key, ids = np.uint32([0xFFFFFFF0, 7]), np.uint32([0, 1, 2, 200_000, 2**32 - 1])
+    theirs = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.wrap_key_data(key, impl="threefry2x32"), ids)
+    assert_same_bits(folded_in(jnp.array(key), jnp.array(ids)), jax.random.key_data(theirs)[:, 0])
     noise = gumbel(jnp.array([1, 2], jnp.uint32), 4)
     np.testing.assert_allclose(noise, [1.8428132, 1.8429298, -1.1788032, 0.4309215], atol=1e-6)

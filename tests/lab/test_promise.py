@@ -7,16 +7,20 @@ import samesay
 from samesay.kernels import backend
 from samesay.kernels.cpu.bindings import Native
 from samesay.lab.promise import Trial
+from tests import families
 
 
 @pytest.mark.parametrize(
     ("name", "options"),
     [
         pytest.param("portable", {}, marks=pytest.mark.slow),
-        pytest.param("reference", {"dtype": "bfloat16", "quant": "int4"}, marks=pytest.mark.slow),
+        pytest.param("xla", {"dtype": "bfloat16", "quant": "int4"}, marks=pytest.mark.slow),
+        pytest.param("reference", {"dtype": "bfloat16", "quant": "int4"}, marks=pytest.mark.long),
     ],
 )
-def test_the_slower_backends_keep_the_promise(folder, monkeypatch, name, options):
+def test_the_slower_backends_keep_the_promise(folder, tmp_path, monkeypatch, name, options):
+    if name == "xla":
+        folder = families.write(tmp_path, "mixtral", num_hidden_layers=1)
     monkeypatch.setenv("SAMESAY_KERNELS", name)
     findings = list(Trial(samesay.model.load(folder, **options), kv_quant="int8" if options else None).findings())
     assert len(findings) == 18

@@ -1,5 +1,6 @@
 """XLA's own compilers for GPUs and TPUs, with neither present. They refuse a kernel that overflows on-chip memory."""
 
+import math
 import os
 import re
 
@@ -11,8 +12,10 @@ from jax.sharding import Mesh
 
 from samesay.kernels import accelerated, slots
 from samesay.kernels.interface import Ragged, Scores
+from samesay.kernels.xla import Xla
+from samesay.kernels.xla.shapes import chip_of
 from samesay.lab.chip.cases import MODELS
-from tests.pallas.abstract import abstract_model, abstractly_adapted, shaped, traced_step
+from tests.pallas.abstract import PAGES, abstract_model, abstractly_adapted, shaped, traced_step
 
 pytestmark = [pytest.mark.chips, pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")]
 
@@ -20,6 +23,7 @@ pytestmark = [pytest.mark.chips, pytest.mark.filterwarnings("ignore:The Pallas T
 GPUS = {
     "H100": ("major: 9 feature_extension: ACCELERATED_FEATURES", 227),
     "A100": ("major: 8", 163),
+    "T4": ("major: 7 minor: 5", 64),
     "L4": ("major: 8 minor: 9", 99),
 }
 
@@ -81,6 +85,24 @@ def test_the_whole_step_compiles_with_the_cache_in_place(
     assert len(re.findall(r'custom_call_target="(tpu_custom_call|__gpu\$xla.gpu.triton)"', text)) >= 9 * layers
     assert len(re.findall(r" all-reduce(-start)?\(", text)) == (count > 1)  # the embedding's, which adds only zeros
     assert " conditional(" not in text
+
+
+@pytest.mark.parametrize(
+    ("chip", "quant", "kv_quant", "tokens"),
+    [("H100", "int4", "int8", 1), ("H100", "int8", None, 512), ("T4", None, None, 32), ("v5e", "int4", "int8", 32)],
+)
+def test_xlas_step_widens_no_whole_matrix_and_has_the_cache_in_place(monkeypatch, chip, quant, kv_quant, tokens):
+    mesh, config = Mesh(devices(chip)[:1], ("model",)), MODELS["8B"] | {"num_hidden_layers": 2}
+    model = abstract_model(monkeypatch, config, Xla("bfloat16", chip_of(mesh.devices[0])), mesh, quant)
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        traced, cache = traced_step(model, tokens, kv_quant)
+        compiled = traced.lower().compile()
+    memory, text = compiled.memory_analysis(), compiled.as_text()
+    assert memory.alias_size_in_bytes == sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(cache))
+    assert not re.search(rf"\[{PAGES},16,\d+\]\S* (copy|transpose)\(", text)
+    widened = re.findall(r"(?:bf16|f32)\[([\d,]+)\]" if quant else r"f32\[([\d,]+)\]", text)
+    assert max(math.prod(map(int, shape.split(","))) for shape in widened) < 4096 * 4096  # the smallest matrix
+    assert memory.temp_size_in_bytes < (96 << 20) + tokens * (1 << 19)
 
 
 @pytest.mark.parametrize("chip", ["v6e", "H100"])

@@ -20,23 +20,23 @@ from samesay.kernels.routing import routes
 from samesay.kernels.segments import Segments
 from samesay.kernels.tiling import Result
 from samesay.kernels.xla import attention, matmul, sampling
-from samesay.kernels.xla.shapes import Shapes, shapes_for
+from samesay.kernels.xla.shapes import SHAPES, Shapes
 from samesay.kernels.xla.tiles import by_tiles
 
 
 @dataclasses.dataclass(frozen=True)
 class Xla:
-    """Implements `interface.Kernels`, for a model of this `dtype` on a chip of this `platform`."""
+    """Implements `interface.Kernels`, for a model of this `dtype` on this kind of `chip`."""
 
     dtype: str
-    platform: str
+    chip: str  # as `shapes.chip_of` names it
     invariant: bool = True  # if not, a matmul takes all its rows as one tile
     name = "xla"
     layout = matmul.Rows()
 
     @property
     def tunable(self) -> bool:
-        return self.invariant and self.platform == "gpu"
+        return self.invariant and self.chip not in ("cpu", "tpu")
 
     @property
     def height(self) -> int:
@@ -49,7 +49,7 @@ class Xla:
 
     @property
     def _shapes(self) -> Shapes:
-        return shapes_for(self.platform)
+        return SHAPES[self.chip]
 
     def matmul(self, x: Array, weights: Weights, live: Count, residual: Array | None = None) -> Array:
         shapes = self._shapes if self.invariant else dataclasses.replace(self._shapes, rows=len(x))

@@ -26,13 +26,23 @@ class Shapes:
         return jnp.dtype(dtype if jnp.dtype(dtype).name in self.operands else jnp.float32)
 
 
+_AMD_WITH_BFLOAT16 = "gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12"
 # Xeons from Sapphire Rapids on have instructions for bfloat16, with which XLA multiplies about three times as fast.
 _STORED = ("bfloat16",) if "AVX512_SPR" in np.show_config("dicts")["SIMD Extensions"].get("found", ()) else ()
-_CPU = Shapes(32, 1 << 19, 1, 4, 64, 4, (), skips_padding=True, heeds_barriers=False, as_stored=_STORED)
-_TPU = Shapes(128, 1 << 22, 8, 16, 256, 4, ("bfloat16",), skips_padding=True, heeds_barriers=True)
-_GPU = Shapes(128, 1 << 23, 16, 16, 256, 16, ("bfloat16", "float16"), skips_padding=False, heeds_barriers=True)
+SHAPES = {
+    "cpu": Shapes(32, 1 << 19, 1, 4, 64, 4, (), skips_padding=True, heeds_barriers=False, as_stored=_STORED),
+    "tpu": Shapes(128, 1 << 22, 8, 16, 256, 4, ("bfloat16",), skips_padding=True, heeds_barriers=True),
+    "gpu": Shapes(128, 1 << 23, 16, 16, 256, 16, ("bfloat16", "float16"), skips_padding=False, heeds_barriers=True),
+    # Given a bfloat16 matrix, XLA would first copy all of it to float32, which is also too slow for tall tiles.
+    "gpu without bfloat16": Shapes(32, 1 << 22, 16, 8, 256, 16, ("float16",), skips_padding=False, heeds_barriers=True),
+}
 
 
-def shapes_for(platform: str) -> Shapes:
-    """A chip of an unknown kind is taken to be like a GPU."""
-    return {"cpu": _CPU, "tpu": _TPU}.get(platform, _GPU)
+def chip_of(device: Any) -> str:
+    """A key of `SHAPES`. A chip of an unknown kind is taken to be like an old GPU."""
+    if device.platform in ("cpu", "tpu"):
+        return device.platform
+    capability = str(getattr(device, "compute_capability", ""))
+    major = capability.partition(".")[0]
+    is_new = int(major) >= 8 if major.isdigit() else capability.startswith(_AMD_WITH_BFLOAT16)
+    return "gpu" if is_new else "gpu without bfloat16"

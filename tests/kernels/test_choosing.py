@@ -1,0 +1,136 @@
+"""Which kernels a chip gets. The chips are pretended, and so are the probes' verdicts."""
+
+import sys
+import types
+
+import pytest
+
+import samesay
+from samesay.kernels import backend, probe, trials
+from samesay.kernels.accelerated import Accelerated
+from samesay.kernels.gpu import Gpu
+from samesay.kernels.interface import Needs
+from samesay.kernels.tpu import Tpu
+from samesay.kernels.xla import Xla
+from samesay.serving import programs
+
+NEEDS = Needs("bfloat16", 32, 8, 128, experts=True, matrices=((300, 200),))
+SOUND, VARYING, WRONG = probe.Verdict(0, 1, True), probe.Verdict(0, 1, False), probe.Verdict(2, 1, True)
+PROBES = "matmul", "places", "grouped_matmul", "small_operations", "routing", "sampling", "attention"
+
+
+def chip(platform, kind, capability=None):
+    return type("Device", (), {"platform": platform, "device_kind": kind, "compute_capability": capability})()
+
+
+H100, T4, V5 = chip("gpu", "NVIDIA H100 80GB HBM3", "9.0"), chip("gpu", "Tesla T4", "7.5"), chip("tpu", "TPU v5 lite")
+
+
+@pytest.fixture(autouse=True)
+def probes(monkeypatch):
+    """Its `judge` takes a probe's name, the kernels and the probe's arguments. `tried` keeps those."""
+    state = types.SimpleNamespace(judge=lambda *_: SOUND, tried=[])
+
+    def pretended(name):
+        def run(*arguments):
+            state.tried.append((name, *arguments))
+            return state.judge(name, *arguments)
+
+        return run
+
+    for name in PROBES:
+        monkeypatch.setattr(probe, name, pretended(name))
+    monkeypatch.setattr(trials.jax, "default_device", lambda _: trials.jax.named_scope("probe"))
+    backend._warn_once.cache_clear()
+    return state
+
+
+@pytest.mark.parametrize(
+    ("device", "expected"),
+    [
+        (H100, Gpu("bfloat16", shared_bytes=227 << 10)),
+        (chip("gpu", "NVIDIA L4", "8.9"), Gpu("bfloat16")),
+        (V5, Tpu("bfloat16")),
+        (chip("tpu", "TPU7x"), Tpu("bfloat16")),
+    ],
+)
+def test_a_chip_that_is_covered_gets_its_own_kernels(probes, device, expected):
+    assert backend.choose(device, NEEDS._replace(head_dim=80)) == Accelerated(expected)
+    assert {name for name, *_ in probes.tried} == set(PROBES) - {"places"}
+
+
+@pytest.mark.parametrize(
+    ("device", "kind"),
+    [
+        (T4, "gpu without bfloat16"),
+        (chip("gpu", "AMD Instinct MI300X", "gfx942"), "gpu"),
+        (chip("tpu", "TPU v4"), "tpu"),
+        (chip("METAL", "Apple M2"), "gpu without bfloat16"),
+    ],
+)
+def test_any_other_gets_xla_once_every_operation_is_probed(probes, device, kind):
+    with pytest.warns(RuntimeWarning, match=f"running on its xla kernels.*and this is {device.device_kind}"):
+        assert backend.choose(device, NEEDS) == Xla("bfloat16", kind)
+    assert {name for name, *_ in probes.tried} == set(PROBES)
+    assert {tried[4:6] for tried in probes.tried if tried[0] == "places"} == {(300, 200)}
+
+
+def test_without_triton_a_gpu_gets_xla_and_a_tpu_keeps_its_kernels(monkeypatch):
+    monkeypatch.setitem(sys.modules, "samesay.kernels.gpu", None)
+    with pytest.warns(RuntimeWarning, match="xla kernels, because Pallas's Triton backend cannot be imported"):
+        assert backend.choose(H100, NEEDS) == Xla("bfloat16", "gpu")
+    assert backend.choose(V5, NEEDS).name == "tpu-mosaic"
+
+
+def test_a_kernel_at_fault_is_tried_at_one_height_and_then_replaced_while_the_others_stay(probes):
+    def judge(name, kernels, form=None, *_):
+        if isinstance(kernels, Xla):
+            return SOUND
+        if (name, form) == ("matmul", "nf4"):
+            raise ValueError("out of shared memory")
+        if (name, form) == ("matmul", "int8"):
+            return SOUND if kernels.one_height else VARYING
+        return {"attention": VARYING, "routing": WRONG}.get(name, SOUND)
+
+    probes.judge = judge
+    with pytest.warns(RuntimeWarning) as caught:
+        kernels = backend.choose(H100, NEEDS)
+    assert kernels.name == "gpu-triton (xla attention, one-height int8 matmul, xla nf4 matmul, xla routing)"
+    assert dict(kernels.replaced)["int8 matmul"] == Gpu("bfloat16", shared_bytes=227 << 10, one_height=True)
+    causes = "depend on the rows", "ValueError: out of shared memory", "reference is 2", "one height of tile for int8"
+    assert [cause in str(warning.message) for cause, warning in zip(causes, caught, strict=True)] == [True] * 4
+    stock = {name for name, kernels, *_ in probes.tried if isinstance(kernels, Xla)}
+    assert stock == {"attention", "matmul", "grouped_matmul", "places", "routing"}
+    assert kernels.tunable
+
+
+@pytest.mark.filterwarnings("ignore:samesay is")
+@pytest.mark.parametrize("device", [H100, T4])
+def test_a_chip_that_cannot_keep_the_promise_says_so_and_runs_without_it(probes, device):
+    probes.judge = lambda name, *_: VARYING if name == "sampling" else SOUND
+    with pytest.raises(samesay.InputError, match=r"cannot keep samesay's promise: in XLA's sampling.*invariant=False"):
+        backend.choose(device, NEEDS)
+    kernels = backend.choose(device, NEEDS, invariant=False)
+    assert (kernels.name, kernels.invariant) == ("gpu-triton" if device is H100 else "xla", False)
+
+
+@pytest.mark.filterwarnings("ignore:samesay is")
+def test_a_chip_on_which_xla_is_wrong_is_refused_whatever_is_asked(probes):
+    probes.judge = lambda name, *_: WRONG if name == "attention" else SOUND
+    with pytest.raises(samesay.InputError, match="cannot run on Tesla T4: XLA's attention is unusable"):
+        backend.choose(T4, NEEDS, invariant=False)
+
+
+@pytest.mark.filterwarnings("ignore:samesay is")
+def test_xla_on_a_gpu_never_runs_autotuned(folder, monkeypatch):
+    monkeypatch.setattr("samesay.model.checkpoint.first_device", lambda _: T4)
+    with pytest.raises(samesay.InputError, match=r"XLA_FLAGS='--xla_gpu_autotune_level=0 .*', or .*invariant=False"):
+        samesay.model.load(folder)
+    assert not samesay.model.load(folder, invariant=False).model.kernels.tunable
+    engines_model = samesay.model.loading.open_model(folder).model
+    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_enable_triton_gemm=false --xla_gpu_autotune_level=0")
+    assert samesay.model.load(folder).model.kernels == engines_model.kernels
+
+    monkeypatch.setattr(programs.jax, "jit", lambda _, **options: options["compiler_options"])
+    structure = programs.jax.tree.structure(engines_model)
+    assert programs.Program(programs.logits, structure, None).run["xla_gpu_autotune_level"] == 0

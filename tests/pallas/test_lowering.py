@@ -1,0 +1,102 @@
+"""Programs of real shapes, lowered for chips that are not there."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AbstractDevice, AbstractMesh
+
+from samesay.cache import Span, make_batch
+from samesay.kernels.gpu import Gpu
+from samesay.kernels.tpu import Tpu
+from samesay.lab.chip.cases import MODELS
+from samesay.lab.quantizing import Gptq, _Pending
+from samesay.model import Adapter, adapt, score
+from samesay.model.parameters import is_matrix
+from samesay.model.sharding import on_mesh
+from samesay.quant import gptq
+from tests.pallas.abstract import abstract_model, shaped, traced_step
+
+pytestmark = [pytest.mark.pallas, pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")]
+CONFIG = MODELS["8B"] | {"num_hidden_layers": 2}
+
+
+@dataclasses.dataclass(frozen=True)
+class Chip:
+    kind: type
+    device_kind: str
+    num_cores: int | None
+    platform: str
+    target: str
+    call: str
+
+    def mesh(self, devices):
+        device = AbstractDevice(**{x.name: getattr(self, x.name) for x in dataclasses.fields(AbstractDevice)})
+        return AbstractMesh((devices,), ("model",), (jax.sharding.AxisType.Auto,), abstract_device=device)
+
+    def lowered(self, traced):
+        return traced.lower(lowering_platforms=(self.target,)).as_text()
+
+
+chips = pytest.mark.parametrize(
+    "chip",
+    [
+        Chip(Gpu, "NVIDIA H100", None, "gpu", "cuda", "triton"),
+        Chip(Tpu, "TPU v6 lite", 1, "tpu", "tpu", "tpu_custom_call"),
+    ],
+    ids=["gpu", "tpu"],
+)
+
+
+@chips
+@pytest.mark.parametrize(
+    ("program", "quant", "kv_quant", "tokens"),
+    [("step", None, None, 1), ("step", "int4", "int8", 512), ("draft", "nf4", None, 64), ("verify", "int8", None, 32)],
+)
+def test_the_engines_programs_lower(monkeypatch, chip, program, quant, kv_quant, tokens):
+    model = abstract_model(monkeypatch, CONFIG, chip.kind("bfloat16"), mesh := chip.mesh(4), quant)
+    with jax.sharding.use_abstract_mesh(mesh):
+        assert chip.lowered(traced_step(model, tokens, kv_quant, program)[0]).count(chip.call) >= 9
+
+
+@chips
+@pytest.mark.parametrize("quant", [None, "nf4"], ids=["every weight", "an adapter on quantised experts"])
+def test_the_backward_pass_lowers(monkeypatch, chip, quant):
+    experts = {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2} if quant else {}
+    model = abstract_model(monkeypatch, CONFIG | experts, chip.kind("bfloat16"), mesh := chip.mesh(2), quant)
+    learned = jax.eval_shape(lambda: Adapter.new(model, jax.random.key(0))) if quant else model
+
+    def loss(learned, model, tokens):
+        return score(adapt(model, learned) if quant else learned, tokens).mean()
+
+    with jax.sharding.use_abstract_mesh(mesh):
+        text = chip.lowered(jax.jit(jax.grad(loss)).trace(learned, model, shaped((2, 1024), np.int32, mesh)))
+    assert text.count(chip.call) >= 9
+    assert "dot_general" in text  # only the gradient has products of XLA's own
+
+
+@chips
+def test_gptqs_calibration_lowers(monkeypatch, chip):
+    """One block over all the windows. It runs an operation at a time, and here those are traced together."""
+    model = abstract_model(monkeypatch, CONFIG, chip.kind("bfloat16"), mesh := chip.mesh(1), None)
+    width = Gptq.window // 16
+    batch = make_batch([Span([0] * Gptq.window, 0, range(i * width, (i + 1) * width), 0) for i in range(Gptq.windows)])
+
+    def calibrate(model, _, batch):
+        def pending(matrix):
+            def solve(inputs):
+                values, moments = jnp.zeros(matrix.shape, jnp.float32), gptq.second_moments(*inputs)
+                solved, _ = gptq.solve(values, moments, bits=4, damping=Gptq.damping, act_order=True)
+                return solved.laid_out(model.kernels.layout)
+
+            return _Pending(solve) if is_matrix(matrix) else matrix
+
+        step, [pages, _] = model.step_of(batch), model.own_empty_cache(Gptq.windows * width, 16, None).layers
+        block = jax.tree.map(pending, model.blocks[0], is_leaf=is_matrix)
+        return block(model.embed(batch.tokens, step), pages, step)[0], None
+
+    with jax.sharding.use_abstract_mesh(mesh):
+        text = chip.lowered(jax.jit(lambda model, batch: on_mesh(calibrate, model, None, batch)).trace(model, batch))
+    assert text.count(chip.call) >= 9
