@@ -2,17 +2,13 @@
 
 import dataclasses
 
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton as plt
 from jaxtyping import Array
 
 from samesay.kernels import parts
 from samesay.kernels.formulas import Activation
-from samesay.kernels.gpu import attention, matmul, rows
+from samesay.kernels.gpu import attention, matmul, rows, sampling
 from samesay.kernels.interface import Count, Filters, Logprobs, Needs, Ragged, Routes, Routing, Scores, Weights
-from samesay.kernels.padding import power_of_two
 from samesay.kernels.pallas import pointwise
-from samesay.kernels.pallas.sampling import LANES, Sampler
 from samesay.kernels.segments import Segments
 
 
@@ -23,6 +19,7 @@ class Gpu:
     dtype: str
     interpret: bool = False
     shared_bytes: int = 99 << 10  # what a program may take of shared memory; it changes no result
+    one_height: bool = False  # of tiles, for a chip on which tiles of different heights give a row different bits
     invariant = True
     tunable = False
     layout = matmul.Steps()
@@ -33,18 +30,15 @@ class Gpu:
 
     def uncovered(self, needs: Needs) -> dict[str, str]:
         """The parts that have no kernel for this model, and why."""
-        reasons: dict[str, str] = {}
-        if needs.head_dim not in (64, 128, 256):
-            reasons |= dict.fromkeys([parts.ATTENTION, parts.ROWS], f"no kernel takes heads of size {needs.head_dim}")
         if needs.heads > attention.ROWS * needs.kv_heads:
-            reasons[parts.ATTENTION] = f"at most {attention.ROWS} query heads can share a key head"
-        return reasons
+            return {parts.ATTENTION: f"at most {attention.ROWS} query heads can share a key head"}
+        return {}
 
     def matmul(self, x: Array, weights: Weights, live: Count, residual: Array | None = None) -> Array:
-        return matmul.matmul(x, weights, live, residual, self.shared_bytes, self.interpret)
+        return matmul.matmul(x, weights, live, residual, self.shared_bytes, self.one_height, self.interpret)
 
     def grouped_matmul(self, x: Array, stack: Weights, segments: Segments) -> Array:
-        return matmul.grouped_matmul(x, stack, segments, self.shared_bytes, self.interpret)
+        return matmul.grouped_matmul(x, stack, segments, self.shared_bytes, self.one_height, self.interpret)
 
     def rms_norm(self, x: Array, weight: Array, epsilon: float, live: Count, centred: bool = False) -> Array:
         return rows.rms_norm(x, weight, epsilon, live, centred, self.dtype, self.interpret)
@@ -68,13 +62,7 @@ class Gpu:
         return attention.attention(qkv, pages, ragged, scores, self.dtype, self.interpret)
 
     def draw(self, logits: Array, keys: Array, filters: Filters, live: Count) -> tuple[Array, Array]:
-        return self._sampler(logits).draw(logits, keys, filters, live)
+        return sampling.draw(logits, keys, filters, live, self.interpret)
 
     def logprobs(self, logits: Array, tokens: Array, wanted: Array, capacity: int, live: Count) -> Logprobs:
-        return self._sampler(logits).logprobs(logits, tokens, wanted, capacity, live)
-
-    def _sampler(self, logits: Array) -> Sampler:
-        """A pass over a row waits on memory once a piece, so a piece is as large as the registers allow."""
-        height = min(128, power_of_two(pl.cdiv(logits.shape[1], LANES)))
-        params = plt.CompilerParams(num_warps=max(1, height // 8), num_stages=1)
-        return Sampler(height, pl.BlockSpec(), params, self.interpret)
+        return sampling.logprobs(logits, tokens, wanted, capacity, live, self.interpret)

@@ -4,8 +4,10 @@ A program takes a tile of queries: neighbouring tokens of one sequence, with all
 gathers SPAN positions at a time through the page table, so any page size gives the same numbers.
 
 Runs of positions are dealt round to STRANDS strands, by position alone. Each strand has a softmax of its own, and the
-strands are merged in order. In a small step they go to different programs and a second kernel merges them
-(flash-decoding); in a large one a program does them in turn. The arithmetic and the tile's shape are the same.
+strands are merged in order. Either they go to different programs and a second kernel merges them (flash-decoding), or
+one program does them in turn: `schedule.py` chooses for each tile. The arithmetic and the tile's shape are the same.
+
+A head is padded to a power of two as it is loaded, and takes only its own size in the cache.
 """
 
 import dataclasses
@@ -17,18 +19,18 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
-from jaxtyping import Array, Int, Int32, Shaped
+from jaxtyping import Array, Int32, Shaped
 
 from samesay.kernels import slots, softmax
 from samesay.kernels.gpu.launch import across, down, launch
+from samesay.kernels.gpu.schedule import PLACES, RUN, STRANDS, Programs, schedule
 from samesay.kernels.interface import Ragged, Scores
 from samesay.kernels.padding import power_of_two
 from samesay.kernels.pallas import words
 from samesay.kernels.softmax import Partial
 
 ROWS = 64  # in a tile, so also the most query heads that can share a key head
-_RUN, _STRANDS = 256, 16
-_MOST_SPREAD_TOKENS, _ENOUGH_PROGRAMS = 64, 1024
+_ENOUGH_PROGRAMS = 1024
 
 
 class Pages(NamedTuple):
@@ -60,28 +62,13 @@ def from_pages(pages: Pages, head_dim: int) -> Array:
     )
 
 
-class _Tiles(NamedTuple):
-    sequence: Int[Array, " tiles"]
-    first: Int[Array, " tiles"]  # token
-    size: Int[Array, " tiles"]  # in tokens; 0 or less for a tile that this step has no use for
-
-    @classmethod
-    def of(cls, ragged: Ragged, tokens: int, most: int) -> "_Tiles":
-        """The latest tokens come first: they have the most keys, and the short tiles then fill the gaps."""
-        each = (ragged.starts[1:] - ragged.starts[:-1] + most - 1) // most
-        ends = jnp.cumsum(each, dtype=jnp.int32)
-        tile = ends[-1] - 1 - jnp.arange(min(tokens, (tokens - 1) // most + len(each)), dtype=jnp.int32)
-        sequence = jnp.sum(tile[:, None] >= ends[None, :-1], axis=1, dtype=jnp.int32)
-        first = ragged.starts[sequence] + (tile - (ends - each)[sequence]) * most
-        return cls(sequence, first, jnp.where(tile < 0, 0, jnp.minimum(ragged.starts[sequence + 1] - first, most)))
-
-
 @dataclasses.dataclass(frozen=True)
 class _Plan:
     scores: Scores
     group: int
+    width: int  # of a head, padded
     span: int  # positions in a turn of the loop
-    ways: int | None  # how many programs share a tile's strands; None if one does them all, and merges them
+    merges: bool  # some programs merge their own strands. In a small step none does, which saves registers.
 
 
 def attention(
@@ -94,90 +81,103 @@ def attention(
     pages = jax.tree.map(lambda old, new: old.at[places.page, places.slot].set(new, mode="drop"), pages, new)
 
     positions = jnp.where(places.housed, places.position, -1)
-    tiles = _Tiles.of(ragged, tokens, ROWS // (heads // kv_heads))
-    ways = min(_STRANDS, power_of_two(pl.cdiv(_ENOUGH_PROGRAMS, len(tiles.first) * kv_heads)))
-    line = head_dim * softmax.operand_type(pages.dtype).itemsize
-    plan = _Plan(
-        scores,
-        heads // kv_heads,
-        16 if pages.dtype == jnp.float32 else min(64, 16384 // line),
-        ways if tokens <= _MOST_SPREAD_TOKENS else None,
-    )
+    group, width = heads // kv_heads, max(16, power_of_two(head_dim))
+    programs, placed = schedule(ragged, tokens, ROWS // group, scores.window, pl.cdiv(_ENOUGH_PROGRAMS, kv_heads))
+    line = width * softmax.operand_type(pages.dtype).itemsize
+    span = 16 if pages.dtype == jnp.float32 else min(64, max(16, 16384 // line))
+    plan = _Plan(scores, group, width, span, merges=tokens > PLACES)
     result = jax.ShapeDtypeStruct((tokens, heads, head_dim), dtype)
-    partials = [jax.ShapeDtypeStruct((_STRANDS, tokens, heads, n), jnp.float32) for n in (1, 1, head_dim)]
-    call = launch(
+    partials = [jax.ShapeDtypeStruct((STRANDS, len(placed), heads, n), jnp.float32) for n in (1, 1, width)]
+    attend = launch(
         functools.partial(_attend, plan),
-        [partials if plan.ways else result],
-        (len(tiles.first), kv_heads, plan.ways or 1),
+        [partials, result if plan.merges else None],
+        (len(programs.first), kv_heads),
         name="attention",
         interpret=interpret,
         warps=8 if line > 256 else 4,
         stages=3,
     )
-    [attended] = call(tiles, positions, ragged.page_table, qkv, pages)
-    if plan.ways:
-        merge = launch(_merge, result, (tokens, heads), name="attention_merge", interpret=interpret, warps=1)
-        attended = merge(positions, attended)
-    return attended, pages
+    parts, merged = attend(programs, positions, ragged.page_table, qkv, pages)
+    merge = launch(
+        functools.partial(_merge, not interpret),
+        result,
+        (len(placed), heads),
+        name="attention_merge",
+        interpret=interpret,
+        warps=1,
+        aliases={0: 0} if plan.merges else None,
+    )
+    return merge(merged, placed, positions, parts), pages
 
 
 def _strands_in_use(position: Array) -> Array:
-    return jnp.minimum(lax.div(position + _RUN, _RUN), _STRANDS)
+    return jnp.minimum(lax.div(position + RUN, RUN), STRANDS)
 
 
-def _attend(plan: _Plan, tiles: _Tiles, positions: Any, table: Any, qkv: Any, pages: Pages, out: Any) -> None:
-    tile, kv_head, way = (pl.program_id(axis) for axis in range(3))
-    head_dim, operand = qkv.shape[2], softmax.operand_type(pages.dtype)
-    sequence, first, count = (ref[tile] for ref in tiles)
+def _inside(rows: Array, size: int, width: int) -> Array:
+    """A mask `width` wide: the first `size` columns of those `rows` that are true."""
+    return jnp.broadcast_to(rows, (len(rows), width)) if size == width else rows & (across(width) < size)
+
+
+def _attend(
+    plan: _Plan, programs: Programs, positions: Any, table: Any, qkv: Any, pages: Pages, partials: list[Any], out: Any
+) -> None:
+    program, kv_head = pl.program_id(0), pl.program_id(1)
+    sequence, first, count, way, ways, place = (ref[program] for ref in programs)
     offset = lax.div(down(ROWS), plan.group)
     token, head, used = first + offset, kv_head * plan.group + lax.rem(down(ROWS), plan.group), offset < count
-    wide, dims = jnp.broadcast_to(used, (ROWS, head_dim)), across(head_dim)
+    wide, dims = _inside(used, qkv.shape[2], plan.width), across(plan.width)
     position = plt.load(positions.at[token], mask=used, other=-1)
     oldest = softmax.oldest_visible(position, plan.scores)
     low, high = jnp.where(position < 0, 2**30, oldest).min(), position.max()
 
     def strand(queries: Array, number: Array) -> Partial:
-        run, lap = _RUN // plan.span, _RUN // plan.span * _STRANDS
+        run, lap = RUN // plan.span, RUN // plan.span * STRANDS
 
         def turns_before(span: Array) -> Array:
             return lax.div(span, lap) * run + jnp.clip(lax.rem(span, lap) - number * run, 0, run)
 
         def turn(index: Array, state: Partial) -> Partial:
             start = (lax.div(index, run) * lap + number * run + lax.rem(index, run)) * plan.span
-            keys, values = _gather(pages, table, sequence, kv_head, start + down(plan.span), low, high)
+            column = start + down(plan.span)
+            keys, values = _gather(pages, table, sequence, kv_head, column, (column >= low) & (column <= high), plan)
             at = start + across(plan.span)
             visible = (at <= position) & (at >= oldest) if plan.scores.window else at <= position
             return state.advance(queries, keys, values, visible, plan.scores.cap)
 
         turns = turns_before(lax.div(low, plan.span)), turns_before(lax.div(high, plan.span) + 1)
-        return lax.fori_loop(*turns, turn, Partial.empty(ROWS, head_dim))
+        return lax.fori_loop(*turns, turn, Partial.empty(ROWS, plan.width))
 
-    @pl.when((way < _strands_in_use(high)) if plan.ways else count > 0)
+    @pl.when(count > 0)
     def _() -> None:
-        queries = softmax.prepared(plt.load(qkv.at[token, head, dims], mask=wide, other=0), plan.scores, operand)
-        if not plan.ways:
-            start = Partial.empty(ROWS, head_dim)
-            total = lax.fori_loop(0, _strands_in_use(high), lambda n, total: total.merge(strand(queries, n)), start)
-            plt.store(out.at[token, head, dims], total.result().astype(out.dtype), mask=wide)
-            return
+        loaded = plt.load(qkv.at[token, head, dims], mask=wide, other=0)
+        queries = softmax.prepared(loaded, plan.scores, softmax.operand_type(pages.dtype))
 
-        @pl.loop(way, _strands_in_use(high), step=plan.ways)
-        def _(number: Array) -> None:
-            for ref, value in zip(out, strand(queries, number), strict=True):
-                index = number, token, head, across(value.shape[1])
-                plt.store(ref.at[index], value, mask=jnp.broadcast_to(used, value.shape))
+        def add_strand(index: Array, total: Partial | None) -> Partial | None:
+            own = strand(queries, number := way + index * ways)
+
+            @pl.when(place >= 0)
+            def _() -> None:
+                for ref, value in zip(partials, own, strict=True):
+                    where = number, place + offset, head, across(value.shape[1])
+                    plt.store(ref.at[where], value, mask=jnp.broadcast_to(used, value.shape))
+
+            return None if total is None else total.merge(own)
+
+        strands = lax.div(_strands_in_use(high) - way + ways - 1, ways)
+        total = lax.fori_loop(0, strands, add_strand, Partial.empty(ROWS, plan.width) if plan.merges else None)
+        if total is not None:
+            plt.store(out.at[token, head, dims], total.result().astype(out.dtype), mask=wide & (place < 0))
 
 
-def _gather(pages: Any, table: Any, sequence: Array, kv_head: Array, at: Array, low: Array, high: Array) -> list[Array]:
-    """The keys and the values at a column of positions. Outside `low` to `high` nothing is read, and they are 0."""
-    num_pages, page_size, _, _, width = pages.values.shape
-    held = (at >= low) & (at <= high)
+def _gather(
+    pages: Any, table: Any, sequence: Array, kv_head: Array, at: Array, held: Array, plan: _Plan
+) -> list[Array]:
+    """The keys and the values at a column of positions. Those that are not `held` are not read, and are 0."""
+    num_pages, page_size, _, _, size = pages.values.shape
+    width = plan.width if pages.scales is None else plan.width // 2
     page = plt.load(table.at[sequence, lax.div(at, page_size)], mask=held, other=0)
-    page, slot, mask = (
-        jnp.clip(page, 0, num_pages - 1),
-        lax.rem(at, page_size),
-        jnp.broadcast_to(held, (len(at), width)),
-    )
+    page, slot, mask = jnp.clip(page, 0, num_pages - 1), lax.rem(at, page_size), _inside(held, size, width)
     pair = [plt.load(pages.values.at[page, slot, side, kv_head, across(width)], mask=mask, other=0) for side in (0, 1)]
     if pages.scales is None:
         return pair
@@ -191,14 +191,28 @@ def _bytes(pairs: Array) -> Array:
     return jnp.stack([pairs.astype(jnp.int8), (pairs >> 8).astype(jnp.int8)], axis=-1).reshape(len(pairs), -1)
 
 
-def _merge(positions: Any, partials: list[Any], out: Any) -> None:
-    token, head = pl.program_id(0), pl.program_id(1)
-    in_use = _strands_in_use(positions[token])
-    total = empty = Partial.empty(1, out.shape[2])
-    for number in range(_STRANDS):  # unrolled, so that all the loads are in flight at once
-        loaded = [
-            plt.load(ref.at[number, token, head, across(x.shape[1])], mask=jnp.full(x.shape, number < in_use), other=x)
-            for ref, x in zip(partials, empty, strict=True)
-        ]
-        total = total.merge(Partial(*loaded))
-    out[token, pl.ds(head, 1), :] = total.result().astype(out.dtype)
+def _merge(unrolled: bool, merged: Any, placed: Any, positions: Any, partials: list[Any], out: Any) -> None:
+    """`out` starts as `merged`, which holds the results of the tokens that have no place.
+
+    Unrolled, all the loads are in flight at once. An interpreter would only take longer to compile.
+    """
+    place, head, width = pl.program_id(0), pl.program_id(1), partials[-1].shape[-1]
+    token = placed[place]
+
+    @pl.when(token >= 0)
+    def _() -> None:
+        in_use, empty = _strands_in_use(positions[token]), Partial.empty(1, width)
+
+        def add(total: Partial, number: Array | int) -> Partial:
+            loaded = [
+                plt.load(ref.at[number, place, head, across(x.size)], mask=jnp.full(x.shape, number < in_use), other=x)
+                for ref, x in zip(partials, empty, strict=True)
+            ]
+            return total.merge(Partial(*loaded))
+
+        if unrolled:
+            total = functools.reduce(add, range(STRANDS), empty)
+        else:
+            total = lax.fori_loop(0, STRANDS, lambda number, total: add(total, number), empty)
+        result = total.result().astype(out.dtype)
+        plt.store(out.at[token, head, across(width)], result, mask=across(width) < out.shape[2])

@@ -21,10 +21,19 @@ def launch(
     interpret: bool,
     warps: int = 4,
     stages: int = 1,
+    aliases: dict[int, int] | None = None,
 ) -> Callable[..., Any]:
     """With several `stages`, Triton copies the next turns' tiles to shared memory while a loop computes."""
     params = plt.CompilerParams(num_warps=warps, num_stages=stages)
-    call = pl.pallas_call(kernel, results, grid=grid, compiler_params=params, interpret=interpret, name=name)
+    call = pl.pallas_call(
+        kernel,
+        results,
+        grid=grid,
+        input_output_aliases=aliases or {},
+        compiler_params=params,
+        interpret=interpret,
+        name=name,
+    )
     return fenced(call, interpret)
 
 

@@ -30,6 +30,7 @@ from samesay.kernels.segments import Segments
 _COLUMNS = 128  # matrices are padded to a multiple of this
 _DENSE_STEP_BYTES = 128
 _LEAST_PART = 512  # of depth: enough turns of a loop to repay filling its pipeline
+_ONE_HEIGHT = 64  # the tallest tile that still waits on memory rather than on the tensor cores
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +69,7 @@ class _Tiling:
     stages: int
 
     @classmethod
-    def of(cls, weights: Weights, rows: int, together: int, shared_bytes: int) -> "_Tiling":
+    def of(cls, weights: Weights, rows: int, together: int, shared_bytes: int, one_height: bool) -> "_Tiling":
         """Of all the `rows`, about `together` at a time share a matrix."""
         values = weights.arrays[0]
         if weights.form == "dense":
@@ -78,7 +79,7 @@ class _Tiling:
             step, (steps, width, _), programs = words.STEP, values.shape, 512
         choices = [n for n in range(1, 9) if n == 1 or (steps % n == 0 and steps // n * step >= _LEAST_PART)]
         parts = next((n for n in choices if n * width // 64 >= programs), choices[-1])
-        height = min(128, max(16, power_of_two(together)))
+        height = _ONE_HEIGHT if one_height else min(128, max(16, power_of_two(together)))
         columns = 128 if height == 128 else 64
         line_bytes = (
             _DENSE_STEP_BYTES if weights.form == "dense" else 4 * (values.shape[2] + weights.arrays[1].shape[1])
@@ -89,15 +90,23 @@ class _Tiling:
 
 
 def matmul(
-    x: Array, weights: Weights, live: Count, residual: Array | None, shared_bytes: int, interpret: bool
+    x: Array,
+    weights: Weights,
+    live: Count,
+    residual: Array | None,
+    shared_bytes: int,
+    one_height: bool,
+    interpret: bool,
 ) -> Array:
-    tiling = _Tiling.of(weights, len(x), len(x), shared_bytes)
+    tiling = _Tiling.of(weights, len(x), len(x), shared_bytes, one_height)
     return _multiply(tiling, pl.cdiv(len(x), tiling.rows), (live,), x, weights, residual, interpret)
 
 
-def grouped_matmul(x: Array, stack: Weights, segments: Segments, shared_bytes: int, interpret: bool) -> Array:
+def grouped_matmul(
+    x: Array, stack: Weights, segments: Segments, shared_bytes: int, one_height: bool, interpret: bool
+) -> Array:
     one = stack._replace(arrays=jax.eval_shape(lambda arrays: tuple(array[0] for array in arrays), stack.arrays))
-    tiling = _Tiling.of(one, len(x), pl.cdiv(len(x), len(segments.chosen)), shared_bytes)
+    tiling = _Tiling.of(one, len(x), pl.cdiv(len(x), len(segments.chosen)), shared_bytes, one_height)
     tiles = segments.tiles(len(x), tiling.rows)
     return _multiply(tiling, len(tiles.first), (tiles.first, tiles.end, tiles.chosen), x, stack, None, interpret)
 

@@ -42,19 +42,20 @@ def rms_norm(x: Array, weight: Array, epsilon: float, live: Count, centred: bool
 
 def rotate(x: Array, cos: Array, sin: Array, rotated: int, live: Count, interpret: bool) -> Array:
     rows, heads, head_dim = x.shape
-    half, together = head_dim // 2, _PIECE // head_dim
+    half, width = head_dim // 2, power_of_two(head_dim // 2)
+    together = max(1, _PIECE // (2 * width))
 
     def kernel(live: Any, x: Any, cos: Any, sin: Any, out: Any) -> None:
         row, first = pl.program_id(0), pl.program_id(1) * together
 
         @pl.when(row < live[()])
         def _() -> None:
-            head = first + down(together) + 0 * across(half)
-            halves = [(row, pl.ds(first, together), pl.ds(start, half)) for start in (0, half)]
-            low, high = (plt.load(x.at[part], mask=head < heads, other=0) for part in halves)
-            c, s = cos[row, :][None], sin[row, :][None]
+            head, column = first + down(together), across(width)
+            inside, halves = (head < heads) & (column < half), [(row, head, start + column) for start in (0, half)]
+            low, high = (plt.load(x.at[part], mask=inside, other=0) for part in halves)
+            c, s = (plt.load(ref.at[row, column], mask=column < half, other=0) for ref in (cos, sin))
             for part, old, new in zip(halves, (low, high), (low * c - high * s, high * c + low * s), strict=True):
-                plt.store(out.at[part], jnp.where(head < rotated, new, old), mask=head < heads)
+                plt.store(out.at[part], jnp.where(head < rotated, new, old), mask=inside)
 
     result, grid = jax.ShapeDtypeStruct(x.shape, x.dtype), (rows, pl.cdiv(heads, together))
     return launch(kernel, result, grid, name="rotate", interpret=interpret)(live, x, cos, sin)

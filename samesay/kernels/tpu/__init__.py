@@ -3,18 +3,15 @@
 import dataclasses
 from typing import Any
 
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array
 
 from samesay.kernels import parts
 from samesay.kernels.formulas import Activation
 from samesay.kernels.interface import Count, Filters, Logprobs, Needs, Ragged, Routes, Routing, Scores, Weights
-from samesay.kernels.padding import round_up
 from samesay.kernels.pallas import pointwise
-from samesay.kernels.pallas.sampling import LANES, Sampler
 from samesay.kernels.segments import Segments
-from samesay.kernels.tpu import attention, matmul, paging, rows
+from samesay.kernels.tpu import attention, matmul, paging, rows, sampling
+from samesay.kernels.tpu.launch import LANES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +20,7 @@ class Tpu:
 
     dtype: str
     interpret: Any = False
+    one_height: bool = False  # of tiles, for a chip on which tiles of different heights give a row different bits
     invariant = True
     tunable = False
     layout = matmul.Columns()
@@ -34,8 +32,6 @@ class Tpu:
     def uncovered(self, needs: Needs) -> dict[str, str]:
         """The parts that have no kernel for this model, and why."""
         reasons: dict[str, str] = {}
-        if needs.head_dim not in (64, 128, 256):
-            reasons |= dict.fromkeys([parts.ATTENTION, parts.ROWS], f"no kernel takes heads of size {needs.head_dim}")
         if needs.kv_heads > LANES:
             reasons[parts.ATTENTION] = f"a device can have at most {LANES} key heads"
         if needs.dtype == "float16":
@@ -44,10 +40,10 @@ class Tpu:
         return reasons
 
     def matmul(self, x: Array, weights: Weights, live: Count, residual: Array | None = None) -> Array:
-        return matmul.matmul(x, weights, live, residual, self.interpret)
+        return matmul.matmul(x, weights, live, residual, self.one_height, self.interpret)
 
     def grouped_matmul(self, x: Array, stack: Weights, segments: Segments) -> Array:
-        return matmul.grouped_matmul(x, stack, segments, self.interpret)
+        return matmul.grouped_matmul(x, stack, segments, self.one_height, self.interpret)
 
     def rms_norm(self, x: Array, weight: Array, epsilon: float, live: Count, centred: bool = False) -> Array:
         return rows.rms_norm(x, weight, epsilon, live, centred, self.dtype, self.interpret)
@@ -66,15 +62,10 @@ class Tpu:
     from_pages = staticmethod(paging.from_pages)
 
     def attention(self, qkv: Array, pages: paging.Pages, ragged: Ragged, scores: Scores) -> tuple[Array, paging.Pages]:
-        return attention.attention(qkv, pages, ragged, scores, self.dtype, self.interpret)
+        return attention.attention(qkv, pages, ragged, scores, self.dtype, self.one_height, self.interpret)
 
     def draw(self, logits: Array, keys: Array, filters: Filters, live: Count) -> tuple[Array, Array]:
-        return self._sampler(logits).draw(logits, keys, filters, live)
+        return sampling.draw(logits, keys, filters, live, self.interpret)
 
     def logprobs(self, logits: Array, tokens: Array, wanted: Array, capacity: int, live: Count) -> Logprobs:
-        return self._sampler(logits).logprobs(logits, tokens, wanted, capacity, live)
-
-    def _sampler(self, logits: Array) -> Sampler:
-        """A sum takes long to reach the scalar unit, so a row is taken whole."""
-        height = round_up(pl.cdiv(logits.shape[1], LANES), 8)
-        return Sampler(height, pl.BlockSpec(memory_space=pltpu.SMEM), pltpu.CompilerParams(), self.interpret)
+        return sampling.logprobs(logits, tokens, wanted, capacity, live, self.interpret)

@@ -1,8 +1,11 @@
 """Ragged paged attention.
 
-The flat axis of tokens is cut into blocks, and a program takes the part of one sequence that lies in one block. It
-goes through that sequence's keys SPAN positions at a time, counted from position 0. While it computes one span, the
-pages of the next are on their way from HBM: its own, or the first of the next program.
+The flat axis of tokens is cut into blocks, and an item is the part of one sequence that lies in one block. It goes
+through that sequence's keys SPAN positions at a time, counted from position 0. While one span is computed, the pages of
+the next are on their way from HBM: the program's own, or the first of the next program.
+
+Scalar memory is small, so a row of the page table is cut into pieces, and an item has a program for each piece that it
+sees. Each carries on the softmax where the last left it, so the cuts change no bit.
 
 Programs run one after another on one core, so there is nothing to gain from giving a long context to several.
 
@@ -26,37 +29,15 @@ from samesay.kernels import softmax
 from samesay.kernels.interface import Ragged, Scores
 from samesay.kernels.padding import pad_axis
 from samesay.kernels.pallas import words
+from samesay.kernels.segments import owners
 from samesay.kernels.softmax import Partial
 from samesay.kernels.tpu import paging
 from samesay.kernels.tpu.launch import LANES, launch
 from samesay.kernels.tpu.paging import Geometry, Pages
 
 _SPAN = 256
+_PIECE = 2 * _SPAN  # entries of the page table. With pages of any size, they hold a whole number of spans.
 _ROWS, _FEW_ROWS = 128, 16  # of queries in a block, and in the part of one that is enough to decode
-
-
-class _Items(NamedTuple):
-    """What each program works on."""
-
-    block: Int[Array, " items"]
-    sequence: Int[Array, " items"]
-    first: Int[Array, " items"]  # token, within the block
-    size: Int[Array, " items"]  # in tokens
-    position: Int[Array, " items"]  # of the first
-
-    @classmethod
-    def of(cls, ragged: Ragged, tokens: int, size: int) -> tuple["_Items", Array]:
-        """The items, and how many are real. There is always one more than that."""
-        starts, stops = ragged.starts[:-1], ragged.starts[1:]
-        each = jnp.where(stops > starts, (stops - 1) // size - starts // size + 1, 0)
-        ends = jnp.cumsum(each, dtype=jnp.int32)
-        item = jnp.arange(pl.cdiv(tokens, size) + len(each), dtype=jnp.int32)
-        sequence = jnp.sum(item[:, None] >= ends[None, :-1], axis=1, dtype=jnp.int32)
-        block = starts[sequence] // size + item - (ends - each)[sequence]
-        first, stop = jnp.maximum(starts[sequence], block * size), jnp.minimum(stops[sequence], (block + 1) * size)
-        position = jnp.maximum(ragged.lengths[sequence] - (stops[sequence] - first), 0)
-        block = jnp.minimum(block, (tokens - 1) // size)
-        return cls(block, sequence, first % size, stop - first, position), ends[-1]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +45,8 @@ class _Plan:
     geometry: Geometry
     scores: Scores
     group: int  # rows of queries for each token and wide head
+    table_width: int
+    one_height: bool  # a whole block is computed even for one token
 
     @property
     def tokens(self) -> int:
@@ -76,9 +59,51 @@ class _Plan:
         size = self.geometry.page_size
         return pl.cdiv(_SPAN, size) + (_SPAN % size != 0)
 
+    @property
+    def pieces(self) -> int:
+        """In a row of the page table."""
+        return pl.cdiv(self.table_width, _PIECE)
+
+    @property
+    def piece_positions(self) -> int:
+        return _PIECE * self.geometry.page_size
+
+    def seen(self, position: Array, size: Array) -> tuple[Array, Array]:
+        """The first and the last position that `size` tokens from `position` on see."""
+        high = jnp.minimum(position + size, self.table_width * self.geometry.page_size) - 1
+        return jnp.minimum(softmax.oldest_visible(position, self.scores), high), high
+
+
+class _Items(NamedTuple):
+    """What each program works on."""
+
+    of_program: Int[Array, " programs"]
+    block: Int[Array, " items"]
+    sequence: Int[Array, " items"]
+    first: Int[Array, " items"]  # token, within the block
+    size: Int[Array, " items"]  # in tokens
+    position: Int[Array, " items"]  # of the first
+    skew: Int[Array, " items"]  # added to a program's number, it gives the program's piece
+
+    @classmethod
+    def of(cls, plan: _Plan, ragged: Ragged, tokens: int) -> tuple["_Items", Array]:
+        """The items, and how many programs are real. There is always one more than that."""
+        starts, stops, most = ragged.starts[:-1], ragged.starts[1:], plan.tokens
+        each = jnp.where(stops > starts, (stops - 1) // most - starts // most + 1, 0)
+        items = pl.cdiv(tokens, most) + len(each)
+        bounds, sequence, nth = owners(each, items)
+        block = starts[sequence] // most + nth
+        first, stop = jnp.maximum(starts[sequence], block * most), jnp.minimum(stops[sequence], (block + 1) * most)
+        position = jnp.maximum(ragged.lengths[sequence] - (stops[sequence] - first), 0)
+        low, high = (x // plan.piece_positions for x in plan.seen(position, stop - first))
+        pieces = jnp.where(jnp.arange(items, dtype=jnp.int32) < bounds[-1], high - low + 1, 0)
+        programs, of_program, _ = owners(pieces, items * plan.pieces)
+        block = jnp.minimum(block, (tokens - 1) // most)
+        return cls(of_program, block, sequence, first % most, stop - first, position, low - programs[:-1]), programs[-1]
+
 
 def attention(
-    qkv: Array, pages: Pages, ragged: Ragged, scores: Scores, dtype: str, interpret: Any
+    qkv: Array, pages: Pages, ragged: Ragged, scores: Scores, dtype: str, one_height: bool, interpret: Any
 ) -> tuple[Array, Pages]:
     geometry, (tokens, _, head_dim) = pages.geometry, qkv.shape
     heads = qkv.shape[1] - 2 * geometry.kv_heads
@@ -86,15 +111,17 @@ def attention(
     new = softmax.to_store(qkv[:, heads:].reshape(tokens, 2, -1, head_dim), geometry.dtype)
     pages = paging.write(pages, places, *new, interpret)
 
-    side_by_side, group = max(1, LANES // head_dim), heads // geometry.kv_heads
-    plan = _Plan(geometry, scores, side_by_side * group)
+    lanes, group = geometry.head_lanes, heads // geometry.kv_heads
+    side_by_side = max(1, LANES // lanes)
+    plan = _Plan(geometry, scores, side_by_side * group, ragged.page_table.shape[1], one_height)
     own_lanes = np.eye(side_by_side, dtype=bool)[None, None, :, None, :, None]
-    grouped = pad_axis(qkv[:, :heads], 1, plan.group).reshape(tokens, -1, side_by_side, group, 1, head_dim)
+    queries = pad_axis(pad_axis(qkv[:, :heads], 1, plan.group), 2, lanes)
+    grouped = queries.reshape(tokens, -1, side_by_side, group, 1, lanes)
     wide = pad_axis(jnp.where(own_lanes, grouped, 0), 0, plan.tokens).swapaxes(0, 1)
-    attended = _launch(plan, wide.reshape(len(wide), -1, side_by_side * head_dim), pages, ragged, interpret)
+    attended = _launch(plan, wide.reshape(len(wide), -1, side_by_side * lanes), pages, ragged, interpret)
     attended = attended.reshape(wide.shape).swapaxes(0, 1)[:tokens]
     own = jnp.stack([attended[:, :, index, :, index] for index in range(side_by_side)], axis=2)
-    attended = own.reshape(tokens, -1, head_dim)[:, :heads]
+    attended = own.reshape(tokens, -1, lanes)[:, :heads, :head_dim]
     return jnp.where(places.housed[:, None, None], attended, jnp.nan).astype(dtype), pages
 
 
@@ -110,14 +137,17 @@ class _Scratch(NamedTuple):
 def _launch(plan: _Plan, queries: Array, pages: Pages, ragged: Ragged, interpret: Any) -> Array:
     wide_heads, all_rows, width = queries.shape
     rows, page_size = plan.tokens * plan.group, plan.geometry.page_size
-    items, count = _Items.of(ragged, all_rows // plan.group, plan.tokens)
-    table = ragged.page_table[:, None]
-    block = pl.BlockSpec((wide_heads, rows, width), lambda item, items: (0, items.block[item], 0))
+    items, count = _Items.of(plan, ragged, all_rows // plan.group)
+    table = pad_axis(ragged.page_table, 1, _PIECE).reshape(-1, 1, _PIECE)
+    block = pl.BlockSpec((wide_heads, rows, width), lambda at, items: (0, items.block[items.of_program[at]], 0))
 
-    def table_row(ahead: int) -> pl.BlockSpec:
-        """The whole table may be too large for scalar memory."""
-        shape = None, *table.shape[1:]
-        return pl.BlockSpec(shape, lambda item, items: (items.sequence[item + ahead], 0, 0), memory_space=pltpu.SMEM)
+    def table_piece(ahead: int) -> pl.BlockSpec:
+        def index(program: Array, items: _Items) -> tuple[Array | int, ...]:
+            item = items.of_program[program + ahead]
+            piece = jnp.clip(program + ahead + items.skew[item], 0, plan.pieces - 1)
+            return items.sequence[item] * plan.pieces + piece, 0, 0
+
+        return pl.BlockSpec((None, 1, _PIECE), index, memory_space=pltpu.SMEM)
 
     scaled = pages.scales is not None
     scratch: Any = _Scratch(
@@ -132,7 +162,7 @@ def _launch(plan: _Plan, queries: Array, pages: Pages, ragged: Ragged, interpret
     grid = pltpu.PrefetchScalarGridSpec(
         num_scalar_prefetch=1,
         grid=(count,),
-        in_specs=[[table_row(0), table_row(1)], block, jax.tree.map(lambda _: anywhere, pages)],
+        in_specs=[[table_piece(0), table_piece(1)], block, jax.tree.map(lambda _: anywhere, pages)],
         out_specs=block,
         scratch_shapes=[scratch],
     )
@@ -143,24 +173,37 @@ def _launch(plan: _Plan, queries: Array, pages: Pages, ragged: Ragged, interpret
 
 @dataclasses.dataclass(frozen=True)
 class _History:
-    """The keys and values that one item sees: positions `low` to `high`."""
+    """The keys and values that one item sees: positions `low` to `high`. A program reads those in its `piece`."""
 
     plan: _Plan
-    table: Any
+    table: Any  # that piece
     pages: Pages
     scratch: _Scratch
     low: Array
     high: Array
+    piece: Array
 
     @classmethod
-    def of(cls, plan: _Plan, items: _Items, item: Array, table: Any, pages: Pages, scratch: _Scratch) -> "_History":
-        position = items.position[item]
-        high = jnp.minimum(position + items.size[item], table.shape[1] * plan.geometry.page_size) - 1
-        return cls(plan, table, pages, scratch, jnp.minimum(softmax.oldest_visible(position, plan.scores), high), high)
+    def of(cls, plan: _Plan, items: _Items, program: Array, table: Any, pages: Pages, scratch: _Scratch) -> "_History":
+        item = items.of_program[program]
+        low, high = plan.seen(items.position[item], items.size[item])
+        return cls(plan, table, pages, scratch, low, high, program + items.skew[item])
+
+    @property
+    def opens(self) -> Array:
+        """Whether this is the item's first program."""
+        return lax.div(self.low, self.plan.piece_positions) == self.piece
+
+    @property
+    def closes(self) -> Array:
+        """Whether this is the item's last program."""
+        return lax.div(self.high, self.plan.piece_positions) == self.piece
 
     @property
     def spans(self) -> tuple[Array, Array]:
-        return lax.div(self.low, _SPAN), lax.div(self.high, _SPAN) + 1
+        each = self.plan.piece_positions // _SPAN
+        first, end = lax.div(self.low, _SPAN), lax.div(self.high, _SPAN) + 1
+        return jnp.maximum(first, self.piece * each), jnp.minimum(end, (self.piece + 1) * each)
 
     def start(self, span: Array, buffer: Array) -> None:
         self._each_page(span, lambda *place: [copy.start() for copy in self._copies(buffer, *place)])
@@ -194,7 +237,7 @@ class _History:
             index, part = divmod(2 * strip + side, geometry.per_word)
             values = paging.strip(line(index), part, geometry)
             if self.pages.scales is not None:
-                left, right = (min((strip * LANES + x) // geometry.head_dim, geometry.kv_heads - 1) for x in (0, 64))
+                left, right = (min((strip * LANES + x) // geometry.head_lanes, geometry.kv_heads - 1) for x in (0, 64))
                 values *= (
                     scale(left, side) if left == right else jnp.where(lane < 64, scale(left, side), scale(right, side))
                 )
@@ -213,7 +256,7 @@ class _History:
 
     def _copies(self, buffer: Array, index: Array, place: Array) -> list[Any]:
         pages, scratch, (num_pages, height, _) = self.pages, self.scratch, self.pages.lines.shape
-        page = jnp.clip(self.table[0, index], 0, num_pages - 1)
+        page = jnp.clip(self.table[0, index - self.piece * _PIECE], 0, num_pages - 1)
         pairs = [(pages.lines.at[page], scratch.lines.at[buffer, pl.ds(place * height, height)])]
         if pages.scales is not None:
             pairs.append((pages.scales.at[page], scratch.scales.at[buffer, place]))
@@ -229,12 +272,13 @@ class _History:
 def _kernel(
     plan: _Plan, items: _Items, tables: list[Any], queries: Any, pages: Pages, out: Any, scratch: _Scratch
 ) -> None:
-    item, last_item = pl.program_id(0), pl.num_programs(0) - 1
-    history, following = (_History.of(plan, items, item + i, tables[i], pages, scratch) for i in (0, 1))
+    program, last = pl.program_id(0), pl.num_programs(0) - 1
+    item = items.of_program[program]
+    history, following = (_History.of(plan, items, program + i, tables[i], pages, scratch) for i in (0, 1))
     (first_span, end_span), (wide_heads, all_rows, width) = history.spans, queries.shape
     first_row, end_row = items.first[item] * plan.group, (items.first[item] + items.size[item]) * plan.group
 
-    @pl.when(item == 0)
+    @pl.when(program == 0)
     def _() -> None:
         scratch.turn[0] = 0
         history.start(first_span, jnp.int32(0))
@@ -243,16 +287,19 @@ def _kernel(
         """For `height` rows from `start`. Those of other sequences are computed too, and not stored."""
         rows, row = pl.ds(start, height), start + lax.broadcasted_iota(jnp.int32, (height, 1), 0)
         position = items.position[item] - items.first[item] + lax.div(row, plan.group)
-        for head in range(wide_heads):
-            for ref, value in zip(scratch.state, Partial.empty(height, width), strict=True):
-                ref[head, :height] = value
+
+        @pl.when(history.opens)
+        def _() -> None:
+            for head in range(wide_heads):
+                for ref, value in zip(scratch.state, Partial.empty(height, width), strict=True):
+                    ref[head, :height] = value
 
         @pl.loop(first_span, end_span)
         def _(span: Array) -> None:
             buffer = scratch.turn[0]
             scratch.turn[0] = other = 1 - buffer
             pl.when(span + 1 < end_span)(lambda: history.start(span + 1, other))
-            pl.when((span + 1 == end_span) & (item < last_item))(lambda: following.start(following.spans[0], other))
+            pl.when((span + 1 == end_span) & (program < last))(lambda: following.start(following.spans[0], other))
             history.wait(span, buffer)
             at = span * _SPAN + lax.broadcasted_iota(jnp.int32, (1, _SPAN), 1)
             visible = (at <= position) & (at >= softmax.oldest_visible(position, plan.scores))
@@ -265,9 +312,14 @@ def _kernel(
                 ):
                     ref[head, :height] = value
 
-        for head in range(wide_heads):
-            result = Partial(*(ref[head, :height] for ref in scratch.state)).result()
-            out[head, rows, :] = jnp.where((row >= first_row) & (row < end_row), result, out[head, rows, :])
+        @pl.when(history.closes)
+        def _() -> None:
+            for head in range(wide_heads):
+                result = Partial(*(ref[head, :height] for ref in scratch.state)).result()
+                out[head, rows, :] = jnp.where((row >= first_row) & (row < end_row), result, out[head, rows, :])
 
+    if plan.one_height:
+        attend(0, all_rows)
+        return
     start = pl.multiple_of(jnp.minimum(first_row & -8, all_rows - _FEW_ROWS), 8)
     lax.cond(end_row <= start + _FEW_ROWS, lambda: attend(start, _FEW_ROWS), lambda: attend(0, all_rows))

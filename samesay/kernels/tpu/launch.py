@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
@@ -15,8 +16,12 @@ _VMEM_BYTES = 60 << 20  # every chip from v5 on has 64 MiB or more
 
 
 def live_tiles(live: Count, rows: int, height: int) -> Count:
-    """A grid's size may be known only on the device, so padded rows take no programs at all."""
-    return (jnp.clip(live, 1, rows).astype(jnp.int32) + height - 1) // height
+    """A grid's size may be known only on the device, so padded rows take no programs at all.
+
+    It is hidden even when it is known. Otherwise an interpreted grid of one program is no loop, and XLA:CPU fuses the
+    code around it into it, barriers or not.
+    """
+    return lax.optimization_barrier((jnp.clip(live, 1, rows).astype(jnp.int32) + height - 1) // height)
 
 
 def launch(

@@ -26,6 +26,7 @@ from samesay.kernels.tpu.launch import launch, live_tiles
 _DEPTH = _COLUMNS = 256  # the side of the largest matrix unit; matrices are padded to multiples of it
 _WEIGHT_BYTES = 2 << 20  # in a block: its copy hides the cost of a program, and the first one is not long to wait for
 _INPUT_BYTES = 15 << 20
+_ONE_HEIGHT, _ONE_GROUPED_HEIGHT = 128, 32  # every segment is padded to whole tiles, so those are lower
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,16 +67,16 @@ def _unpack(weights: Weights, codes: Array, scales: Array) -> list[Array]:
     )
 
 
-def matmul(x: Array, weights: Weights, live: Count, residual: Array | None, interpret: Any) -> Array:
+def matmul(x: Array, weights: Weights, live: Count, residual: Array | None, one_height: bool, interpret: Any) -> Array:
     x = pad_axis(x.astype(operand_type(weights)), 1, _DEPTH)
-    height = _height(x, len(x))
+    height = _height(x, _ONE_HEIGHT if one_height else len(x))
     return _multiply(x, weights, height, live_tiles(live, len(x), height), [], residual, interpret)
 
 
-def grouped_matmul(x: Array, stack: Weights, segments: Segments, interpret: Any) -> Array:
+def grouped_matmul(x: Array, stack: Weights, segments: Segments, one_height: bool, interpret: Any) -> Array:
     """Each segment is moved to the start of a tile."""
     x = pad_axis(x.astype(operand_type(stack)), 1, _DEPTH)
-    height = _height(x, pl.cdiv(len(x), len(segments.chosen)))
+    height = _height(x, _ONE_GROUPED_HEIGHT if one_height else pl.cdiv(len(x), len(segments.chosen)))
     tiles = segments.tiles(len(x), height)
     count = jnp.maximum(tiles.used, 1)
     return _multiply(x[tiles.sources], stack, height, count, [tiles.chosen], None, interpret)[tiles.places]

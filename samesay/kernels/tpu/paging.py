@@ -3,6 +3,8 @@
 All is in lines of LANES 32-bit words, since only those can be copied from any line to any other. So a page may have
 any size. A token's keys, all heads end to end, are cut into strips of LANES, and so are its values. The strips
 alternate, key then value, and a line holds as many of them as fit in a word.
+
+A head is padded with zeros to half a strip or to whole strips, so that a kernel never moves it between lanes.
 """
 
 import dataclasses
@@ -17,7 +19,7 @@ from jaxtyping import Array, Int32
 
 from samesay.kernels import slots
 from samesay.kernels.interface import Places
-from samesay.kernels.padding import pad_axis
+from samesay.kernels.padding import pad_axis, round_up
 from samesay.kernels.pallas import words
 from samesay.kernels.tpu.launch import LANES, launch
 
@@ -34,8 +36,12 @@ class Geometry:
         return 4 // self.dtype.itemsize
 
     @property
+    def head_lanes(self) -> int:
+        return LANES // 2 if self.head_dim <= LANES // 2 else round_up(self.head_dim, LANES)
+
+    @property
     def strips(self) -> int:
-        return pl.cdiv(self.kv_heads * self.head_dim, LANES)
+        return pl.cdiv(self.kv_heads * self.head_lanes, LANES)
 
     @property
     def lines(self) -> int:
@@ -72,7 +78,7 @@ def from_pages(pages: Pages, head_dim: int) -> Array:
     front, kv_heads = (count, geometry.page_size), geometry.kv_heads
     parts = lax.bitcast_convert_type(pages.lines, geometry.dtype).reshape(*front, -1, LANES, geometry.per_word)
     strips = parts.swapaxes(3, 4).reshape(*front, -1, 2, LANES).swapaxes(2, 3)
-    values = strips.reshape(*front, 2, -1)[..., : kv_heads * head_dim].reshape(*front, 2, kv_heads, head_dim)
+    values = strips.reshape(*front, 2, -1, geometry.head_lanes)[..., :kv_heads, :head_dim]
     if pages.scales is None:
         return slots.join(values, None)
     scales = pages.scales[..., : geometry.scaled_slots * kv_heads].reshape(count, -1, kv_heads)[:, : front[1]]
@@ -125,7 +131,8 @@ def strip(lines: Array, index: int, geometry: Geometry) -> Array:
 def _lines(values: Array, geometry: Geometry) -> Array:
     """From `[..., 2, kv_heads, head_dim]` to `[..., lines, LANES]`."""
     front, bits = values.shape[:-3], 8 * geometry.dtype.itemsize
-    flat = pad_axis(values.view(f"uint{bits}").reshape(*front, 2, -1), -1, LANES)
+    heads = pad_axis(values.view(f"uint{bits}"), -1, geometry.head_lanes)
+    flat = pad_axis(heads.reshape(*front, 2, -1), -1, LANES)
     strips = flat.reshape(*front, 2, -1, LANES).swapaxes(-3, -2).reshape(*front, -1, LANES)
     parts = pad_axis(strips, -2, geometry.per_word).reshape(*front, -1, geometry.per_word, LANES)
     return words.join(parts.swapaxes(-2, -1), bits)

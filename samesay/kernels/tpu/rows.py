@@ -12,7 +12,7 @@ from jaxtyping import Array
 
 from samesay.kernels import formulas
 from samesay.kernels.interface import Count, Routes, Routing
-from samesay.kernels.padding import pad_axis
+from samesay.kernels.padding import pad_axis, power_of_two
 from samesay.kernels.pallas.pointwise import sigmoid
 from samesay.kernels.routing import routes
 from samesay.kernels.tpu.launch import LANES, launch, live_tiles
@@ -29,21 +29,24 @@ def rms_norm(x: Array, weight: Array, epsilon: float, live: Count, centred: bool
 
 
 def rotate(x: Array, cos: Array, sin: Array, rotated: int, live: Count, interpret: Any) -> Array:
+    """Each half of a head is padded to a power of two, so that one bit of a lane's number says which it is in."""
     rows, heads, head_dim = x.shape
-    half, strip = head_dim // 2, max(LANES, head_dim)
+    half = power_of_two(head_dim // 2)
+    strip = max(LANES, 2 * half)
 
     def turn(x: Array, cos: Array, signed_sin: Array) -> Array:
         lane, strips = lax.broadcasted_iota(jnp.int32, cos.shape, 1), []
         for start in range(0, x.shape[1], strip):
             own = x[:, start : start + strip]
             partner = jnp.where(lane & half == 0, pltpu.roll(own, strip - half, 1), pltpu.roll(own, half, 1))
-            strips.append(jnp.where(start + lane < rotated * head_dim, own * cos + partner * signed_sin, own))
+            strips.append(jnp.where(start + lane < rotated * 2 * half, own * cos + partner * signed_sin, own))
         return jnp.concatenate(strips, axis=1)
 
-    flat = pad_axis(x.reshape(rows, -1), 1, strip)
-    angles = [jnp.tile(jnp.concatenate(pair, axis=1), (1, strip // head_dim)) for pair in ((cos, cos), (-sin, sin))]
+    flat = pad_axis(pad_axis(x.reshape(rows, heads, 2, -1), 3, half).reshape(rows, -1), 1, strip)
+    cos, sin = pad_axis(cos, 1, half), pad_axis(sin, 1, half)
+    angles = [jnp.tile(jnp.concatenate(pair, axis=1), (1, strip // (2 * half))) for pair in ((cos, cos), (-sin, sin))]
     turned = _by_tiles(turn, [flat, *angles], [], flat.shape[1], x.dtype, live, interpret)
-    return turned[:, : heads * head_dim].reshape(x.shape)
+    return turned[:, : heads * 2 * half].reshape(rows, heads, 2, half)[..., : head_dim // 2].reshape(x.shape)
 
 
 def activate(x: Array, kind: formulas.Activation, live: Count, dtype: str, interpret: Any) -> Array:
