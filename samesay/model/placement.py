@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from samesay.kernels.interface import Layout
+from samesay.kernels.lookups import Use, layout_for
 from samesay.model.causal import CausalLM
 from samesay.model.layers.slots import Slot, Split
 from samesay.model.sharding import Sharded, Share, replicate
@@ -36,11 +37,17 @@ def place(model: CausalLM, slot: Slot, value: Any, rounding: Rounding | None = N
     elif model.mesh is not None and slot.split.kind != "whole":
         cuts = tuple(map(model.division.cut, slot.split.axes))
         value = Sharded.scatter(value, Share(model.mesh, slot.split.kind, cuts))
-    return jax.block_until_ready(finish(value, model.dtype, rounding and rounding.of(slot.split), model.kernels.layout))
+    rounding = rounding and rounding.of(slot.split)
+    use = embedding_use(model) if f"{model.embedding_name}.weight" in slot.tensors else "multiplied"
+    return jax.block_until_ready(finish(value, model.dtype, rounding, model.kernels.layout, use))
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def finish(matrix: Matrix, dtype: str, rounding: Rounding | None, layout: Layout) -> Matrix:
+def embedding_use(model: CausalLM) -> Use:
+    return "both" if model.config.tied else "looked up"
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def finish(matrix: Matrix, dtype: str, rounding: Rounding | None, layout: Layout, use: Use = "multiplied") -> Matrix:
     def own(matrix: Matrix) -> Matrix:
         if matrix.form == "dense":
             [values] = matrix.to_rows()
@@ -50,6 +57,6 @@ def finish(matrix: Matrix, dtype: str, rounding: Rounding | None, layout: Layout
                 else quantize(values.astype(dtype), None)
             )
             matrix = dataclasses.replace(made, stack=matrix.stack)
-        return matrix.laid_out(layout)
+        return matrix.laid_out(layout_for(use, layout, matrix.form))
 
     return matrix.mapped(own)

@@ -8,7 +8,7 @@ from samesay.errors import InputError
 from samesay.model.causal import CausalLM, check_model
 from samesay.model.layers import Linear
 from samesay.model.parameters import is_linear
-from samesay.model.placement import Rounding, finish
+from samesay.model.placement import Rounding, embedding_use, finish
 from samesay.quant import Matrix
 from samesay.quant.rounding import check_format
 
@@ -23,9 +23,9 @@ def quantize(model: CausalLM, quant: str) -> CausalLM:
             return layer
         if layer.matrix.form != "dense":
             raise InputError(f"the model is already quantised: it has {layer.matrix.form} weights")
-        return with_matrix(
-            layer, finish(layer.matrix, model.dtype, Rounding(quant).of(layer.split), model.kernels.layout)
-        )
+        rounding = Rounding(quant).of(layer.split)
+        use = embedding_use(model) if layer is model.embedding else "multiplied"
+        return with_matrix(layer, finish(layer.matrix, model.dtype, rounding, model.kernels.layout, use))
 
     return jax.tree.map(rewrite, model, is_leaf=is_linear)
 

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 from samesay.errors import InputError
 from samesay.kernels import quantised
 from samesay.kernels.interface import Count, Kernels, Layout, Weights
+from samesay.kernels.lookups import layout_for
 from samesay.kernels.segments import Segments
 
 
@@ -104,7 +105,7 @@ class Matrix:
         return x
 
     def _inputs(self, kernels: Kernels, x: Array) -> Array:
-        if self.layout != kernels.layout:
+        if self.layout not in (kernels.layout, layout_for("both", kernels.layout, self.form)):
             raise InputError(f"the matrix is not laid out for the {kernels.name} kernels; use laid_out(kernels.layout)")
         return x if self.order is None else x[:, self.order]
 

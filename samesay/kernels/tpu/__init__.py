@@ -10,7 +10,7 @@ from samesay.kernels.formulas import Activation
 from samesay.kernels.interface import Count, Filters, Logprobs, Needs, Ragged, Routes, Routing, Scores, Weights
 from samesay.kernels.pallas import pointwise
 from samesay.kernels.segments import Segments
-from samesay.kernels.tpu import attention, matmul, paging, rows, sampling
+from samesay.kernels.tpu import attention, layouts, matmul, paging, rows, sampling
 from samesay.kernels.tpu.launch import LANES
 
 
@@ -23,7 +23,7 @@ class Tpu:
     one_height: bool = False  # of tiles, for a chip on which tiles of different heights give a row different bits
     invariant = True
     tunable = False
-    layout = matmul.Columns()
+    layout = layouts.Columns()
 
     @property
     def name(self) -> str:
