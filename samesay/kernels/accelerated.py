@@ -20,6 +20,7 @@ from samesay.kernels.interface import (
     Scores,
     Weights,
 )
+from samesay.kernels.lookups import Use, layout_for
 from samesay.kernels.parts import ATTENTION, MATMULS, ROUTING, ROWS, SAMPLING
 from samesay.kernels.products import xla_matmul
 from samesay.kernels.segments import Segments
@@ -104,6 +105,9 @@ class _LayoutByForm:
 
     def take(self, weights: Weights, outputs: Array) -> Sequence[Array]:
         return dict(self.layouts)[weights.form].take(weights, outputs)
+
+    def for_lookups(self, form: str, use: Use) -> Layout:
+        return layout_for(use, dict(self.layouts)[form], form)
 
 
 class Unavailable(Exception):

@@ -102,6 +102,7 @@ def test_xlas_step_widens_no_whole_matrix_and_has_the_cache_in_place(monkeypatch
     assert not re.search(rf"\[{PAGES},16,\d+\]\S* (copy|transpose)\(", text)
     widened = re.findall(r"(?:bf16|f32)\[([\d,]+)\]" if quant else r"f32\[([\d,]+)\]", text)
     assert max(math.prod(map(int, shape.split(","))) for shape in widened) < 4096 * 4096  # the smallest matrix
+    assert chip not in GPUS or ("__cublas" in text and "gemm_fusion" not in text)
     assert memory.temp_size_in_bytes < (96 << 20) + tokens * (1 << 19)
 
 

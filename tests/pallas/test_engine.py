@@ -36,6 +36,8 @@ def test_a_model_generates_through_the_kernels_and_keeps_its_bits(wide, monkeypa
     monkeypatch.setenv("SAMESAY_KERNELS", name)
     mesh = devices and Mesh(jax.devices()[:devices], ("model",))
     pretrained, prompt = samesay.model.load(wide, dtype=dtype, quant=quant, mesh=mesh), tiny.tokens(70)
+    in_rows = pretrained.model.embedding.matrix.layout != pretrained.model.kernels.layout
+    assert in_rows or not (quant and name == "tpu-interpreted")
     with Engine(pretrained, Wishes(num_pages=16, max_step_tokens=256, overlap=True)) as engine:
         [reply] = engine.generate([prompt], SAMPLING)
         assert reply.record["setup"]["kernels"] == name

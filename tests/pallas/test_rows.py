@@ -20,6 +20,10 @@ def test_small_operations_match_the_reference_and_keep_their_bits(interpreted):
     assert probe.small_operations(interpreted("float32"), "float32", head_dim=96, heads=23).fault is None
 
 
+def test_routing_matches_the_reference_and_keeps_its_bits(interpreted):
+    assert probe.routing(interpreted("float32")).fault is None
+
+
 def test_the_type_of_the_results_changes_only_their_rounding(interpreted):
     @jax.jit(static_argnums=0)
     def for_a_matmul(kernels, x, live):
