@@ -89,13 +89,13 @@ _SAMPLING: dict[str, dict[str, Any]] = {
     },
     "kv_budget": {"type": int, "help": "keep at most this many tokens in the cache, evicting the least attended"},
     "truncate": {"action": "store_true", "help": "drop a long chat's oldest turns, or a long prompt's oldest tokens"},
-    "adapter": {"help": "a LoRA adapter in PEFT's format: a folder or a hub name"},
+    "adapter": {"help": "a LoRA adapter in PEFT's format: a folder, a gs:// URL or a hub name"},
 }
 
 
 def add_model(parser: argparse.ArgumentParser, default: str = DEFAULT_MODEL, *, formats: bool = True) -> None:
     group = parser.add_argument_group("model")
-    group.add_argument("--model", help=f"a hub name or a folder (default: {default})")
+    group.add_argument("--model", help=f"a hub name, a folder or a gs:// URL (default: {default})")
     group.add_argument("--revision", help="a branch, tag or commit on the hub")
     group.add_argument("--dtype", help="float32, bfloat16 or float16 (default: the checkpoint's)")
     if formats:
@@ -134,7 +134,7 @@ def add_adapters(parser: argparse.ArgumentParser) -> None:
         "--load-adapter",
         action="append",
         metavar="[NAME=]SOURCE",
-        help="a LoRA adapter for requests to choose by name, from a folder or the hub; may be repeated",
+        help="a LoRA adapter for requests to choose by name, from a folder, a bucket or the hub; may be repeated",
     )
 
 

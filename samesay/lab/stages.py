@@ -20,7 +20,7 @@ from samesay.serving.steering.matching import Stuck
 
 _EDITS = "logit_bias", "repetition_penalty", "frequency_penalty", "presence_penalty", "min_tokens", "processors"
 _FILTERS = "temperature", "top_k", "top_p", "min_p", "mirostat_tau", "typical_p"
-_filtered = jax.jit(filtered)
+_filtered, _gumbel = jax.jit(filtered), jax.jit(gumbel, static_argnums=1)
 
 
 class Moment:
@@ -57,7 +57,7 @@ class Moment:
             [scaled], [weights] = _filtered(logits, sampler.filters_of(draws))
             self.stages[name] = self.scores = _normalised(jnp.where(weights > 0, scaled, -jnp.inf))
         draws = self._draws(sampling)
-        noise = gumbel(keys.token_keys(draws.seed, draws.sample, draws.digest)[0], len(self.scores))
+        noise = _gumbel(keys.token_keys(draws.seed, draws.sample, draws.digest)[0], len(self.scores))
         self.scores = self.scores + np.asarray(noise)
 
     def _in_turn(self, names: Sequence[str]) -> Iterator[tuple[str, Draws]]:

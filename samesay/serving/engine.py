@@ -57,7 +57,7 @@ def load(
     """Loads a checkpoint and starts an engine on it.
 
     Args:
-        model: A name on the Hugging Face hub, or a folder.
+        model: A name on the Hugging Face hub, a folder, or a gs:// URL.
         revision: A branch, tag or commit on the hub.
         dtype: "float32", "bfloat16" or "float16", for the weights and the cache. By default, the checkpoint's.
         quant: "int8", "int4" or "nf4" quantises the weights as they load.
@@ -197,7 +197,7 @@ class Engine:
     def load_adapter(self, name: str, adapter: Adapter | str | os.PathLike[str]) -> None:
         """Lets requests choose a copy of this LoRA adapter by `name`, in place of any that had that name.
 
-        It may be a hub name or a folder in PEFT's format. Requests that have already come are not affected.
+        It may be a hub name, or a folder or gs:// URL in PEFT's format. Requests that have come are not affected.
         """
         opened = Adapter.load(adapter) if isinstance(adapter, str | os.PathLike) else adapter
         if not isinstance(opened, Adapter):
