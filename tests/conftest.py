@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 from pathlib import Path
 
@@ -15,6 +16,10 @@ from samesay.serving.engine import Engine
 from samesay.serving.limits import Wishes
 from tests import tiny
 
+_HASTY = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+if jax.__version_info__ < (0, 11):
+    _HASTY += " --xla_cpu_use_fusion_emitters=false"
+
 os.environ.setdefault("SAMESAY_CACHE", str(Path(__file__).parents[1] / "build" / "test-cache"))
 os.environ.pop("SAMESAY_KERNELS", None)
 jax.config.update("jax_platforms", "cpu")
@@ -23,6 +28,17 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--optimise", action="store_true", help="compile as XLA does for users, in three times as long")
+
+
+def pytest_configure(config):
+    """Most of the tests' time would go on optimising programs that run once. Child processes inherit the flags."""
+    gc.set_threshold(100_000)  # tracing makes many objects, and few cycles
+    if not config.getoption("optimise") and _HASTY not in (flags := os.environ.get("XLA_FLAGS", "")):
+        os.environ["XLA_FLAGS"] = f"{flags} {_HASTY}".strip()
 
 
 def pytest_generate_tests(metafunc):

@@ -59,13 +59,12 @@ def run(options: argparse.Namespace) -> int:
     storage.local_path(options.input, "IN")
     storage.local_path(options.output, "OUT")
     if processes.join(options):
-        gpus.warn_of_idle(options.mesh)
-        return _run(options, defaults, wishes)
+        return _run(options, defaults, wishes, joined=True)
     with gpus.claimed(options.mesh or 1):
-        return _run(options, defaults, wishes)
+        return _run(options, defaults, wishes, joined=False)
 
 
-def _run(options: argparse.Namespace, defaults: Defaults, wishes: Wishes) -> int:
+def _run(options: argparse.Namespace, defaults: Defaults, wishes: Wishes, *, joined: bool) -> int:
     if not (shared := processes.spans_hosts(options.mesh)):
         processes.part_company()
     elif jax.process_index():
@@ -79,7 +78,11 @@ def _run(options: argparse.Namespace, defaults: Defaults, wishes: Wishes) -> int
                 raise InputError("IN and OUT are the same file")
             output = stack.enter_context(contextlib.closing(Output(path)))
             job = Job(source, output, defaults, force=options.force)
-        with contextlib.closing(models.load_core(options, wishes)) as core:
+        with contextlib.ExitStack() as engines:
+            meshes = processes.replicas(options.mesh) if joined else [None]
+            core, *_ = cores = [
+                engines.enter_context(contextlib.closing(models.load_core(options, wishes, x))) for x in meshes
+            ]
             if options.chat:
                 prompts.check_chats(core.door.tokenizer, options)
             Sampling(**defaults.sampling).check_vocabulary(core.door.vocabulary)
@@ -87,8 +90,8 @@ def _run(options: argparse.Namespace, defaults: Defaults, wishes: Wishes) -> int
                 terminal.note(f"Resuming after line {output.last_line} of {source.path}")
             terminal.stop_progress()
             try:
-                with _progress(job, source.rows, core) as tick:
-                    job.run(core, tick, pool_is_fixed=wishes.num_pages is not None)
+                with _progress(job, source.rows, cores) as tick:
+                    job.run(cores, tick, pool_is_fixed=wishes.num_pages is not None)
             except (EngineError, KeyboardInterrupt):
                 terminal.note(f"Stopped. {path} keeps the rows that are done, and the same command goes on.")
                 raise
@@ -112,7 +115,7 @@ def _share(options: argparse.Namespace) -> tuple[Shard, Path]:
 
 
 @contextlib.contextmanager
-def _progress(job: Job, total: int, core: Core) -> Iterator[Callable[[], None]]:
+def _progress(job: Job, total: int, cores: list[Core]) -> Iterator[Callable[[], None]]:
     """A bar on a terminal, and a line now and then in a log."""
     live, initial = sys.stderr.isatty(), total - job.rows_left
     form = "{percentage:3.0f}% " + "|{bar:20}| " * live + "{n}/{total} rows{postfix}, {remaining} left"
@@ -120,7 +123,7 @@ def _progress(job: Job, total: int, core: Core) -> Iterator[Callable[[], None]]:
 
     def show() -> None:
         nonlocal shown
-        tokens, shown = core.worker.stats().wait().generated_tokens, time.monotonic()
+        tokens, shown = sum(core.worker.stats().wait().generated_tokens for core in cores), time.monotonic()
         rate, done = f"{tokens / (shown - started):.0f} tokens/s", total - job.rows_left
         meter = tqdm.format_meter(done, total, shown - started, bar_format=form, postfix=rate, initial=initial)
         print(f"\r{meter}\x1b[K" if live else f"{meter}\n", end="", file=sys.stderr, flush=True)

@@ -69,13 +69,6 @@ def claimed(count: int) -> Iterator[None]:
         yield
 
 
-def warn_of_idle(mesh: int | None) -> None:
-    """A mesh changes the bits, so a job is not given one unasked."""
-    if jax.default_backend() == "gpu" and (mesh or 1) < (own := jax.local_device_count()):
-        cure = f"add --mesh {own}, or start a process for each GPU"
-        logger.warning("this process has %d GPUs, and uses %d; %s", own, mesh or 1, cure)
-
-
 def _to_choose_from() -> list[str]:
     """None if JAX will not use CUDA, or has been told which GPUs."""
     settings, plugins = jax.config.values, importlib.metadata.entry_points(group="jax_plugins").names

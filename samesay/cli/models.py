@@ -3,6 +3,8 @@
 import argparse
 import os
 
+from jax.sharding import Mesh
+
 from samesay import storage
 from samesay.cli import flags, processes
 from samesay.errors import InputError
@@ -34,19 +36,21 @@ def load_engine(options: argparse.Namespace, wishes: Wishes) -> Engine:
     return Engine(pretrained, wishes, options.kv_quant, draft, adapters)
 
 
-def load_core(options: argparse.Namespace, wishes: Wishes) -> Core:
-    """For a command whose requests come to the first process alone."""
-    adapters, (pretrained, draft) = read_adapters(options), load_with_draft(options)
+def load_core(options: argparse.Namespace, wishes: Wishes, mesh: Mesh | None = None) -> Core:
+    """For a command whose requests come to the first process alone. `mesh` overrides the one that --mesh gives."""
+    adapters, (pretrained, draft) = read_adapters(options), load_with_draft(options, mesh)
     return Core(pretrained, wishes, options.kv_quant, draft, adapters=adapters, led=True)
 
 
-def load_with_draft(options: argparse.Namespace) -> tuple[Pretrained, Pretrained | Drafter | None]:
+def load_with_draft(
+    options: argparse.Namespace, mesh: Mesh | None = None
+) -> tuple[Pretrained, Pretrained | Drafter | None]:
     check_draft(options.draft, options.draft_quant, options.draft_tokens)
-    pretrained = load_model(options)
+    pretrained = load_model(options, mesh)
     return pretrained, load_draft(options.draft, options.draft_quant, pretrained)
 
 
-def load_model(options: argparse.Namespace) -> Pretrained:
+def load_model(options: argparse.Namespace, mesh: Mesh | None = None) -> Pretrained:
     check_kv_quant(options.kv_quant)
     keep_compilations()
     return loading.open_model(
@@ -54,6 +58,6 @@ def load_model(options: argparse.Namespace) -> Pretrained:
         revision=options.revision,
         dtype=options.dtype,
         quant=options.quant,
-        mesh=None if options.mesh is None else processes.mesh_of(options.mesh),
+        mesh=mesh if mesh is not None or options.mesh is None else processes.mesh_of(options.mesh),
         invariant=options.invariant is not False,
     )

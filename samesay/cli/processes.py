@@ -88,6 +88,15 @@ def mesh_of(devices: int) -> Mesh:
     return jax.make_mesh((devices,), (AXIS,), (AxisType.Auto,), devices=pool[:devices])
 
 
+def replicas(devices: int | None) -> list[Mesh | None]:
+    """A mesh for each copy of a model that this process has chips for. A larger mesh would change the bits."""
+    first, size, own = None if devices is None else mesh_of(devices), devices or 1, jax.local_devices()
+    if jax.default_backend() == "cpu" or spans_hosts(devices) or len(own) < 2 * size:
+        return [first]
+    starts = range(0, len(own) - size + 1, size)
+    return [jax.make_mesh((size,), (AXIS,), (AxisType.Auto,), devices=own[start : start + size]) for start in starts]
+
+
 def follow(load: Callable[[], Core]) -> int:
     """A signal usually goes to every host at once, and the first cannot finish its requests without the others."""
     if not multihost_utils.broadcast_one_to_all(np.int32(0)):

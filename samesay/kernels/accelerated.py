@@ -1,7 +1,7 @@
 """An accelerator's own kernels, with others in place of each one that cannot be used on this chip and model."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from jaxtyping import Array
@@ -49,6 +49,11 @@ class Accelerated:
     @property
     def layout(self) -> Layout:
         return _LayoutByForm(tuple((form, self._for(part).layout) for form, part in MATMULS.items()))
+
+    def for_forms(self, forms: Collection[str]) -> "Accelerated":
+        """Without the stand-ins for matmuls that a model with these forms of matrix never calls."""
+        unused = {part for form, part in MATMULS.items() if form not in forms}
+        return dataclasses.replace(self, replaced=tuple(pair for pair in self.replaced if pair[0] not in unused))
 
     def matmul(self, x: Array, weights: Weights, live: Count, residual: Array | None = None) -> Array:
         kernels = self._for(MATMULS[weights.form])

@@ -4,6 +4,7 @@ import functools
 import logging
 import os
 import warnings
+from collections.abc import Collection
 from typing import Any
 
 from samesay.errors import InputError
@@ -46,8 +47,13 @@ def choose(device: Any, needs: Needs, *, invariant: bool = True) -> Kernels:
     return _verified(stock, needs, device)
 
 
-def check_for_any_jit(kernels: Kernels) -> None:
-    """Only the outermost `jit` can turn the autotuner off, so where that is the user's, it must be off everywhere."""
+def check_for_any_jit(kernels: Kernels, forms: Collection[str]) -> None:
+    """Only the outermost `jit` can turn the autotuner off, so where that is the user's, it must be off everywhere.
+
+    `forms` are those of the model's matrices.
+    """
+    if isinstance(kernels, accelerated.Accelerated):
+        kernels = kernels.for_forms({"dense", *forms})  # any model can take adapters
     given = dict(flag.lstrip("-").partition("=")[::2] for flag in os.environ.get("XLA_FLAGS", "").lower().split())
     needed = {name: str(value).lower() for name, value in UNTUNED.items()}
     if kernels.tunable and not needed.items() <= given.items():
@@ -81,7 +87,14 @@ def _accelerated(stock: Xla, needs: Needs, device: Any) -> Kernels:
 def _mended(
     fast: Any, faults: dict[str, str], levelled: dict[str, Kernels], stock: Xla, needs: Needs, device: Any
 ) -> Kernels:
-    _verified(stock, needs, device, tuple(faults))
+    try:
+        _verified(stock, needs, device, tuple(faults))
+    except InputError as error:
+        found = "; ".join(f"{part}: {reason}" for part, reason in faults.items())
+        raise InputError(
+            f"{error}. XLA was to stand in for the {fast.name} kernels ({found:.600}). A kernel that crashes can spoil "
+            "the device for the rest of the process, so try SAMESAY_KERNELS=xla"
+        ) from None
     for reason in dict.fromkeys(faults.values()):
         parts = " and ".join(part for part in faults if faults[part] == reason)
         _warn_once(f"samesay is using xla for {parts}, not the {fast.name} kernel: {reason}. {_COST}")
@@ -94,6 +107,8 @@ def _mended(
 
 def _verified(stock: Xla, needs: Needs, device: Any, parts: tuple[str, ...] | None = None) -> Xla:
     """Nothing can stand in for these kernels, so a fault in them is an error."""
+    if parts is None:
+        logger.info("Trying the xla kernels")
     for part, fault in trials.xla_faults(stock, needs, device, parts).items():
         if fault.varies:
             raise InputError(

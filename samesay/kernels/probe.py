@@ -71,17 +71,20 @@ class _Product:
 
 
 def places(kernels: Kernels, form: str, dtype: str, outputs: int, inputs: int, height: int) -> Verdict:
-    """The same row in each of `height` places, times a matrix of any size. A library may sum each place its own way."""
+    """One row times a matrix of any size: alone, and in each place of a batch that fills more than a tile of `height`.
+
+    A library may sum each place its own way, and a compiler may treat a loop over tiles otherwise than a single one.
+    """
     rng, depth = np.random.default_rng(0), inputs if form == "dense" else round_up(inputs, GROUP)
     x, rows = _normal(rng, 1, inputs), random_rows(form, dtype, GROUP, depth, rng)
 
     @_jit
-    def agree(live: Array, x: Array, rows: list[Array]) -> Array:
-        repeated = (array[jnp.arange(outputs, dtype=jnp.int32) % GROUP] for array in rows)
-        product = _Product(form)(kernels, live, x, None, *repeated)
-        return (product == product[:1]).all()
+    def agree(batches: list[tuple[Array, Array]], rows: list[Array]) -> Array:
+        repeated = [array[jnp.arange(outputs, dtype=jnp.int32) % GROUP] for array in rows]
+        alone, batched = (_Product(form)(kernels, live, x, None, *repeated) for live, x in batches)
+        return (batched == alone).all()
 
-    return Verdict(0, 0, bool(agree(np.int32(height), x.repeat(height, 0), rows)))
+    return Verdict(0, 0, bool(agree([(np.int32(count), x.repeat(count, 0)) for count in (1, height + 1)], rows)))
 
 
 def grouped_matmul(kernels: Kernels, form: str, dtype: str, outputs: int = 192, inputs: int = 1024) -> Verdict:
@@ -175,7 +178,7 @@ def attention(
         attended, pages = _first_attention(kernels, cache, qkv * factor, ragged, history)
         return np.asarray(attended), pages
 
-    (actual, _), (expected, _), (whole, pages) = (attend(k, [0, chunk]) for k in (kernels, _twin(kernels), exact))
+    (actual, _), (expected, _), (whole, pages) = (attend(k, [0, chunk]) for k in (kernels, Reference(), exact))
     pairs = [([attend(exact, [0, *range(chunk // 2, chunk + 1)])[0]], [whole])]
     run = _in_a_users_jit(lambda *arguments: _attention(*arguments)[0], exact, None, [])
     for token in range(chunk - _MOST_BATCHES, chunk):
@@ -208,7 +211,7 @@ def _by_rows(
     exact, (x, *others), rows = _unrounded(kernels) if rounds else kernels, arrays, len(arrays[0])
     factor = _near_one(x.shape)
     arguments = np.int32(rows), x * factor, *others, *weights
-    actual, expected, whole = (_plainly(function, k, *arguments) for k in (kernels, _twin(kernels), exact))
+    actual, expected, whole = (_plainly(function, k, *arguments) for k in (kernels, Reference(), exact))
     run, pairs = _in_a_users_jit(function, exact, np.int32(heights[-1]), weights), []
     for height in heights:
         for end in range(rows, height - 1, -height)[:_MOST_BATCHES]:
@@ -251,11 +254,6 @@ def _unrounded(kernels: Any) -> Kernels:
     """A backend that rounds what it gives to a matmul has a `dtype` for that."""
     rounds = hasattr(kernels, "dtype") and not isinstance(kernels, Xla)
     return dataclasses.replace(kernels, dtype="float32") if rounds else kernels
-
-
-def _twin(kernels: Kernels) -> Kernels:
-    """The reference runs on XLA too, and so is no witness against it: XLA's own values need only be finite."""
-    return kernels if isinstance(kernels, Xla) else Reference()
 
 
 def _verdict(actual: list[np.ndarray], expected: list[np.ndarray], dtype: str, pairs: list[Any]) -> Verdict:

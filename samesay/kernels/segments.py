@@ -45,6 +45,13 @@ class Segments:
         inside = jnp.arange(rows, dtype=jnp.int32) < self.starts[-1]
         return jnp.where(inside, self.chosen[located(self.starts, rows)[0]], -1)
 
+    @staticmethod
+    def sorting(chosen: Int[Array, " rows"], matrices: int) -> tuple[Array, Array, "Segments"]:
+        """The order that gives each matrix one segment, its inverse, and the segments. Padding chooses `matrices`."""
+        order, numbers = jnp.argsort(chosen).astype(jnp.int32), jnp.arange(matrices + 1, dtype=jnp.int32)
+        places = jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=jnp.int32), unique_indices=True)
+        return order, places, Segments(jnp.sum(chosen[None] < numbers[:, None], axis=1, dtype=jnp.int32), numbers[:-1])
+
     def tiles(self, rows: int, height: int) -> Tiles:
         counts = jnp.where(self.chosen < 0, 0, (jnp.diff(self.starts) + height - 1) // height)
         most = min(rows, (rows - 1) // height + len(self.chosen))

@@ -30,7 +30,7 @@ def pallas_faults(fast: Any, needs: Needs, device: Any, invariant: bool) -> tupl
     uncovered = fast.uncovered(needs)
     trials = [trial for trial in _trials(needs, probe.HEIGHTS) if trial.part not in uncovered]
     faults, level = _faults(fast, trials, device, invariant), dataclasses.replace(fast, one_height=True)
-    retried = [part for part in faults if faults[part].varies and part in (*MATMULS.values(), ATTENTION)]
+    retried = [part for part in faults if faults[part].varies and part in fast.tiled_by_height]
     remaining = _faults(level, [trial for trial in trials if trial.part in retried], device, invariant)
     levelled = {part: level for part in retried if part not in remaining}
     return uncovered | {part: fault.reason for part, fault in faults.items() if part not in levelled}, levelled
@@ -50,7 +50,7 @@ def _trials(needs: Needs, heights: tuple[int, ...]) -> Iterator[_Trial]:
     for cache in (needs.dtype, "int8"):
         yield _Trial(ATTENTION, probe.attention, (cache, needs.dtype, needs.heads, needs.kv_heads, needs.head_dim))
     yield _Trial(SAMPLING, probe.sampling)
-    yield _Trial(ROWS, probe.small_operations, (needs.dtype, needs.head_dim))
+    yield _Trial(ROWS, probe.small_operations, (needs.dtype, needs.head_dim, max(2, needs.heads)))
     for form, part in MATMULS.items():
         yield _Trial(part, probe.matmul, (form, needs.dtype, 192, 1024, heights))
         if needs.experts or form == "dense":  # any model can take adapters

@@ -22,6 +22,7 @@ from samesay.cache.budget import Budget
 from samesay.decode.eviction import evict, make_eviction
 from samesay.decode.sampling import Sampling, check_kv_budget
 from samesay.errors import InputError
+from samesay.kernels.tiling import UNTUNED
 from samesay.lab.windows import cut_windows
 from samesay.model import CausalLM, Pretrained, forward, loading
 from samesay.model.causal import check_kv_quant
@@ -162,7 +163,7 @@ def window_logits(
         start = end
 
 
-_forward, _evict = jax.jit(forward, donate_argnums=1), jax.jit(evict, donate_argnums=1)
+_forward, _evict = (jax.jit(x, donate_argnums=1, compiler_options=UNTUNED) for x in (forward, evict))
 
 
 @dataclasses.dataclass

@@ -22,6 +22,7 @@ from tqdm import tqdm
 from samesay import checks, storage
 from samesay.decode.keys import new_seed
 from samesay.errors import EngineError, InputError
+from samesay.kernels.tiling import UNTUNED
 from samesay.lab.examples import Example, read_examples
 from samesay.lab.runs import Run
 from samesay.model import Adapter, CausalLM, adapt, loading, score
@@ -180,7 +181,7 @@ class _Trainer:
 
     def train(self, run: Run, sections: dict[str, Any]) -> Adapter:
         done, state = run.begin(sections, (self.start, self._optimiser.init(self.start)))
-        advance = jax.jit(self._advance)
+        advance = jax.jit(self._advance, compiler_options=UNTUNED)
         with tqdm(
             range(done, self.steps), "Training", self.steps, initial=done, unit="step", mininterval=2
         ) as progress:
@@ -230,7 +231,7 @@ def _loss(adapter: Adapter, model: CausalLM, rows: _Rows, key: Array | None, dro
     return -jnp.where(rows.counted[:, 1:], logprobs, 0).sum()
 
 
-_evaluate = jax.jit(_loss)
+_evaluate = jax.jit(_loss, compiler_options=UNTUNED)
 
 
 @functools.lru_cache(2)

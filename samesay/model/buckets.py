@@ -17,6 +17,8 @@ else:
     AnyPath = PurePath  # which both are
 
 _MISREAD = "[]*?#\\"  # as patterns, or as the end of a URL's path
+# Wherever TensorFlow is installed, as on Colab, epath would go through it. It decides once, at its first use.
+os.environ.setdefault("EPATH_USE_TF", "false")
 
 
 def locate(path: str | os.PathLike[str]) -> AnyPath:
@@ -45,6 +47,8 @@ def entries(folder: AnyPath) -> list[AnyPath]:
         if not in_bucket(folder):
             return list(folder.iterdir())
         forget_listings(folder)
+        if not folder.exists():  # TensorFlow, if it was chosen, would raise an error of its own
+            return []
         # A folder that was made in Google's console is an object, which is listed as if it were inside itself.
         return [entry for entry in folder.iterdir() if entry.name != folder.name or entry.exists()]
     except FileNotFoundError:

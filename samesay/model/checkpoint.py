@@ -50,7 +50,6 @@ class Target:
 
     mesh: Mesh | None = None
     invariant: bool = True
-    own_jit: bool = True  # samesay compiles it, and so can choose the compiler's options
 
     def empty(self, family: Any, config: Config, dtype: str) -> CausalLM:
         """The model, with a `Slot` for each parameter."""
@@ -58,8 +57,6 @@ class Target:
         matrices = tuple(sorted({slot.own_shape(division) for slot in jax.tree.leaves(model) if slot.split}))
         needs = Needs(dtype, division.heads, division.kv_heads, config.head_dim, bool(config.experts), matrices)
         model.kernels = backend.choose(first_device(self.mesh), needs, invariant=self.invariant)
-        if not self.own_jit:
-            backend.check_for_any_jit(model.kernels)
         model.dtype, model.mesh = dtype, self.mesh
         return model
 

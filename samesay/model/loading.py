@@ -12,7 +12,7 @@ from samesay.model import stored
 from samesay.model.checkpoint import Checkpoint, Pretrained, Target
 from samesay.model.files import Files
 from samesay.model.gptq_layout import GptqLayout
-from samesay.model.parameters import content_hash
+from samesay.model.parameters import check_for_any_jit, content_hash
 from samesay.model.sharding import check_mesh
 from samesay.model.tensors import FLOAT_TYPES
 from samesay.model.weights import Weights, fill
@@ -32,7 +32,9 @@ def load(
     invariant: bool = True,
 ) -> Pretrained:
     """Loads a hub model or a folder for use with the pure functions. `samesay.load` describes the arguments."""
-    return open_model(model, revision=revision, dtype=dtype, quant=quant, mesh=mesh, invariant=invariant, own_jit=False)
+    pretrained = open_model(model, revision=revision, dtype=dtype, quant=quant, mesh=mesh, invariant=invariant)
+    check_for_any_jit(pretrained.model)
+    return pretrained
 
 
 def open_model(
@@ -43,12 +45,11 @@ def open_model(
     quant: str | None = None,
     mesh: Mesh | None = None,
     invariant: bool = True,
-    own_jit: bool = True,
 ) -> Pretrained:
-    """As `load`, for a model that samesay itself compiles."""
+    """As `load`, for a model that samesay itself compiles, and so with the compiler's options that it needs."""
     if quant is not None:
         check_format(quant)
-    wanted, target = dtype_name(dtype), Target(check_mesh(mesh), checks.flag("invariant", invariant), own_jit)
+    wanted, target = dtype_name(dtype), Target(check_mesh(mesh), checks.flag("invariant", invariant))
     source = Source(Files(model, revision), target)
     if source.recipe and quant not in (None, source.recipe["format"]):
         name, stored_as = source.checkpoint.files.name, source.recipe["format"]

@@ -12,6 +12,7 @@ from jax import lax
 from jaxtyping import Array, UInt32
 
 from samesay.errors import InputError
+from samesay.kernels import backend
 from samesay.model.causal import CausalLM, check_model
 from samesay.model.layers import Linear
 from samesay.quant import Matrix
@@ -33,6 +34,11 @@ def check_plain(model: CausalLM) -> None:
     check_model(model)
     if any(layer.lora is not None for layer in linears(model)):
         raise InputError("the model has an adapter attached; use the plain model, or merge the adapter into that")
+
+
+def check_for_any_jit(model: CausalLM) -> None:
+    """Refuses a model whose kernels could not keep the promise inside the user's own `jit`."""
+    backend.check_for_any_jit(model.kernels, {layer.matrix.form for layer in linears(model)})
 
 
 def parameters(model: CausalLM) -> Iterator[tuple[str, Any]]:

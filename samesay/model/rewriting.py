@@ -7,7 +7,7 @@ import jax
 from samesay.errors import InputError
 from samesay.model.causal import CausalLM, check_model
 from samesay.model.layers import Linear
-from samesay.model.parameters import is_linear
+from samesay.model.parameters import check_for_any_jit, is_linear
 from samesay.model.placement import Rounding, embedding_use, finish
 from samesay.quant import Matrix
 from samesay.quant.rounding import check_format
@@ -27,7 +27,8 @@ def quantize(model: CausalLM, quant: str) -> CausalLM:
         use = embedding_use(model) if layer is model.embedding else "multiplied"
         return with_matrix(layer, finish(layer.matrix, model.dtype, rounding, model.kernels.layout, use))
 
-    return jax.tree.map(rewrite, model, is_leaf=is_linear)
+    check_for_any_jit(quantised := jax.tree.map(rewrite, model, is_leaf=is_linear))
+    return quantised
 
 
 def with_matrix(layer: Linear, matrix: Matrix) -> Linear:

@@ -58,7 +58,7 @@ def _tokens(
 
     most = max(free - _reserve(wishes, model), free / 4)
     if is_modest:
-        fits = fixed * token_bytes <= free * model.division.devices
+        fits = fixed * token_bytes <= most * model.division.devices
         tokens = max(within(_LIBRARY_SHARE * free), fixed) if fits else within(most)
         wanted = min(fixed, context)  # a script seldom needs all of a model's context
     else:

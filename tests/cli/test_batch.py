@@ -8,11 +8,15 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
+import jax
 import pytest
 
 from samesay import Sampling
+from samesay.cli import processes
 from samesay.serving.batches.output import Output
+from samesay.serving.core import Core
 from samesay.serving.runner import Runner
 from tests import families, tiny
 
@@ -51,6 +55,26 @@ def out(tmp_path):
 def batch(run, source, out):
     """Gives the exit status and standard error."""
     return lambda *flags, out=out: run("batch", source, out, *FLAGS, *flags)[::2]
+
+
+@pytest.mark.slow
+def test_a_joined_process_runs_a_copy_of_the_model_on_each_of_its_chips(batch, out, tmp_path, monkeypatch):
+    batch("--seed", 3, out=tmp_path / "alone.jsonl")
+    used, start, devices = [], Core.start, jax.devices()[:2]
+
+    def noted(core, call):
+        used.append(core.loadout.pretrained.model.mesh.devices.item())
+        start(core, call)
+
+    monkeypatch.setattr(processes, "join", lambda _: True)
+    monkeypatch.setattr(
+        processes, "jax", mock.Mock(wraps=jax, default_backend=lambda: "gpu", local_devices=lambda: devices)
+    )
+    monkeypatch.setattr(Core, "start", noted)
+    assert batch("--seed", 3)[0] == 3
+    assert set(used) == set(devices)
+    dealt, alone = ([line | {"record": None} for line in lines_of(path)] for path in (out, tmp_path / "alone.jsonl"))
+    assert dealt == alone
 
 
 def test_good_rows_get_the_librarys_replies_in_order_and_bad_ones_their_errors(batch, out, engine, run):

@@ -99,14 +99,6 @@ def test_a_batch_job_holds_its_gpu_while_it_runs(run, four, chosen, tmp_path, mo
     assert raised.value.args == ("1", "2")
 
 
-def test_a_process_says_when_it_leaves_gpus_idle(monkeypatch, caplog):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    gpus.warn_of_idle(4)
-    assert not caplog.text
-    gpus.warn_of_idle(None)
-    assert "has 4 GPUs, and uses 1; add --mesh 4" in caplog.text
-
-
 def test_the_driver_is_asked_only_if_jax_will_use_it(tmp_path, monkeypatch):
     subprocess.run(
         ["c++", "-shared", "-fPIC", "-xc++", "-", "-o", tmp_path / "cuda"], input=DRIVER.encode(), check=True

@@ -56,6 +56,7 @@ def test_the_edits_apply_in_their_order(engine):
     assert engine.score([PROMPT + reply.tokens])[0][-40:] == reply.logprobs
 
 
+@pytest.mark.fused
 def test_an_edited_row_keeps_its_bits_in_any_batch_and_a_neutral_one_is_untouched():
     rng = np.random.default_rng(0)
     choices = [PLAIN, with_(repetition_penalty=1.3, frequency_penalty=0.37, presence_penalty=0.11, logit_bias={3: 0.1})]

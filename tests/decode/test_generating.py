@@ -37,6 +37,7 @@ def assert_replies(generated, replies):
         pytest.param({"temperature": 0, "ignore_eos": True, "max_tokens": 200}, 7, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.fused
 def test_inside_jit_it_gives_the_engines_bits(pretrained, engine, settings, drafts):
     sampling = Sampling(**{"max_tokens": 12} | settings)
 

@@ -10,6 +10,7 @@ from samesay.decode import Row, digest, make_draws, step
 from tests import tiny
 
 
+@pytest.mark.fused
 def test_the_pure_step_gives_the_engines_bits_and_settings_never_retrace_it(pretrained, engine):
     model, prompt = pretrained().model, tiny.tokens(30)
     chex.clear_trace_counter()

@@ -76,6 +76,7 @@ def test_native_matches_the_reference(native, dtype, group, head_dim, page_size)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
+@pytest.mark.fused
 def test_chunks_neighbours_and_page_size_change_no_bit(kernels, dtype):
     first, *_ = given = sequences()
     [alone] = run(kernels, [first], [], dtype)

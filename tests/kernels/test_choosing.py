@@ -121,6 +121,31 @@ def test_a_chip_on_which_xla_is_wrong_is_refused_whatever_is_asked(probes):
         backend.choose(T4, NEEDS, invariant=False)
 
 
+def test_a_kernel_that_spoils_the_device_is_named_with_the_way_round_it(probes):
+    def judge(*_):
+        raise RuntimeError("CUDA_ERROR_ILLEGAL_ADDRESS")
+
+    probes.judge = judge
+    with pytest.raises(samesay.InputError, match=r"stand in for the gpu-triton.*ILLEGAL_ADDRESS.*SAMESAY_KERNELS=xla"):
+        backend.choose(H100, NEEDS)
+
+
+@pytest.mark.filterwarnings("ignore:samesay is")
+def test_only_a_kernel_that_has_several_heights_gets_a_second_try(probes):
+    probes.judge = lambda name, kernels, *_: (
+        VARYING if name == "attention" and not getattr(kernels, "one_height", True) else SOUND
+    )
+    names = [backend.choose(device, NEEDS).name for device in (H100, V5)]
+    assert names == ["gpu-triton (xla attention)", "tpu-mosaic (one-height attention)"]
+
+
+def test_a_stand_in_for_a_format_that_the_model_lacks_asks_for_no_flags():
+    kernels = Accelerated(Gpu("bfloat16"), (("nf4 matmul", Xla("bfloat16", "gpu")),))
+    backend.check_for_any_jit(kernels, {"int4", "int8"})
+    with pytest.raises(samesay.InputError, match="XLA_FLAGS"):
+        backend.check_for_any_jit(kernels, {"nf4"})
+
+
 @pytest.mark.filterwarnings("ignore:samesay is")
 def test_xla_on_a_gpu_never_runs_autotuned(folder, monkeypatch):
     monkeypatch.setattr("samesay.model.checkpoint.first_device", lambda _: T4)

@@ -10,5 +10,6 @@ def test_native_matches_the_reference_and_a_row_does_not_depend_on_its_batch(nat
     assert (verdict.error < {"int4": 1e-2, "nf4": 2e-3}.get(form, 1e-4), verdict.invariant) == (True, True)
 
 
+@pytest.mark.fused
 def test_a_segment_does_not_depend_on_the_others_or_on_zeros_that_pad_its_matrix(kernels):
     assert_adapters_do_not_depend_on_each_other(kernels)

@@ -72,6 +72,7 @@ def test_a_matmul_never_builds_the_dequantised_matrix(kernels, form):
 
 
 @formats
+@pytest.mark.fused
 def test_a_row_does_not_depend_on_its_batch(kernels, form):
     weights = matrix(form, inputs=961, layout=kernels.layout)
     assert_row_invariant(lambda live, x, y: weights.multiply(kernels, x, live, y), normal(101, 961), normal(101, 150))

@@ -2,12 +2,16 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import pytest
 
 from samesay.kernels import probe
 from samesay.kernels.cpu.bindings import Native
-from samesay.kernels.interface import Kernels
+from samesay.kernels.interface import Kernels, Weights
+from samesay.kernels.segments import Segments
+from samesay.kernels.xla import Xla
+from samesay.kernels.xla.shapes import SHAPES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,9 +106,37 @@ class Fusible(Native):
 
 
 @pytest.mark.slow
+@pytest.mark.fused
 def test_it_catches_a_kernel_that_changes_inside_a_users_jit():
     found = probe.small_operations(Fusible("portable"), "float32", 64)
     assert (found.accurate, found.invariant) == (True, False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Constant(Xla):
+    def matmul(self, x, weights, live, residual=None):
+        return jnp.full((len(x), weights.outputs), 7.0)
+
+
+def test_it_catches_wrong_values_from_xla():
+    assert not probe.matmul(Constant("float32", "cpu"), "dense", "float32", 8, 8, (1,)).accurate
+
+
+@pytest.mark.parametrize(
+    "chip", [pytest.param(chip, marks=getattr(pytest.mark, "slow" if chip == "gpu" else "long")) for chip in SHAPES]
+)
+def test_the_shapes_that_xla_is_given_on_each_chip_give_the_right_values(chip):
+    kernels = Xla("bfloat16", chip)
+    assert probe.matmul(kernels, "int4", "bfloat16", heights=(1,)).accurate
+    assert probe.grouped_matmul(kernels, "dense", "bfloat16").accurate
+    assert probe.attention(kernels, "int8", "bfloat16", 4, 2, 80).accurate
+
+
+def test_xla_gives_sequences_that_share_an_adapter_one_tile():
+    stack = Weights("dense", (jnp.zeros((2, 1000, 16)),), 1000, (16,))
+    segments = Segments(jnp.arange(65), jnp.zeros(64, jnp.int32))
+    traced = jax.make_jaxpr(lambda x: Xla("float32", "gpu").grouped_matmul(x, stack, segments))(jnp.zeros((64, 16)))
+    assert max(len(x.aval.shape) == 2 and x.aval.shape[0] for step in traced.eqns for x in step.outvars) == 2 * 128
 
 
 @dataclasses.dataclass(frozen=True)

@@ -47,6 +47,7 @@ def test_a_logit_that_is_not_finite_spoils_its_row_alone_and_chooses_real_expert
         assert 0 <= chosen.min() <= chosen.max() < EXPERTS
 
 
+@pytest.mark.fused
 def test_a_row_does_not_depend_on_its_batch(kernels):
     routing, bias = SCHEMES["normalised and biased"]
     assert_row_invariant(lambda live, logits: kernels.route(logits, bias, routing, live), normal(37, EXPERTS))

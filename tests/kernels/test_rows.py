@@ -48,6 +48,7 @@ def test_native_matches_the_reference(native, operation, size):
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.fused
 def test_a_row_does_not_depend_on_its_batch(kernels, operation):
     call, arrays = operation(961)
     assert_row_invariant(lambda *arguments: call(kernels, *arguments), *arrays)

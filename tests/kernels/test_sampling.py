@@ -61,6 +61,7 @@ def test_native_draws_what_the_reference_draws_from_a_large_vocabulary(native, s
     np.testing.assert_allclose(logprobs, expected[1], atol=1e-5)
 
 
+@pytest.mark.fused
 def test_a_row_does_not_depend_on_its_batch(kernels):
     rows = [Row(Sampling(seed=i, **[*SETTINGS, {"temperature": 0}][i % 8]), 0, (0, 0)) for i in range(21)]
     draws = make_draws(rows)

@@ -50,6 +50,7 @@ def test_smaller_formats_stay_close(pretrained, options, most):
     assert 0 < (np.exp(exact) * (exact - rounded)).sum(axis=1).mean() < most
 
 
+@pytest.mark.fused
 def test_angles_do_not_depend_on_the_batch(pretrained):
     rope = pretrained().model.config.rope
     assert_row_invariant(lambda _, positions: rope.angles(positions), np.arange(0, 130_000, 1300, dtype=np.int32))

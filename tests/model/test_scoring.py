@@ -34,6 +34,7 @@ def rows_of(model):
         pytest.param("gpt2", {"quant": "int8"}, None, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.fused
 def test_under_grad_it_has_the_samplers_bits(tmp_path, family, options, kv_quant):
     pretrained = load(families.write(tmp_path, family), **options)
     adapter = families.random_adapter(pretrained.model, rank=3)
@@ -94,6 +95,7 @@ def test_wide_copies_of_the_weights_score_as_the_narrow_ones_and_get_wide_gradie
 
 
 @pytest.mark.slow
+@pytest.mark.fused
 def test_dropout_needs_a_key_and_then_repeats_in_any_batch(pretrained):
     model, scored = pretrained().model, jax.jit(score, static_argnames="dropout")
     plain, (first, second) = scored(model, TOKENS), (scored(model, TOKENS, key=jax.random.key(x)) for x in (1, 2))

@@ -44,6 +44,7 @@ def alone(engine, prompt, sampling):
 
 
 @pytest.mark.parametrize("form", FORMATS, ids=str)
+@pytest.mark.fused
 def test_a_reply_depends_on_its_request_alone(start, threads, form):
     rng, seen = random.Random(str(form)), Counter()
     requests = list(workload(rng))

@@ -168,7 +168,7 @@ def pool(models, monkeypatch):
         (60, {"max_context": 131072}, 16),
         (60, {"max_context": 1024, "owns_device": True}, 8),  # all that 64 sequences can use
         (60, {"num_pages": 512}, 1),
-        (2, {}, 1),
+        (3, {}, 1),
     ],
 )
 def test_the_pool_takes_its_share_of_a_chip(pool, caplog, free, wishes, size):
@@ -178,7 +178,13 @@ def test_the_pool_takes_its_share_of_a_chip(pool, caplog, free, wishes, size):
 
 @pytest.mark.parametrize(
     ("free", "wishes", "size"),
-    [(10, {"owns_device": True}, 8), (10, {"max_context": 131072}, 8), (0.5, {}, 0.125), (0, {}, 16 / TOKENS_IN_GIB)],
+    [
+        (10, {"owns_device": True}, 8),
+        (10, {"max_context": 131072}, 8),
+        (16.1, {"max_context": 131072}, 14),
+        (1.01, {}, 0.25),
+        (0, {}, 16 / TOKENS_IN_GIB),
+    ],
 )
 def test_a_small_card_keeps_room_for_a_step_and_says_that_the_pool_is_short(pool, caplog, free, wishes, size):
     assert pool(with_free(free), **wishes) == size

@@ -22,6 +22,7 @@ class Gpu:
     one_height: bool = False  # of tiles, for a chip on which tiles of different heights give a row different bits
     invariant = True
     tunable = False
+    tiled_by_height = tuple(parts.MATMULS.values())  # the parts that `one_height` changes
     layout = matmul.Steps()
 
     @property

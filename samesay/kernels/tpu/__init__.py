@@ -23,6 +23,7 @@ class Tpu:
     one_height: bool = False  # of tiles, for a chip on which tiles of different heights give a row different bits
     invariant = True
     tunable = False
+    tiled_by_height = (*parts.MATMULS.values(), parts.ATTENTION)  # the parts that `one_height` changes
     layout = layouts.Columns()
 
     @property

@@ -59,7 +59,11 @@ def matmul(shapes: Shapes, dtype: str, x: Array, weights: Weights, live: Count, 
 
 
 def grouped_matmul(shapes: Shapes, dtype: str, x: Array, stack: Weights, segments: Segments) -> Array:
-    """Each segment is moved to the start of a tile."""
+    """Each segment is moved to the start of a tile, so those that share a matrix are joined first."""
+    if len(segments.chosen) > (matrices := len(stack.arrays[0])):
+        chosen = segments.of_rows(len(x))
+        order, back, joined = Segments.sorting(jnp.where(chosen < 0, matrices, chosen), matrices)
+        return grouped_matmul(shapes, dtype, x[order], stack, joined)[back]
     (rows, depth), height, operand = x.shape, shapes.rows, _operand(shapes, dtype, stack)
     size, piece = _strip_size(shapes, stack, depth, operand), depth
     if stack.form == "dense" and depth <= _MOST_RANK:

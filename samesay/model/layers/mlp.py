@@ -62,13 +62,11 @@ class Experts(nnx.Module):
         chosen, shares = kernels.route(self.router(x, step), None, self.routing, step.live)
         is_live = jnp.arange(len(x), dtype=jnp.int32)[:, None] < step.live
         chosen = jnp.where(is_live, jnp.clip(chosen, 0, count - 1), count).reshape(-1)
-        order, experts = jnp.argsort(chosen).astype(jnp.int32), jnp.arange(count + 1, dtype=jnp.int32)
-        segments = Segments(jnp.sum(chosen[None] < experts[:, None], axis=1, dtype=jnp.int32), experts[:-1])
+        order, places, segments = Segments.sorting(chosen, count)
 
         wide = self.gate_up.matrix.multiply_by(kernels, x[order // used], segments)
         # Scaled before the last product, so that nothing but sums comes after it.
         wide = kernels.activate(wide, "swiglu", segments.starts[-1]).astype(jnp.float32) * shares.reshape(-1, 1)[order]
-        places = jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=jnp.int32), unique_indices=True)
         results = self.down.matrix.multiply_by(kernels, wide, segments)[places.reshape(-1, used).T]
         y = self.down.matrix.summed(kernels, functools.reduce(jnp.add, results))
         return y if residual is None else step.add(residual, y, "experts")

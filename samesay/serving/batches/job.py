@@ -5,7 +5,7 @@ import datetime
 import itertools
 import json
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from samesay.decode.keys import new_seed
@@ -61,16 +61,17 @@ class Job:
     def rows_left(self) -> int:
         return self._source.rows - self._output.rows - self._sections["missing_rows"]
 
-    def run(self, core: Core, tick: Callable[[], None], *, pool_is_fixed: bool) -> None:
-        """Calls `tick` for each row, and now and then while it waits for one."""
+    def run(self, cores: Sequence[Core], tick: Callable[[], None], *, pool_is_fixed: bool) -> None:
+        """Deals the rows round to copies of one engine. Calls `tick` for each, and now and then while it waits."""
+        core = cores[0]
         if core.door.tokenizer.shows_date and self._source.shard.count > 1 and not self._defaults.date:
             raise InputError("this model's chat template shows the date, so shards need a --date")
         self._sections["setup"] = core.identity
         self._check()
         self._output.begin(self._sections)
         window: deque[_Pending] = deque()
-        held, room = 0, _BATCHES_AHEAD * core.door.limits.max_batch
-        for pending in self._started(core, pool_is_fixed):
+        held, room = 0, _BATCHES_AHEAD * core.door.limits.max_batch * len(cores)
+        for pending in self._started(cores, pool_is_fixed):
             window.append(pending)
             held += pending.size
             while window and (held >= room or not window[0].call or window[0].call.results[0].replies.ready):
@@ -90,10 +91,11 @@ class Job:
                 f"to go on after line {output.last_line} of the input"
             )
 
-    def _started(self, core: Core, pool_is_fixed: bool) -> Iterator[_Pending]:
+    def _started(self, cores: Sequence[Core], pool_is_fixed: bool) -> Iterator[_Pending]:
         last_line, last_samples = self._output.last_line, self._output.last_samples
-        door = dataclasses.replace(core.door, now=datetime.datetime.fromisoformat(self._date))
-        for entry in self._source.entries():
+        now = datetime.datetime.fromisoformat(self._date)
+        turns = itertools.cycle([(core, dataclasses.replace(core.door, now=now)) for core in cores])
+        for entry, (core, door) in zip(self._source.entries(), turns, strict=False):
             if entry.line < last_line or (entry.line == last_line and last_samples is None):
                 continue
             written = last_samples or 0 if entry.line == last_line else 0
