@@ -11,6 +11,7 @@ from samesay import Sampling
 from samesay.decode import Row, keys, make_draws
 from samesay.kernels.noise import folded_in, gumbel
 from samesay.kernels.reference import Reference
+from samesay.kernels.xla import Xla
 from tests import oracle
 from tests.kernels.helpers import assert_row_invariant, assert_same_bits, normal
 
@@ -39,7 +40,19 @@ def draw(kernels, logits, samples=64, **settings):
 
 
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
-def test_frequencies_match_the_filtered_softmax(kernels, settings):
+def test_frequencies_match_the_filtered_softmax(native, settings):
+    assert_frequencies(native, settings)
+
+
+@pytest.mark.slow
+@pytest.mark.fused
+@pytest.mark.parametrize("settings", SETTINGS, ids=str)
+@pytest.mark.parametrize("backend", [Reference(), Xla("float32", "cpu")], ids=lambda backend: backend.name)
+def test_frequencies_match_in_plain_jax_too(backend, settings):
+    assert_frequencies(backend, settings)
+
+
+def assert_frequencies(kernels, settings):
     logits, samples = normal(53) * 1.3, 80_000
     expected = oracle.filtered(logits, **settings)
     tokens, logprobs = draw(kernels, logits, samples, **settings)
