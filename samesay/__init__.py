@@ -10,12 +10,12 @@ if TYPE_CHECKING:
     from samesay import cache, decode, lab, model, quant
     from samesay.decode import Sampling
     from samesay.decode.guard import Guard
-    from samesay.serving.choosing import Vote, best_of, vote
     from samesay.serving.engine import Engine, load
-    from samesay.serving.handle import Handle
-    from samesay.serving.replies import Chunk, Reply, ToolCall
-    from samesay.serving.rpc.client import AsyncClient, Client, ModelInfo
-    from samesay.serving.worker import Stats
+    from samesay.serving.execution.executor import Stats
+    from samesay.serving.outputs.choosing import Vote, best_of, vote
+    from samesay.serving.outputs.handle import Handle
+    from samesay.serving.outputs.replies import Chunk, Reply, ToolCall
+    from samesay.serving.server.grpc.client import AsyncClient, Client, ModelInfo
 
 __all__ = [
     "AsyncClient",
@@ -50,12 +50,12 @@ _PACKAGES = "cache", "decode", "lab", "model", "quant"
 _HOMES = {
     "decode": ("Sampling",),
     "decode.guard": ("Guard",),
-    "serving.choosing": ("Vote", "best_of", "vote"),
+    "serving.outputs.choosing": ("Vote", "best_of", "vote"),
     "serving.engine": ("Engine", "load"),
-    "serving.handle": ("Handle",),
-    "serving.replies": ("Chunk", "Reply", "ToolCall"),
-    "serving.rpc.client": ("AsyncClient", "Client", "ModelInfo"),
-    "serving.worker": ("Stats",),
+    "serving.outputs.handle": ("Handle",),
+    "serving.outputs.replies": ("Chunk", "Reply", "ToolCall"),
+    "serving.server.grpc.client": ("AsyncClient", "Client", "ModelInfo"),
+    "serving.execution.executor": ("Stats",),
 }
 
 

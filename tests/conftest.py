@@ -12,8 +12,8 @@ from samesay.kernels.cpu import library
 from samesay.kernels.cpu.bindings import Native
 from samesay.kernels.reference import Reference
 from samesay.kernels.xla import Xla
+from samesay.serving.config import EngineConfig
 from samesay.serving.engine import Engine
-from samesay.serving.limits import Wishes
 from tests import tiny
 
 _HASTY = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
@@ -72,14 +72,14 @@ def start(pretrained):
     engines = []
 
     def start(dtype=None, quant=None, kv_quant=None, draft=None, **limits):
-        wishes = Wishes(**{"num_pages": 64} | limits)
-        engines.append(Engine(pretrained(dtype=dtype, quant=quant), wishes, kv_quant, draft))
+        config = EngineConfig(**{"num_pages": 64} | limits)
+        engines.append(Engine(pretrained(dtype=dtype, quant=quant), config, kv_quant, draft))
         return engines[-1]
 
     yield start
     for engine in engines:
         engine.close()
-        engine._worker._pipeline.scheduler.pool.verify([])
+        engine._executor._pipeline.scheduler.pool.verify([])
 
 
 @pytest.fixture

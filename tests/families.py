@@ -4,8 +4,8 @@ import jax
 import numpy as np
 
 from samesay.model import Adapter
-from samesay.model.checkpoint import Checkpoint
-from samesay.model.files import Files
+from samesay.model.checkpoints.checkpoint import Checkpoint
+from samesay.model.files.folder import Files
 from tests import tiny
 
 _COMMON = {name: value for name, value in tiny.CONFIG.items() if name not in ("model_type", "architectures")}

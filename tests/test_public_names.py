@@ -81,7 +81,7 @@ PYTHON = {
             beams=None, length_penalty=1.0, seed=None, n=1, first_sample=0, max_tokens=256, min_tokens=0, stop=(),
             stop_tokens=(), ignore_eos=False, top_logprobs=0, json_schema=None, regex=None, choices=None, grammar=None,
             tools=(), tool_choice='auto', tool_format=None, thinking_budget=None, thinking_markers=None, guard=None,
-            kv_budget=None, truncate=False, adapter=None)
+            kv_budget=None, truncate=False, adapter=None, cache_salt=None)
         ServerError(message, code='UNKNOWN')
         Stats(*, total_pages, used_pages, cached_pages, free_pages, cache_bytes, running, waiting, steps, overlaps,
             computed_tokens, generated_tokens, cached_tokens, preemptions, evictions, drafted_tokens, accepted_tokens,

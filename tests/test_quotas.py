@@ -4,7 +4,7 @@ import pytest
 
 from samesay import quotas
 from samesay.kernels.cpu import library
-from samesay.serving import memory
+from samesay.serving.execution import memory
 
 NEW, OLD = "0::/jobs/one\n", "4:memory:/jobs/one\n3:cpuset:/other\n2:cpu,cpuacct:/jobs/one\n0::/\n"
 

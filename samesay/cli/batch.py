@@ -19,8 +19,8 @@ from samesay.serving.batches.job import Job
 from samesay.serving.batches.output import Output
 from samesay.serving.batches.rows import Defaults
 from samesay.serving.batches.source import FORMATS, Shard, Source
+from samesay.serving.config import EngineConfig
 from samesay.serving.core import Core
-from samesay.serving.limits import Wishes
 
 SOME_ROWS_FAILED = 3  # an exit status of its own, since running the job again will not help
 _REDRAW, _LOG = 1, 30  # seconds between reports of progress: on a terminal, and elsewhere
@@ -50,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     defaults = Defaults(flags.given(options, Sampling), options.chat, options.system, options.date)
-    wishes = Wishes(**flags.given(options, Wishes), owns_device=True)
+    config = EngineConfig(**flags.given(options, EngineConfig), owns_device=True)
     Sampling(**defaults.sampling)
     if options.system is not None and not options.chat:
         raise InputError("--system needs --chat")
@@ -59,16 +59,16 @@ def run(options: argparse.Namespace) -> int:
     storage.local_path(options.input, "IN")
     storage.local_path(options.output, "OUT")
     if processes.join(options):
-        return _run(options, defaults, wishes, joined=True)
+        return _run(options, defaults, config, joined=True)
     with gpus.claimed(options.mesh or 1):
-        return _run(options, defaults, wishes, joined=False)
+        return _run(options, defaults, config, joined=False)
 
 
-def _run(options: argparse.Namespace, defaults: Defaults, wishes: Wishes, *, joined: bool) -> int:
+def _run(options: argparse.Namespace, defaults: Defaults, config: EngineConfig, *, joined: bool) -> int:
     if not (shared := processes.spans_hosts(options.mesh)):
         processes.part_company()
     elif jax.process_index():
-        return processes.follow(lambda: models.load_core(options, wishes))
+        return processes.follow(lambda: models.load_core(options, config))
 
     with contextlib.ExitStack() as stack:
         with processes.leading(shared):
@@ -81,17 +81,17 @@ def _run(options: argparse.Namespace, defaults: Defaults, wishes: Wishes, *, joi
         with contextlib.ExitStack() as engines:
             meshes = processes.replicas(options.mesh) if joined else [None]
             core, *_ = cores = [
-                engines.enter_context(contextlib.closing(models.load_core(options, wishes, x))) for x in meshes
+                engines.enter_context(contextlib.closing(models.load_core(options, config, x))) for x in meshes
             ]
             if options.chat:
-                prompts.check_chats(core.door.tokenizer, options)
-            Sampling(**defaults.sampling).check_vocabulary(core.door.vocabulary)
+                prompts.check_chats(core.inputs.tokenizer, options)
+            Sampling(**defaults.sampling).check_vocabulary(core.inputs.vocabulary)
             if output.rows:
                 terminal.note(f"Resuming after line {output.last_line} of {source.path}")
             terminal.stop_progress()
             try:
                 with _progress(job, source.rows, cores) as tick:
-                    job.run(cores, tick, pool_is_fixed=wishes.num_pages is not None)
+                    job.run(cores, tick, pool_is_fixed=config.num_pages is not None)
             except (EngineError, KeyboardInterrupt):
                 terminal.note(f"Stopped. {path} keeps the rows that are done, and the same command goes on.")
                 raise
@@ -123,7 +123,7 @@ def _progress(job: Job, total: int, cores: list[Core]) -> Iterator[Callable[[], 
 
     def show() -> None:
         nonlocal shown
-        tokens, shown = sum(core.worker.stats().wait().generated_tokens for core in cores), time.monotonic()
+        tokens, shown = sum(core.executor.stats().wait().generated_tokens for core in cores), time.monotonic()
         rate, done = f"{tokens / (shown - started):.0f} tokens/s", total - job.rows_left
         meter = tqdm.format_meter(done, total, shown - started, bar_format=form, postfix=rate, initial=initial)
         print(f"\r{meter}\x1b[K" if live else f"{meter}\n", end="", file=sys.stderr, flush=True)

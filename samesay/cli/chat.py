@@ -13,8 +13,8 @@ from samesay.cli import flags, models, prompts, terminal
 from samesay.decode.keys import new_seed
 from samesay.decode.sampling import Sampling
 from samesay.errors import CheckpointError, InputError
+from samesay.serving.config import EngineConfig
 from samesay.serving.engine import Engine
-from samesay.serving.limits import Wishes
 
 _SUGGESTED = "temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty"
 _NEUTRAL_IF_UNSUPPORTED = {"no_repeat_ngram_size": 0, "num_beams": 1}
@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    chosen, wishes = flags.given(options, Sampling), Wishes(**flags.given(options, Wishes))
+    chosen, config = flags.given(options, Sampling), EngineConfig(**flags.given(options, EngineConfig))
     Sampling(**chosen)  # refuse bad flags before the wait for a model
     adapters, (pretrained, draft) = models.read_adapters(options), models.load_with_draft(options)
     prompts.check_chats(pretrained.tokenizer, options)
@@ -41,7 +41,7 @@ def run(options: argparse.Namespace) -> int:
 
     history = prompts.opening(options)
     failed = False
-    with Engine(pretrained, wishes, options.kv_quant, draft, adapters) as engine:
+    with Engine(pretrained, config, options.kv_quant, draft, adapters) as engine:
         for line in _lines():
             if line == "/reset":
                 history = prompts.opening(options)

@@ -9,7 +9,7 @@ from samesay.cli import flags, saved, terminal
 from samesay.errors import InputError
 from samesay.lab.explaining import Difference, Side
 from samesay.lab.wording import percent, quoted, visible
-from samesay.model.files import Files
+from samesay.model.files.folder import Files
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

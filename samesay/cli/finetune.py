@@ -4,7 +4,7 @@ import argparse
 
 from samesay.cli import flags, terminal
 from samesay.lab.finetuning import Training, finetune
-from samesay.serving.compilation import keep_compilations
+from samesay.serving.device.compilation import keep_compilations
 
 _FLAGS = {
     "rank": (int, "of the adapter"),

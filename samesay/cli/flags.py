@@ -9,7 +9,7 @@ from typing import Any
 from samesay.cli import terminal
 from samesay.errors import InputError
 from samesay.lab import pictures
-from samesay.serving.limits import Wishes
+from samesay.serving.config import EngineConfig
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -111,13 +111,15 @@ def add_model(parser: argparse.ArgumentParser, default: str = DEFAULT_MODEL, *, 
 
 def add_limits(parser: argparse.ArgumentParser, pool: str = "a quarter of a chip's free memory, or 512 MiB") -> None:
     group = parser.add_argument_group("engine")
-    group.add_argument("--page-size", type=int, help=f"tokens in a page (default: {Wishes.page_size})")
+    group.add_argument("--page-size", type=int, help=f"tokens in a page (default: {EngineConfig.page_size})")
     group.add_argument("--num-pages", type=int, help=f"pages in the pool (default: {pool})")
     group.add_argument(
         "--memory-share", type=float, metavar="SHARE", help="or give the pool this share of free memory, as in 0.5"
     )
-    group.add_argument("--max-batch", type=int, help=f"sequences at once (default: {Wishes.max_batch})")
-    group.add_argument("--max-step-tokens", type=int, help=f"tokens in a step (default: {Wishes.max_step_tokens})")
+    group.add_argument("--max-batch", type=int, help=f"sequences at once (default: {EngineConfig.max_batch})")
+    group.add_argument(
+        "--max-step-tokens", type=int, help=f"tokens in a step (default: {EngineConfig.max_step_tokens})"
+    )
     group.add_argument("--max-context", type=int, help="tokens in a prompt and its reply (default: the model's limit)")
     group.add_argument("--prefix-cache", action=argparse.BooleanOptionalAction, help="reuse earlier requests' pages")
 

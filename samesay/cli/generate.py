@@ -6,9 +6,9 @@ from collections.abc import Callable
 from samesay.cli import flags, models, prompts, terminal
 from samesay.decode.sampling import Sampling
 from samesay.errors import EngineError, InputError
-from samesay.serving.choosing import best_of, last_match, vote
-from samesay.serving.limits import Wishes
-from samesay.serving.replies import Reply
+from samesay.serving.config import EngineConfig
+from samesay.serving.outputs.choosing import best_of, last_match, vote
+from samesay.serving.outputs.replies import Reply
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,13 +24,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    sampling, wishes = Sampling(**flags.given(options, Sampling)), Wishes(**flags.given(options, Wishes))
+    sampling, config = Sampling(**flags.given(options, Sampling)), EngineConfig(**flags.given(options, EngineConfig))
     if sampling.top_logprobs and not options.json:
         raise InputError("--top-logprobs needs --json, which is where they are shown")
     if (choosing := options.best or options.vote is not None) and sampling.n == 1:
         raise InputError("--best and --vote choose among samples, so they need --n")
     prompt, extract = prompts.read(options), None if options.vote is None else last_match(options.vote)
-    with models.load_engine(options, wishes) as engine:
+    with models.load_engine(options, config) as engine:
         if sampling.n == 1 and not options.json:
             replies = [terminal.print_stream(engine.stream(prompt, sampling))]
         else:

@@ -10,7 +10,7 @@ from samesay.cli import flags, models, prompts, terminal
 from samesay.decode.sampling import Sampling
 from samesay.lab import pictures
 from samesay.lab.wording import BANDS, band, percent, quoted, visible
-from samesay.serving.limits import Wishes
+from samesay.serving.config import EngineConfig
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,12 +28,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    sampling, wishes = Sampling(**flags.given(options, Sampling)), Wishes(**flags.given(options, Wishes))
+    sampling, config = Sampling(**flags.given(options, Sampling)), EngineConfig(**flags.given(options, EngineConfig))
     prompt, position = prompts.read(options), checks.integer("--position", options.position, 0)
     flags.check_report(options)
     if options.html is not None:
         pictures.check_path(options.html, pictures.HTML)
-    with models.load_engine(options, wishes) as engine:
+    with models.load_engine(options, config) as engine:
         found = lab.inspect(engine, prompt, sampling, position=position, top=options.top)
     if options.json:
         terminal.print_result(found)

@@ -8,14 +8,15 @@ from jax.sharding import Mesh
 from samesay import storage
 from samesay.cli import flags, processes
 from samesay.errors import InputError
-from samesay.model import Adapter, Pretrained, loading
+from samesay.model import Adapter, Pretrained
 from samesay.model.causal import check_kv_quant
-from samesay.serving.compilation import keep_compilations
+from samesay.model.checkpoints import loading
+from samesay.serving.config import EngineConfig
 from samesay.serving.core import Core
-from samesay.serving.draft_loading import check_draft, load_draft
-from samesay.serving.drafters import Drafter
+from samesay.serving.device.compilation import keep_compilations
 from samesay.serving.engine import Engine
-from samesay.serving.limits import Wishes
+from samesay.serving.speculative.drafters import Drafter
+from samesay.serving.speculative.loading import check_draft, load_draft
 
 
 def read_adapters(options: argparse.Namespace) -> dict[str, Adapter]:
@@ -31,15 +32,15 @@ def read_adapters(options: argparse.Namespace) -> dict[str, Adapter]:
     return {name: Adapter.load(source) for name, source in sources.items()}
 
 
-def load_engine(options: argparse.Namespace, wishes: Wishes) -> Engine:
+def load_engine(options: argparse.Namespace, config: EngineConfig) -> Engine:
     adapters, (pretrained, draft) = read_adapters(options), load_with_draft(options)
-    return Engine(pretrained, wishes, options.kv_quant, draft, adapters)
+    return Engine(pretrained, config, options.kv_quant, draft, adapters)
 
 
-def load_core(options: argparse.Namespace, wishes: Wishes, mesh: Mesh | None = None) -> Core:
+def load_core(options: argparse.Namespace, config: EngineConfig, mesh: Mesh | None = None) -> Core:
     """For a command whose requests come to the first process alone. `mesh` overrides the one that --mesh gives."""
     adapters, (pretrained, draft) = read_adapters(options), load_with_draft(options, mesh)
-    return Core(pretrained, wishes, options.kv_quant, draft, adapters=adapters, led=True)
+    return Core(pretrained, config, options.kv_quant, draft, adapters=adapters, led=True)
 
 
 def load_with_draft(

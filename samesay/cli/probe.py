@@ -11,7 +11,7 @@ from samesay.decode.sampling import Sampling
 from samesay.errors import InputError
 from samesay.lab.pictures.decoding import histograms
 from samesay.lab.wording import quoted
-from samesay.serving.limits import Wishes
+from samesay.serving.config import EngineConfig
 
 _USUAL = "greedy", "beam", "sampled", "top_k=40", "top_p=0.9", "min_p=0.1", "typical_p=0.9", "mirostat_tau=3"
 _NEUTRAL = {"seed", "max_tokens", "min_tokens", "truncate", "adapter"}
@@ -38,13 +38,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    common, wishes = flags.given(options, Sampling), Wishes(**flags.given(options, Wishes))
+    common, config = flags.given(options, Sampling), EngineConfig(**flags.given(options, EngineConfig))
     axes = [*filter(None, [options.strategy]), *map(_swept, options.sweep or ())]
     names = list(map(",".join, itertools.product(*axes))) if axes else _USUAL if common.keys() <= _NEUTRAL else None
     chosen = strategies.read(names, common) if names else {"as given": Sampling(**common)}
     prompt = prompts.read(options)
     flags.check_report(options)
-    with models.load_engine(options, wishes) as engine:
+    with models.load_engine(options, config) as engine:
         probes = list(lab.probe(engine, prompt, chosen, seeds=options.seeds))
     if options.json:
         for probe in probes:

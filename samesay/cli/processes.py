@@ -13,9 +13,9 @@ from jax.sharding import AxisType, Mesh
 from samesay import checks
 from samesay.cli import gpus, terminal
 from samesay.errors import EngineError, InputError
-from samesay.model.division import AXIS
+from samesay.model.parallel.division import AXIS
 from samesay.serving.core import Core
-from samesay.serving.rpc.settings import is_loopback
+from samesay.serving.server.settings import is_loopback
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from samesay.cli import flags, terminal
 from samesay.errors import InputError
 from samesay.model import Tokenizer
-from samesay.serving.requests import Prompt
+from samesay.serving.inputs.processor import Prompt
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,8 +5,9 @@ import argparse
 from samesay.cli import flags, terminal
 from samesay.errors import InputError
 from samesay.lab.quantizing import Gptq, quantize
-from samesay.model import buckets, destinations, stored
-from samesay.serving.compilation import keep_compilations
+from samesay.model.checkpoints import destinations, stored
+from samesay.model.files import buckets
+from samesay.serving.device.compilation import keep_compilations
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

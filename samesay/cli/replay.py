@@ -7,9 +7,9 @@ import jax
 
 from samesay.cli import flags, models, saved, terminal
 from samesay.errors import Error
+from samesay.serving.config import EngineConfig
 from samesay.serving.engine import Engine
-from samesay.serving.limits import Wishes
-from samesay.serving.records import Record
+from samesay.serving.outputs.records import Record
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    wishes = Wishes(**flags.given(options, Wishes))
+    config = EngineConfig(**flags.given(options, EngineConfig))
     entries = saved.read_entries(options.file)
     engine, loaded, status, adapters = None, None, 0, models.read_adapters(options)
     for number, entry in enumerate(entries, 1):
@@ -30,7 +30,7 @@ def run(options: argparse.Namespace) -> int:
             source = _source(options, entry, Record.from_json(record))
             if engine is None or source != loaded:
                 engine = None  # free the last model first
-                engine, loaded = Engine(models.load_model(source), wishes, source.kv_quant, None, adapters), source
+                engine, loaded = Engine(models.load_model(source), config, source.kv_quant, None, adapters), source
             reply = engine.replay(record)
         except Error as error:
             if len(entries) == 1:

@@ -10,8 +10,8 @@ import jax
 
 from samesay.cli import flags, models, processes, terminal
 from samesay.errors import InputError
-from samesay.serving.limits import Wishes
-from samesay.serving.rpc.settings import Settings
+from samesay.serving.config import EngineConfig
+from samesay.serving.server.settings import Settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,25 +36,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from samesay.serving.rpc.server import Server  # no other command needs gRPC
+    from samesay.serving.server.grpc.server import Server  # no other command needs gRPC
 
     token = os.environ.get("SAMESAY_TOKEN") if options.token_file is None else terminal.read_text(options.token_file)
     settings = Settings(**flags.given(options, Settings), token=token and token.strip())
-    wishes = Wishes(**flags.given(options, Wishes), owns_device=True)
+    config = EngineConfig(**flags.given(options, EngineConfig), owns_device=True)
     processes.join(options)
     if jax.process_count() > 1:
         options.mesh = jax.device_count() if options.mesh is None else options.mesh
         if not processes.spans_hosts(options.mesh):
             raise InputError(f"several hosts serve one model on all their {jax.device_count()} devices; drop --mesh")
         if jax.process_index():
-            return processes.follow(lambda: models.load_core(options, wishes))
+            return processes.follow(lambda: models.load_core(options, config))
 
     with processes.leading(jax.process_count() > 1):
         server = Server(settings)
-    with server, contextlib.closing(models.load_core(options, wishes)) as core:
+    with server, contextlib.closing(models.load_core(options, config)) as core:
         if not options.no_warm_up:
-            core.door.compiler.prepare()
-            core.worker.warm_up().wait()
+            core.inputs.compiler.prepare()
+            core.executor.warm_up().wait()
         signals: queue.SimpleQueue[None] = queue.SimpleQueue()
         with processes.on_signal(lambda: signals.put(None)):
             server.serve(core, flags.model_name(options))

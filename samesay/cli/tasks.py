@@ -11,9 +11,9 @@ from samesay.decode.sampling import Sampling
 from samesay.errors import InputError
 from samesay.lab.questions import STYLES
 from samesay.lab.tasks import examples_of
-from samesay.model.files import Files
-from samesay.serving.choosing import last_match
+from samesay.model.files.folder import Files
 from samesay.serving.engine import load
+from samesay.serving.outputs.choosing import last_match
 
 OPTIONS = "strategy", "style", "shots", "extract", "encoding"
 _USUAL = "greedy", "sampled", "beam", "vote"

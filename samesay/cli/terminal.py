@@ -13,7 +13,7 @@ from typing import Any
 
 from samesay import storage, textfiles
 from samesay.decode.sampling import Sampling
-from samesay.serving.replies import Chunk, Reply
+from samesay.serving.outputs.replies import Chunk, Reply
 
 _LOGGER = logging.getLogger("samesay")
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from samesay.errors import InputError
-from samesay.model.tools import CALL_FORMATS, NAME
+from samesay.model.text.tools import CALL_FORMATS, NAME
 
 # In characters. Compiling a regular expression can take time and memory that grow with the square of its length.
 MAX_SCHEMA, MAX_PATTERN, MAX_MARKER = 128 << 10, 32 << 10, 64

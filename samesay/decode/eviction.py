@@ -26,7 +26,7 @@ from samesay.kernels.padding import power_of_two
 from samesay.kernels.tiling import tree_sum
 from samesay.model import CausalLM
 from samesay.model.layers import Step
-from samesay.model.sharding import on_mesh
+from samesay.model.parallel.sharding import on_mesh
 
 _NOWHERE = 2**31 - 1
 

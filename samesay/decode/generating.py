@@ -17,7 +17,7 @@ from samesay.decode.draws import FOR_EVER, Draws, Row, make_draws
 from samesay.decode.sampling import Sampling, check_pure, ending_tokens
 from samesay.errors import InputError
 from samesay.model import CausalLM, forward
-from samesay.model.sharding import on_mesh
+from samesay.model.parallel.sharding import on_mesh
 from samesay.model.token_arrays import check_tokens
 
 _PAGE = 64

@@ -20,11 +20,13 @@ from samesay.errors import InputError
 
 MAX_TOP_LOGPROBS = 64
 MAX_SAMPLES = 100_000
+_LONGEST_SALT = 1024
 RULED_OUT = -1e30  # the bias that stands for -inf
 
 # All that beam search uses. It refuses any other setting rather than ignore it.
 _FOR_BEAMS = {"beams", "length_penalty", "seed", "n", "first_sample", "max_tokens", "min_tokens"}
 _FOR_BEAMS |= {"stop_tokens", "ignore_eos", "top_logprobs", "truncate", "adapter", "thinking_markers", "guard"}
+_FOR_BEAMS |= {"cache_salt"}
 CONSTRAINTS = {"json_schema", "regex", "choices", "grammar"}
 # The host sees to these, so a pure function refuses them.
 ON_HOST = CONSTRAINTS | {"tools", "tool_choice", "tool_format", "thinking_budget", "thinking_markers", "guard"}
@@ -77,6 +79,7 @@ class Sampling:
         kv_budget: The most tokens to keep in the cache. Past it, those least attended to are evicted.
         truncate: Makes room for the reply by dropping a chat's oldest turns, or another prompt's oldest tokens.
         adapter: A LoRA adapter: a name given to `Engine.load_adapter`, or a folder.
+        cache_salt: Only requests with the same one share cached prefixes. It changes no bit, and is in no record.
     """
 
     temperature: float = 1.0
@@ -115,6 +118,7 @@ class Sampling:
     kv_budget: int | None = None
     truncate: bool = False
     adapter: str | None = None
+    cache_salt: str | None = None
 
     def __post_init__(self) -> None:
         n = checks.integer("n", self.n, 1, MAX_SAMPLES)
@@ -161,6 +165,7 @@ class Sampling:
             "kv_budget": check_kv_budget(self.kv_budget),
             "truncate": checks.flag("truncate", self.truncate),
             "adapter": check_adapter(self.adapter),
+            "cache_salt": _cache_salt(self.cache_salt),
         }
         for name, value in checked.items():
             object.__setattr__(self, name, value)
@@ -250,6 +255,12 @@ def check_adapter(adapter: Any) -> str | None:
             f"adapter must be a name or a folder, but is {adapter!r:.80}; Engine.load_adapter takes others"
         )
     return name
+
+
+def _cache_salt(salt: Any) -> str | None:
+    if salt is not None and not (isinstance(salt, str) and 0 < len(salt) <= _LONGEST_SALT):
+        raise InputError(f"cache_salt must be a string of 1 to {_LONGEST_SALT} characters, but is {salt!r:.80}")
+    return salt
 
 
 def check_kv_budget(kv_budget: Any) -> int | None:

@@ -7,7 +7,7 @@ from samesay.cache import Batch, KVCache
 from samesay.decode.draws import Drawn, Draws
 from samesay.decode.sampler import sample
 from samesay.model import CausalLM, forward
-from samesay.model.sharding import on_mesh
+from samesay.model.parallel.sharding import on_mesh
 
 
 def step(model: CausalLM, cache: KVCache, batch: Batch, draws: Draws) -> tuple[Drawn, KVCache]:

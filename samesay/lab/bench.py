@@ -8,7 +8,7 @@ from samesay.errors import Error, InputError, ReplayError
 from samesay.lab.differences import FORMATS
 from samesay.model import Adapter
 from samesay.serving.engine import Engine, core_of, load
-from samesay.serving.records import differences
+from samesay.serving.outputs.records import differences
 
 Source = str | os.PathLike[str]
 Model = Engine | Source | tuple[Source, str | None]  # the last has a revision
@@ -35,7 +35,7 @@ class Bench:
             return engine, None
         if engine is self._own and (found := next((x for x in self._adapters if x.fingerprint() == adapter), None)):
             engine.load_adapter(adapter, found)
-        for name, fingerprint in core_of(engine).loadout.fingerprints.items():
+        for name, fingerprint in core_of(engine).weights.fingerprints.items():
             if fingerprint == adapter:
                 return engine, name
         raise ReplayError(f"the adapter {adapter} is not at hand")
@@ -58,11 +58,11 @@ class Bench:
             except Error as error:
                 reason = str(error)
                 continue
-            self._known[source, revision] = core_of(self._own).loadout.origin.model["weights"]
+            self._known[source, revision] = core_of(self._own).weights.origin.model["weights"]
             if not (reason := _differences(self._own, wanted)):
                 return self._own
         raise ReplayError(f"its model is not at hand: {reason}")
 
 
 def _differences(engine: Engine, wanted: Mapping[str, Any]) -> str:
-    return differences(wanted, core_of(engine).loadout.origin.model)
+    return differences(wanted, core_of(engine).weights.origin.model)

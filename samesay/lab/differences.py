@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from samesay.decode.sampling import CONSTRAINTS, Sampling
 from samesay.lab.wording import quoted, visible
-from samesay.serving.records import Record
+from samesay.serving.outputs.records import Record
 
 FORMATS = "dtype", "quant", "recipe", "kv_quant"
 _OF_THE_MODEL: dict[str, tuple[str, ...]] = {

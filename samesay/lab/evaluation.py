@@ -24,12 +24,13 @@ from samesay.decode.sampling import Sampling, check_kv_budget
 from samesay.errors import InputError
 from samesay.kernels.tiling import UNTUNED
 from samesay.lab.windows import cut_windows
-from samesay.model import CausalLM, Pretrained, forward, loading
+from samesay.model import CausalLM, Pretrained, forward
 from samesay.model.causal import check_kv_quant
-from samesay.model.files import Files
+from samesay.model.checkpoints import loading
+from samesay.model.files.folder import Files
 from samesay.quant.rounding import check_format
+from samesay.serving.config import EngineConfig
 from samesay.serving.engine import Engine
-from samesay.serving.limits import Wishes
 
 logger = logging.getLogger(__name__)
 
@@ -240,7 +241,7 @@ def calibration(confidence: np.ndarray, correct: np.ndarray) -> tuple[float, lis
 
 def _speed(subject: Pretrained, kv_quant: str | None, token: int) -> float:
     sampling = Sampling(temperature=0, max_tokens=_TIMED_TOKENS, ignore_eos=True)
-    with Engine(subject, Wishes(num_pages=-(-_TIMED_TOKENS // Wishes.page_size)), kv_quant) as engine:
+    with Engine(subject, EngineConfig(num_pages=-(-_TIMED_TOKENS // EngineConfig.page_size)), kv_quant) as engine:
 
         def rate() -> float:
             start = time.perf_counter()

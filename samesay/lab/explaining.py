@@ -14,8 +14,8 @@ from samesay.lab.differences import Change, Recipe, changes, common_length, reci
 from samesay.lab.stages import Moment
 from samesay.lab.wording import token_texts
 from samesay.serving.engine import Engine, core_of
-from samesay.serving.records import Record, differences
-from samesay.serving.replies import Reply
+from samesay.serving.outputs.records import Record, differences
+from samesay.serving.outputs.replies import Reply
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -178,9 +178,9 @@ class _Inquiry:
         engine, sampling = self._ready(self._recipes[index])
         core = core_of(engine)
         side = dataclasses.replace(side, text=token_texts(core, [token])[token])
-        if rival is None or rival >= core.door.vocabulary or rerun.tokens[:position] != own[:position]:
+        if rival is None or rival >= core.inputs.vocabulary or rerun.tokens[:position] != own[:position]:
             return side
-        request, before = core.door.request(rerun.prompt_tokens, sampling), slice(position)
+        request, before = core.inputs.request(rerun.prompt_tokens, sampling), slice(position)
         moment = Moment(core, request, rerun.sample, rerun.tokens[before], rerun.sampling_logprobs[before])
         margin = None if sampling.beams else float(moment.scores[token]) - float(moment.scores[rival])
         return dataclasses.replace(side, rival_probability=math.exp(moment.stages["model"][rival]), margin=margin)

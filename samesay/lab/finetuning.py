@@ -25,12 +25,13 @@ from samesay.errors import EngineError, InputError
 from samesay.kernels.tiling import UNTUNED
 from samesay.lab.examples import Example, read_examples
 from samesay.lab.runs import Run
-from samesay.model import Adapter, CausalLM, adapt, loading, score
-from samesay.model.adapter import MOST_RANK, check_targets
-from samesay.model.files import Files
+from samesay.model import Adapter, CausalLM, adapt, score
+from samesay.model.checkpoints import loading
+from samesay.model.files.folder import Files
+from samesay.model.lora.adapter import MOST_RANK, check_targets
 from samesay.model.parameters import is_matrix
 from samesay.quant.double import DoubleQuantised
-from samesay.serving.records import Origin
+from samesay.serving.outputs.records import Origin
 
 Path = str | os.PathLike[str]
 _WARM_UP = 0.05  # of the steps

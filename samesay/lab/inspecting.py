@@ -10,9 +10,9 @@ from samesay.errors import EngineError, InputError
 from samesay.lab.stages import Moment
 from samesay.lab.wording import token_texts
 from samesay.serving.engine import Engine, core_of
-from samesay.serving.replies import Reply
-from samesay.serving.requests import Prompt
-from samesay.serving.text import Detokenizer
+from samesay.serving.inputs.processor import Prompt
+from samesay.serving.outputs.detokenizer import Detokenizer
+from samesay.serving.outputs.replies import Reply
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -60,7 +60,7 @@ def inspect(
 ) -> Inspection:
     """Draws a reply with `top` alternatives at each token, and shows what each setting did at one `position`."""
     core, position = core_of(engine), checks.integer("position", position, 0)
-    top = checks.integer("top", top, 1, min(MAX_TOP_LOGPROBS, core.door.vocabulary))
+    top = checks.integer("top", top, 1, min(MAX_TOP_LOGPROBS, core.inputs.vocabulary))
     if not isinstance(sampling := sampling or Sampling(), Sampling) or sampling.n != 1:
         raise InputError("inspect needs a samesay.Sampling for one sample; choose it with first_sample, not n")
     [reply] = engine.generate([prompt], dataclasses.replace(sampling, top_logprobs=max(top, sampling.top_logprobs)))
@@ -69,7 +69,7 @@ def inspect(
     if position >= len(reply.tokens):
         raise InputError(f"position is {position}, but the reply's run from 0 to {len(reply.tokens) - 1}")
     drawn = dataclasses.replace(sampling, seed=reply.record["sampling"]["seed"], truncate=False)
-    request, before = core.door.request(reply.prompt_tokens, drawn), slice(position)
+    request, before = core.inputs.request(reply.prompt_tokens, drawn), slice(position)
     stages = Moment(core, request, reply.sample, reply.tokens[before], reply.sampling_logprobs[before]).stages
     first, last = stages["model"], stages[next(reversed(stages))]
     likeliest = (token for x in (first, last) for token in np.argsort(-x, kind="stable")[:top] if x[token] > -np.inf)

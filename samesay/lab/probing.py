@@ -9,8 +9,8 @@ from samesay import checks
 from samesay.decode.sampling import MAX_SAMPLES, Sampling
 from samesay.errors import EngineError, InputError
 from samesay.serving.engine import Engine, core_of
-from samesay.serving.replies import Reply
-from samesay.serving.requests import Prompt
+from samesay.serving.inputs.processor import Prompt
+from samesay.serving.outputs.replies import Reply
 
 _GRAM = 3
 
@@ -44,11 +44,11 @@ class Probe:
 
 def probe(engine: Engine, prompt: Prompt, strategies: Mapping[str, Sampling], *, seeds: int = 16) -> Iterator[Probe]:
     """Runs each of the named strategies under so many seeds, counting up from its own or from 0."""
-    door, seeds = core_of(engine).door, checks.integer("seeds", seeds, 1, MAX_SAMPLES)
+    inputs, seeds = core_of(engine).inputs, checks.integer("seeds", seeds, 1, MAX_SAMPLES)
     for name, sampling in check_strategies(strategies).items():
         if sampling.n != 1:
             raise InputError(f"the strategy {name} has n={sampling.n}, but a probe draws one reply for each seed")
-        door.request(prompt, sampling)
+        inputs.request(prompt, sampling)
 
     def run(name: str, sampling: Sampling) -> Probe:
         count = 1 if sampling.beams or sampling.temperature == 0 else seeds

@@ -11,16 +11,16 @@ from typing import Any, NamedTuple
 from samesay.decode.sampling import Sampling
 from samesay.errors import EngineError, InputError
 from samesay.model import Pretrained
-from samesay.serving.drafters import Drafter, Lookup
+from samesay.serving.config import EngineConfig
 from samesay.serving.engine import Engine
-from samesay.serving.limits import Wishes
-from samesay.serving.replies import Reply
-from samesay.serving.worker import Stats
+from samesay.serving.execution.executor import Stats
+from samesay.serving.outputs.replies import Reply
+from samesay.serving.speculative.drafters import Drafter, Lookup
 
 # The prompt and reply cross the edges of pages, of query tiles and of attention's 64-position spans.
 _PROMPT_TOKENS, _REPLY_TOKENS, _STRANGERS = 53, 20, 31
 _LONG_CONTEXT = 600
-_WISHES = Wishes(num_pages=192, max_context=128, max_step_tokens=256)
+_CONFIG = EngineConfig(num_pages=192, max_context=128, max_step_tokens=256)
 
 
 class Finding(NamedTuple):
@@ -58,8 +58,8 @@ class Trial:
     """A request, its reply when run alone and cold, and the cases that must give that reply again."""
 
     def __init__(self, pretrained: Pretrained, seed: int = 0, kv_quant: str | None = None) -> None:
-        if (context := pretrained.model.config.context) < (_WISHES.max_context or 0):
-            raise InputError(f"the check needs a context of {_WISHES.max_context} tokens, and this model has {context}")
+        if (context := pretrained.model.config.context) < (_CONFIG.max_context or 0):
+            raise InputError(f"the check needs a context of {_CONFIG.max_context} tokens, and this model has {context}")
         self._pretrained, self._kv_quant = pretrained, kv_quant
         self._random = random.Random(seed)
         self._prompt = self._tokens(_PROMPT_TOKENS)
@@ -197,7 +197,7 @@ class Trial:
         return same_bits(reply, self.reply)
 
     def _engine(self, draft: Pretrained | Drafter | None = None, **limits: Any) -> Engine:
-        return Engine(self._pretrained, dataclasses.replace(_WISHES, **limits), self._kv_quant, draft)
+        return Engine(self._pretrained, dataclasses.replace(_CONFIG, **limits), self._kv_quant, draft)
 
     def _run(
         self,

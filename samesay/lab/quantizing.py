@@ -20,12 +20,13 @@ from samesay.kernels.interface import Count, Kernels
 from samesay.kernels.padding import power_of_two
 from samesay.kernels.segments import Segments
 from samesay.lab.windows import cut_windows
-from samesay.model import CausalLM, Pretrained, stored
-from samesay.model.files import Files
+from samesay.model import CausalLM, Pretrained
+from samesay.model.checkpoints import stored
+from samesay.model.checkpoints.loading import Source, dtype_name
+from samesay.model.checkpoints.weights import Weights, fill
+from samesay.model.files.folder import Files
 from samesay.model.layers.slots import Slot
-from samesay.model.loading import Source, dtype_name
 from samesay.model.placement import place
-from samesay.model.weights import Weights, fill
 from samesay.quant import Matrix, gptq, recipes
 from samesay.quant.rounding import check_format
 

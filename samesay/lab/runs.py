@@ -12,11 +12,12 @@ import numpy as np
 
 from samesay import storage
 from samesay.errors import CheckpointError, InputError
-from samesay.model import buckets, destinations, slabs
-from samesay.model.adapter import WEIGHTS
-from samesay.model.buckets import AnyPath
-from samesay.model.fields import Fields
-from samesay.serving.records import differences
+from samesay.model.checkpoints import destinations, slabs
+from samesay.model.files import buckets
+from samesay.model.files.buckets import AnyPath
+from samesay.model.files.fields import Fields
+from samesay.model.lora.adapter import WEIGHTS
+from samesay.serving.outputs.records import differences
 
 logger = logging.getLogger(__name__)
 VERSION = 1

@@ -14,9 +14,9 @@ from samesay.errors import EngineError
 from samesay.kernels.noise import gumbel
 from samesay.kernels.xla.sampling import filtered
 from samesay.serving.core import Core
-from samesay.serving.requests import Request
-from samesay.serving.steering.course import Course
-from samesay.serving.steering.matching import Stuck
+from samesay.serving.inputs.processor import Request
+from samesay.serving.structured.matching import Stuck
+from samesay.serving.structured.state import GrammarState
 
 _EDITS = "logit_bias", "repetition_penalty", "frequency_penalty", "presence_penalty", "min_tokens", "processors"
 _FILTERS = "temperature", "top_k", "top_p", "min_p", "mirostat_tau", "typical_p"
@@ -45,7 +45,7 @@ class Moment:
         self.stages = {"model": _normalised(raw[0])}
         for name, draws in self._in_turn(_EDITS):
             assert draws.edits is not None
-            logits = edit(raw, draws.edits, jnp.array([len(known)], jnp.int32), core.door.end_tokens, jnp.int32(1))
+            logits = edit(raw, draws.edits, jnp.array([len(known)], jnp.int32), core.inputs.end_tokens, jnp.int32(1))
             self.stages[name] = _normalised(logits[0])
         if (allowed := _allowed(request, tokens)) is not None:
             self.stages["constraint"] = _normalised((logits := restrict(logits, jnp.asarray(allowed)[None]))[0])
@@ -75,7 +75,7 @@ class Moment:
 def _allowed(request: Request, tokens: Sequence[int]) -> np.ndarray | None:
     if request.rules is None:
         return None
-    course = Course(request.rules)
+    course = GrammarState(request.rules)
     for token in tokens:
         course.add(token)
     try:

@@ -10,9 +10,9 @@ from samesay.decode.sampling import Sampling
 from samesay.errors import InputError
 from samesay.lab.probing import check_strategies, finished
 from samesay.lab.questions import STYLES, Question, answer_in, as_prompt, canonical, is_numeric
-from samesay.serving.choosing import Extract, extractor, vote
 from samesay.serving.engine import Engine, core_of
-from samesay.serving.replies import Reply
+from samesay.serving.outputs.choosing import Extract, extractor, vote
+from samesay.serving.outputs.replies import Reply
 
 _Z = 1.959964  # standard deviations that hold 95%
 
@@ -64,7 +64,7 @@ def evaluate_task(
     core, examples = core_of(engine), examples_of(questions, styles, shots)
     asked, chat = questions[len(examples) :], engine.tokenizer.chat_fingerprint is not None
     found = None if extract is None else extractor(extract)
-    origin = core.loadout.origin.model
+    origin = core.weights.origin.model
     weights = (origin["quant"] or origin["dtype"]) + (f", kv_quant={origin['kv_quant']}" if origin["kv_quant"] else "")
 
     def answer(replies: list[Reply], question: Question) -> str | None:

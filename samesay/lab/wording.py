@@ -22,7 +22,7 @@ def band(probability: float) -> int:
 
 def token_texts(core: Core, tokens: Iterable[int]) -> dict[int, str]:
     """Part of a character is shown as bytes, as in \\xf0."""
-    table = core.door.tokenizer.token_bytes(core.door.vocabulary)
+    table = core.inputs.tokenizer.token_bytes(core.inputs.vocabulary)
     return {token: table[token].decode(errors="backslashreplace") for token in sorted(tokens)}
 
 

@@ -16,11 +16,11 @@ from samesay.kernels import slots
 from samesay.kernels.interface import Kernels, Pages
 from samesay.kernels.segments import Segments
 from samesay.model.config import Config
-from samesay.model.division import Division
-from samesay.model.fields import Fields
+from samesay.model.files.fields import Fields
 from samesay.model.layers import Linear, Norm, Step
 from samesay.model.layers.slots import BY_VOCABULARY
-from samesay.model.sharding import SHARED_OUT, on_mesh
+from samesay.model.parallel.division import Division
+from samesay.model.parallel.sharding import SHARED_OUT, on_mesh
 
 
 class CausalLM(nnx.Module):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Self
 
 from samesay.errors import CheckpointError
-from samesay.model.fields import Fields
+from samesay.model.files.fields import Fields
 from samesay.model.rope import Rope
 
 _LAYER_TYPES = "full_attention", "sliding_attention"

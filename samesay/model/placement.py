@@ -12,7 +12,7 @@ from samesay.kernels.interface import Layout
 from samesay.kernels.lookups import Use, layout_for
 from samesay.model.causal import CausalLM
 from samesay.model.layers.slots import Slot, Split
-from samesay.model.sharding import Sharded, Share, replicate
+from samesay.model.parallel.sharding import Sharded, Share, replicate
 from samesay.quant import Matrix, quantize
 from samesay.quant.recipes import SENSITIVE_FORMAT
 

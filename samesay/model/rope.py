@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from samesay.errors import CheckpointError
-from samesay.model.fields import Fields
+from samesay.model.files.fields import Fields
 
 
 @dataclasses.dataclass(frozen=True)

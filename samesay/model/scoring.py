@@ -19,8 +19,8 @@ from samesay.kernels.interface import Pages, Ragged, Scores
 from samesay.kernels.padding import pad_axis
 from samesay.model.causal import CausalLM, check_kv_quant, check_model, run_block
 from samesay.model.layers.step import Dropout, Step
+from samesay.model.parallel.sharding import on_mesh
 from samesay.model.parameters import is_matrix
-from samesay.model.sharding import on_mesh
 from samesay.model.token_arrays import check_tokens, key_words
 
 _PAGE = 64

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from samesay import storage
 from samesay.errors import InputError
-from samesay.model.adapter import CONFIG, WEIGHTS, Adapter
+from samesay.model.lora.adapter import CONFIG, WEIGHTS, Adapter
 from samesay.serving.core import Core
-from samesay.serving.loadout import Loadout
+from samesay.serving.execution.weights import WeightsVersion
 
 _MOST_KEPT = 4  # unless one call needs more
 
@@ -24,18 +24,18 @@ class AdapterFolders:
         if not isinstance(name, str) or not name:
             raise InputError(f"an adapter's name must be a string of one character or more, but is {name!r:.80}")
         with self._lock:
-            self._core.change(lambda loadout: loadout.with_adapters({name: adapter}))
+            self._core.change(lambda weights: weights.with_adapters({name: adapter}))
             self._stamps.pop(name, None)
 
-    def loadout_for(self, adapters: Iterable[str | None]) -> Loadout:
+    def weights_for(self, adapters: Iterable[str | None]) -> WeightsVersion:
         """It has each of these that is a folder, as its files are now."""
         if not (names := dict.fromkeys(filter(None, adapters))):
-            return self._core.loadout
+            return self._core.weights
         with self._lock:
-            loadout = self._core.loadout
-            if url := next((name for name in names if name not in loadout.adapters and storage.as_url(name)), None):
+            weights = self._core.weights
+            if url := next((name for name in names if name not in weights.adapters and storage.as_url(name)), None):
                 raise InputError(f"a request cannot open the URL {url}; give it a name with load_adapter first")
-            folders = (name for name in names if name in self._stamps or name not in loadout.adapters)
+            folders = (name for name in names if name in self._stamps or name not in weights.adapters)
             wanted = {name: _stamp(name) for name in folders if os.path.isdir(os.path.expanduser(name))}
             others = [name for name in self._stamps if name not in names]
             changes: dict[str, Adapter | None] = {
@@ -43,9 +43,9 @@ class AdapterFolders:
             }
             if changes:
                 changes |= dict.fromkeys(others[: max(0, len(others) + len(wanted) - _MOST_KEPT)])
-                loadout = self._core.change(lambda loadout: loadout.with_adapters(changes))
+                weights = self._core.change(lambda weights: weights.with_adapters(changes))
             self._stamps = {name: x for name, x in self._stamps.items() if name not in wanted | changes} | wanted
-            return loadout
+            return weights
 
 
 def _stamp(folder: str) -> object:

@@ -18,26 +18,27 @@ import numpy as np
 from samesay.decode.keys import new_seed
 from samesay.errors import EngineError
 from samesay.model import Adapter, Pretrained
-from samesay.model.sharding import first_device
-from samesay.serving.beams import Search
-from samesay.serving.draft_loading import check_fit
-from samesay.serving.drafters import Drafter, SmallModel
-from samesay.serving.guarding import Watch
-from samesay.serving.handoff import Answer, Outlet, Wake
-from samesay.serving.hosts import Description, Hosts, Lockstep, Peers, Relay
-from samesay.serving.jobs import Generation, Job, Peek, Scoring
-from samesay.serving.limits import Wishes
-from samesay.serving.loadout import Choice, Loadout
-from samesay.serving.pipeline import Pipeline
-from samesay.serving.records import llguidance_version
-from samesay.serving.requests import Door, Request
-from samesay.serving.runner import Runner
-from samesay.serving.scheduler import Scheduler
-from samesay.serving.sizing import limits_for
-from samesay.serving.speculator import Speculator
-from samesay.serving.steering.course import Compiler
-from samesay.serving.transcript import Destination
-from samesay.serving.worker import Worker
+from samesay.model.parallel.sharding import first_device
+from samesay.serving.answer import Answer, Wake
+from samesay.serving.config import EngineConfig
+from samesay.serving.device.runner import Runner
+from samesay.serving.execution.beams import Search
+from samesay.serving.execution.executor import Executor
+from samesay.serving.execution.hosts import Description, Hosts, Lockstep, Peers, Relay
+from samesay.serving.execution.jobs import Generation, Job, Peek, Scoring
+from samesay.serving.execution.loop import StepLoop
+from samesay.serving.execution.sizing import limits_for
+from samesay.serving.execution.weights import Choice, WeightsVersion
+from samesay.serving.inputs.processor import InputProcessor, Request
+from samesay.serving.outputs.guards import Watch
+from samesay.serving.outputs.outlet import Outlet
+from samesay.serving.outputs.processor import OutputContext
+from samesay.serving.outputs.records import llguidance_version
+from samesay.serving.scheduling.scheduler import Scheduler
+from samesay.serving.speculative.drafters import Drafter, SmallModel
+from samesay.serving.speculative.loading import check_fit
+from samesay.serving.speculative.speculator import Speculator
+from samesay.serving.structured.state import GrammarCompiler
 
 Result = TypeVar("Result")
 
@@ -50,7 +51,7 @@ class Call(Generic[Result]):
     results: list[Result]  # where each one's will be
     jobs: list[Job]
     describe: Description
-    loadout: Loadout | None  # until it starts: a handle must not keep old weights alive
+    weights: WeightsVersion | None  # until it starts: a handle must not keep old weights alive
     watch: Watch | None = None
 
     @property
@@ -72,15 +73,15 @@ class Core:
     def __init__(
         self,
         pretrained: Pretrained,
-        wishes: Wishes,
+        config: EngineConfig,
         kv_quant: str | None = None,
         draft: Pretrained | Drafter | None = None,
         *,
         adapters: Mapping[str, Adapter] | None = None,
         led: bool = False,
     ) -> None:
-        model, loadout = pretrained.model, Loadout(pretrained, kv_quant).with_adapters(adapters or {})
-        self._loadout: Loadout | None = loadout
+        model, weights = pretrained.model, WeightsVersion(pretrained, kv_quant).with_adapters(adapters or {})
+        self._weights: WeightsVersion | None = weights
         self._changing = threading.Lock()
         if isinstance(draft, Pretrained):
             check_fit(draft, pretrained)
@@ -88,42 +89,42 @@ class Core:
         peers: Peers | None = None
         if model.mesh is not None and model.mesh.is_multi_process:
             drafter = (draft.fingerprint, draft.recipe) if isinstance(draft, Pretrained) else type(draft)
-            hosts = Hosts(model.mesh, (loadout.origin, loadout.fingerprints, wishes, drafter, led))
+            hosts = Hosts(model.mesh, (weights.origin, weights.fingerprints, config, drafter, led))
             peers = Relay(hosts, self._imitate if jax.process_index() else None) if led else Lockstep(hosts)
-        limits = limits_for(wishes, model, draft.model if isinstance(draft, Pretrained) else None, kv_quant, hosts)
+        limits = limits_for(config, model, draft.model if isinstance(draft, Pretrained) else None, kv_quant, hosts)
         seeds = hosts.new_seed if hosts else new_seed
         tokens = pretrained.tokenizer, model.config.vocabulary, pretrained.end_tokens
-        self.door, self._is_alone = Door(*tokens, limits, seeds, Compiler(*tokens)), hosts is None
+        self.inputs, self._is_alone = InputProcessor(*tokens, limits, seeds, GrammarCompiler(*tokens)), hosts is None
 
         if isinstance(draft, Pretrained):
             draft = SmallModel(draft.model, model, limits, kv_quant)
-        speculator = None if draft is None else Speculator(draft, wishes.draft_tokens, hosts.firsts if hosts else list)
-        overlap = first_device(model.mesh).platform != "cpu" if wishes.overlap is None else wishes.overlap
-        pipeline = Pipeline(Runner(model, limits, kv_quant), Scheduler(limits), speculator, overlap=overlap)
+        speculator = None if draft is None else Speculator(draft, config.draft_tokens, hosts.firsts if hosts else list)
+        overlap = first_device(model.mesh).platform != "cpu" if config.overlap is None else config.overlap
+        pipeline = StepLoop(Runner(model, limits, kv_quant), Scheduler(limits), speculator, overlap=overlap)
         self._numbers = itertools.count()
         self._imitated: OrderedDict[int, Call[Any]] = OrderedDict()  # by the leader's numbers
-        self.worker = Worker(pipeline, loadout, peers)
-        self.worker.start()
-        weakref.finalize(self, self.worker.close_whatever_happens)  # this also runs at exit
+        self.executor = Executor(pipeline, weights, peers)
+        self.executor.start()
+        weakref.finalize(self, self.executor.close_whatever_happens)  # this also runs at exit
 
     @property
-    def loadout(self) -> Loadout:
+    def weights(self) -> WeightsVersion:
         """That the next request gets."""
-        if (loadout := self._loadout) is None:
-            raise EngineError(self.worker.refusal or "the engine is closed")
-        return loadout
+        if (weights := self._weights) is None:
+            raise EngineError(self.executor.refusal or "the engine is closed")
+        return weights
 
     @property
     def identity(self) -> dict[str, Any]:
         """All that decides a reply, beside its request. A record needs less, since its prompt is already tokens."""
-        loadout = self.loadout
+        weights = self.weights
         own: dict[str, Any] = {
-            "chat_template": self.door.tokenizer.chat_fingerprint,
+            "chat_template": self.inputs.tokenizer.chat_fingerprint,
             "llguidance": llguidance_version(),
-            "max_context": self.door.limits.max_context,
+            "max_context": self.inputs.config.max_context,
         }
-        own |= {f"adapter {name}": fingerprint for name, fingerprint in loadout.fingerprints.items()}
-        return json.loads(json.dumps({**loadout.origin.model, **loadout.origin.setup, **own}))
+        own |= {f"adapter {name}": fingerprint for name, fingerprint in weights.fingerprints.items()}
+        return json.loads(json.dumps({**weights.origin.model, **weights.origin.setup, **own}))
 
     @property
     def fingerprint(self) -> str:
@@ -135,17 +136,20 @@ class Core:
         *,
         streamed: bool = False,
         wake: Wake | None = None,
-        loadout: Loadout | None = None,
+        weights: WeightsVersion | None = None,
+        partition: str = "",
     ) -> Call[Outlet]:
-        loadout, number = loadout or self.loadout, next(self._numbers)
+        weights, number = weights or self.weights, next(self._numbers)
         outlets = [Outlet(request.sampling.n, streamed=streamed, wake=wake) for request in requests]
         watch = Watch()
-        jobs = [job for pair in zip(requests, outlets, strict=True) for job in self._jobs(loadout, watch, *pair)]
+        jobs = [
+            job for pair in zip(requests, outlets, strict=True) for job in self._jobs(weights, watch, partition, *pair)
+        ]
 
         def describe() -> list[Any]:
             return ["generate", number, [request.describe() for request in requests], len(jobs)]
 
-        return Call(number, outlets, jobs, describe, loadout, watch)
+        return Call(number, outlets, jobs, describe, weights, watch)
 
     def scoring(
         self,
@@ -153,31 +157,32 @@ class Core:
         kv_budget: int | None = None,
         adapter: str | None = None,
         wake: Wake | None = None,
-        loadout: Loadout | None = None,
+        weights: WeightsVersion | None = None,
+        partition: str = "",
     ) -> Call[Answer[list[float]]]:
-        loadout, number = loadout or self.loadout, next(self._numbers)
+        weights, number = weights or self.weights, next(self._numbers)
         answers: list[Answer[list[float]]] = [Answer(wake) for _ in prompts]
         jobs: list[Job] = []
         for tokens, answer in zip(prompts, answers, strict=True):
-            choice = self._choice(loadout, adapter)
+            choice = self._choice(weights, adapter, partition)
             if len(tokens) > 1:
                 jobs.append(Scoring(tokens, choice.family, choice.number, kv_budget, answer))
             else:
                 answer.set([])
-        return Call(number, answers, jobs, lambda: ["score", number, prompts, kv_budget, adapter], loadout)
+        return Call(number, answers, jobs, lambda: ["score", number, prompts, kv_budget, adapter], weights)
 
     def logits(self, tokens: list[int], kv_budget: int | None, adapter: str | None) -> np.ndarray:
         """Waits for those that follow the tokens."""
-        loadout, answer = self.loadout, Answer[np.ndarray]()
-        choice = self._choice(loadout, adapter)
+        weights, answer = self.weights, Answer[np.ndarray]()
+        choice = self._choice(weights, adapter)
         job = Peek(tokens, choice.family, choice.number, kv_budget, answer)
-        with self.running(Call(next(self._numbers), [answer], [job], lambda: ["logits", tokens], loadout)):
+        with self.running(Call(next(self._numbers), [answer], [job], lambda: ["logits", tokens], weights)):
             return answer.wait()
 
     def start(self, call: Call[Any]) -> None:
-        loadout, call.loadout = call.loadout, None
-        assert loadout is not None
-        self.worker.add(call.jobs, loadout, call.describe)
+        weights, call.weights = call.weights, None
+        assert weights is not None
+        self.executor.add(call.jobs, weights, call.describe)
         if call.watch:
             call.watch.start()
 
@@ -191,25 +196,25 @@ class Core:
             self.cancel(call)
             raise
 
-    def change(self, changed: Callable[[Loadout], Loadout]) -> Loadout:
+    def change(self, changed: Callable[[WeightsVersion], WeightsVersion]) -> WeightsVersion:
         """Later calls get the result, and start when those before them have ended. If this raises, nothing changes."""
         with self._changing:
-            loadout = changed(self.loadout)
-            self._loadout = None if self._loadout is None else loadout
-        return loadout
+            weights = changed(self.weights)
+            self._weights = None if self._weights is None else weights
+        return weights
 
     def close(self) -> None:
-        self.worker.close()
-        self._loadout = None
+        self.executor.close()
+        self._weights = None
 
     def cancel(self, call: Call[Any]) -> None:
         if call.watch:
             call.watch.cancel()
-        self.worker.cancel(call.jobs, lambda: ["cancel", call.number])
+        self.executor.cancel(call.jobs, lambda: ["cancel", call.number])
 
     def follow(self) -> None:
         """Waits until the leader closes its engine."""
-        if failure := self.worker.ended.wait():
+        if failure := self.executor.ended.wait():
             raise EngineError(failure)
 
     def _imitate(self, *command: Any) -> None:
@@ -219,22 +224,27 @@ class Core:
             calls.popitem(last=False)
         match command:
             case "generate", number, requests, _:
-                self.start(calls.setdefault(number, self.generation([self.door.described(*x) for x in requests])))
+                self.start(calls.setdefault(number, self.generation([self.inputs.described(*x) for x in requests])))
             case "score", number, prompts, kv_budget, adapter:
                 self.start(calls.setdefault(number, self.scoring(prompts, kv_budget, adapter)))
             case "cancel", number:
                 self.cancel(calls.get(number) or self.generation([]))
             case _:
-                getattr(self.worker, command[0])()
+                getattr(self.executor, command[0])()
 
-    def _jobs(self, loadout: Loadout, watch: Watch, request: Request, outlet: Outlet) -> Sequence[Job]:
-        sampling, (origin, adapter, family) = request.sampling, self._choice(loadout, request.sampling.adapter)
-        destination: Destination | None = Destination(request, outlet, self.door.tokenizer, origin)
+    def _jobs(
+        self, weights: WeightsVersion, watch: Watch, partition: str, request: Request, outlet: Outlet
+    ) -> Sequence[Job]:
+        sampling, (origin, adapter, family) = (
+            request.sampling,
+            self._choice(weights, request.sampling.adapter, partition, request.sampling.cache_salt),
+        )
+        destination: OutputContext | None = OutputContext(request, outlet, self.inputs.tokenizer, origin)
 
         def stop(sample: int) -> None:
             """Several processes could not agree on when, so there it runs on unread. A search has already ended."""
             if self._is_alone and not sampling.beams:
-                self.worker.cancel([jobs[sample - sampling.first_sample]], lambda: ["stop"])
+                self.executor.cancel([jobs[sample - sampling.first_sample]], lambda: ["stop"])
 
         if destination and sampling.guard is not None:
             destination = watch.admit(destination, sampling.guard, stop)
@@ -245,7 +255,8 @@ class Core:
         jobs = [Generation(destination, sampling.first_sample + i, family, adapter) for i in range(sampling.n)]
         return jobs
 
-    def _choice(self, loadout: Loadout, adapter: str | None) -> Choice:
+    def _choice(self, weights: WeightsVersion, adapter: str | None, *salts: str | None) -> Choice:
         """Without the prefix cache, only the samples of one request share pages."""
-        choice = loadout.choose(adapter)
-        return choice if self.door.limits.prefix_cache else choice._replace(family=secrets.token_bytes(20))
+        choice = weights.choose(adapter)
+        choice = choice._replace(family=hashlib.sha256(repr((choice.family, [*salts, None][:2])).encode()).digest())
+        return choice if self.inputs.config.prefix_cache else choice._replace(family=secrets.token_bytes(20))

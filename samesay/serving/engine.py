@@ -14,20 +14,21 @@ from samesay.decode.guard import Guard
 from samesay.decode.processors import Processor
 from samesay.decode.sampling import Sampling, check_adapter, check_kv_budget
 from samesay.errors import EngineError, InputError, ReplayError
-from samesay.model import Adapter, CausalLM, Pretrained, Tokenizer, loading
+from samesay.model import Adapter, CausalLM, Pretrained, Tokenizer
 from samesay.model.causal import check_kv_quant
+from samesay.model.checkpoints import loading
 from samesay.serving.adapter_folders import AdapterFolders
-from samesay.serving.compilation import keep_compilations
+from samesay.serving.config import EngineConfig
 from samesay.serving.core import Call, Core
-from samesay.serving.draft_loading import check_draft, load_draft
-from samesay.serving.drafters import Drafter
-from samesay.serving.handle import Handle
-from samesay.serving.handoff import Outlet
-from samesay.serving.limits import Wishes
-from samesay.serving.records import Record, callbacks, differences
-from samesay.serving.replies import Chunk, Reply
-from samesay.serving.requests import Prompt, Request, as_prompts, check_each, with_settings
-from samesay.serving.worker import Stats
+from samesay.serving.device.compilation import keep_compilations
+from samesay.serving.execution.executor import Stats
+from samesay.serving.inputs.processor import Prompt, Request, as_prompts, check_each, with_settings
+from samesay.serving.outputs.handle import Handle
+from samesay.serving.outputs.outlet import Outlet
+from samesay.serving.outputs.records import Record, callbacks, differences
+from samesay.serving.outputs.replies import Chunk, Reply
+from samesay.serving.speculative.drafters import Drafter
+from samesay.serving.speculative.loading import check_draft, load_draft
 
 _UNEXPLAINED = "the set-up is the same, so the record was edited or samesay has a fault"
 _OTHER_PROCESSOR = "the set-up is the same, so a processor or guard has changed or is not pure"
@@ -46,11 +47,11 @@ def load(
     draft_tokens: int | None = None,
     mesh: Mesh | None = None,
     invariant: bool = True,
-    page_size: int = Wishes.page_size,
+    page_size: int = EngineConfig.page_size,
     num_pages: int | None = None,
     memory_share: float | None = None,
-    max_batch: int = Wishes.max_batch,
-    max_step_tokens: int = Wishes.max_step_tokens,
+    max_batch: int = EngineConfig.max_batch,
+    max_step_tokens: int = EngineConfig.max_step_tokens,
     max_context: int | None = None,
     prefix_cache: bool = True,
 ) -> "Engine":
@@ -76,14 +77,14 @@ def load(
         max_context: The most tokens in a prompt and its reply. By default, the model's limit.
         prefix_cache: Whether a request may reuse the pages of earlier ones.
     """
-    wishes = Wishes(
+    config = EngineConfig(
         page_size, num_pages, max_batch, max_step_tokens, max_context, prefix_cache, draft_tokens, memory_share
     )
     check_kv_quant(kv_quant)
     check_draft(draft, draft_quant, draft_tokens)
     keep_compilations()
     pretrained = loading.open_model(model, revision=revision, dtype=dtype, quant=quant, mesh=mesh, invariant=invariant)
-    return Engine(pretrained, wishes, kv_quant, load_draft(draft, draft_quant, pretrained))
+    return Engine(pretrained, config, kv_quant, load_draft(draft, draft_quant, pretrained))
 
 
 class Engine:
@@ -95,35 +96,35 @@ class Engine:
     def __init__(
         self,
         pretrained: Pretrained,
-        wishes: Wishes,
+        config: EngineConfig,
         kv_quant: str | None = None,
         draft: Pretrained | Drafter | None = None,
         adapters: Mapping[str, Adapter] | None = None,
     ) -> None:
-        self._core = Core(pretrained, wishes, kv_quant, draft, adapters=adapters)
-        self._door, self._worker = self._core.door, self._core.worker
+        self._core = Core(pretrained, config, kv_quant, draft, adapters=adapters)
+        self._inputs, self._executor = self._core.inputs, self._core.executor
         self._folders = AdapterFolders(self._core)
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return self._door.tokenizer
+        return self._inputs.tokenizer
 
     def generate(
         self, prompts: Iterable[Prompt] | Prompt, sampling: Sampling | Sequence[Sampling] | None = None
     ) -> list[Reply]:
         """The replies, in order of prompt and then of sample. `sampling` is one for all, or one for each prompt."""
-        request = functools.partial(self._door.request, frozen={})
+        request = functools.partial(self._inputs.request, frozen={})
         return self._complete(self._generation(check_each(request, *with_settings(prompts, sampling)), streamed=False))
 
     def stream(self, prompt: Prompt, sampling: Sampling | None = None) -> Generator[Chunk, None, None]:
         """The reply in chunks, as it is drawn. Leaving the loop early cancels the request."""
-        request = self._door.request(prompt, sampling)
-        self._folders.loadout_for([adapter := request.sampling.adapter]).choose(adapter)
+        request = self._inputs.request(prompt, sampling)
+        self._folders.weights_for([adapter := request.sampling.adapter]).choose(adapter)
         return self._stream(request)
 
     def submit(self, prompt: Prompt, sampling: Sampling | None = None) -> Handle:
         """Starts a request, and returns at once."""
-        core, call = self._core, self._generation([self._door.request(prompt, sampling)], streamed=True)
+        core, call = self._core, self._generation([self._inputs.request(prompt, sampling)], streamed=True)
         core.start(call)
         return Handle(call.results[0], lambda: core.cancel(call))  # which also keeps the engine alive
 
@@ -135,9 +136,9 @@ class Engine:
         To get the logprobs of a reply that had a `kv_budget` or an `adapter`, give the same.
         """
         kv_budget, adapter = check_kv_budget(kv_budget), check_adapter(adapter)
-        loadout = self._folders.loadout_for([adapter])
-        checked = check_each(lambda prompt: self._door.tokens_to_score(prompt, kv_budget), as_prompts(prompts))
-        with self._core.running(call := self._core.scoring(checked, kv_budget, adapter, loadout=loadout)):
+        weights = self._folders.weights_for([adapter])
+        checked = check_each(lambda prompt: self._inputs.tokens_to_score(prompt, kv_budget), as_prompts(prompts))
+        with self._core.running(call := self._core.scoring(checked, kv_budget, adapter, weights=weights)):
             return [answer.wait() for answer in call.results]
 
     def replay(
@@ -147,11 +148,11 @@ class Engine:
 
         A record holds only the names of any `processors` and `guard`, so they must be given again.
         """
-        past, loadout = Record.from_json(record), self._core.loadout
-        names = {fingerprint: name for name, fingerprint in loadout.fingerprints.items()}
+        past, weights = Record.from_json(record), self._core.weights
+        names = {fingerprint: name for name, fingerprint in weights.fingerprints.items()}
         if (wanted := past.origin.model.get("adapter")) is not None and str(wanted) not in names:
             raise ReplayError(f"the record needs the adapter whose fingerprint is {wanted}; load it first")
-        origin = loadout.choose(adapter := names.get(str(wanted))).origin
+        origin = weights.choose(adapter := names.get(str(wanted))).origin
         if changed := differences(past.origin.model, origin.model):
             raise ReplayError(f"the record is of another model: {changed}")
         sampling = dataclasses.replace(past.request.sampling, processors=processors, guard=guard, adapter=adapter)
@@ -160,15 +161,15 @@ class Engine:
             raise ReplayError(f"the record needs the guard {past.guard}, but was given {given_guard}")
         if given != past.processors:
             raise ReplayError(f"the record needs the processors {list(past.processors)}, but was given {list(given)}")
-        request = self._door.request(past.request.tokens, sampling)
+        request = self._inputs.request(past.request.tokens, sampling)
         if request.sampling.max_tokens != sampling.max_tokens:
             needed = len(request.tokens) + past.request.sampling.max_tokens
             raise ReplayError(
-                f"the record needs a max_context of {needed}, and it is {self._door.limits.max_context} here"
+                f"the record needs a max_context of {needed}, and it is {self._inputs.config.max_context} here"
             )
-        # On this very loadout, since an adapter's folder may have changed since it was read.
+        # On this very weights, since an adapter's folder may have changed since it was read.
         request = dataclasses.replace(request, dropped=past.request.dropped, chat=past.request.chat)
-        [reply] = self._complete(self._core.generation([request], loadout=loadout))
+        [reply] = self._complete(self._core.generation([request], weights=weights))
         changed = differences(past.origin.setup, reply.record["setup"])
         if reply.record["outcome"] is None:
             raise EngineError(f"the replay did not finish: {reply.error or 'the engine was closed'}")
@@ -192,7 +193,7 @@ class Engine:
         Requests that have already come finish on the old weights, and this waits for them. If it raises, the old
         weights stay. `params` is a model of the same shape: one from `samesay.model.load`, or an optimiser's update.
         """
-        self._worker.settle(self._core.change(lambda loadout: loadout.with_weights(params))).wait()
+        self._executor.settle(self._core.change(lambda weights: weights.with_weights(params))).wait()
 
     def load_adapter(self, name: str, adapter: Adapter | str | os.PathLike[str]) -> None:
         """Lets requests choose a copy of this LoRA adapter by `name`, in place of any that had that name.
@@ -211,17 +212,17 @@ class Engine:
 
     def stats(self) -> Stats:
         """Taken between two steps, after everything that this thread has already asked for."""
-        return self._worker.stats().wait()
+        return self._executor.stats().wait()
 
     def warm_up(self) -> None:
         """Compiles now what requests would otherwise wait for. It waits for those under way, and forgets prefixes."""
-        self._door.compiler.prepare()
-        self._worker.settle(self._core.loadout)
-        self._worker.warm_up().wait()
+        self._inputs.compiler.prepare()
+        self._executor.settle(self._core.weights)
+        self._executor.warm_up().wait()
 
     def release_cache(self) -> None:
         """Waits for the requests under way, and frees the pool's memory. The next request allocates it again."""
-        self._worker.release_cache().wait()
+        self._executor.release_cache().wait()
 
     def close(self) -> None:
         """Cancels what is running, and frees the pool and the weights."""
@@ -234,8 +235,8 @@ class Engine:
         self.close()
 
     def _generation(self, requests: list[Request], *, streamed: bool) -> Call[Outlet]:
-        loadout = self._folders.loadout_for(request.sampling.adapter for request in requests)
-        return self._core.generation(requests, streamed=streamed, loadout=loadout)
+        weights = self._folders.weights_for(request.sampling.adapter for request in requests)
+        return self._core.generation(requests, streamed=streamed, weights=weights)
 
     def _complete(self, call: Call[Outlet]) -> list[Reply]:
         with self._core.running(call):

@@ -9,8 +9,8 @@ from tables import compare, row, summary, table
 from work import DECODE, SAMPLING, random_tokens, seconds
 
 import samesay
+from samesay.serving.config import EngineConfig
 from samesay.serving.engine import Engine
-from samesay.serving.limits import Wishes
 
 _PERSON = {"name": {"type": "string", "maxLength": 24}, "age": {"type": "integer"}, "bio": {"type": "string"}}
 _PEOPLE = {"type": "array", "minItems": 50, "items": {"type": "object", "properties": _PERSON, "required": [*_PERSON]}}
@@ -19,14 +19,14 @@ _PEOPLE = {"type": "array", "minItems": 50, "items": {"type": "object", "propert
 def costs(options: argparse.Namespace) -> None:
     table("decode, one stream", "tokens/s", "plain int8", "ratio")
     pretrained = samesay.model.load(options.model, quant="int8")
-    greedy, wishes = dataclasses.replace(SAMPLING, temperature=0), Wishes(num_pages=400)
+    greedy, config = dataclasses.replace(SAMPLING, temperature=0), EngineConfig(num_pages=400)
     changes = {
-        "a pool ten times larger": lambda: (Engine(pretrained, Wishes(num_pages=4000)), SAMPLING),
+        "a pool ten times larger": lambda: (Engine(pretrained, EngineConfig(num_pages=4000)), SAMPLING),
         "greedy": lambda: (plain, greedy),
-        "int8 cache": lambda: (Engine(pretrained, wishes, "int8"), SAMPLING),
+        "int8 cache": lambda: (Engine(pretrained, config, "int8"), SAMPLING),
         "nf4": lambda: (samesay.load(options.model, quant="nf4", num_pages=400), SAMPLING),
     }
-    with Engine(pretrained, wishes) as plain:
+    with Engine(pretrained, config) as plain:
         for label, change in changes.items():
             changed = functools.partial(DECODE.ours, *change())
             row(label, *compare(changed, lambda: DECODE.ours(plain), 3 * options.rounds))

@@ -11,8 +11,8 @@ from tables import picture, row, table
 from work import SAMPLING
 
 import samesay
+from samesay.serving.config import EngineConfig
 from samesay.serving.core import Core
-from samesay.serving.limits import Wishes
 
 _PHASES = "tokenising", "queue", "prefill", "decode"
 _LENGTHS, _REPLY = (64, 256, 1024, 4096), 32
@@ -21,13 +21,13 @@ _LENGTHS, _REPLY = (64, 256, 1024, 4096), 32
 def latency(options: argparse.Namespace) -> None:
     """One request at a time. The second of each pair has the first's text, and another question at its end."""
     table("prompt tokens", "reused", *(f"{phase}, ms" for phase in _PHASES))
-    core, numbers = Core(samesay.model.load(options.model, quant="int8"), Wishes()), itertools.count()
-    core.worker.warm_up().wait()
-    words, found = core.door.tokenizer.encode(" ".join([ARTICLE] * 50)), {}
+    core, numbers = Core(samesay.model.load(options.model, quant="int8"), EngineConfig()), itertools.count()
+    core.executor.warm_up().wait()
+    words, found = core.inputs.tokenizer.encode(" ".join([ARTICLE] * 50)), {}
     for length in _LENGTHS:
         rounds = []
         for _ in range(options.rounds):
-            text = f"{next(numbers)}. {core.door.tokenizer.decode(words[: length - 8])}"
+            text = f"{next(numbers)}. {core.inputs.tokenizer.decode(words[: length - 8])}"
             rounds.append([_timed(core, f"{text} {question}") for question in ("Why? Say why.", "When? Say when.")])
         for label, runs in zip(("cold", "reused"), zip(*rounds, strict=True), strict=True):
             tokens, reused, *found[length, label] = map(statistics.median, zip(*runs, strict=True))
@@ -50,11 +50,11 @@ def latency(options: argparse.Namespace) -> None:
 
 def _timed(core: Core, text: str) -> tuple[float, ...]:
     """The prompt's tokens, those reused, and the seconds of each phase."""
-    cached, arrived = core.worker.stats().wait().cached_tokens, time.perf_counter()
-    request = core.door.request(text, dataclasses.replace(SAMPLING, max_tokens=_REPLY))
+    cached, arrived = core.executor.stats().wait().cached_tokens, time.perf_counter()
+    request = core.inputs.request(text, dataclasses.replace(SAMPLING, max_tokens=_REPLY))
     checked = time.perf_counter()
     with core.running(call := core.generation([request])):
         call.results[0].replies.wait()
     marks = arrived, checked, call.jobs[0].started, call.jobs[0].answered, time.perf_counter()
-    reused = core.worker.stats().wait().cached_tokens - cached
+    reused = core.executor.stats().wait().cached_tokens - cached
     return len(request.tokens), reused, *(b - a for a, b in itertools.pairwise(marks))

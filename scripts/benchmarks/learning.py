@@ -18,9 +18,9 @@ from tables import compare, row, spread, table
 
 import samesay
 from samesay.lab.chip.models import random_model
-from samesay.model.checkpoint import Target
+from samesay.model.checkpoints.checkpoint import Target
+from samesay.serving.config import EngineConfig
 from samesay.serving.engine import Engine
-from samesay.serving.limits import Wishes
 
 _SAMPLING = samesay.Sampling(seed=0, ignore_eos=True, max_tokens=48)
 _RNG = np.random.default_rng(0)
@@ -42,7 +42,7 @@ def experts(options: argparse.Namespace) -> None:
 
     def engine(present: int, chosen: int) -> Engine:
         config = _MIXTRAL | {"num_local_experts": present, "num_experts_per_tok": chosen}
-        return Engine(random_model(config, "int8", Target()), Wishes(num_pages=64))
+        return Engine(random_model(config, "int8", Target()), EngineConfig(num_pages=64))
 
     table("experts chosen, of those present", "work", "tokens/s", "2 of 8", "ratio")
     with engine(8, 2) as usual:
@@ -57,7 +57,7 @@ def adapters(options: argparse.Namespace) -> None:
     table("int8, rank 16 on every projection", "tokens/s", "no adapter", "ratio")
     pretrained = samesay.model.load(options.model, quant="int8")
     named = {str(i): samesay.model.Adapter.new(pretrained.model, jax.random.key(i)) for i in range(4)}
-    with Engine(pretrained, Wishes(), None, None, named) as engine:
+    with Engine(pretrained, EngineConfig(), None, None, named) as engine:
         for label, names in (("one stream", ["0"]), ("32 streams over 4 adapters", [*named] * 8)):
             rates = (functools.partial(_rate, engine, x) for x in (names, [None] * len(names)))
             row(label, *compare(*rates, options.rounds))

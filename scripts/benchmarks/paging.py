@@ -12,7 +12,7 @@ from tables import row, spread, table
 from work import SAMPLING, random_tokens, seconds
 
 import samesay
-from samesay.serving.scheduler import Scheduler
+from samesay.serving.scheduling.scheduler import Scheduler
 
 _REQUESTS, _CONTEXT, _SLOTS = 64, 1024, 4
 _USUAL = {"prompts": 32, "context": 400, "pages": 300}

@@ -10,9 +10,9 @@ import numpy as np
 
 from samesay.kernels.cpu.library import default_threads
 from samesay.model.config import Config
-from samesay.model.fields import Fields
-from samesay.model.files import Files
-from samesay.model.tensors import Tensors, shards
+from samesay.model.files.fields import Fields
+from samesay.model.files.folder import Files
+from samesay.model.files.tensors import Tensors, shards
 from samesay.storage import cache_folder
 
 

@@ -10,9 +10,9 @@ from tables import row, summary, table
 
 import samesay
 from samesay.model import Pretrained
-from samesay.serving.drafters import Lookup
+from samesay.serving.config import EngineConfig
 from samesay.serving.engine import Engine
-from samesay.serving.limits import Wishes
+from samesay.serving.speculative.drafters import Lookup
 
 ARTICLE = (
     "The town council voted on Tuesday to replace the old footbridge over the river, which has been closed since a "
@@ -74,11 +74,11 @@ def speculation(options: argparse.Namespace) -> None:
     table("work", "drafter", "tokens/s", "without", "ratio", "drafts accepted", "drafts a token")
     target, small = (samesay.model.load(name, quant="int8") for name in (options.target, options.draft))
     drafters = {"model": small, "ngram": Lookup(), "useless": _scrambled(small)}
-    wishes = Wishes(prefix_cache=False)  # so that a drafter reads each prompt anew
-    with Engine(target, wishes) as plain:
+    config = EngineConfig(prefix_cache=False)  # so that a drafter reads each prompt anew
+    with Engine(target, config) as plain:
         for case in CASES:
             _warm_up(plain, case)
-            with Engine(target, wishes, None, drafters[case.drafter]) as engine:
+            with Engine(target, config, None, drafters[case.drafter]) as engine:
                 _warm_up(engine, case)
                 before, made, pairs = engine.stats(), 0, []
                 for seed in range(options.rounds):

@@ -20,8 +20,8 @@ from work import DECODE, FORMATS, SAMPLING, Work, seconds
 
 import samesay
 from samesay.kernels.cpu.library import default_threads
+from samesay.serving.config import EngineConfig
 from samesay.serving.engine import Engine
-from samesay.serving.limits import Wishes
 
 LONG = Work("decode at 4,096", 1, 4096 + 1, 32)  # all but the last token fill whole pages, and are read only once
 WORK = [DECODE, Work("prefill of 512", 1, 512, 0), Work("decode, 32 streams", 32, 1, 12), LONG]
@@ -45,7 +45,10 @@ def speed(options: argparse.Namespace) -> None:
         pretrained = samesay.model.load(options.model, **arguments)
         weights = sum(leaf.nbytes for leaf in jax.tree.leaves(pretrained.model))
         torch = Transformers(options.model) if name == "bf16" else None
-        with Engine(pretrained, Wishes()) as engine, contextlib.closing(peer.Peer(options.model, theirs)) as rival:
+        with (
+            Engine(pretrained, EngineConfig()) as engine,
+            contextlib.closing(peer.Peer(options.model, theirs)) as rival,
+        ):
             for work in WORK:
                 with _theirs(work, rival) as llama:
                     rivals = {"samesay": _ours(work, engine), "llama.cpp": llama, "memory": bandwidth.measure}

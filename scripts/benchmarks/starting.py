@@ -10,8 +10,8 @@ from tables import row, spread, table
 from work import FORMATS
 
 import samesay
+from samesay.serving.config import EngineConfig
 from samesay.serving.engine import Engine
-from samesay.serving.limits import Wishes
 
 
 def command(options: argparse.Namespace) -> None:
@@ -32,7 +32,7 @@ def _measure(name: str, arguments: dict[str, str], rounds: int) -> None:
     _, peak, _ = watch([*start, "--n=64", "word " * 1000])  # the largest step there is, and a full batch
     pretrained = samesay.model.load(**arguments)
     weights = sum(leaf.nbytes for leaf in jax.tree.leaves(pretrained.model))
-    with Engine(pretrained, Wishes()) as engine:
+    with Engine(pretrained, EngineConfig()) as engine:
         pool = engine.stats().cache_bytes
     sizes = (round(size / 1e6) for size in (peak, weights, pool, peak - weights - pool))
     row(name, spread(waits, 1), f"{cold:.1f}", *sizes)

@@ -20,7 +20,8 @@ from samesay.cli import quantize
 from samesay.cli.main import main
 from samesay.lab import finetuning
 from samesay.lab.runs import Run
-from samesay.model import Adapter, load, save, stored
+from samesay.model import Adapter, load, save
+from samesay.model.checkpoints import stored
 from tests import families
 from tests.buckets.mock import Bucket
 from tests.kernels.helpers import assert_same_bits

@@ -8,7 +8,8 @@ import jax
 import tensorstore
 
 from samesay.cli import gpus, processes
-from samesay.model import load, stored
+from samesay.model import load
+from samesay.model.checkpoints import stored
 
 
 def main(folder):

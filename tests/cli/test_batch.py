@@ -17,7 +17,7 @@ from samesay import Sampling
 from samesay.cli import processes
 from samesay.serving.batches.output import Output
 from samesay.serving.core import Core
-from samesay.serving.runner import Runner
+from samesay.serving.device.runner import Runner
 from tests import families, tiny
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -63,7 +63,7 @@ def test_a_joined_process_runs_a_copy_of_the_model_on_each_of_its_chips(batch, o
     used, start, devices = [], Core.start, jax.devices()[:2]
 
     def noted(core, call):
-        used.append(core.loadout.pretrained.model.mesh.devices.item())
+        used.append(core.weights.pretrained.model.mesh.devices.item())
         start(core, call)
 
     monkeypatch.setattr(processes, "join", lambda _: True)
@@ -217,7 +217,7 @@ def test_rows_that_a_failed_step_cut_short_are_left_for_the_next_run(batch, out,
 def test_a_row_is_not_written_off_for_the_memory_that_was_free_that_day(run, source, out, tmp_path, monkeypatch):
     flags = ["--max-tokens", 6, "--seed", 3]
     run("batch", source, tmp_path / "whole", *flags, "--num-pages", 64)
-    monkeypatch.setattr("samesay.serving.sizing._tokens", lambda *_: 32)
+    monkeypatch.setattr("samesay.serving.execution.sizing._tokens", lambda *_: 32)
     status, _, errors = run("batch", source, out, *flags)
     assert (status, "line 5: a prompt of 3 tokens" in errors, lines_of(out)[-1]["line"]) == (1, True, 4)
     assert (run("batch", source, out, *flags, "--num-pages", 64)[0], out.read_bytes()) == (

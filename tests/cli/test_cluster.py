@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from samesay.model import load, save, stored
+from samesay.model import load, save
+from samesay.model.checkpoints import stored
 from tests import tiny
 
 

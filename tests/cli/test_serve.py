@@ -19,7 +19,7 @@ import samesay
 from samesay import Sampling
 from scripts.benchmarks import load
 from tests import tiny
-from tests.serving.rpc.conftest import eventually
+from tests.serving.server.conftest import eventually
 
 SMALL = ["--max-context=96", "--max-step-tokens=64"]
 

@@ -7,7 +7,8 @@ import pytest
 
 import samesay
 from samesay import InputError, Sampling, storage
-from samesay.model import Adapter, load, loading, save
+from samesay.model import Adapter, load, save
+from samesay.model.checkpoints import loading
 
 
 @pytest.fixture(autouse=True)

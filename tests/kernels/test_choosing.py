@@ -12,7 +12,7 @@ from samesay.kernels.gpu import Gpu
 from samesay.kernels.interface import Needs
 from samesay.kernels.tpu import Tpu
 from samesay.kernels.xla import Xla
-from samesay.serving import programs
+from samesay.serving.device import programs
 
 NEEDS = Needs("bfloat16", 32, 8, 128, experts=True, matrices=((300, 200),))
 SOUND, VARYING, WRONG = probe.Verdict(0, 1, True), probe.Verdict(0, 1, False), probe.Verdict(2, 1, True)
@@ -148,11 +148,11 @@ def test_a_stand_in_for_a_format_that_the_model_lacks_asks_for_no_flags():
 
 @pytest.mark.filterwarnings("ignore:samesay is")
 def test_xla_on_a_gpu_never_runs_autotuned(folder, monkeypatch):
-    monkeypatch.setattr("samesay.model.checkpoint.first_device", lambda _: T4)
+    monkeypatch.setattr("samesay.model.checkpoints.checkpoint.first_device", lambda _: T4)
     with pytest.raises(samesay.InputError, match=r"XLA_FLAGS='--xla_gpu_autotune_level=0 .*', or .*invariant=False"):
         samesay.model.load(folder)
     assert not samesay.model.load(folder, invariant=False).model.kernels.tunable
-    engines_model = samesay.model.loading.open_model(folder).model
+    engines_model = samesay.model.checkpoints.loading.open_model(folder).model
     monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_enable_triton_gemm=false --xla_gpu_autotune_level=0")
     assert samesay.model.load(folder).model.kernels == engines_model.kernels
 

@@ -10,7 +10,7 @@ import samesay
 from samesay import InputError, Sampling, lab
 from tests import families, tiny
 from tests.decode.test_editing import no_echo
-from tests.serving.steering.helpers import NOW
+from tests.serving.structured.helpers import NOW
 
 BASE = Sampling(seed=1, max_tokens=12, ignore_eos=True)
 

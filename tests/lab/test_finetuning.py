@@ -18,7 +18,7 @@ from samesay.lab import Training, finetune, finetuning
 from samesay.lab.examples import read_examples
 from samesay.lab.runs import Run
 from samesay.model import Adapter, Tokenizer
-from samesay.model.files import Files
+from samesay.model.files.folder import Files
 from samesay.quant import Matrix
 from samesay.quant.double import DoubleQuantised
 from tests import tiny

@@ -9,7 +9,7 @@ from samesay import InputError, Sampling, lab
 from samesay.lab.stages import Moment
 from samesay.serving.engine import core_of
 from tests import tiny
-from tests.serving.steering.helpers import wishing
+from tests.serving.structured.helpers import wishing
 
 FILTERS = {"temperature": 1.5, "top_k": 90, "top_p": 0.9, "min_p": 0.1, "typical_p": 0.8}
 
@@ -39,7 +39,7 @@ def test_the_first_stage_is_the_model_and_the_last_is_what_the_engine_drew_from(
 
     core = core_of(engine)
     for at, token in enumerate(reply.tokens):
-        moment = Moment(core, core.door.request("Once", sampling), 2, reply.tokens[:at], reply.sampling_logprobs[:at])
+        moment = Moment(core, core.inputs.request("Once", sampling), 2, reply.tokens[:at], reply.sampling_logprobs[:at])
         assert moment.scores.argmax() == token
 
 

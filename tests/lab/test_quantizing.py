@@ -10,7 +10,7 @@ from samesay import InputError
 from samesay.lab import Gptq, quantize
 from samesay.lab.evaluation import window_logits
 from samesay.lab.windows import cut_windows
-from samesay.model import tensors
+from samesay.model.files import tensors
 from tests import tiny
 
 TEXT = " ".join(random.Random(0).choices(["the", "cat", "sat", "on", "a", "mat", "and", "slept"], k=2000))

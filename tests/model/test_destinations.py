@@ -14,7 +14,8 @@ import pytest
 
 from samesay import CheckpointError, InputError
 from samesay.lab.runs import Run
-from samesay.model import destinations, load, save, stored
+from samesay.model import load, save
+from samesay.model.checkpoints import destinations, stored
 from tests.kernels.helpers import assert_same_bits
 
 SECTIONS = {"settings": {}, "model": {}, "data": {}}

@@ -12,11 +12,11 @@ from samesay.lab import Gptq, quantize
 from samesay.lab.promise import Trial
 from samesay.model import families as registry
 from samesay.model import load, score
-from samesay.model.checkpoint import Checkpoint
-from samesay.model.files import Files
-from samesay.serving.drafters import Lookup
+from samesay.model.checkpoints.checkpoint import Checkpoint
+from samesay.model.files.folder import Files
+from samesay.serving.config import EngineConfig
 from samesay.serving.engine import Engine
-from samesay.serving.limits import Wishes
+from samesay.serving.speculative.drafters import Lookup
 from tests import families, tiny
 
 TOKENS = np.array([tiny.tokens(60)])
@@ -88,7 +88,7 @@ def test_the_promises_cases_hold(tmp_path, family, options):
 @pytest.mark.parametrize("family", [name for name in families.CONFIGS if name != "llama"])
 def test_it_runs_quantised_sharded_and_with_drafts(tmp_path, family):
     folder, mesh = families.write(tmp_path, family), jax.make_mesh((2,), ("model",))
-    sampling, limits = Sampling(seed=1, max_tokens=30, ignore_eos=True), Wishes(num_pages=16, max_step_tokens=4)
+    sampling, limits = Sampling(seed=1, max_tokens=30, ignore_eos=True), EngineConfig(num_pages=16, max_step_tokens=4)
     sharded = load(folder, quant="int8", mesh=mesh)
     with Engine(sharded, dataclasses.replace(limits, draft_tokens=3), None, Repeating()) as engine:
         [reply] = engine.generate([[5, 6, 7]], dataclasses.replace(sampling, logit_bias={9: 6}))

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 import samesay
 from samesay import CheckpointError, Sampling
 from samesay.model import Tokenizer
-from samesay.model.files import Files
-from samesay.serving.text import Detokenizer
+from samesay.model.files.folder import Files
+from samesay.serving.outputs.detokenizer import Detokenizer
 from tests import tiny
 
 AWKWARD = ["Hello,  world", "日本語 и русский العربية", "👩‍👩‍👧 e\u0301 ﬁ", "a\tb\n\n  c   ", "x" * 40, ""]

@@ -9,8 +9,8 @@ import samesay
 from samesay import InputError, Sampling
 from samesay.model import adapt, load, logits, score
 from samesay.model.parameters import is_matrix, parameters
+from samesay.serving.config import EngineConfig
 from samesay.serving.engine import Engine
-from samesay.serving.limits import Wishes
 from tests import families, oracle, tiny
 
 TOKENS = np.array([tiny.tokens(70, seed) for seed in range(2)])
@@ -38,7 +38,7 @@ def rows_of(model):
 def test_under_grad_it_has_the_samplers_bits(tmp_path, family, options, kv_quant):
     pretrained = load(families.write(tmp_path, family), **options)
     adapter = families.random_adapter(pretrained.model, rank=3)
-    with Engine(pretrained, Wishes(num_pages=64, max_step_tokens=4), kv_quant, None, {"a": adapter}) as engine:
+    with Engine(pretrained, EngineConfig(num_pages=64, max_step_tokens=4), kv_quant, None, {"a": adapter}) as engine:
         replies = engine.generate(
             [[5, 6], tiny.tokens(9)], Sampling(seed=1, max_tokens=70, ignore_eos=True, adapter="a")
         )

@@ -8,8 +8,9 @@ from jax.sharding import AxisType
 import samesay
 from samesay import InputError, Sampling
 from samesay.cache import Span, make_batch
-from samesay.model import forward, stored
-from samesay.model.sharding import Sharded
+from samesay.model import forward
+from samesay.model.checkpoints import stored
+from samesay.model.parallel.sharding import Sharded
 from tests import oracle, tiny
 from tests.kernels.helpers import assert_same_bits
 

@@ -4,8 +4,10 @@ import orbax.checkpoint as ocp
 import pytest
 
 from samesay import CheckpointError
-from samesay.model import load, save, sharding, slabs, stored
-from samesay.model.slabs import Slabs
+from samesay.model import load, save
+from samesay.model.checkpoints import slabs, stored
+from samesay.model.checkpoints.slabs import Slabs
+from samesay.model.parallel import sharding
 from tests import families, tiny
 from tests.kernels.helpers import assert_same_bits
 

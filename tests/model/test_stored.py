@@ -7,9 +7,10 @@ import pytest
 
 import samesay
 from samesay import CheckpointError, InputError, Sampling
-from samesay.model import load, save, stored
-from samesay.model.files import Files
-from samesay.model.loading import Source
+from samesay.model import load, save
+from samesay.model.checkpoints import stored
+from samesay.model.checkpoints.loading import Source
+from samesay.model.files.folder import Files
 from tests import tiny
 from tests.kernels.helpers import assert_same_bits
 

@@ -2,7 +2,7 @@ import pytest
 
 from samesay import CheckpointError, InputError
 from samesay.model import Tokenizer
-from samesay.model.files import Files
+from samesay.model.files.folder import Files
 from tests import tiny
 
 HI = [{"role": "user", "content": "Hi"}]

@@ -13,11 +13,13 @@ from samesay.decode.sampler import Weightless
 from samesay.decode.speculation import Drafts, Goal
 from samesay.kernels import backend
 from samesay.lab.chip.models import checkpoint
-from samesay.model import Adapter, adapting, placement, sharding
-from samesay.model.checkpoint import Target
+from samesay.model import Adapter, placement
+from samesay.model.checkpoints.checkpoint import Target
+from samesay.model.lora import adapting
+from samesay.model.parallel import sharding
 from samesay.quant import Matrix
-from samesay.serving import programs, transfer
-from samesay.serving.steering.vocabulary import mask_words
+from samesay.serving.device import programs, transfer
+from samesay.serving.structured.vocabulary import mask_words
 
 PAGES = 8192  # so the page table is as wide as the whole context
 
@@ -32,7 +34,7 @@ def abstract_model(monkeypatch, config, kernels, mesh, quant):
 
     finish = placement.finish
     monkeypatch.setattr(backend, "choose", lambda *_, **__: kernels)
-    monkeypatch.setattr("samesay.model.checkpoint.first_device", lambda _: None)
+    monkeypatch.setattr("samesay.model.checkpoints.checkpoint.first_device", lambda _: None)
     monkeypatch.setattr(sharding, "_from_shares", shares)
     monkeypatch.setattr(placement, "replicate", lambda x, mesh: shaped(x.shape, x.dtype, mesh))
     monkeypatch.setattr(placement, "finish", finish.eval_shape)

@@ -8,8 +8,8 @@ from jax.sharding import Mesh
 
 import samesay
 from samesay import Sampling
+from samesay.serving.config import EngineConfig
 from samesay.serving.engine import Engine
-from samesay.serving.limits import Wishes
 from tests import families, oracle, tiny
 
 SAMPLING = Sampling(temperature=0.9, top_p=0.9, seed=3, max_tokens=6, ignore_eos=True, top_logprobs=2)
@@ -38,7 +38,7 @@ def test_a_model_generates_through_the_kernels_and_keeps_its_bits(wide, monkeypa
     pretrained, prompt = samesay.model.load(wide, dtype=dtype, quant=quant, mesh=mesh), tiny.tokens(70)
     in_rows = pretrained.model.embedding.matrix.layout != pretrained.model.kernels.layout
     assert in_rows or not (quant and name == "tpu-interpreted")
-    with Engine(pretrained, Wishes(num_pages=16, max_step_tokens=256, overlap=True)) as engine:
+    with Engine(pretrained, EngineConfig(num_pages=16, max_step_tokens=256, overlap=True)) as engine:
         [reply] = engine.generate([prompt], SAMPLING)
         assert reply.record["setup"]["kernels"] == name
         scored, _ = engine.score([prompt + reply.tokens, tiny.tokens(30, 1)])

@@ -14,8 +14,8 @@ from samesay.kernels.tpu import Tpu
 from samesay.lab.chip.cases import MODELS
 from samesay.lab.quantizing import Gptq, _Pending
 from samesay.model import Adapter, adapt, score
+from samesay.model.parallel.sharding import on_mesh
 from samesay.model.parameters import is_matrix
-from samesay.model.sharding import on_mesh
 from samesay.quant import gptq
 from tests.pallas.abstract import abstract_model, shaped, traced_step
 

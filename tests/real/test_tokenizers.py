@@ -7,7 +7,7 @@ import sentencepiece
 from huggingface_hub import hf_hub_download
 
 from samesay.model import Tokenizer
-from samesay.model.files import Files
+from samesay.model.files.folder import Files
 from tests import tiny
 from tests.model.test_pieces import AWKWARD, SETTINGS, train
 

@@ -1,6 +1,6 @@
 import queue
 
-from samesay.serving.runner import Runner
+from samesay.serving.device.runner import Runner
 
 
 class Gate:

@@ -12,7 +12,7 @@ from samesay.kernels.quantised import WIDEN
 from samesay.lab.chip.cases import DTYPE, Cases, Failed, Figures, Setting, heads, matrices
 from samesay.lab.chip.models import own_kernels, random_model
 from samesay.lab.promise import Trial
-from samesay.model.checkpoint import Target
+from samesay.model.checkpoints.checkpoint import Target
 
 
 def kernels(setting: Setting) -> Cases:

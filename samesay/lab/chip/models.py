@@ -16,13 +16,13 @@ from samesay.kernels import backend
 from samesay.kernels.interface import Kernels, Needs
 from samesay.lab.chip.cases import DTYPE, heads
 from samesay.model import Pretrained
-from samesay.model.checkpoint import Checkpoint, Target
-from samesay.model.files import Files
+from samesay.model.checkpoints.checkpoint import Checkpoint, Target
+from samesay.model.checkpoints.weights import fill
+from samesay.model.files.folder import Files
 from samesay.model.layers.slots import Slot
 from samesay.model.placement import Rounding, place
-from samesay.model.weights import fill
 from samesay.quant import Matrix, recipes
-from samesay.serving.compilation import keep_compilations
+from samesay.serving.device.compilation import keep_compilations
 
 
 def checkpoint(config: dict[str, Any], target: Target) -> Checkpoint:

@@ -32,13 +32,13 @@ from samesay.lab.chip.cases import (
     seconds,
 )
 from samesay.lab.chip.models import checkpoint, own_kernels, random_matrix, random_model
-from samesay.model.checkpoint import Target
+from samesay.model.checkpoints.checkpoint import Target
 from samesay.model.placement import Rounding, finish
 from samesay.quant import Matrix
-from samesay.serving import memory
-from samesay.serving.compilation import keep_compilations
+from samesay.serving.config import EngineConfig
+from samesay.serving.device.compilation import keep_compilations
 from samesay.serving.engine import Engine
-from samesay.serving.limits import Wishes
+from samesay.serving.execution import memory
 from samesay.version import __version__
 
 _PAGE = 16
@@ -118,7 +118,7 @@ def _engine(setting: Setting, config: dict[str, Any], quant: str | None, target:
     pretrained, rng = random_model(config, quant, target), np.random.default_rng(0)
     model, streams, prompt = pretrained.model, *((4, 4) if setting.toy else (32, 512))
     read = _bytes(model) - (0 if model.config.tied else _bytes(model.embedding))
-    with Engine(pretrained, Wishes(num_pages=512, max_context=1024, prefix_cache=False)) as running:
+    with Engine(pretrained, EngineConfig(num_pages=512, max_context=1024, prefix_cache=False)) as running:
 
         def generate(count: int, length: int, tokens: int) -> None:
             sampling = Sampling(temperature=0.8, top_p=0.95, seed=0, max_tokens=tokens, ignore_eos=True)

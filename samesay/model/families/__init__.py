@@ -3,7 +3,7 @@
 from samesay.errors import CheckpointError, InputError
 from samesay.model.causal import CausalLM
 from samesay.model.families import gemma, gpt2, llama, mistral, qwen, smollm
-from samesay.model.fields import Fields
+from samesay.model.files.fields import Fields
 
 _FAMILIES: dict[str, type[CausalLM]] = {
     "gemma2": gemma.Gemma2,

@@ -12,7 +12,7 @@ from jaxtyping import Array
 from samesay.kernels.interface import Pages
 from samesay.model.causal import CausalLM
 from samesay.model.config import Config
-from samesay.model.fields import Fields
+from samesay.model.files.fields import Fields
 from samesay.model.layers import MLP, Attention, Norm, Step
 from samesay.model.rope import Rope
 

@@ -7,7 +7,7 @@ from jaxtyping import Array
 
 from samesay.model.causal import CausalLM
 from samesay.model.config import Config
-from samesay.model.fields import Fields
+from samesay.model.files.fields import Fields
 from samesay.model.layers import MLP, Attention, Block, Linear, Norm, Split, Step
 
 

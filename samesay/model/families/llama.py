@@ -2,7 +2,7 @@
 
 from samesay.model.causal import CausalLM
 from samesay.model.config import Config
-from samesay.model.fields import Fields
+from samesay.model.files.fields import Fields
 from samesay.model.layers import MLP, Attention, Block, Experts, Norm
 
 

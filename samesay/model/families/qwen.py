@@ -4,7 +4,7 @@ import dataclasses
 
 from samesay.model.config import Config
 from samesay.model.families.llama import Llama
-from samesay.model.fields import Fields
+from samesay.model.files.fields import Fields
 from samesay.model.layers import MLP, Attention, Experts, Norm
 
 

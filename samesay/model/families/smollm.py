@@ -5,7 +5,7 @@ import dataclasses
 from samesay.errors import CheckpointError
 from samesay.model.config import Config
 from samesay.model.families.llama import Llama
-from samesay.model.fields import Fields
+from samesay.model.files.fields import Fields
 
 
 class SmolLM3(Llama):

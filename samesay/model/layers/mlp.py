@@ -11,10 +11,10 @@ from samesay.kernels.formulas import Activation
 from samesay.kernels.interface import Routing
 from samesay.kernels.segments import Segments
 from samesay.model.config import Config
-from samesay.model.division import Axis
 from samesay.model.layers.linear import Linear
 from samesay.model.layers.slots import Split
 from samesay.model.layers.step import Step
+from samesay.model.parallel.division import Axis
 
 _NAMES = "gate_proj", "up_proj", "down_proj"
 

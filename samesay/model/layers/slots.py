@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Literal, NamedTuple
 
-from samesay.model.division import Axis, Division
+from samesay.model.parallel.division import Axis, Division
 
 
 class Split(NamedTuple):

@@ -16,8 +16,8 @@ from samesay.serving.batches.output import Output
 from samesay.serving.batches.rows import Defaults, error_line, read_row, reply_line
 from samesay.serving.batches.source import Source
 from samesay.serving.core import Call, Core
-from samesay.serving.handoff import Outlet
-from samesay.serving.requests import PoolTooSmall
+from samesay.serving.inputs.processor import PoolTooSmall
+from samesay.serving.outputs.outlet import Outlet
 
 _BATCHES_AHEAD = 16  # of the row that is to be written next, so that one long reply does not leave the batch empty
 _TICK = 0.5  # seconds
@@ -45,7 +45,7 @@ class Job:
             given["seed"] = output.job["settings"].get("seed") if output.job else new_seed()
         sampling = Sampling(**given)
         self.seed, self._defaults = sampling.seed, dataclasses.replace(defaults, sampling=given)
-        settings = {name: getattr(sampling, name) for name in sorted(sampling.changed)}
+        settings = {name: getattr(sampling, name) for name in sorted(sampling.changed - {"cache_salt"})}
         kept = output.job["settings"].get("date") if output.job else None
         settings["date"] = self._date = str(defaults.date or kept or datetime.date.today())
         shard = f"{source.shard.index}/{source.shard.count}"
@@ -64,13 +64,13 @@ class Job:
     def run(self, cores: Sequence[Core], tick: Callable[[], None], *, pool_is_fixed: bool) -> None:
         """Deals the rows round to copies of one engine. Calls `tick` for each, and now and then while it waits."""
         core = cores[0]
-        if core.door.tokenizer.shows_date and self._source.shard.count > 1 and not self._defaults.date:
+        if core.inputs.tokenizer.shows_date and self._source.shard.count > 1 and not self._defaults.date:
             raise InputError("this model's chat template shows the date, so shards need a --date")
         self._sections["setup"] = core.identity
         self._check()
         self._output.begin(self._sections)
         window: deque[_Pending] = deque()
-        held, room = 0, _BATCHES_AHEAD * core.door.limits.max_batch * len(cores)
+        held, room = 0, _BATCHES_AHEAD * core.inputs.config.max_batch * len(cores)
         for pending in self._started(cores, pool_is_fixed):
             window.append(pending)
             held += pending.size
@@ -94,13 +94,13 @@ class Job:
     def _started(self, cores: Sequence[Core], pool_is_fixed: bool) -> Iterator[_Pending]:
         last_line, last_samples = self._output.last_line, self._output.last_samples
         now = datetime.datetime.fromisoformat(self._date)
-        turns = itertools.cycle([(core, dataclasses.replace(core.door, now=now)) for core in cores])
-        for entry, (core, door) in zip(self._source.entries(), turns, strict=False):
+        turns = itertools.cycle([(core, dataclasses.replace(core.inputs, now=now)) for core in cores])
+        for entry, (core, inputs) in zip(self._source.entries(), turns, strict=False):
             if entry.line < last_line or (entry.line == last_line and last_samples is None):
                 continue
             written = last_samples or 0 if entry.line == last_line else 0
             try:
-                request = door.request(*read_row(entry, self._defaults, is_table=self._source.is_table))
+                request = inputs.request(*read_row(entry, self._defaults, is_table=self._source.is_table))
                 call = core.generation([request])
             except InputError as error:
                 if isinstance(error, PoolTooSmall) and not pool_is_fixed:  # another run may find more free memory

@@ -12,7 +12,7 @@ from samesay import storage
 from samesay.errors import EngineError, InputError
 from samesay.serving.batches.rows import VERSION, as_json
 from samesay.serving.lines import LineFile
-from samesay.serving.records import differences
+from samesay.serving.outputs.records import differences
 
 _SYNC_SECONDS = 5
 _SECTIONS = "input", "settings", "setup"

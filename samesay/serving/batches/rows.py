@@ -10,7 +10,7 @@ from samesay.decode.sampling import Sampling
 from samesay.errors import InputError
 from samesay.serving.batches.cells import read_cell
 from samesay.serving.batches.columns import PROMPTS, SETTINGS, Entry, meaning
-from samesay.serving.replies import Reply
+from samesay.serving.outputs.replies import Reply
 
 VERSION = 1
 _OF_A_REPLY = (

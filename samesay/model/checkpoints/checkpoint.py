@@ -1,0 +1,101 @@
+"""What a checkpoint holds beside its weights, and the loaded whole."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from samesay.kernels import backend
+from samesay.kernels.interface import Needs
+from samesay.model import families
+from samesay.model.causal import CausalLM
+from samesay.model.config import Config
+from samesay.model.files.fields import Fields, read_bytes, read_text
+from samesay.model.files.folder import Files
+from samesay.model.parallel.division import Division
+from samesay.model.parallel.sharding import first_device
+from samesay.model.text.tokenizer import Tokenizer
+
+# The files that this module and the tokenizer read, beside the tokenizer's own.
+COMPANIONS = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Pretrained:
+    model: CausalLM
+    tokenizer: Tokenizer
+    end_tokens: tuple[int, ...]
+    generation_config: Mapping[str, Any]  # as the checkpoint has it; nothing applies it unasked
+    recipe: Mapping[str, Any] | None  # how the weights were quantised
+    fingerprint: str  # of the config and the weights before that, however they were split into files
+    companions: Mapping[str, bytes] = dataclasses.field(repr=False)  # the small files, as they were when loaded
+
+    @property
+    def quant(self) -> str | None:
+        return None if self.recipe is None else self.recipe["format"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """Where a model is to run."""
+
+    mesh: Mesh | None = None
+    invariant: bool = True
+
+    def empty(self, family: Any, config: Config, dtype: str) -> CausalLM:
+        """The model, with a `Slot` for each parameter."""
+        model, division = family(config), Division.of(config, self.mesh)
+        matrices = tuple(sorted({slot.own_shape(division) for slot in jax.tree.leaves(model) if slot.split}))
+        needs = Needs(dtype, division.heads, division.kv_heads, config.head_dim, bool(config.experts), matrices)
+        model.kernels = backend.choose(first_device(self.mesh), needs, invariant=self.invariant)
+        model.dtype, model.mesh = dtype, self.mesh
+        return model
+
+
+class Checkpoint:
+    """Reads and checks all but the weights, so that nothing large is downloaded for a model that cannot run."""
+
+    def __init__(self, files: Files, target: Target | None = None) -> None:
+        self.files = files
+        self._target = target or Target()
+        self.fields = Fields.read(files.folder / "config.json")
+        self.family = family = families.find(self.fields)
+        self.fields.require("is_causal", True)
+        if family.architectures:
+            self.fields.require("architectures", *([name] for name in family.architectures))
+        self.config = dataclasses.replace(family.read_config(self.fields), family=self.fields.text("model_type"))
+        self.tokenizer = Tokenizer.read(files)
+        self._generation = files.fields("generation_config.json")
+        self._companions = {name: read_text(path).encode() for name in COMPANIONS if (path := files.find(name))}
+        if self.tokenizer.source not in COMPANIONS:
+            self._companions |= {
+                x: read_bytes(path) for x in (self.tokenizer.source, "added_tokens.json") if (path := files.find(x))
+            }
+        # Checkpoints name their end tokens in three places, which often disagree. All of them count.
+        named = {
+            *self.fields.token_ids("eos_token_id"),
+            *self._generation.token_ids("eos_token_id"),
+            self.tokenizer.end_token,
+        }
+        self._end_tokens = tuple(
+            sorted(token for token in named if token is not None and 0 <= token < self.config.vocabulary)
+        )
+
+    def empty(self, dtype: str, *, tied: bool) -> CausalLM:
+        model = self._target.empty(self.family, dataclasses.replace(self.config, tied=tied), dtype)
+        model.end_tokens = self._end_tokens
+        return model
+
+    def pretrained(self, model: CausalLM, recipe: Mapping[str, Any] | None, fingerprint: str) -> Pretrained:
+        return Pretrained(
+            model, self.tokenizer, self._end_tokens, self._generation.values, recipe, fingerprint, self._companions
+        )

@@ -1,0 +1,92 @@
+"""Opens a model, whichever way it is stored."""
+
+import os
+
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from samesay import checks
+from samesay.errors import InputError
+from samesay.model.checkpoints import stored
+from samesay.model.checkpoints.checkpoint import Checkpoint, Pretrained, Target
+from samesay.model.checkpoints.gptq_layout import GptqLayout
+from samesay.model.checkpoints.weights import Weights, fill
+from samesay.model.files.folder import Files
+from samesay.model.files.tensors import FLOAT_TYPES
+from samesay.model.parallel.sharding import check_mesh
+from samesay.model.parameters import check_for_any_jit, content_hash
+from samesay.quant import recipes
+from samesay.quant.rounding import check_format
+
+_SHORT_NAMES = {"f32": "float32", "fp32": "float32", "bf16": "bfloat16", "f16": "float16", "fp16": "float16"}
+
+
+def load(
+    model: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    dtype: DTypeLike | None = None,
+    quant: str | None = None,
+    mesh: Mesh | None = None,
+    invariant: bool = True,
+) -> Pretrained:
+    """Loads a hub model or a folder for use with the pure functions. `samesay.load` describes the arguments."""
+    pretrained = open_model(model, revision=revision, dtype=dtype, quant=quant, mesh=mesh, invariant=invariant)
+    check_for_any_jit(pretrained.model)
+    return pretrained
+
+
+def open_model(
+    model: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    dtype: DTypeLike | None = None,
+    quant: str | None = None,
+    mesh: Mesh | None = None,
+    invariant: bool = True,
+) -> Pretrained:
+    """As `load`, for a model that samesay itself compiles, and so with the compiler's options that it needs."""
+    if quant is not None:
+        check_format(quant)
+    wanted, target = dtype_name(dtype), Target(check_mesh(mesh), checks.flag("invariant", invariant))
+    source = Source(Files(model, revision), target)
+    if source.recipe and quant not in (None, source.recipe["format"]):
+        name, stored_as = source.checkpoint.files.name, source.recipe["format"]
+        raise InputError(f"quant is {quant!r}, but {name} is already {stored_as}; start from the unquantised model")
+    weights, quant = source.weights(wanted), None if source.recipe else quant
+    filled = fill(weights.empty, lambda slot: weights.convert(slot, quant))
+    recipe = recipes.rounding(quant) if quant else source.recipe
+    if recipe and "result" not in recipe:
+        recipe = stored.pinned(recipe, filled)
+    # A saved model that has been cast is named as the same weights would be if they were swapped into an engine.
+    recast = recipe is None and isinstance(weights, stored.Restored) and wanted is not None
+    return source.checkpoint.pretrained(filled, recipe, content_hash(filled) if recast else weights.fingerprint())
+
+
+class Source:
+    """A model's files, before its weights are read. `recipe` says how they are quantised, if they are."""
+
+    def __init__(self, files: Files, target: Target | None = None) -> None:
+        if manifest := stored.Manifest.find(files):
+            manifest.verify_companions(files)
+        self.checkpoint, self._manifest = Checkpoint(files, target), manifest
+        self._layout = None if manifest else GptqLayout.find(self.checkpoint)
+        self.recipe = manifest.recipe if manifest else self._layout.recipe if self._layout else None
+
+    def weights(self, dtype: str | None) -> Weights | stored.Restored:
+        if self._manifest:
+            return stored.Restored(self.checkpoint, self._manifest, dtype)
+        return Weights(self.checkpoint, self._layout, dtype)
+
+
+def dtype_name(dtype: DTypeLike | None) -> str | None:
+    if dtype is None:
+        return None
+    try:
+        name = jnp.dtype(_SHORT_NAMES.get(dtype, dtype) if isinstance(dtype, str) else dtype).name
+    except (TypeError, ValueError, SyntaxError):
+        name = ""
+    if name not in FLOAT_TYPES.values():
+        raise InputError(f"dtype is {dtype!r}, but must be one of {', '.join(FLOAT_TYPES.values())}")
+    return name

@@ -1,0 +1,210 @@
+"""samesay's own checkpoints, in Orbax. docs/quantisation.md describes the format."""
+
+import contextlib
+import dataclasses
+import json
+import os
+from collections.abc import Collection
+from pathlib import PurePosixPath
+from typing import Any
+
+import jax
+import numpy as np
+import xxhash
+
+from samesay.errors import CheckpointError, InputError
+from samesay.kernels.padding import round_up
+from samesay.model.causal import CausalLM
+from samesay.model.checkpoints import destinations, slabs
+from samesay.model.checkpoints.checkpoint import COMPANIONS, Checkpoint, Pretrained
+from samesay.model.checkpoints.slabs import Slabs
+from samesay.model.files import buckets
+from samesay.model.files.buckets import AnyPath
+from samesay.model.files.folder import Files
+from samesay.model.layers.slots import Slot
+from samesay.model.parameters import check_plain, content_hash, parameters, plain_rows
+from samesay.model.placement import Rounding, place
+from samesay.quant import Matrix
+
+VERSION = 1
+MANIFEST, SLABS, WEIGHTS = "samesay.json", "slabs.json", "weights"
+_ARRAYS = ("values", "scales", "zeros")
+_SLAB, _MOST_SLABS = 128, 32  # a slab is a multiple of so many outputs or inputs, and a tensor has at most so many
+_SMALL_FILE = 1 << 20  # bytes
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    version: int
+    recipe: dict[str, Any] | None  # None at full precision
+    fingerprint: str
+    dtype: str
+    tied: bool
+    formats: dict[str, str]  # of each matrix
+    files: dict[str, list[Any]]  # every other file's size and hash
+
+    @classmethod
+    def find(cls, files: Files) -> "Manifest | None":
+        """None for a checkpoint of another kind."""
+        if not files.find(MANIFEST):
+            if files.holds(f"{WEIGHTS}/_CHECKPOINT_METADATA") or files.holds(f"{WEIGHTS}/_METADATA"):
+                raise files.lacks(f"{MANIFEST}, so it is not a whole checkpoint")
+            return None
+        fields = files.fields(MANIFEST)
+        if (version := fields.count("version")) > VERSION:
+            raise CheckpointError(
+                f"{files.name} has format version {version}, and this samesay reads {VERSION}; upgrade it"
+            )
+        values = dict(fields.values)
+        if values.pop("checksum", None) != _checksum(values):
+            raise CheckpointError(f"{fields.source} has been altered: its checksum does not match")
+        return cls(**values)
+
+    def write(self, folder: AnyPath) -> None:
+        values = dataclasses.asdict(self)
+        (folder / MANIFEST).write_text(json.dumps(values | {"checksum": _checksum(values)}, indent=1) + "\n")
+
+    def verify_companions(self, files: Files) -> None:
+        """Every file but the weights, which may be large and not yet downloaded."""
+        self._verify(files, [name for name in self.files if not name.startswith(f"{WEIGHTS}/")])
+        if added := [name for name in COMPANIONS if name not in self.files and files.holds(name)]:
+            raise CheckpointError(f"{files.name} has been altered: {added[0]} was not part of it")
+
+    def verify_weights(self, files: Files, *, share_only: bool) -> None:
+        """Slabs are checked as they are read, so a file of them is hashed too only where that costs next to nothing."""
+        names = [name for name in self.files if name.startswith(f"{WEIGHTS}/")]
+        costly = {name for name in names if "/d/" in name and (share_only or self.files[name][0] > _SMALL_FILE)}
+        self._verify(files, names, by_size=costly if SLABS in self.files else ())
+
+    def slabs(self, files: Files) -> dict[str, Slabs] | None:
+        """None for a checkpoint that has each array in one piece."""
+        if SLABS not in self.files:
+            return None
+        return {name: Slabs(**values) for name, values in files.fields(SLABS).values.items()}
+
+    def _verify(self, files: Files, names: list[str], by_size: Collection[str] = ()) -> None:
+        for name in names:
+            size, digest = self.files[name]
+            if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts or not (path := files.find(name)):
+                raise files.lacks(f"{name}, which {MANIFEST} lists")
+            with buckets.failing_as(f"cannot read {path}"):
+                if (found := buckets.size(path)) != size:
+                    sizes = f"it has {found} bytes, and should have {size}"
+                    raise CheckpointError(f"{path} is cut short or altered: {sizes}")
+                if name not in by_size and _file_digest(path) != digest:
+                    raise CheckpointError(f"{path} has been altered: its hash is not the one in {MANIFEST}")
+
+
+def save(pretrained: Pretrained, out: str | os.PathLike[str]) -> None:
+    """Writes a model to a folder or a gs:// URL, which `samesay.load` opens once it is whole, and not before."""
+    if not isinstance(pretrained, Pretrained):
+        raise InputError("save takes what load or with_weights gives; for parameters, use with_weights(loaded, params)")
+    check_plain(pretrained.model)
+    if jax.process_count() > 1:
+        raise InputError("a model cannot be saved from several processes; save it in one")
+    path = destinations.locate(out)
+    with contextlib.suppress(CheckpointError):  # a bucket that is failing is left to `write`, which keeps the model
+        destinations.check_free(path)
+    write(pretrained, path)
+
+
+def write(pretrained: Pretrained, path: AnyPath) -> None:
+    """As `save`, to a place that `destinations.check` has passed. If it has been taken since, the model is kept."""
+    destinations.write_whole(path, lambda folder: _write(pretrained, folder))
+
+
+class Restored:
+    """As `Weights`, for a saved checkpoint. Each slot can be read once, and on a mesh only this process's share is."""
+
+    def __init__(self, checkpoint: Checkpoint, manifest: Manifest, dtype: str | None) -> None:
+        folder, self._manifest = checkpoint.files.folder / WEIGHTS, manifest
+        self.empty = checkpoint.empty(dtype or manifest.dtype, tied=manifest.tied)
+        mesh = self.empty.mesh
+        manifest.verify_weights(checkpoint.files, share_only=mesh is not None and mesh.is_multi_process)
+        self._stored = slabs.open_tree(folder, manifest.slabs(checkpoint.files))
+        self._names = {id(slot): name for name, slot in parameters(self.empty)}
+
+    def convert(self, slot: Slot, form: str | None, bits: int = 4) -> Any:
+        arrays: dict[str, Any] = self._stored.pop(name := self._names[id(slot)])
+        if self.empty.mesh is None:  # on one, each device takes its share
+            arrays = {part: np.asarray(array) for part, array in arrays.items()}
+        if name not in self._manifest.formats:
+            return place(self.empty, slot, arrays["values"])
+        rows = [arrays[part] for part in _ARRAYS if part in arrays]
+        matrix = Matrix.from_rows(self._manifest.formats[name], rows, slot.shape[1], arrays.get("order"))
+        return place(self.empty, slot, matrix, Rounding(form, bits) if form else None)
+
+    def read(self, slot: Slot) -> Any:
+        return np.asarray(self._stored.pop(self._names[id(slot)])["values"])
+
+    def fingerprint(self) -> str:
+        return self._manifest.fingerprint
+
+
+def pinned(recipe: dict[str, Any], model: CausalLM) -> dict[str, Any]:
+    """The recipe with a hash of what it made. Only int8's rounding is exact enough to be the same on every machine."""
+    return recipe if recipe["format"] == "int8" else recipe | {"result": weights_digest(model)}
+
+
+def weights_digest(model: CausalLM) -> str:
+    """A hash of the parameters as they would be stored."""
+    digest = xxhash.xxh3_128()
+    for _, value in parameters(model):
+        for array in _stored_arrays(value).values():
+            digest.update(np.ascontiguousarray(array).view(np.uint8).data)
+    return f"xxh3:{digest.hexdigest()}"
+
+
+def _write(pretrained: Pretrained, folder: AnyPath) -> None:
+    model = pretrained.model
+    named, slots = dict(parameters(model)), dict(parameters(model.blank()))
+    tree = {name: _stored_arrays(value) for name, value in named.items()}
+    cut = {
+        f"{name}.{part}": _slabs(slots[name], named[name], array)
+        for name, arrays in tree.items()
+        for part, array in arrays.items()
+    }
+    slabs.write(folder / WEIGHTS, tree, cut)
+    small = {**pretrained.companions, SLABS: json.dumps({name: vars(x) for name, x in cut.items()}).encode()}
+    for name, content in small.items():
+        (folder / name).write_bytes(content)
+    paths = sorted([*(folder / name for name in small), *buckets.files_under(folder / WEIGHTS)])
+    files = {path.relative_to(folder).as_posix(): [buckets.size(path), _file_digest(path)] for path in paths}
+    formats = {name: value.form for name, value in named.items() if isinstance(value, Matrix)}
+    recipe = None if pretrained.recipe is None else dict(pretrained.recipe)
+    # At full precision these are the weights from now on, whatever they were cast or trained from.
+    fingerprint = content_hash(model) if recipe is None else pretrained.fingerprint
+    Manifest(VERSION, recipe, fingerprint, model.dtype, model.config.tied, formats, files).write(folder)
+
+
+def _stored_arrays(value: Any) -> dict[str, np.ndarray]:
+    if not isinstance(value, Matrix):
+        return {"values": np.asarray(value)}
+    arrays = dict(zip(_ARRAYS, plain_rows(value), strict=False))
+    return jax.device_get(arrays if value.order is None else arrays | {"order": value.order})
+
+
+def _slabs(slot: Slot, value: Any, array: np.ndarray) -> Slabs:
+    """One of a parameter's arrays, cut across the axis that a mesh shares out."""
+
+    def length(size: int) -> int:
+        return round_up(-(-size // _MOST_SLABS), _SLAB)
+
+    if slot.split is None or slot.split.kind == "whole" or array.ndim == 1:
+        return Slabs.of(array, 0, len(array))
+    if slot.split.kind != "inputs" or value.order is not None:
+        return Slabs.of(array, 0, length(min(shape[0] for shape in slot.tensors.values())))
+    depth = slot.shape[1] if value.form == "dense" else round_up(slot.shape[1], value.group)
+    return Slabs.of(array, 1, max(1, length(slot.shape[1]) * array.shape[1] // depth))
+
+
+def _checksum(values: dict[str, Any]) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(values, sort_keys=True).encode())
+
+
+def _file_digest(path: AnyPath) -> str:
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while piece := file.read(1 << 24):
+            digest.update(piece)
+    return digest.hexdigest()

@@ -1,0 +1,128 @@
+"""Reads safetensors files, single or sharded."""
+
+import contextlib
+import json
+import math
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
+import numpy as np
+import xxhash
+from safetensors import SafetensorError, safe_open
+
+from samesay.errors import CheckpointError
+from samesay.model.files import buckets
+from samesay.model.files.buckets import AnyPath
+from samesay.model.files.fields import Fields
+from samesay.model.files.folder import Files
+
+FLOAT_TYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+_TYPES = FLOAT_TYPES | {"I32": "int32"}  # all that a model has a use for
+_MOST_HEADER_BYTES = 100_000_000  # as the format has it
+
+
+class Entry(NamedTuple):
+    path: AnyPath
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    start: int = 0  # the byte at which it is, in a file in a bucket
+
+
+class Tensors:
+    """A checkpoint's tensors by name. Opening reads and checks the headers only."""
+
+    def __init__(self, source: str, paths: list[AnyPath]) -> None:
+        self.source = source
+        self.entries: dict[str, Entry] = {}
+        self.digests: dict[str, str] = {}  # of those that have been read
+        for path in paths:
+            for entry in _entries_in_bucket(path) if buckets.in_bucket(path) else _entries(path):
+                if (other := self.entries.setdefault(entry.name, entry)) is not entry:
+                    raise CheckpointError(f"tensor {entry.name} is in both {other.path} and {path}")
+
+    def require(self, name: str, shape: tuple[int, ...], types: Collection[str] = FLOAT_TYPES) -> None:
+        if (entry := self.entries.get(name)) is None:
+            raise CheckpointError(f"{self.source} lacks the tensor {name}")
+        if entry.shape != shape:
+            raise CheckpointError(
+                f"{entry.path}: tensor {name} has shape {entry.shape}, but the config implies {shape}"
+            )
+        if entry.dtype not in types:
+            raise CheckpointError(f"{entry.path}: tensor {name} is {entry.dtype}, not one of {', '.join(types)}")
+
+    def read(self, name: str) -> np.ndarray:
+        entry = self.entries[name]
+        tensor = _read_from_bucket(entry) if buckets.in_bucket(entry.path) else _read(entry)
+        self.digests[name] = f"{entry.dtype}:{xxhash.xxh3_128_hexdigest(tensor.view(np.uint8).data)}"
+        return tensor
+
+
+def shards(files: Files, other_stem: str | None) -> list[AnyPath]:
+    for stem in ("model", other_stem):
+        if stem and Path(stem).name == stem and (single := files.find(f"{stem}.safetensors")):
+            return [single]
+    index = files.find("model.safetensors.index.json")
+    if index is None:
+        raise files.lacks("model.safetensors or model.safetensors.index.json (pickled .bin weights are never read)")
+    weight_map = Fields.read(index).section("weight_map")
+    paths = []
+    for name in sorted({weight_map.text(tensor) for tensor in weight_map.values}):
+        if Path(name).name != name or (path := files.find(name)) is None:
+            raise files.lacks(f"shard {name}, which {index.name} lists")
+        paths.append(path)
+    return paths
+
+
+def _entries(path: Path) -> list[Entry]:
+    with _opened(path) as shard:
+        headers = {name: shard.get_slice(name) for name in shard.keys()}  # noqa: SIM118  (it is not a mapping)
+        return [Entry(path, name, tuple(x.get_shape()), x.get_dtype()) for name, x in headers.items()]
+
+
+def _read(entry: Entry) -> np.ndarray:
+    # Opened anew each time: a mapping that stayed open would keep the whole file in resident memory.
+    with _opened(entry.path) as shard:
+        return shard.get_tensor(entry.name)
+
+
+def _entries_in_bucket(path: AnyPath) -> list[Entry]:
+    """The library opens only local files. A file is the length of a JSON header, that header, and the tensors."""
+    with buckets.failing_as(f"{path} is damaged, cut short or unreadable"), path.open("rb") as file:
+        if (length := int.from_bytes(file.read(8), "little")) > _MOST_HEADER_BYTES:
+            raise ValueError("its header is too long")
+        header, entries, at = json.loads(file.read(length)), [], 0
+        header.pop("__metadata__", None)
+        for name, fields in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+            entry = Entry(path, name, tuple(fields["shape"]), fields["dtype"], 8 + length + at)
+            start, end = fields["data_offsets"]
+            if start != at or (entry.dtype in _TYPES and end - start != _size(entry)):
+                raise ValueError(f"tensor {name} is not where its header says")
+            entries.append(entry)
+            at = end
+        if (size := buckets.size(path)) != 8 + length + at:
+            raise ValueError(f"it has {size} bytes, and should have {8 + length + at}")
+        return entries
+
+
+def _read_from_bucket(entry: Entry) -> np.ndarray:
+    if entry.dtype not in _TYPES:
+        raise CheckpointError(f"{entry.path}: tensor {entry.name} is {entry.dtype}, not one of {', '.join(_TYPES)}")
+    with buckets.failing_as(f"{entry.path} is damaged, cut short or unreadable"), entry.path.open("rb") as file:
+        file.seek(entry.start)
+        return np.frombuffer(file.read(_size(entry)), _TYPES[entry.dtype]).reshape(entry.shape)
+
+
+def _size(entry: Entry) -> int:
+    return math.prod(entry.shape) * np.dtype(_TYPES[entry.dtype]).itemsize
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, "numpy") as shard:
+            yield shard
+    except (SafetensorError, OSError) as error:
+        raise CheckpointError(f"{path} is damaged, cut short or unreadable: {error}") from error

@@ -1,0 +1,132 @@
+"""Chat templates, run in Jinja's sandbox with the helpers that Hugging Face templates expect."""
+
+import datetime
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.parser
+import jinja2.sandbox
+
+from samesay.errors import CheckpointError, InputError
+from samesay.model.text import tools
+
+Message = Mapping[str, Any]
+_PROBE = "samesay_probe"
+_GREETING = {"role": "user", "content": "Hi"}
+
+
+class Template:
+    """A checkpoint's chat template. `for_tools` is one that some have for chats with tools."""
+
+    def __init__(self, text: str, for_tools: str | None, special_tokens: Mapping[str, str]) -> None:
+        self.text, self.for_tools, self._special_tokens = text, for_tools, special_tokens
+
+    @property
+    def tool_format(self) -> str | None:
+        """None if it asks for calls in a form that samesay does not know."""
+        return tools.format_in(self.for_tools or self.text) if self._shows_tools else "hermes"
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        offered: Sequence[Any],
+        tool_format: str | None,
+        now: datetime.datetime | None,
+        *,
+        reply: bool,
+    ) -> str:
+        """The conversation as text. If a `reply` is to follow, it runs up to where that begins.
+
+        Tools, calls and results that the template would pass over are written into the messages' own text.
+        """
+        plain = [check_message(message, number) for number, message in enumerate(messages)]
+        has_tools = bool(offered) or any("tool_calls" in message for message in plain)
+        if has_tools:
+            form = tools.CALL_FORMATS[tool_format or self.tool_format or "hermes"]
+            plain = plain if self._shows_calls else tools.with_calls_as_text(plain, form)
+            if not self._shows_tools:
+                plain = tools.with_results_as_text(plain)
+                if offered:
+                    plain = tools.with_tools_as_text(plain, offered, form, has_system=self._shows_system)
+        return self._run(self.for_tools if has_tools else None, plain, offered, now, reply=reply)
+
+    @functools.cached_property
+    def _shows_tools(self) -> bool:
+        parameters = {"type": "object", "properties": {}, "required": []}
+        function = {"name": _PROBE, "description": "", "parameters": parameters}
+        return self._shows([_GREETING], [{"type": "function", "function": function}])
+
+    @functools.cached_property
+    def _shows_calls(self) -> bool:
+        call = tools.check_call({"id": "0" * 9, "name": _PROBE}, 1)
+        return self._shows([_GREETING, {"role": "assistant", "content": "", "tool_calls": [call]}])
+
+    @functools.cached_property
+    def _shows_system(self) -> bool:
+        return self._shows([{"role": "system", "content": _PROBE}, _GREETING])
+
+    def _shows(self, messages: Sequence[Message], offered: Sequence[Any] = ()) -> bool:
+        try:
+            return _PROBE in self._run(self.for_tools, messages, offered, None, reply=False)
+        except InputError:
+            return False
+
+    def _run(
+        self,
+        text: str | None,
+        messages: Sequence[Message],
+        offered: Sequence[Any],
+        now: datetime.datetime | None,
+        *,
+        reply: bool,
+    ) -> str:
+        compiled = _compile(text or self.text)
+        given = {"tools": list(offered) or None, "documents": None, **self._special_tokens}
+        try:
+            strftime_now = (now or datetime.datetime.now()).strftime
+            return compiled.render(messages=messages, add_generation_prompt=reply, strftime_now=strftime_now, **given)
+        except Exception as error:  # a template is a program, and may fail in any way
+            raise InputError(f"the chat template refused these messages: {error}") from error
+
+
+def check_message(message: object, number: int) -> dict[str, Any]:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str) or not message["role"]:
+        raise InputError(f"message {number} must be like {{'role': 'user', 'content': 'Hi'}}, but is {message!r:.80}")
+    plain = dict(message)
+    if calls := plain.pop("tool_calls", None):
+        checked = [tools.check_call(call, number) for call in (calls if isinstance(calls, list | tuple) else [calls])]
+        plain |= {"content": "" if plain.get("content") is None else plain["content"], "tool_calls": checked}
+    if not isinstance(plain.get("content"), str):
+        raise InputError(f"the content of message {number} must be a string, but is {plain.get('content')!r:.80}")
+    return plain
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """`{% generation %}` marks the assistant's words for trainers, and changes no text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+@functools.lru_cache(maxsize=16)
+def _compile(template: str) -> jinja2.Template:
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
+    )
+    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)  # Jinja's own escapes HTML
+    environment.globals["raise_exception"] = _refuse
+    try:
+        return environment.from_string(template)
+    except jinja2.TemplateError as error:
+        raise CheckpointError(f"the model's chat template is not valid: {error}") from error

@@ -1,0 +1,68 @@
+"""The sizes of an engine. Only `max_context` can change a reply, by ending it."""
+
+import dataclasses
+
+from samesay import checks
+from samesay.errors import InputError
+
+MOST_BIASES = 4096  # that warming up provides for: a request's logit_bias and stop_tokens together
+
+
+@dataclasses.dataclass(frozen=True)
+class ResolvedConfig:
+    page_size: int
+    num_pages: int
+    max_batch: int
+    max_step_tokens: int
+    max_context: int
+    prefix_cache: bool
+
+    @property
+    def max_step_outputs(self) -> int:
+        """Rows of logits in a step. Scoring wants one for every token, so a small batch limit must not throttle it."""
+        return max(self.max_batch, 64)
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+
+@dataclasses.dataclass(frozen=True)
+class EngineConfig:
+    """The limits that a user asked for. They are checked before a model is loaded, and completed after."""
+
+    page_size: int = 16
+    num_pages: int | None = None
+    max_batch: int = 64
+    max_step_tokens: int = 512
+    max_context: int | None = None
+    prefix_cache: bool = True
+    draft_tokens: int | None = None  # None adapts
+    memory_share: float | None = None  # of the memory that is free once the weights are loaded, for the pool
+    overlap: bool | None = None  # plan a step ahead. By default on accelerators only: a CPU has no core to spare.
+    owns_device: bool = False  # nothing else needs it, so by default the pool takes more
+
+    def __post_init__(self) -> None:
+        checks.flag("prefix_cache", self.prefix_cache)
+        if self.draft_tokens is not None:
+            object.__setattr__(
+                self, "draft_tokens", checks.integer("draft_tokens", self.draft_tokens, 1, checks.MAX_DRAFT_TOKENS)
+            )
+        optional = [name for name in ("num_pages", "max_context") if getattr(self, name) is not None]
+        for name in ("page_size", "max_batch", "max_step_tokens", *optional):
+            object.__setattr__(self, name, checks.integer(name, getattr(self, name), 1, 2**31 - 1))
+        if self.memory_share is not None:
+            share = checks.real("memory_share", self.memory_share, "above 0 and at most 1", lambda x: 0 < x <= 1)
+            object.__setattr__(self, "memory_share", share)
+            if self.num_pages is not None:
+                raise InputError("num_pages and memory_share each set the size of the pool; give only one")
+
+    def context(self, model_context: int) -> int:
+        context = self.max_context or model_context
+        if context > model_context:
+            raise InputError(f"max_context is {context}, but the model was made for at most {model_context} tokens")
+        return context
+
+    def complete(self, context: int, num_pages: int) -> ResolvedConfig:
+        return ResolvedConfig(
+            self.page_size, num_pages, self.max_batch, self.max_step_tokens, context, self.prefix_cache
+        )

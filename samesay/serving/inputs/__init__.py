@@ -1,0 +1,1 @@
+"""From a prompt and its settings to a checked `Request`."""

@@ -1,0 +1,1 @@
+"""From drawn tokens to text, chunks, replies and records."""

@@ -1,0 +1,181 @@
+"""Records: what a reply is a function of, as JSON. docs/records.md describes the format."""
+
+import dataclasses
+import functools
+import hashlib
+import importlib.metadata
+import json
+import platform
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jaxlib.version
+import numpy as np
+
+from samesay import checks
+from samesay.decode.guard import guard_name
+from samesay.decode.processors import name_of
+from samesay.decode.sampling import Sampling, is_constrained
+from samesay.errors import InputError
+from samesay.model import Pretrained
+from samesay.model.parallel.sharding import first_device
+from samesay.serving.inputs.chats import Layout
+from samesay.serving.inputs.processor import Request
+from samesay.serving.outputs.replies import TopLogprobs
+from samesay.version import __version__
+
+VERSION = 1
+
+# A record is of one sample, and of the prompt as it was after truncation. It names an adapter by its content.
+_SETTINGS = [
+    field.name
+    for field in dataclasses.fields(Sampling)
+    if field.name not in ("n", "first_sample", "truncate", "adapter", "cache_salt")
+]
+# These are always written. The others are left out at their defaults, so that a new setting changes no old record.
+_ALWAYS = {"temperature", "top_k", "top_p", "min_p", "seed", "max_tokens", "stop", "stop_tokens", "ignore_eos"}
+_ALWAYS |= {"top_logprobs", "kv_budget"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """The part of a record that an engine's replies have in common."""
+
+    model: Mapping[str, Any]  # under another of these, a reply is another reply
+    setup: Mapping[str, Any]  # under another of these, the bits may differ
+
+    @classmethod
+    def of(cls, pretrained: Pretrained, kv_quant: str | None) -> "Origin":
+        model = {
+            "weights": pretrained.fingerprint,
+            "tokenizer": pretrained.tokenizer.fingerprint,
+            "end_tokens": list(pretrained.end_tokens),
+            "dtype": pretrained.model.dtype,
+            "quant": pretrained.quant,
+            "recipe": pretrained.recipe,
+            "kv_quant": kv_quant,
+        }
+        setup: dict[str, Any] = {
+            "kernels": pretrained.model.kernels.name,
+            "device": first_device(pretrained.model.mesh).device_kind,
+            "system": f"{platform.system()}-{platform.machine()}".lower(),
+            "samesay": __version__,
+            "jax": jax.__version__,
+            "jaxlib": jaxlib.version.__version__,
+        }
+        if pretrained.model.mesh is not None:
+            setup["mesh"] = pretrained.model.division.devices
+        if not pretrained.model.kernels.invariant:
+            setup["invariant"] = False
+        return cls(model, setup)
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    origin: Origin
+    request: Request
+    sample: int
+    outcome: str | None  # None if the reply was cancelled or failed
+    processors: tuple[str, ...]  # by name, which is all that can be stored of them
+    guard: str | None
+
+    @classmethod
+    def of(cls, origin: Origin, request: Request, sample: int, outcome: str | None) -> "Record":
+        if is_constrained(request.sampling) or request.sampling.tools:
+            origin = dataclasses.replace(origin, setup={**origin.setup, "llguidance": llguidance_version()})
+        return cls(origin, request, sample, outcome, *callbacks(request.sampling))
+
+    def to_json(self) -> dict[str, Any]:
+        sampling = self.request.sampling
+        written = _ALWAYS | sampling.changed
+        settings = {name: getattr(sampling, name) for name in _SETTINGS if name in written}
+        settings |= {name: value for name in ("processors", "guard") if (value := getattr(self, name))}
+        return {
+            "version": VERSION,
+            "model": _fresh(self.origin.model),
+            "setup": _fresh(self.origin.setup),
+            "prompt_tokens": list(self.request.tokens),
+            "dropped_tokens": self.request.dropped,
+            **({"chat": _fresh(vars(self.request.chat))} if self.request.chat else {}),
+            "strategy": _strategy(sampling),
+            "sampling": _fresh(settings),
+            "sample": self.sample,
+            "outcome": self.outcome,
+        }
+
+    @classmethod
+    def from_json(cls, record: Mapping[str, Any] | str | bytes) -> "Record":
+        try:
+            fields = json.loads(record) if isinstance(record, str | bytes) else record
+        except ValueError as error:
+            raise InputError(f"the record is not valid JSON: {error}") from error
+        if not isinstance(fields, Mapping):
+            raise InputError(f"a record is a JSON object, as in reply.record, but this is {record!r:.80}")
+        if (version := _field(fields, "version", int)) != VERSION:
+            raise InputError(f"the record has version {version}, and this samesay reads version {VERSION}; upgrade it")
+        settings = _field(fields, "sampling", Mapping)
+        if unknown := sorted(settings.keys() - _SETTINGS):
+            raise InputError(f"the record's setting {unknown[0]!r} is unknown to this samesay; upgrade it")
+        if (strategy := _field(fields, "strategy", str)) not in ("sample", "beam"):
+            raise InputError(f"the record's strategy {strategy!r} is unknown to this samesay; upgrade it")
+        _field(settings, "seed", int)
+        sample = checks.integer("the record's sample", fields.get("sample"), 0, 2**32 - 1)
+        processors = tuple(map(str, _field({"processors": [], **settings}, "processors", list)))
+        runnable: dict[str, Any] = {**settings, "processors": (), "guard": None, "first_sample": sample}
+        request = Request(
+            tuple(_field(fields, "prompt_tokens", list)),
+            Sampling(**runnable),
+            _field(fields, "dropped_tokens", int),
+            _layout(_field(fields, "chat", Mapping)) if "chat" in fields else None,
+        )
+        origin = Origin(_field(fields, "model", Mapping), _field(fields, "setup", Mapping))
+        if strategy != _strategy(request.sampling):
+            raise InputError(f"the record's strategy is {strategy!r}, which its settings contradict")
+        guard = _field({"guard": None, **settings}, "guard", str | None)
+        return cls(origin, request, sample, _field(fields, "outcome", str | None), processors, guard)
+
+
+def callbacks(sampling: Sampling) -> tuple[tuple[str, ...], str | None]:
+    """The names of its processors and its guard."""
+    return tuple(map(name_of, sampling.processors)), guard_name(sampling.guard)
+
+
+@functools.cache
+def llguidance_version() -> str:
+    return importlib.metadata.version("llguidance")
+
+
+def _layout(fields: Mapping[str, Any]) -> Layout:
+    history, turn = (_field(fields, name, int) for name in ("history_start", "turn_start"))
+    return Layout(_field(fields, "system", str | None), history, turn, tuple(_field(fields, "dropped_messages", list)))
+
+
+def _strategy(sampling: Sampling) -> str:
+    return "beam" if sampling.beams else "sample"
+
+
+def outcome(
+    tokens: Sequence[int], logprobs: Sequence[float], sampling_logprobs: Sequence[float], top: Sequence[TopLogprobs]
+) -> str:
+    """A hash of a reply's tokens and of the bits of its logprobs."""
+    ids = np.array([*tokens, *(token for position in top for token in position)], "<i4")
+    values = np.array([*logprobs, *sampling_logprobs, *(x for position in top for x in position.values())], "<f4")
+    return hashlib.sha256(ids.tobytes() + values.tobytes()).hexdigest()[:32]
+
+
+def differences(recorded: Mapping[str, Any], here: Mapping[str, Any]) -> str:
+    """In words; empty if there are none."""
+    names = [name for name in {**recorded, **here} if recorded.get(name) != here.get(name)]
+    return "; ".join(f"{name} was {recorded.get(name)} and is {here.get(name)} here" for name in names)
+
+
+def _fresh(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy that equals what JSON would give back."""
+    return json.loads(json.dumps(fields))
+
+
+def _field(fields: Mapping[str, Any], name: str, kind: Any) -> Any:
+    if name not in fields or not isinstance(fields[name], kind):
+        raise InputError(f"this is not a whole record: its {name} is missing or of the wrong type")
+    return fields[name]

@@ -1,0 +1,1 @@
+"""The server's gRPC transport, and its clients."""

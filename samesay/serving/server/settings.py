@@ -1,0 +1,84 @@
+"""A server's settings and limits. Importing this does not import gRPC."""
+
+import dataclasses
+import ipaddress
+from pathlib import Path
+
+from samesay import checks, storage
+from samesay.decode.sampling import Sampling
+from samesay.errors import InputError
+from samesay.serving.config import MOST_BIASES
+
+MAX_MESSAGE_BYTES = 8 << 20
+MAX_HELD_BYTES = 32 * MAX_MESSAGE_BYTES  # of all the requests under way
+MAX_N = 256
+MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
+MAX_LOGPROBS = 1 << 22
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    host: str = "127.0.0.1"
+    port: int = 50051  # 0 takes any free one
+    metrics_port: int | None = None
+    max_queue: int = 1024
+    drain_seconds: float = 30
+    unread_seconds: float = 60  # after which a stream that nobody reads is dropped
+    record_log: Path | None = None
+    token: str | None = dataclasses.field(default=None, repr=False)
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+
+    def __post_init__(self) -> None:
+        checks.integer("port", self.port, 0, 65535)
+        checks.integer("metrics_port", self.metrics_port or 0, 0, 65535)
+        checks.integer("max_queue", self.max_queue, 0, 2**31 - 1)
+        checks.real("drain_seconds", self.drain_seconds, "of at least 0", lambda x: x >= 0)
+        for name in ("record_log", "tls_cert", "tls_key"):
+            storage.local_path(getattr(self, name) or "", name)
+        if not self.host:
+            raise InputError("the host is empty; 127.0.0.1 is this machine alone, and 0.0.0.0 is every network")
+        if (self.tls_cert is None) != (self.tls_key is None):
+            raise InputError("TLS needs both a certificate and its key")
+        if self.token is not None:
+            check_token(self.token)
+
+    def address(self, port: int) -> str:
+        host = self.host.strip("[]")
+        return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+    @property
+    def exposure(self) -> str | None:
+        """What to warn of."""
+        if is_loopback(self.host):
+            return None
+        if self.token is None:
+            return f"listening on {self.host} with no token, so anyone who can reach it can use the model"
+        return None if self.tls_cert else f"listening on {self.host} without TLS, so the token travels in the clear"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def check_token(token: str) -> str:
+    if not (isinstance(token, str) and token and all("!" <= character <= "~" for character in token)):
+        raise InputError("a token must be one or more printable ASCII characters, with no spaces")
+    return token
+
+
+def check_limits(sampling: Sampling, max_context: int) -> None:
+    """What a shared server refuses, although the library would do it."""
+    logprobs = sampling.n * min(sampling.max_tokens, max_context) * (1 + sampling.top_logprobs)
+    for what, given, most in (
+        ("n", sampling.n, MAX_N),
+        ("the number of stop strings", len(sampling.stop), MAX_STOPS),
+        ("the length of a stop string", max(map(len, sampling.stop), default=0), MAX_STOP_LENGTH),
+        ("the size of logit_bias and stop_tokens", len(sampling.logit_bias) + len(sampling.stop_tokens), MOST_BIASES),
+        ("n x max_tokens x (1 + top_logprobs)", logprobs, MAX_LOGPROBS),
+    ):
+        if given > most:
+            raise InputError(f"{what} is {given}, and this server's limit is {most}")

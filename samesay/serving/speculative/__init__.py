@@ -1,0 +1,1 @@
+"""Speculative decoding: drafters, and how many tokens to ask of them."""

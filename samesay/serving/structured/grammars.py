@@ -1,0 +1,112 @@
+"""Settings as llguidance's grammars. Records depend on how they are written."""
+
+import json
+import math
+import re
+from typing import Any
+
+from samesay.decode.constraints import AUTO, REQUIRED, functions_of, subschemas
+from samesay.decode.sampling import Sampling
+from samesay.errors import InputError
+from samesay.model.text.tools import CALL_FORMATS
+from samesay.serving.structured.vocabulary import Vocabulary
+
+# With no other white space, a model that favours it still has to close the object.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_EXACT, _WIDEST = 2**53, 9e18
+_BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
+_UNUSABLE = re.compile(r"^\s*[?!]?[\w-]+\s*\[[^\]\n]*\b(temperature|stop)\s*=", re.MULTILINE)
+
+
+def of_answer(sampling: Sampling) -> tuple[str, str] | None:
+    """The setting's name, and its grammar."""
+    import llguidance
+
+    if sampling.json_schema is not None:
+        return "json_schema", json.dumps({"grammars": [{"json_schema": _prepared(json.loads(sampling.json_schema))}]})
+    if sampling.regex is not None:
+        if (len(sampling.regex) - len(sampling.regex.rstrip("\\"))) % 2:
+            raise InputError("the regex cannot be used: it ends in a backslash that escapes nothing")
+        return "regex", _lark(f"start: /{llguidance.regex_to_lark(sampling.regex, 'd')}/")
+    if sampling.choices is not None:
+        return "choices", _lark(f"start: CHOICE\nCHOICE: {' | '.join(map(_quoted, sampling.choices))}")
+    if sampling.grammar is None:
+        return None
+    if found := _UNUSABLE.search(sampling.grammar):
+        raise InputError(f"the grammar cannot be used: a rule's {found[1]}= is not supported")
+    return "grammar", _lark(sampling.grammar)
+
+
+def of_calls(sampling: Sampling, vocabulary: Vocabulary) -> str:
+    """For what follows the opening."""
+    form, functions = CALL_FORMATS[sampling.tool_format or ""], functions_of(sampling.tools)
+    named = sampling.tool_choice not in (AUTO, REQUIRED)
+
+    def literal(text: str) -> str:
+        tokens, parts, plain = vocabulary.spell(text.encode(), special=True), [], b""
+        for token in tokens:
+            if token in vocabulary.special:
+                parts += [_quoted(plain.decode()), f"<[{token}]>"]
+            plain = b"" if token in vocabulary.special else plain + vocabulary.bytes[token]
+        return " ".join(part for part in [*parts, _quoted(plain.decode())] if part != '""')
+
+    def call(name: str) -> str:
+        parameters = {"type": "object"} | (functions[name].get("parameters") or {"properties": {}})
+        start = _quoted(f'{form.head}"{name}"{form.middle}')
+        return f"{start} %json {json.dumps(_prepared(parameters, closed=True))}"
+
+    leads = " | ".join(map(literal, form.leads))
+    more = "" if named or form.separator is None else f"({literal(form.separator)} call)*"
+    calls = " | ".join(map(call, [sampling.tool_choice] if named else functions))
+    start = f"start: {leads and f'({leads})'} call {more} {literal(form.ending)}"
+    return _lark(f"{start}\ncall: ({calls}) {literal(form.tail)}")
+
+
+def _prepared(schema: dict[str, Any], *, closed: bool = False) -> dict[str, Any]:
+    """An object gets only the properties that it lists, unless it says otherwise or schemas have to be merged.
+
+    `closed` says that even an empty list of them, at the top, is to be taken so.
+    """
+    nodes = list(subschemas(schema))
+    if not any(map(_merges, nodes)):
+        for node in nodes:
+            listed, required = node.get("properties"), node.get("required", [])
+            if not isinstance(listed, dict) or not (listed or (closed and node is schema)):
+                continue
+            is_whole = isinstance(required, list) and all(str(name) in listed for name in required)
+            if is_whole and node.keys().isdisjoint(("patternProperties", "minProperties")):
+                node.setdefault("additionalProperties", False)
+    if "x-guidance" in schema:
+        raise InputError("a schema cannot have x-guidance, whose options can drop constraints or break the JSON")
+    for node in nodes:
+        _keep_to_floats(node)
+    return schema | {"x-guidance": _LAYOUT}
+
+
+def _keep_to_floats(node: dict[str, Any]) -> None:
+    """llguidance reads every number as a float, and a range as int64s. A bound can move inwards; a value cannot."""
+
+    def exact(digits: str) -> None:
+        if abs(int(digits)) > _EXACT:
+            raise InputError(f"the schema's {digits:.40} is past 2**53, and would be rounded; make it a string")
+
+    json.loads(json.dumps([node.get(name) for name in ("const", "enum", "multipleOf")]), parse_int=exact)
+    for name, outwards in _BOUNDS.items():
+        if isinstance(bound := node.get(name), int | float) and bound * outwards > _WIDEST:
+            node[name] = _WIDEST * outwards
+        elif isinstance(bound, int) and _EXACT < abs(bound) < 1e308:
+            node[name] = math.nextafter(bound, -outwards * math.inf)
+
+
+def _merges(node: dict[str, Any]) -> bool:
+    refers = sum(name in node for name in ("anyOf", "$ref", "enum", "const"))
+    narrows = any(name in node for name in ("properties", "required", "items", "minProperties"))
+    return "allOf" in node or "oneOf" in node or refers + narrows > 1
+
+
+def _lark(text: str) -> str:
+    return json.dumps({"grammars": [{"lark_grammar": text}]})
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")

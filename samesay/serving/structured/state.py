@@ -1,0 +1,177 @@
+"""Which tokens a sample may draw next. That is a function of its request and its tokens so far, and of nothing else."""
+
+import copy
+import dataclasses
+import functools
+import threading
+from collections.abc import Collection, Mapping
+from typing import Self
+
+import numpy as np
+
+from samesay.decode.constraints import AUTO
+from samesay.decode.sampling import Sampling, ending_tokens, is_constrained
+from samesay.errors import InputError
+from samesay.model import Tokenizer
+from samesay.serving.structured import grammars
+from samesay.serving.structured.matching import Grammar, Grammars, Match, Stuck
+from samesay.serving.structured.outline import MOST_GAP, Outline, Phase, Place
+from samesay.serving.structured.vocabulary import Mask, Vocabulary, allows
+
+_PLAIN = Outline(Place(Phase.TEXT), (), None, calls_after_text=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Rules:
+    """What a request's samples have in common. All that is slow was done in making this."""
+
+    vocabulary: Vocabulary
+    outline: Outline
+    answer: Grammar | None
+    calls: Grammar | None
+    binding: bool  # free text is not an answer
+    budget: int | None
+    endings: Mask
+    plain_endings: Mask  # those that a grammar would take for text
+    spellings: Mapping[bytes, Mapping[bytes, int]]  # for each marker and each start of it, the token to go on with
+    overshooting: Mapping[bytes, Mapping[bytes, Mask]]
+    newlines: Mapping[int, Mask]  # the tokens that are at most so many
+
+
+class GrammarCompiler:
+    """Makes rules for one model, on the threads that bring requests."""
+
+    def __init__(self, tokenizer: Tokenizer, size: int, end_tokens: Collection[int]) -> None:
+        self._tokenizer, self._size, self._end_tokens = tokenizer, size, end_tokens
+        self._lock = threading.Lock()
+        self._ready: tuple[Vocabulary, Grammars] | None = None
+
+    def prepare(self) -> tuple[Vocabulary, Grammars]:
+        with self._lock:
+            if self._ready is None:
+                vocabulary = Vocabulary(self._tokenizer, self._size, self._end_tokens)
+                self._ready = vocabulary, Grammars(vocabulary)
+            return self._ready
+
+    def rules(self, sampling: Sampling, outline: Outline | None) -> Rules | None:
+        constrained = is_constrained(sampling)
+        if not (constrained or sampling.tools) and sampling.thinking_budget is None:
+            return None
+        (vocabulary, compiled), outline = self.prepare(), outline or _PLAIN
+        endings = ending_tokens(sampling, self._end_tokens)
+        if (constrained or sampling.tools) and not any(token < self._size for token in endings):
+            raise InputError("this model has no end token with which to finish; name one in stop_tokens")
+        answer = grammars.of_answer(sampling)
+        markers = [*outline.awaited(Phase.START), *outline.thinking]
+        openings = tuple(marker.decode() for marker in outline.awaited(outline.start.phase))
+        if taken := [choice for choice in sampling.choices or () if choice.lstrip().startswith(openings)]:
+            raise InputError(f"the choice {taken[0]!r:.80} starts with a marker, so it cannot be told from one")
+        gaps = [vocabulary.spell(b"\n" * count, special=False) for count in range(1, MOST_GAP + 1)] if markers else []
+        return Rules(
+            vocabulary,
+            outline,
+            answer and compiled.get(*answer),
+            compiled.get("tools", grammars.of_calls(sampling, vocabulary)) if sampling.tools else None,
+            constrained or sampling.tool_choice != AUTO,
+            sampling.thinking_budget,
+            vocabulary.mask(endings),
+            vocabulary.mask(endings - vocabulary.special),
+            {marker: _spelling(vocabulary, marker) for marker in markers},
+            {marker: vocabulary.overshooting(marker) for marker in markers},
+            {most: vocabulary.mask(tokens[0] for tokens in gaps[:most]) for most in range(MOST_GAP + 1)},
+        )
+
+
+def _spelling(vocabulary: Vocabulary, marker: bytes) -> dict[bytes, int]:
+    """A marker that has a token of its own is never spelled out."""
+    whole = vocabulary.spell(marker, special=True)
+    return {
+        marker[:at]: whole[0] if len(whole) == 1 else vocabulary.spell(marker[at:], special=True)[0]
+        for at in range(len(marker))
+    }
+
+
+class GrammarState:
+    """One sample's way through its rules."""
+
+    def __init__(self, rules: Rules) -> None:
+        self._rules, self._place, self._thought = rules, rules.outline.start, 0
+        self._match = self._entering(self._place.phase)
+
+    def __copy__(self) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), _match=copy.copy(self._match))
+        return other
+
+    def allowed(self) -> Mask | None:
+        """None allows all. Raises Stuck."""
+        rules, phase = self._rules, self._place.phase
+        if phase is Phase.THINKING:
+            return self._while_thinking()
+        if phase is not Phase.CALLS and not rules.binding:
+            return self._without_overshoot() if rules.calls else None
+        mask = self._of_grammar()
+        if phase in (Phase.START, Phase.HEAD):
+            begun = self._place.held.lstrip()
+            nexts = {x: rules.spellings[x][begun] for x in rules.outline.awaited(phase) if x.startswith(begun)}
+            spelled = rules.vocabulary.bytes
+            openers = rules.vocabulary.mask(token for x, token in nexts.items() if x.startswith(begun + spelled[token]))
+            mask = mask | (openers | rules.newlines[self._place.gap]) & ~rules.endings
+        return self._unless_empty(mask)
+
+    def add(self, token: int) -> None:
+        """Takes one that was allowed, and that does not end the reply."""
+        before, data = self._place, self._rules.vocabulary.bytes[token]
+        self._place, _ = self._rules.outline.read(before, data)
+        phase = self._place.phase
+        self._thought += before.phase is Phase.THINKING
+        if phase is not before.phase and (phase is not Phase.TEXT or before.phase is Phase.THINKING):
+            self._match = self._entering(phase)
+        elif self._match and not (phase is Phase.HEAD and not self._place.held):  # which is a gap's newline
+            # Only at its start can an answer lose out to a marker.
+            if phase in (Phase.START, Phase.HEAD) and not self._match.takes(token):
+                self._match = None
+            else:
+                self._match.add(token)
+
+    def forced(self) -> list[int]:
+        """Tokens that are sure to come next."""
+        return self._match.forced() if self._match and self._place.phase in (Phase.TEXT, Phase.CALLS) else []
+
+    def goes_on_with(self, token: int) -> bool:
+        """A draft may end the reply, or not be a token at all."""
+        return 0 <= token < len(self._rules.vocabulary.bytes) and not allows(self._rules.endings, token)
+
+    def _entering(self, phase: Phase) -> Match | None:
+        grammar = {Phase.THINKING: None, Phase.CALLS: self._rules.calls}.get(phase, self._rules.answer)
+        return Match(grammar) if grammar else None
+
+    def _of_grammar(self) -> Mask:
+        if self._match is None:
+            return self._rules.newlines[0]
+        mask, may_end = self._match.allowed()
+        return mask | self._rules.endings if may_end else mask & ~self._rules.plain_endings
+
+    def _while_thinking(self) -> Mask | None:
+        rules = self._rules
+        if rules.budget is not None and self._thought >= rules.budget - 1:
+            closing = rules.vocabulary.mask([rules.spellings[rules.outline.thinking[1]][self._place.held]])
+            if self._thought < rules.budget:  # models close on a new line, and take a marker elsewhere for noise
+                closing |= rules.newlines[1] & ~rules.endings
+            return self._unless_empty(closing & ~rules.endings if rules.binding else closing)
+        mask = self._without_overshoot() if rules.answer or rules.calls else None
+        if rules.binding:
+            return ~rules.endings if mask is None else mask & ~rules.endings
+        return mask
+
+    def _unless_empty(self, mask: Mask) -> Mask:
+        if not (mask & self._rules.vocabulary.everything).any():
+            raise Stuck("no token can continue it")
+        return mask
+
+    def _without_overshoot(self) -> Mask | None:
+        """A grammar begins at the edge of a token, so none may finish a marker and go on."""
+        phase, held, _ = self._place
+        markers = [x for x, following in self._rules.outline.awaited(phase).items() if following is not Phase.THINKING]
+        masks = [mask for x in markers for start, mask in self._rules.overshooting[x].items() if held.endswith(start)]
+        return ~functools.reduce(np.bitwise_or, masks) if masks else None

@@ -1,0 +1,106 @@
+import copy
+import json
+from pathlib import Path
+
+import pytest
+
+import samesay
+from samesay import InputError, ReplayError, Sampling
+from samesay.serving.outputs.records import Record
+from tests import tiny
+
+SAMPLING = Sampling(temperature=0.8, top_p=0.9, seed=2**63 + 1, n=2, max_tokens=12, stop="never", top_logprobs=2)
+
+
+@pytest.fixture
+def reply(engine):
+    return engine.generate(["Once"], SAMPLING)[1]
+
+
+def edited(record, section, **changes):
+    record = copy.deepcopy(record)
+    (record[section] if section else record).update(changes)
+    return record
+
+
+def test_a_record_survives_json_and_replays_on_other_limits(start, reply):
+    text = json.dumps(reply.record, allow_nan=False)
+    assert json.loads(text) == reply.record
+    assert start(page_size=3, num_pages=50, max_step_tokens=4).replay(text) == reply
+
+
+def test_a_version_1_record_still_opens_whole_and_gives_its_tokens(engine):
+    stored = json.loads((Path(__file__).parents[1] / "fixtures" / "reply-v1.json").read_text())
+    assert Record.from_json(stored["record"]).to_json() == stored["record"]
+    with pytest.warns(UserWarning, match="no bits to check this one against; .*device was another"):
+        reply = engine.replay(edited(edited(stored["record"], None, outcome=None), "setup", device="another"))
+    assert reply.tokens == stored["tokens"]
+    assert reply.logprobs == pytest.approx(stored["logprobs"], abs=1e-4)
+
+
+def test_replay_names_what_differs_in_the_model(start, tmp_path, reply):
+    with pytest.raises(
+        ReplayError, match="dtype was float32 and is bfloat16 here; quant was None and is int8 here; recipe was"
+    ):
+        start(dtype="bfloat16", quant="int8").replay(reply.record)
+    with pytest.raises(ReplayError, match="kv_quant was None and is int8 here"):
+        start(kv_quant="int8").replay(reply.record)
+    with pytest.raises(ReplayError, match="needs a max_context of 17, and it is 16"):
+        start(max_context=16).replay(reply.record)
+    with pytest.raises(ReplayError, match="weights was xxh3:"):
+        samesay.load(tiny.write(tmp_path, tiny.weights(seed=1))).replay(reply.record)
+    tiny.piece_tokenizer().save(str(tiny.write(tmp_path) / "tokenizer.json"))
+    with pytest.raises(ReplayError, match="tokenizer was xxh3:"):
+        samesay.load(tmp_path).replay(reply.record)
+
+
+def test_replay_on_other_kernels_says_so(folder, reply, monkeypatch):
+    monkeypatch.setenv("SAMESAY_KERNELS", "reference")
+    with pytest.raises(ReplayError, match=r"not the recorded ones: kernels was cpu-\w+ and is reference here"):
+        samesay.load(folder, max_step_tokens=1).replay(reply.record)
+
+
+def test_the_same_bits_under_another_setup_come_with_a_warning(engine, reply):
+    with pytest.warns(UserWarning, match=r"is the recorded one, although jax was 0\.1 and is"):
+        assert engine.replay(edited(reply.record, "setup", jax="0.1")) == reply
+
+
+def test_a_replay_that_fails_is_an_error(tmp_path):
+    weights = tiny.weights()
+    weights["model.norm.weight"][0] = float("nan")
+    with samesay.load(tiny.write(tmp_path, weights), num_pages=64) as engine:
+        [failed] = engine.generate(["Once"])
+        with pytest.raises(samesay.EngineError, match=r"did not finish.*not finite"):
+            engine.replay(failed.record)
+
+
+def test_an_edited_record_does_not_pass(engine, reply):
+    with pytest.raises(ReplayError, match="edited"):
+        engine.replay(edited(reply.record, "sampling", seed=1))
+
+
+@pytest.mark.parametrize(
+    ("section", "changes", "message"),
+    [
+        (None, {"version": 2}, "has version 2"),
+        (None, {"strategy": "oracle"}, "strategy 'oracle'"),
+        (None, {"prompt_tokens": "Once"}, "prompt_tokens"),
+        (None, {"prompt_tokens": [999]}, "out of range"),
+        (None, {"sample": -1}, "sample"),
+        ("sampling", {"top_z": 5}, "setting 'top_z'"),
+        ("sampling", {"seed": None}, "seed"),
+        ("sampling", {"top_p": 7}, "top_p"),
+    ],
+)
+def test_a_record_that_cannot_be_read_is_refused(engine, reply, section, changes, message):
+    with pytest.raises(InputError, match=message):
+        engine.replay(edited(reply.record, section, **changes))
+
+
+def test_a_record_needs_every_field(engine, reply):
+    for name in reply.record:
+        with pytest.raises(InputError, match=name):
+            engine.replay({key: value for key, value in reply.record.items() if key != name})
+    for junk in ("{", "[]", None):
+        with pytest.raises(InputError, match="JSON"):
+            engine.replay(junk)

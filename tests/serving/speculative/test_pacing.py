@@ -1,0 +1,66 @@
+"""The adaptive draft length, on pretend hardware with a pretend clock."""
+
+import functools
+import random
+
+import pytest
+
+from samesay.serving.speculative.pacing import MOST_DRAFTS, Pace
+
+CPU, GPU = 1 / 4.6, 1 / 200  # a token's arithmetic, over one read of the weights
+
+
+def step_cost(per_token, tokens):
+    return (1 + (tokens * per_token) ** 3) ** (1 / 3)
+
+
+def speed(chance, rows, per_token, drafter, steps=1500):
+    """Over that without drafts. `chance` gives the acceptance at each step."""
+    rng, pace, made, spent, unread = random.Random(0), Pace(drafter), 0, 0, 0
+
+    cost = functools.partial(step_cost, per_token)
+
+    pace.steps.note(512, cost(512))
+    for step in range(steps):
+        unread = 50 * rows if step % 300 == 0 else unread  # new requests
+        count = pace.length(rows, rows, unread * drafter)
+        seconds = cost(rows * (count + 1)) * rng.uniform(0.9, 1.1) * (10 if rng.random() < 0.002 else 1)
+        pace.steps.note(rows * (count + 1), seconds)
+        accepted = [next(i for i in range(count + 1) if i == count or rng.random() > chance(step)) for _ in range(rows)]
+        if count:
+            pace.drafting.note(rows, drafter * cost(rows))
+            extra, unread = drafter * (count * cost(rows) + unread * per_token), 0
+            pace.note_drafts([count] * rows, accepted, seconds + extra)
+        else:
+            extra, unread = 0, unread + rows
+            pace.note_plain(seconds)
+        made, spent = made + 1 + sum(accepted) / rows, spent + cost(rows * (count + 1)) + extra
+    return made / spent * cost(rows)
+
+
+@pytest.mark.parametrize("per_token", [CPU, GPU], ids=["cpu", "gpu"])
+@pytest.mark.parametrize("rows", [1, 3, 32])
+@pytest.mark.parametrize("drafter", [0, 0.08, 0.4])
+@pytest.mark.parametrize("chance", [0, 0.5, 0.8, 0.95])
+def test_it_comes_near_the_best_fixed_length_and_never_loses_much(per_token, rows, drafter, chance):
+    cost = functools.partial(step_cost, per_token)
+
+    def ideal(count):
+        return sum(chance**i for i in range(count + 1)) / (cost(rows * (count + 1)) / cost(rows) + drafter * count)
+
+    adaptive = speed(lambda _: chance, rows, per_token, drafter, steps=600)
+    assert adaptive > max(0.97, 0.88 * max(map(ideal, range(MOST_DRAFTS + 1))))
+
+
+def test_a_busy_moment_does_not_start_drafting_where_arithmetic_is_the_limit():
+    pace = Pace(0.08)
+    pace.steps.note(160, 2.3)
+    for seconds in [0.5] * 20 + [0.9] * 300:
+        pace.steps.note(32, seconds)
+        pace.note_plain(seconds)
+        assert pace.length(32, 32) == 0
+
+
+@pytest.mark.parametrize("drafter", [0, 0.08])
+def test_it_notices_when_a_useless_drafter_becomes_useful(drafter):
+    assert speed(lambda step: 0.85 * (step > 500), 1, CPU, drafter) > 1.7
