@@ -1,25 +1,25 @@
 """What the sampler is told about each row of logits, and what it gives back: arrays, so that no setting recompiles."""
 
 import dataclasses
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, UInt32
 from numpy.typing import DTypeLike
 
 from samesay.checks import MAX_DRAFT_TOKENS
+from samesay.decode.lowering import EditSettings, SamplerSettings
 from samesay.decode.processors import Frozen, Processor, widths
-from samesay.decode.sampling import RULED_OUT, Sampling, check_pure
+from samesay.decode.sampling import Sampling, check_pure
 from samesay.errors import InputError
 from samesay.kernels.interface import Filters
 
 NAT = 1 << 16  # Mirostat's state is an integer, in these parts of a nat, so that no compiler can round it its own way
 FOR_EVER = 2**31 - 1
 _TOKENS_A_BIAS = 8  # the room for biases grows with the room for history, so that there are few shapes to compile
-_EDITING = {"logit_bias", "min_tokens", "processors", "repetition_penalty", "frequency_penalty", "presence_penalty"}
 
 
 @jax.tree_util.register_dataclass
@@ -46,6 +46,16 @@ class Edits:
     endless_until: Int[Array, " rows"]  # the model's end tokens are ruled out below this length
     chain: Int[Array, " rows"]  # an index into `chains`, or -1
     chains: tuple[tuple[Processor, ...], ...] = dataclasses.field(metadata={"static": True})
+
+    def resized(self, width: int) -> "Edits":
+        """The same edits with histories of another width, which must hold them."""
+
+        def fitted(x: Array, size: int, fill: int = 0) -> Array:
+            return jnp.pad(x[:, :size], [(0, 0), (0, max(0, size - x.shape[1]))], constant_values=fill)
+
+        biased, bias, until = (fitted(x, width // _TOKENS_A_BIAS) for x in (self.biased, self.bias, self.biased_until))
+        history = fitted(self.history, width, -1)
+        return dataclasses.replace(self, history=history, biased=biased, bias=bias, biased_until=until)
 
 
 @jax.tree_util.register_dataclass
@@ -78,7 +88,7 @@ class Drawn:
 class Row(NamedTuple):
     """One row of `Draws`, on the host."""
 
-    sampling: Sampling
+    sampling: Sampling | SamplerSettings
     sample: int
     digest: Sequence[int]
     given: int = -1
@@ -86,103 +96,98 @@ class Row(NamedTuple):
     prompt_length: int = 0
     allowance: int | None = None  # from the last `Drawn`, after a reply's first token
 
+    @property
+    def settings(self) -> SamplerSettings:
+        if isinstance(self.sampling, SamplerSettings):
+            return self.sampling
+        if self.sampling.seed is None:
+            raise InputError("a pure function cannot draw a seed of its own; set one in Sampling")
+        check_pure(self.sampling)
+        return SamplerSettings.of(self.sampling)
 
-_PADDING = Row(Sampling(temperature=0, seed=0), 0, (0, 0))
 
-
-def score_row(token: int) -> Row:
-    return _PADDING._replace(given=token)
+PADDING = Row(SamplerSettings(), 0, (0, 0))
 
 
 def make_draws(rows: Sequence[Row], size: int | None = None) -> Draws:
     """Lays the rows out in NumPy arrays, padded to `size`."""
-    rows = [*rows, *[_PADDING] * ((size or 0) - len(rows))]
-    if any(row.sampling.seed is None for row in rows):
-        raise InputError("a pure function cannot draw a seed of its own; set one in Sampling")
-    for row in rows:
-        check_pure(row.sampling)
+    rows = [*(row._replace(sampling=row.settings) for row in rows), *[PADDING] * ((size or 0) - len(rows))]
+    draws, edited = draws_without_edits(rows), [(row, edits) for row in rows if (edits := row.settings.edits)]
+    if not edited:
+        return draws
+    if any(not 0 < row.prompt_length <= len(row.tokens) for row, _ in edited):
+        raise InputError("penalties, logit_bias, min_tokens and processors need a Row's tokens and prompt_length")
+    width = max(history_widths(len(row.tokens), len(edits.biases))[-1] for row, edits in edited)
+    chain, chains = chains_of([row.settings.edits for row in rows])
+    return dataclasses.replace(draws, edits=dataclasses.replace(make_edits(rows, width), chain=chain, chains=chains))
 
-    def column(dtype: DTypeLike, value: Callable[[Any], object]) -> Any:
-        return np.array([value(row) for row in rows], dtype)
 
+def draws_without_edits(rows: Sequence[Row]) -> Draws:
+    settings = [row.settings for row in rows]
     filters = Filters(
-        # Held within float32, where a tiny temperature would turn into 0 and a huge one into infinity.
-        column(np.float32, lambda row: row.sampling.temperature and min(max(row.sampling.temperature, 1e-30), 1e30)),
-        column(np.int32, lambda row: min(row.sampling.top_k, 2**31 - 1)),
-        column(np.float32, lambda row: row.sampling.top_p),
-        column(np.float32, lambda row: row.sampling.min_p),
-        column(np.float32, lambda row: 0),
-        column(np.float32, lambda row: row.sampling.typical_p),
+        _column(np.float32, [x.temperature for x in settings]),
+        _column(np.int32, [x.top_k for x in settings]),
+        _column(np.float32, [x.top_p for x in settings]),
+        _column(np.float32, [x.min_p for x in settings]),
+        _column(np.float32, [0] * len(rows)),
+        _column(np.float32, [x.typical_p for x in settings]),
     )
+    allowances = [round(2 * x.settings.surprise * NAT) if x.allowance is None else x.allowance for x in rows]
     mirostat = Mirostat(
-        column(np.float32, _target),
-        column(np.float32, lambda row: row.sampling.mirostat_eta * NAT if row.sampling.mirostat_tau else 0),
-        column(np.int32, lambda row: round(2 * _target(row) * NAT) if row.allowance is None else row.allowance),
+        _column(np.float32, [x.surprise for x in settings]),
+        _column(np.float32, [x.gain * NAT for x in settings]),
+        _column(np.int32, allowances),
     )
     return Draws(
-        column(np.uint32, lambda row: divmod(row.sampling.seed, 2**32)),
-        column(np.uint32, lambda row: row.sample),
-        column(np.uint32, lambda row: row.digest),
+        _column(np.uint32, [divmod(x.seed, 2**32) for x in settings]),
+        _column(np.uint32, [row.sample for row in rows]),
+        _column(np.uint32, [row.digest for row in rows]),
         filters,
         mirostat,
-        _edits(rows, column) if any(row.sampling.changed & _EDITING for row in rows) else None,
-        column(np.int32, lambda row: row.given),
-        column(np.int32, lambda row: row.sampling.top_logprobs),
+        None,
+        _column(np.int32, [row.given for row in rows]),
+        _column(np.int32, [x.top_logprobs for x in settings]),
     )
 
 
-def history_widths(tokens: int, biases: int) -> list[int]:
-    """Of `Edits`, up to one for this many of each, with room for a token that is still being drawn and for drafts."""
-    return widths(max(tokens + MAX_DRAFT_TOKENS + 2, biases * _TOKENS_A_BIAS))
-
-
-def _target(row: Row) -> float:
-    return (row.sampling.mirostat_tau or 0) * math.log(2)
-
-
-def _edits(rows: Sequence[Row], column: Callable[..., Any]) -> Edits:
-    edited = {index: row for index, row in enumerate(rows) if row.sampling.changed & _EDITING}
-    if any(not 0 < row.prompt_length <= len(row.tokens) for row in edited.values()):
-        raise InputError("penalties, logit_bias, min_tokens and processors need a Row's tokens and prompt_length")
-    entries = {index: _biases(row) for index, row in edited.items()}
-    longest = max(len(row.tokens) for row in edited.values())
-    width = history_widths(longest, max(map(len, entries.values())))[-1]
+def make_edits(rows: Sequence[Row], width: int) -> Edits:
+    """The rows' edits but for their processors, with histories of this width."""
+    settings = [row.settings.edits or EditSettings() for row in rows]
     history: Any = np.full((len(rows), width), -1, np.int32)
-    shape = len(rows), width // _TOKENS_A_BIAS
-    biases: list[Any] = [np.zeros(shape, dtype) for dtype in (np.int32, np.float32, np.int32)]
-    for index, row in edited.items():
-        history[index, : len(row.tokens)] = row.tokens
-        for array, values in zip(biases, zip(*entries[index], strict=True), strict=False):
+    biases: Any = [np.zeros((len(rows), width // _TOKENS_A_BIAS), x) for x in (np.int32, np.float32, np.int32)]
+    for index, (row, own) in enumerate(zip(rows, settings, strict=True)):
+        if row.settings.edits:
+            history[index, : len(row.tokens)] = row.tokens
+        entries = [(token, bias, FOR_EVER if n is None else row.prompt_length + n) for token, bias, n in own.biases]
+        for array, values in zip(biases, zip(*entries, strict=True), strict=False):
             array[index, : len(values)] = values
-    # In an order of their own, so that the order of the rows does not make another program.
-    distinct = {_key(row): tuple(row.sampling.processors) for row in rows if row.sampling.processors}
-    order = sorted(distinct)
     return Edits(
         history,
-        column(np.int32, lambda row: row.prompt_length),
-        column(np.float32, lambda row: row.sampling.repetition_penalty),
-        column(np.float32, lambda row: row.sampling.frequency_penalty),
-        column(np.float32, lambda row: row.sampling.presence_penalty),
+        _column(np.int32, [row.prompt_length for row in rows]),
+        _column(np.float32, [x.repetition for x in settings]),
+        _column(np.float32, [x.frequency for x in settings]),
+        _column(np.float32, [x.presence for x in settings]),
         biases[0],
         biases[1],
         biases[2],
-        column(np.int32, lambda row: 0 if row.sampling.ignore_eos else row.prompt_length + row.sampling.min_tokens),
-        column(np.int32, lambda row: order.index(_key(row)) if row.sampling.processors else -1),
-        tuple(map(distinct.__getitem__, order)),
+        _column(np.int32, [row.prompt_length + x.endless for row, x in zip(rows, settings, strict=True)]),
+        _column(np.int32, [-1] * len(rows)),
+        (),
     )
 
 
-def _biases(row: Row) -> list[tuple[int, float, int]]:
-    sampling = row.sampling
-    stops = sampling.stop_tokens if sampling.min_tokens else ()
-    return [
-        *(
-            (token, -math.inf if bias == RULED_OUT else bias, FOR_EVER)
-            for token, bias in dict(sampling.logit_bias).items()
-        ),
-        *((token, -math.inf, row.prompt_length + sampling.min_tokens) for token in stops),
-    ]
+def chains_of(edits: Sequence[EditSettings | None]) -> tuple[Any, tuple[tuple[Processor, ...], ...]]:
+    """The `chain` and `chains` of `Edits`. Those have an order of their own, so the rows' makes no other program."""
+    own = [x.processors if x else () for x in edits]
+    keys = [tuple(x.digest if isinstance(x, Frozen) else str(id(x)) for x in chain) for chain in own]
+    order = sorted(set(keys) - {()})
+    return _column(np.int32, [order.index(x) if x else -1 for x in keys]), tuple(own[keys.index(x)] for x in order)
 
 
-def _key(row: Row) -> tuple[str, ...]:
-    return tuple(x.digest if isinstance(x, Frozen) else str(id(x)) for x in row.sampling.processors)
+def history_widths(tokens: int, biases: int) -> list[int]:
+    """The widths of `Edits`, up to one for this many of each, with room for a pending token and for drafts."""
+    return widths(max(tokens + MAX_DRAFT_TOKENS + 2, biases * _TOKENS_A_BIAS))
+
+
+def _column(dtype: DTypeLike, values: Sequence[Any]) -> Any:
+    return np.array(values, dtype)

@@ -9,13 +9,14 @@ It takes one sequence at a time, in shapes that only its budget decides. That is
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
+from numpy.typing import ArrayLike
 
 from samesay.cache import Batch, KVCache, Span, make_batch
 from samesay.cache.batch import BatchShape
@@ -36,28 +37,30 @@ _NOWHERE = 2**31 - 1
 class Eviction:
     window: Batch  # the newest tokens, over a private copy of `source`
     budget: Any  # a Budget of arrays
-    source: Int[Array, " pages"]
-    target: Int[Array, " pages"]  # may overlap the source
+    source: Int[Array, "*groups pages"]
+    target: Int[Array, "*groups pages"]  # may overlap its own group's source
     capacity: int = dataclasses.field(metadata={"static": True})  # the budget, rounded up so that few shapes compile
 
 
 def make_eviction(
     tokens: Sequence[int],
     budget: Budget,
-    source: Sequence[int],
-    target: Sequence[int],
+    source: ArrayLike,
+    target: ArrayLike,
     page_size: int,
     adapter: int | None = None,
 ) -> Eviction:
-    """`tokens` are all that the sequence has computed, and its cache is full."""
+    """An eviction from a full cache that holds these `tokens`. For a cache with groups, each has a row of pages."""
     capacity = power_of_two(budget.slots)
     width = -(-capacity // page_size)
     span = Span(
         tokens[-budget.window :], len(tokens) - budget.window, range(width), 0, len(tokens) - budget.slots, adapter
     )
 
-    def padded(pages: Sequence[int], fill: int) -> Any:
-        return np.array([*pages, *[fill] * (width - len(pages))], np.int32)
+    def padded(pages: ArrayLike, fill: int) -> Any:
+        array = np.full((*np.shape(pages)[:-1], width), fill, np.int32)
+        array[..., : np.shape(pages)[-1]] = pages
+        return array
 
     window = make_batch([span], BatchShape(MAX_WINDOW, 1, 1, width))
     return Eviction(window, jax.tree.map(np.int32, budget), padded(source, 0), padded(target, _NOWHERE), capacity)
@@ -77,6 +80,10 @@ def _evict(model: CausalLM, cache: KVCache, eviction: Eviction) -> tuple[None, K
 @dataclasses.dataclass(frozen=True)
 class _Evicting(Step):
     eviction: Eviction
+
+    def in_group(self, group: int) -> Self:
+        source, target = self.eviction.source[group], self.eviction.target[group]
+        return dataclasses.replace(self, eviction=dataclasses.replace(self.eviction, source=source, target=target))
 
     def attend(self, qkv: Array, pages: Pages, scores: Scores) -> tuple[Array, Pages]:
         kernels = self.kernels

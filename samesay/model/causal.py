@@ -11,13 +11,14 @@ from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array, Float, Int
 
 from samesay.cache import Batch, KVCache
+from samesay.cache.spec import Groups, Spec
 from samesay.errors import InputError
 from samesay.kernels import slots
 from samesay.kernels.interface import Kernels, Pages
 from samesay.kernels.segments import Segments
 from samesay.model.config import Config
 from samesay.model.files.fields import Fields
-from samesay.model.layers import Linear, Norm, Step
+from samesay.model.layers import Attention, Linear, Norm, Step
 from samesay.model.layers.slots import BY_VOCABULARY
 from samesay.model.parallel.division import Division
 from samesay.model.parallel.sharding import SHARED_OUT, on_mesh
@@ -48,7 +49,7 @@ class CausalLM(nnx.Module):
 
     @classmethod
     def read_config(cls, fields: Fields) -> Config:
-        """It must refuse any value that would change the maths and is not implemented."""
+        """Reads config.json. It must refuse any value that would change the maths and is not implemented."""
         raise NotImplementedError
 
     @staticmethod
@@ -63,6 +64,20 @@ class CausalLM(nnx.Module):
     @property
     def division(self) -> Division:
         return Division.of(self.config, self.mesh)
+
+    @property
+    def groups(self) -> Groups:
+        """How its layers share an engine's pool. A block with no single `Attention` to ask keeps every page."""
+        blocks = (jax.tree.leaves(block, is_leaf=lambda x: isinstance(x, Attention)) for block in self.blocks)
+        specs = [{x.spec for x in parts if isinstance(x, Attention)} for parts in blocks]
+        return Groups.of([own.pop() if len(own) == 1 else Spec() for own in specs])
+
+    def __repr__(self) -> str:
+        config, size = self.config, sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(self))
+        sizes = f"layers={config.layers}, hidden={config.hidden}, vocabulary={config.vocabulary}"
+        return f"{type(self).__name__}({sizes}, context={config.context}, weights={size / 1e6:,.1f} MB)"
+
+    __str__ = __repr__
 
     def blank(self) -> Self:
         """The same model, with a `Slot` for each parameter."""
@@ -89,23 +104,23 @@ class CausalLM(nnx.Module):
         return Step(ragged, batch.live_tokens, batch.positions, angles, adapters, None, self.kernels, heads)
 
     def hidden(self, cache: KVCache, tokens: Array, step: Step) -> tuple[Float[Array, "tokens hidden"], KVCache]:
-        x, layers = self.embed(tokens, step), []
-        for block, pages in zip(self.blocks, cache.layers, strict=True):
-            x, written = run_block(block, x, pages, step)
-            layers.append(written)
-        return x, KVCache(tuple(layers))
+        x, arrays, groups = self.embed(tokens, step), list(cache.layers), cache.groups
+        steps = [step.in_group(group) for group in range(len(groups.specs))] if groups else [step]
+        homes = groups.homes if groups else [(0, index) for index in range(len(arrays))]
+        for block, (group, index) in zip(self.blocks, homes, strict=True):
+            x, arrays[index] = run_block(block, x, arrays[index], steps[group])
+        return x, KVCache(tuple(arrays), groups)
 
     def empty_cache(self, num_pages: int, page_size: int = 16, kv_quant: str | None = None) -> KVCache:
-        shapes = self.cache_shapes(num_pages, page_size, kv_quant)
-        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), shapes)
+        return self.cache_shapes(num_pages, page_size, kv_quant).zeros()
 
     def own_empty_cache(self, num_pages: int, page_size: int, kv_quant: str | None) -> KVCache:
-        """One device's part of it, for use inside `on_mesh`."""
+        """One device's part of an empty cache, for use inside `on_mesh`."""
         shapes = self.cache_shapes(num_pages, page_size, kv_quant)
         return jax.tree.map(lambda x: jnp.zeros((num_pages, *x.shape[1:]), x.dtype), shapes)
 
     def cache_shapes(self, num_pages: int, page_size: int, kv_quant: str | None) -> KVCache:
-        """On a mesh, each device has every page, with its own heads in it."""
+        """A cache's shapes. On a mesh, each device has every page, with its own heads in it."""
         storage, division = slots.STORAGE[check_kv_quant(kv_quant) or self.dtype], self.division
         width = slots.width(self.config.head_dim, storage)
         stored = jax.ShapeDtypeStruct((num_pages * division.devices, page_size, 2, division.kv_heads, width), storage)
@@ -116,10 +131,15 @@ class CausalLM(nnx.Module):
         )
         return KVCache((layer,) * self.config.layers)
 
+    def pool_shapes(self, num_pages: int, page_size: int, kv_quant: str | None) -> KVCache:
+        """An engine's cache, with `num_pages` for each of the `groups`."""
+        groups = self.groups
+        layers = self.cache_shapes(num_pages * len(groups.specs), page_size, kv_quant).layers
+        return KVCache(layers[: groups.arrays], groups)
+
     def cache_bytes_per_token(self, kv_quant: str | None = None, page_size: int = 16) -> int:
-        """Over all devices."""
-        page = self.cache_shapes(1, page_size, kv_quant)
-        return -(-sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(page)) // page_size)
+        """The bytes that a token takes in all layers, over all devices."""
+        return -(-self.cache_shapes(1, page_size, kv_quant).nbytes // page_size)
 
 
 def check_model(model: object) -> None:

@@ -3,19 +3,25 @@
 import dataclasses
 
 from samesay import checks
+from samesay.cache.budget import Budget
+from samesay.cache.spec import Spec
 from samesay.errors import InputError
 
 MOST_BIASES = 4096  # that warming up provides for: a request's logit_bias and stop_tokens together
+_LARGEST_BATCH = 1 << 16  # each of them has a row of state on the device, running or not
 
 
 @dataclasses.dataclass(frozen=True)
 class ResolvedConfig:
+    """An `EngineConfig` with every size settled for one model."""
+
     page_size: int
-    num_pages: int
+    num_pages: int  # for each group of layers. The groups draw on them all alike.
     max_batch: int
     max_step_tokens: int
     max_context: int
     prefix_cache: bool
+    specs: tuple[Spec, ...] = (Spec(),)  # of the model's groups of layers
 
     @property
     def max_step_outputs(self) -> int:
@@ -24,6 +30,17 @@ class ResolvedConfig:
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
+
+    def peak(self, positions: int, budget: Budget | None, gap: int) -> int:
+        """The most pages, of all groups, that a sequence holds while it computes the last `gap` of its positions."""
+        if budget:
+            return len(self.specs) * self.pages_for(min(positions, budget.slots))
+        whole, chunk = self.pages_for(positions), min(gap, self.max_step_tokens)
+        return sum(min(whole, self.pages_for(x.window + chunk - 2) + 1) if x.window else whole for x in self.specs)
+
+    def pages_needed(self, positions: int, kv_budget: int | None = None) -> int:
+        """The least `num_pages` with which a sequence can compute this many positions."""
+        return -(-self.peak(positions, Budget.of(kv_budget) if kv_budget else None, positions) // len(self.specs))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +66,8 @@ class EngineConfig:
             )
         optional = [name for name in ("num_pages", "max_context") if getattr(self, name) is not None]
         for name in ("page_size", "max_batch", "max_step_tokens", *optional):
-            object.__setattr__(self, name, checks.integer(name, getattr(self, name), 1, 2**31 - 1))
+            most = _LARGEST_BATCH if name == "max_batch" else 2**31 - 1
+            object.__setattr__(self, name, checks.integer(name, getattr(self, name), 1, most))
         if self.memory_share is not None:
             share = checks.real("memory_share", self.memory_share, "above 0 and at most 1", lambda x: 0 < x <= 1)
             object.__setattr__(self, "memory_share", share)
@@ -62,7 +80,7 @@ class EngineConfig:
             raise InputError(f"max_context is {context}, but the model was made for at most {model_context} tokens")
         return context
 
-    def complete(self, context: int, num_pages: int) -> ResolvedConfig:
+    def resolve(self, context: int, num_pages: int, specs: tuple[Spec, ...]) -> ResolvedConfig:
         return ResolvedConfig(
-            self.page_size, num_pages, self.max_batch, self.max_step_tokens, context, self.prefix_cache
+            self.page_size, num_pages, self.max_batch, self.max_step_tokens, context, self.prefix_cache, specs
         )

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array
 
+from samesay.cache.spec import Spec
 from samesay.kernels.interface import Pages, Scores
 from samesay.model.config import Config
 from samesay.model.layers.linear import Linear
@@ -54,6 +55,10 @@ class Attention(nnx.Module):
             return cls(config, layer, qkv, out)
         norms = head_norm(f"{name}.q_norm", config.head_dim), head_norm(f"{name}.k_norm", config.head_dim)
         return cls(config, layer, qkv, out, norms)
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(self.scores.window)
 
     def __call__(self, x: Array, pages: Pages, step: Step, residual: Array | None = None) -> tuple[Array, Pages]:
         qkv = self.qkv(x, step).reshape(len(x), -1, self.head_dim)

@@ -1,249 +1,153 @@
-"""Owns a model's cache on the device, and pads each piece of work to a bucket that has a compiled program."""
+"""Owns a model's cache and page tables on the device, and pads each piece of work to a bucket that has a program."""
 
-import logging
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from collections.abc import Sequence as Items
+from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Array
 
 from samesay import checks
-from samesay.cache import Batch, KVCache, Span, make_batch
-from samesay.cache.batch import BatchShape
-from samesay.cache.budget import Budget
-from samesay.decode import Drawn, Draws, Row, make_draws
+from samesay.cache import KVCache
 from samesay.decode.eviction import make_eviction
-from samesay.decode.sampler import Weightless
+from samesay.decode.progress import LATEST, Chains, Latest, Progress, Rows, Spans
 from samesay.decode.speculation import Drafts, Goal
 from samesay.errors import InputError
 from samesay.model import CausalLM
-from samesay.model.layers.linear import Lora
-from samesay.model.lora.adapting import attach
-from samesay.model.parallel.sharding import first_device, replicate
+from samesay.model.lora.adapting import Stack, attach
+from samesay.model.parallel.sharding import first_device
 from samesay.serving.config import ResolvedConfig
-from samesay.serving.device import programs, transfer
-from samesay.serving.structured.vocabulary import Mask, mask_words
+from samesay.serving.device import programs
+from samesay.serving.device.launcher import Flat, Launcher, padded
+from samesay.serving.scheduling.cache_manager import Changes, Compaction
+from samesay.serving.scheduling.scheduler import Work
 
-logger = logging.getLogger(__name__)
-
-# A CPU's kernels skip padded rows, so its buckets can be far apart and few programs need compiling. An accelerator's
-# tiles follow the bucket, and so do the exchanges on a mesh.
-_CPU_BUCKET_RATIO, _BUCKET_RATIO = 4, 2
+ENTRY_BUCKETS = 64, 4096  # of the page tables' entries that one program writes
 _CURE = "lower num_pages or memory_share"
 
 
-# By row of logits, for those that are steered. It is called once the model is under way, so the two overlap.
-Masks = Callable[[], Mapping[int, Mask]]
-
-
-class Results(NamedTuple):
-    """In NumPy arrays. Row `r` has those from `bounds[r]` to `bounds[r + 1]`: several, if its drafts were right."""
-
-    drawn: Drawn
-    bounds: Sequence[int]
-    logits: Callable[[int], np.ndarray]  # fetches a row's
-
-
-class _Flat(NamedTuple):
-    weights: list[Array]
-    structure: Any
-    shape: object  # stands for the structure, which is slow to hash
-
-
 class Runner:
-    """If a call or its result raises, the cache's contents are lost."""
+    """Runs a model over its cache. If a call or its result raises, the cache's contents are lost."""
 
-    def __init__(self, model: CausalLM, limits: ResolvedConfig, kv_quant: str | None) -> None:
-        self.vocabulary = model.config.vocabulary
-        self._kv_quant = kv_quant
-        self._pool_bytes = limits.num_pages * limits.page_size * model.cache_bytes_per_token(kv_quant, limits.page_size)
-        self._model = model
-        self._limits = limits
-        self._plain = self._flattened(model, None)
-        self._adapted: _Flat | None = None
-        self._weightless = jax.tree.structure(Weightless.of(model))
-        self._programs: dict[tuple[Any, ...], programs.Program] = {}  # the most recently used last
-        self._on_cpu = first_device(model.mesh).platform == "cpu"
-        self._carried: Array | None = None
-        self._cache: KVCache | None = self._allocate()
-        self.compilations = 0
+    def __init__(self, model: CausalLM, config: ResolvedConfig, kv_quant: str | None) -> None:
+        self.config, self.launcher = config, Launcher(model)
+        self.model, self.stack = model, Stack({}, None)
+        self._shapes = model.pool_shapes(config.num_pages, config.page_size, kv_quant)
+        self._plain, self._adapted = Flat.of(model), None  # type: Flat, Flat | None
+        self._numbers: dict[str | None, int] = {}  # of the adapters in the stack
+        self._cache: KVCache | None = None
+        self._page_tables: Array | None = None
+        self.allocate()
 
     @property
     def cache_bytes(self) -> int:
-        return 0 if self._cache is None else self._pool_bytes
+        return 0 if self._cache is None else self._shapes.nbytes
 
-    @property
-    def has_adapters(self) -> bool:
-        return self._adapted is not None
+    def install(self, model: CausalLM, stack: Stack) -> None:
+        plain = self._plain if model is self.model else Flat.of(model, self._plain)
+        self._adapted = Flat.of(attach(model, stack.loras), self._adapted) if stack.loras else None
+        self.model, self.stack, self._plain = model, stack, plain
+        self._numbers = {None: -1} | {fingerprint: number for number, fingerprint in enumerate(stack.adapters)}
 
-    def install(self, model: CausalLM, loras: Sequence[Lora | None] | None) -> bool:
-        """Returns whether the weights are new. Whatever keeps its shape keeps its programs."""
-        is_new, self._model = model is not self._model, model
-        self._plain = self._flattened(model, self._plain) if is_new else self._plain
-        self._adapted = self._flattened(attach(model, loras), self._adapted) if loras else None
-        return is_new
+    def apply(self, changes: Changes) -> None:
+        """Does on the device what the cache manager has decided."""
+        if self._cache is None:
+            self.allocate()
+        for move in changes.moves:
+            if isinstance(move, Compaction):
+                self._evict(move)
+            else:
+                self._copy(move)
+        entries = np.array([(*where, page) for where, page in changes.entries.items()], np.int32)
+        for start in range(0, len(entries), ENTRY_BUCKETS[1]):
+            part = entries[start : start + ENTRY_BUCKETS[1]]
+            *where, pages = padded(part, ENTRY_BUCKETS[len(part) > ENTRY_BUCKETS[0]], [2**31 - 1] * 4).T
+            self._page_tables = self.launcher.start(programs.put, self._page_tables, (tuple(where), pages)).owned
 
     def start(
-        self, spans: Sequence[Span], rows: Sequence[Row], tokens: int, masks: Masks = dict
-    ) -> Callable[[], Results]:
-        """Starts a step with room for `tokens`. The result waits for it."""
-        shape, sample = self._shape(tokens), programs.Sample(self._limits.max_step_outputs)
-        logits = self._run(programs.logits, f"the {shape.tokens}-token step", make_batch(spans, shape), self._carry())
-        fetch, self._carried = self._sample(sample, self._told(rows, shape, masks, shape.outputs), logits)
-        return lambda: Results(fetch(), range(len(rows) + 1), lambda row: np.asarray(logits.values)[row].copy())
-
-    def start_verifying(
-        self,
-        spans: Sequence[Span],
-        rows: Sequence[Row],
-        tokens: int,
-        drafts: Drafts,
-        places: Sequence[int],
-        masks: Masks = dict,
-    ) -> Callable[[], Results]:
-        """The same, where `tokens` counts the drafts too. `places` says which of them are each row's, or -1."""
-        shape = self._shape(tokens, max(len(spans), len(rows)))
-        sent = make_batch(spans, shape), _padded(places, shape.outputs, -1)
-        tried = self._run(programs.try_drafts, f"the {shape.tokens}-token step with drafts", sent, drafts)
-        variant = tried.logits.shape, drafts.tokens.shape
-        fetch, _ = self._sample(programs.accept, self._told(rows, shape, masks, len(tried.logits)), tried, variant)
-
-        def results() -> Results:
-            drawn, counts = fetch()
-            kept = np.arange(drawn.tokens.shape[1])[None] < counts[:, None]
-            return Results(
-                jax.tree.map(lambda x: x[kept], drawn),
-                [0, *np.cumsum(counts).tolist()],
-                lambda row: np.asarray(tried.logits)[np.asarray(tried.first)[row]].copy(),
-            )
-
-        return results
+        self, work: Items[Work[Any]], given: list[int], tokens: int, latest: Latest, drafts: Drafts | None = None
+    ) -> tuple[Any, Rows]:
+        """Starts the model, for `tokens` in all with any drafts. Each row of logits is `given` a token, or -1."""
+        size = self.launcher.bucket(tokens, self.config.max_step_tokens)
+        rows = size if drafts is None else self.launcher.bucket(max(len(work), len(given)), size)
+        spans, variant = self._spans(work, given, size, rows), drafts and drafts.tokens.shape
+        label = f"the {size}-token step{' with drafts' * bool(drafts)}"
+        state = self._page_tables, latest, drafts
+        return self._run(programs.logits, label, spans, state, variant, adapted=spans.adapters is not None)
 
     def draft(
-        self,
-        program: programs.Draft,
-        spans: Sequence[Span],
-        rows: Sequence[Row],
-        counts: Sequence[int],
-        least_chance: float,
+        self, program: programs.Draft, counts: Mapping[Any, int], least_chance: float, state: tuple[Progress, Chains | None]
     ) -> Drafts:
-        """Each span has one or two tokens."""
-        size = self._bucket(len(spans), self._limits.max_batch)
-        shape = BatchShape(2 * size, size, size, self._table_width)
-        goal: Any = _padded(counts, size, 0), np.float32(least_chance)
-        sent = make_batch(spans, shape), make_draws(rows, size), Goal(*goal)
-        return self._run(program, f"drafting for {size} at once", sent)
+        """Starts drafting so many tokens for each sequence, after its newest two."""
+        (progress, chains), size = state, self.launcher.bucket(len(counts), self.config.max_batch)
+        spans = self._spans([(x, LATEST, LATEST + 2, 1) for x in counts], [], 2 * size, size)
+        goal: Any = padded(list(counts.values()), size, 0), np.float32(least_chance)
+        sent, variant = (spans, chains, Goal(*goal)), progress.edits and progress.edits.history.shape
+        return self._run(program, f"drafting for {size} at once", sent, (self._page_tables, progress), variant)
 
-    def read_ahead(self, spans: Sequence[Span], tokens: int) -> None:
-        shape = self._shape(tokens)
-        self._run(programs.read_ahead, f"the drafter's {shape.tokens}-token step", make_batch(spans, shape))
+    def read_ahead(self, work: Items[Work[Any]], tokens: int, latest: Latest) -> None:
+        """Starts a step that wants no logits."""
+        size = self.launcher.bucket(tokens, self.config.max_step_tokens)
+        spans, state = self._spans(work, [], size, size), (self._page_tables, latest)
+        self._run(programs.read_ahead, f"the drafter's {size}-token step", spans, state)
 
-    def evict(
-        self, tokens: Sequence[int], budget: Budget, source: Sequence[int], target: Sequence[int], adapter: int | None
-    ) -> None:
-        eviction = make_eviction(tokens, budget, source, target, self._limits.page_size, adapter)
-        self._run(programs.evict, f"eviction for budgets up to {eviction.capacity}", eviction)
-
-    def copy_pages(self, pairs: Sequence[tuple[int, int]]) -> None:
-        size = self._bucket(len(pairs), self._limits.max_batch)
-        self._run(programs.copy_pages, f"a copy of {size} pages", _padded(pairs, size, (0, self._limits.num_pages)))
-
-    def buckets(self, most: int) -> list[int]:
-        """The sizes that up to `most` of something are padded to."""
-        return sorted({self._bucket(1 << power, most) for power in range(most.bit_length() + 1)})
-
-    def release_cache(self) -> None:
-        self._cache = self._carried = None
-
-    def release_all(self) -> None:
-        del self._model, self._plain, self._adapted
-        self.release_cache()
-
-    def _run(self, function: Callable[..., Any], label: str, sent: Any, resident: Any = None) -> Any:
-        """Runs a program of the model's, and gives what that leaves on the device."""
-        batches = jax.tree.leaves(sent, is_leaf=lambda node: isinstance(node, Batch)) if self._adapted else []
-        adapted = any(isinstance(batch, Batch) and batch.adapters is not None for batch in batches)
-        model = self._adapted if adapted and self._adapted else self._plain
-        program = self._program(function, model.structure, sent, None, label + " with adapters" * adapted, model.shape)
-        cache, self._cache = self._cache or self._allocate(), None  # it is donated
-        (_, resident), self._cache = program.run(model.weights, cache, transfer.join(sent), resident)
-        return resident
-
-    def _told(self, rows: Sequence[Row], shape: BatchShape, masks: Masks, places: int) -> tuple[Draws, Mask | None]:
-        """What the sampler is told. Edits always come with masks, which keeps down the number of programs."""
-        draws, given = make_draws(rows, shape.outputs), masks()
-        if draws.edits is None and not given:
-            return draws, None
-        allowed = np.full((places, mask_words(self.vocabulary)), 2**32 - 1, np.uint32)
-        for place, mask in given.items():
-            allowed[place] = mask
-        return draws, allowed
-
-    def _sample(
-        self, function: Callable[..., Any], sent: Any, resident: Any, variant: object = None
-    ) -> tuple[Callable[[], Any], Any]:
-        program = self._program(function, self._weightless, sent, variant, None, None)
-        (words, resident), _ = program.run([], None, transfer.join(sent), resident)
-        words.copy_to_host_async()
-        return lambda: transfer.split(np.asarray(words), program.fetched), resident
-
-    def _program(
-        self, function: Callable[..., Any], structure: Any, sent: Any, variant: object, label: str | None, shape: object
-    ) -> programs.Program:
-        form = transfer.Form.of(sent)
-        if (program := self._programs.pop(key := (function, form, variant, shape), None)) is None:
-            if label:
-                logger.info("Compiling %s", label)
-            program = programs.program_for(function, structure, form, variant)
-            self.compilations += 1
-            if len(self._programs) == programs.MOST_KEPT:  # every new processor brings programs of its own
-                del self._programs[next(iter(self._programs))]
-        self._programs[key] = program
-        return program
-
-    def _flattened(self, model: CausalLM, before: _Flat | None) -> _Flat:
-        weights, structure = jax.tree.flatten(self._committed(model))
-        if before and structure == before.structure:
-            return before._replace(weights=weights)
-        return _Flat(weights, structure, object())
-
-    def _committed(self, arrays: Any) -> Any:
-        """JAX compiles again for an array that is tied to its device where the last was not. This copies nothing."""
-        return jax.device_put(arrays, first_device(None)) if self._model.mesh is None else arrays
-
-    def _carry(self) -> Array:
-        if self._carried is not None:
-            return self._carried
-        nothing = np.zeros((self._limits.max_step_outputs, programs.CARRIED), np.int32)
-        return self._committed(nothing) if self._model.mesh is None else replicate(nothing, self._model.mesh)
-
-    @property
-    def _table_width(self) -> int:
-        return min(self._limits.pages_for(self._limits.max_context), self._limits.num_pages)
-
-    def _shape(self, tokens: int, rows: int | None = None) -> BatchShape:
-        size = self._bucket(tokens, self._limits.max_step_tokens)
-        rows = size if rows is None else self._bucket(rows, size)
-        limits = self._limits
-        return BatchShape(size, min(rows, limits.max_step_outputs), min(rows, limits.max_batch), self._table_width)
-
-    def _bucket(self, count: int, most: int) -> int:
-        size = 1
-        while size < count:
-            size *= _CPU_BUCKET_RATIO if self._on_cpu else _BUCKET_RATIO
-        return min(size, most)
-
-    def _allocate(self) -> KVCache:
-        pool = f"a pool of {self._limits.num_pages} pages"
-        if self._on_cpu:
-            checks.memory(self._pool_bytes, pool, _CURE)
+    def allocate(self) -> None:
+        config, pool = self.config, f"a pool of {self.config.num_pages} pages"
+        # A sequence can outgrow the pool only if every layer gives pages back.
+        most = config.max_context if all(x.window for x in config.specs) else len(config.specs) * config.num_pages
+        tables = len(config.specs), config.max_batch, min(config.pages_for(config.max_context), most)
+        if self.launcher.on_cpu:
+            checks.memory(self._shapes.nbytes, pool, _CURE)
         try:
-            cache = self._model.empty_cache(self._limits.num_pages, self._limits.page_size, self._kv_quant)
-            return jax.block_until_ready(self._committed(cache))
+            cache = self._shapes.zeros()
+            cache = cache if self.model.mesh else jax.device_put(cache, first_device(None))  # as `Flat.of` explains
+            self._cache = jax.block_until_ready(cache)
+            self._page_tables = self.launcher.place(np.zeros(tables, np.int32))
         except jax.errors.JaxRuntimeError as error:
             raise InputError(f"{pool} does not fit on the device; {_CURE} ({error})") from error
 
+    def release_cache(self) -> None:
+        self._cache = self._page_tables = None
 
-def _padded(values: Sequence[Any], size: int, fill: Any) -> np.ndarray:
-    return np.array([*values, *[fill] * (size - len(values))], np.int32)
+    def release_all(self) -> None:
+        del self.model, self.stack, self._plain, self._adapted
+        self.release_cache()
+
+    def _spans(self, work: Items[Work[Any]], given: list[int], size: int, rows: int) -> Spans:
+        tokens: list[int] = []
+        columns: list[int] = []
+        for sequence, start, end, outputs in work:
+            if 0 <= start < len(sequence.tokens) - 1:
+                tokens += sequence.tokens[start:end]
+                columns += sequence.slot, start, end - start, outputs, sequence.table.evicted
+            else:
+                tokens += (0,) * (end - start)
+                columns += sequence.slot, LATEST, end - start, outputs, sequence.table.evicted
+        sequences, adapters = min(rows, self.config.max_batch), None
+        if self._adapted and any(sequence.adapter for sequence, *_ in work):
+            adapters = padded([self._numbers[sequence.adapter] for sequence, *_ in work], sequences, -1)
+        outputs_given = padded(given, min(rows, self.config.max_step_outputs), -1)
+        return Spans(padded(tokens, size, 0), padded(columns, 5 * sequences, 0).reshape(-1, 5), outputs_given, adapters)
+
+    def _evict(self, order: Compaction) -> None:
+        sequence, length, budget, source, target = order
+        adapter = self._numbers[sequence.adapter] if sequence.adapter else None
+        eviction = make_eviction(sequence.tokens[:length], budget, source, target, self.config.page_size, adapter)
+        self._run(programs.evict, f"eviction for budgets up to {eviction.capacity}", eviction, adapted=adapter is not None)
+
+    def _copy(self, sources: dict[int, int]) -> None:
+        size = self.launcher.bucket(len(sources), self.config.max_batch * len(self.config.specs))
+        pairs = list(sources.items())
+        for start in range(0, len(pairs), size):
+            cache, self._cache = self._cache, None
+            self._cache = self.launcher.start(programs.copy_pages, cache, padded(pairs[start:][:size], size, (2**31 - 1, 0))).owned
+
+    def _run(
+        self, function: Callable[..., Any], label: str, sent: Any, resident: Any = None, variant: object = None, *, adapted: bool = False
+    ) -> Any:
+        """Starts a program of the model's, and gives what that leaves on the device."""
+        model, label = self._adapted if adapted else self._plain, label + " with adapters" * adapted
+        cache, self._cache = self._cache, None  # it is donated
+        self._cache, left, _ = self.launcher.start(function, cache, sent, resident, model=model, variant=variant, label=label)
+        return left

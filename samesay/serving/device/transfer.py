@@ -20,8 +20,9 @@ class Form(NamedTuple):
 
 
 def join(tree: Any, xp: Any = np) -> Any:
-    """`xp` is numpy or jax.numpy."""
-    return xp.concatenate([leaf.reshape(-1).view(np.int32) for leaf in jax.tree.leaves(tree)])
+    """The tree's words end to end, or None if it has none. `xp` is numpy or jax.numpy."""
+    leaves = jax.tree.leaves(tree)
+    return xp.concatenate([leaf.reshape(-1).view(np.int32) for leaf in leaves]) if leaves else None
 
 
 def split(words: Any, form: Form) -> Any:

@@ -22,17 +22,17 @@ _MOST_ELEMENTS = 2**31 - 1  # in an array on one device, so that no kernel or co
 _SIGNIFICANT_BITS = 5
 
 
-def limits_for(
+def resolve(
     config: EngineConfig, model: CausalLM, draft: CausalLM | None, kv_quant: str | None, hosts: Hosts | None
 ) -> ResolvedConfig:
     """Completes the config, the same on every host. A draft model's pool has as many pages as the model's."""
-    context = config.context(model.config.context)
+    context, specs = config.context(model.config.context), model.groups.specs
     if config.num_pages is not None:
-        return config.complete(context, config.num_pages)
+        return config.resolve(context, config.num_pages, specs)
     pages = -(-_tokens(config, context, model, draft, kv_quant, hosts) // config.page_size)
     usable = config.max_batch * -(-context // config.page_size)
     addressable = min(_addressable_pages(x, config.page_size, kv_quant) for x in (model, draft) if x is not None)
-    return config.complete(context, min(pages, usable, addressable))
+    return config.resolve(context, min(pages, usable, addressable), specs)
 
 
 def _tokens(
@@ -43,7 +43,7 @@ def _tokens(
     kv_quant: str | None,
     hosts: Hosts | None,
 ) -> int:
-    own = model.cache_bytes_per_token(kv_quant, config.page_size)
+    own, drafts = (-(-x.pool_shapes(1, config.page_size, kv_quant).nbytes // config.page_size) if x is not None else 0 for x in (model, draft))
     fixed = max(_FIXED_BYTES // own, config.max_context or _FIXED_TOKENS)
     devices = jax.local_devices()[:1] if model.mesh is None else model.mesh.local_devices
     on_cpu, is_modest = devices[0].platform == "cpu", config.memory_share is None and not config.owns_device
@@ -55,7 +55,7 @@ def _tokens(
         logger.warning("the pool has a fixed size of at most %d tokens; set num_pages for another", fixed)
         return fixed
 
-    token_bytes = own + (draft.cache_bytes_per_token(kv_quant, config.page_size) if draft is not None else 0)
+    token_bytes = own + drafts
 
     def within(size: float) -> int:
         """The tokens of a pool that takes at most this many bytes on each device."""
@@ -81,7 +81,7 @@ def _rounded(pages: int) -> int:
 
 
 def _addressable_pages(model: CausalLM, page_size: int, kv_quant: str | None) -> int:
-    largest = max(array.size for array in jax.tree.leaves(model.cache_shapes(1, page_size, kv_quant)))
+    largest = max(array.size for array in jax.tree.leaves(model.pool_shapes(1, page_size, kv_quant)))
     return max(1, _MOST_ELEMENTS // (largest // model.division.devices))
 
 

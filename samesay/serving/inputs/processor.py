@@ -207,7 +207,7 @@ class InputProcessor:
             raise InputError(f"token id {bad} is out of range: the model's ids run from 0 to {self.vocabulary - 1}")
 
     def _check_pool(self, positions: int, kv_budget: int | None, what: str) -> None:
-        if (pages := self.config.pages_for(min(positions, kv_budget or positions))) > self.config.num_pages:
+        if (pages := self.config.pages_needed(positions, kv_budget)) > self.config.num_pages:
             raise PoolTooSmall(
                 f"{what} needs {pages} pages of {self.config.page_size} tokens, but the whole pool has "
                 f"{self.config.num_pages}; raise num_pages, ask for fewer tokens, or lower max_context and set truncate"

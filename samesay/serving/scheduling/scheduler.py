@@ -1,140 +1,208 @@
 """Decides which tokens each step computes. Host code: it imports no JAX.
 
 There are no prefill and decode phases. A sequence knows some tokens and has computed fewer, and a step spends its
-budget on closing those gaps, oldest sequence first.
+budget on closing those gaps.
+
+The sequences of one call are a flow. Priority goes to every flow's first sequence, oldest flow first, then to every
+flow's second, and so on. A sequence may take the slot and the pages of any that come after it. Each fits the pool by
+itself, so the first can always advance, and every flow in time becomes the oldest.
 """
 
+import heapq
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Generic, NamedTuple, TypeVar
 
-from samesay.cache.pool import PagePool
 from samesay.serving.config import ResolvedConfig
+from samesay.serving.scheduling.cache_manager import CacheManager, Hit
 from samesay.serving.scheduling.sequence import Sequence
 
 S = TypeVar("S", bound=Sequence)
+# A sequence, and positions `start` to `end - 1` of it to compute, with logits for the last so many.
+Work = tuple[S, int, int, int]
+
+_MOST_PASSED = 32  # flows that cannot start, before a step stops looking for one that can
+_MUCH_SMALLER = 4  # in pages, than a sequence that is waiting for them, for another to start before it
 
 
-class Compaction(NamedTuple):
-    """Evict from a full cache, moving what stays from the source pages to the target pages."""
-
-    source: list[int]
-    target: list[int]
-
-
-class Work(NamedTuple, Generic[S]):
-    """Compute positions `start` to `end - 1` of a sequence, with logits for the last `outputs` of them."""
-
-    sequence: S
-    start: int
-    end: int
-    outputs: int
-    compaction: Compaction | None = None  # to carry out before the step, in the order of the plan
-    copy: tuple[int, int] | None = None  # from one page to another, after all the compactions
+class Plan(NamedTuple, Generic[S]):
+    work: list[Work[S]]
+    admitted: list[S]  # those that have been given a slot since the last plan
 
 
 class Scheduler(Generic[S]):
-    """Every sequence must fit the pool by itself. Then the oldest can always advance, so all of them finish."""
-
-    def __init__(self, limits: ResolvedConfig) -> None:
-        self.limits = limits
-        self.pool = PagePool(limits.num_pages)
-        self.running: list[S] = []
-        self.waiting: OrderedDict[S, None] = OrderedDict()
+    def __init__(self, config: ResolvedConfig) -> None:
+        self.config, self.cache = config, CacheManager(config)
         self.preemptions = 0
-        self.cached_tokens = 0
+        self._running: dict[int, list[S]] = {}  # by flow
+        self._waiting: dict[int, OrderedDict[S, None]] = {}
+        self._order: list[S] | None = []
+        self._slots = list(reversed(range(config.max_batch)))
 
-    def add(self, *sequences: S) -> None:
-        self.waiting.update(dict.fromkeys(sequences))
+    @property
+    def busy(self) -> bool:
+        return bool(self._running or self._waiting)
 
-    def resume(self, sequences: Iterable[S]) -> None:
-        """Adds the next sequences of something that is under way, at the front of the queue."""
-        for sequence in reversed(list(sequences)):
-            self.waiting[sequence] = None
-            self.waiting.move_to_end(sequence, last=False)
+    @property
+    def running(self) -> list[S]:
+        """The sequences that have a slot, in order of priority."""
+        if self._order is None:
+            self._order = [sequence for *_, sequence in sorted(self._ranked())]
+        return self._order
 
-    def remove(self, sequence: S) -> bool:
-        """Returns whether it was here: a cancellation may come after the end, or without a start."""
-        if sequence in self.waiting:
-            del self.waiting[sequence]
-        elif sequence in self.running:
-            self.running.remove(sequence)
-            self._release(sequence)
-        else:
-            return False
-        return True
+    @property
+    def waiting(self) -> list[S]:
+        return [sequence for queue in self._waiting.values() for sequence in queue]
 
-    def forget_pages(self) -> None:
-        """For when the cache's contents are gone. No sequence may be running."""
-        self.pool = PagePool(self.limits.num_pages)
+    def add(self, sequences: Iterable[S], flow: int, *, first: bool = False) -> None:
+        """Queues sequences behind the others of their flow, or with `first`, ahead of them."""
+        for sequence in reversed(list(sequences)) if first else sequences:
+            sequence.flow, queue = flow, self._waiting.setdefault(flow, OrderedDict())
+            queue[sequence] = None
+            queue.move_to_end(sequence, last=not first)
 
-    def plan(self) -> list[Work[S]]:
-        """The next step's work, which counts as done from now on."""
+    def remove(self, sequence: S) -> None:
+        """Takes a sequence out, if it is here: a cancellation may come after the end, or without a start."""
+        if sequence.table:
+            self.cache.close(sequence)
+            self._slots.append(sequence.slot)
+            self._running[sequence.flow].remove(sequence)
+            self._order = None
+        self._waiting.get(sequence.flow, OrderedDict()).pop(sequence, None)
+        for flows in (self._running, self._waiting):
+            if not flows.get(sequence.flow, True):
+                del flows[sequence.flow]
+
+    def plan(self) -> Plan[S]:
+        """The next step's work, which counts as done from now on. Do the cache manager's `changes` first."""
+        admitted = self._admit() if self._waiting else []
+        gaps = self._gaps()
+        shares, decodes = self._shares(gaps)
         plan: list[Work[S]] = []
-        seen, page_size = 0, self.limits.page_size
-        tokens, outputs = self.limits.max_step_tokens, self.limits.max_step_outputs
-        while tokens and outputs:
-            if seen == len(self.running) and not self._admit():
-                break
-            sequence, seen = self.running[seen], seen + 1
-            if sequence.computed == sequence.known:  # it is waiting for its last results
+        cache, tokens, outputs = self.cache, 0, 0  # what earlier prefills have left of their shares
+        for sequence, gap in gaps.items():
+            if (table := sequence.table) is None:  # it has just been preempted
                 continue
-            if copy := sequence.inherit(self.pool, page_size):
-                self.cached_tokens += sequence.computed % page_size
-            source = sequence.evict(self.pool, self.limits)
-            if not self._make_room(sequence):
-                break
-            work = self._advance(sequence, tokens, outputs)
-            if copy:
-                work = work._replace(copy=copy)
-            if source:
-                target = sequence.pages[: self.limits.pages_for(work.start - sequence.evicted)]
-                work = work._replace(compaction=Compaction(source, target))
-            plan.append(work)
-            tokens -= work.end - work.start
-            outputs -= work.outputs
-        return plan
+            if gap > 1:
+                tokens, outputs = tokens + shares[sequence][0], outputs + shares[sequence][1]
+                if tokens:
+                    cache.catch_up(sequence)
+                start = table.computed
+                goal = min(sequence.known, start + tokens, sequence.wanted + outputs)
+            else:
+                start, decodes = table.computed, decodes - 1
+                goal = start + (decodes >= 0)
+            if goal == start:
+                continue
+            while (end := cache.extend(sequence, goal)) == start and self._preempt_for(sequence):
+                pass
+            if end == start:
+                continue
+            count = 0
+            if end > sequence.wanted:
+                count, sequence.wanted = end - sequence.wanted, end
+                sequence.pending += end == len(sequence.tokens) + sequence.pending
+            if gap > 1:
+                tokens, outputs = tokens - (end - start), outputs - count
+            plan.append((sequence, start, end, count))
+        return Plan(plan, [sequence for sequence in admitted if sequence.table])
 
-    def _admit(self) -> bool:
-        if not self.waiting or len(self.running) >= self.limits.max_batch:
+    def _ranked(self) -> Iterator[tuple[int, int, S]]:
+        return ((rank, flow, x) for flow, sequences in self._running.items() for rank, x in enumerate(sequences))
+
+    def _gaps(self) -> dict[S, int]:
+        """What each running sequence has to compute. One that is, or may be, at its end waits for its results."""
+        return {
+            x: len(x.tokens) + x.pending - x.table.computed
+            for x in self.running
+            if x.table and x.table.computed + x.unsure < x.limit
+        }
+
+    def _shares(self, gaps: dict[S, int]) -> tuple[dict[S, tuple[int, int]], int]:
+        """The tokens and the rows of logits that each prefill may have, and how many decodes can run.
+
+        Decodes leave prefills a quarter of the step. The first prefill leaves half of that to other flows, whose
+        shortest go first.
+        """
+        tokens, prefills = self.config.max_step_tokens, [x for x, gap in gaps.items() if gap > 1]
+        if not prefills:
+            return {}, tokens
+        first, others = prefills[0], prefills[1:]
+        kept = max(tokens // 4, first is next(iter(gaps)))
+        decodes = min(len(gaps) - len(prefills), tokens - min(kept, sum(gaps[x] for x in prefills)))
+        tokens, outputs = tokens - decodes, self.config.max_step_outputs - decodes
+        rivals = [x for x in others if x.flow != first.flow]
+        spare = min(sum(gaps[x] for x in rivals), tokens // 2), min(sum(x.known - x.wanted for x in rivals), outputs // 2)
+        shares = {}
+        for sequence in [first, *sorted(others, key=lambda x: (x.flow == first.flow, gaps[x]))]:
+            wanted = sequence.known - sequence.wanted
+            rows = min(wanted, outputs - spare[1], tokens - spare[0])
+            count = min(gaps[sequence] - wanted + rows, tokens - spare[0])
+            shares[sequence], tokens, outputs, spare = (count, rows), tokens - count, outputs - rows, (0, 0)
+        return shares, decodes
+
+    def _admit(self) -> list[S]:
+        """Starts waiting sequences in order of priority, for as long as they can have a slot, pages and a turn."""
+        heads = [(len(self._running.get(flow, ())), flow) for flow in self._waiting]
+        if not self._slots and min(heads) > max((len(own) - 1, flow) for flow, own in self._running.items()):
+            return []
+        heapq.heapify(heads)
+        admitted: list[S] = []
+        prefills = [(rank, flow, x) for rank, flow, x in self._ranked() if x.table and x.known - x.table.computed > 1]
+        passed = blocked = 0  # the second is the pages that the first sequence to lack them needs
+        while heads and passed < _MOST_PASSED:
+            priority = rank, flow = heapq.heappop(heads)
+            sequence, passed = next(iter(self._waiting[flow])), passed + 1
+            hit = self.cache.find(sequence)
+            ahead = (x for *own, x in prefills if tuple(own) < priority)
+            if sequence.pending or self._is_crowded_out(sequence, hit, ahead):
+                continue
+            if blocked and self.cache.need(sequence, hit) * _MUCH_SMALLER > blocked:
+                continue
+            if (room := self._make_room(sequence, hit, priority)) is None:
+                blocked = blocked or self.cache.need(sequence, hit)
+                continue
+            self.remove(sequence)
+            sequence.slot, self._order, passed = self._slots.pop(), None, passed - 1
+            self.cache.open(sequence, room)
+            self._running.setdefault(flow, []).append(sequence)
+            admitted.append(sequence)
+            if sequence.known - room.tokens > 1:
+                prefills.append((rank, flow, sequence))
+            if flow in self._waiting:
+                heapq.heappush(heads, (rank + 1, flow))
+        return admitted
+
+    def _is_crowded_out(self, sequence: S, hit: Hit, prefills: Iterable[S]) -> bool:
+        """Whether these would leave it none of the next step. Then it would hold a slot and pages for nothing."""
+        backlog, own = 0, sequence.known - hit.tokens
+        for other in prefills:
+            computed = other.table.computed if other.table else other.known
+            if other.flow == sequence.flow or other.known - computed <= 2 * own:
+                backlog += min(other.known, other.wanted + self.config.max_step_outputs) - computed
+        return backlog >= self.config.max_step_tokens
+
+    def _make_room(self, sequence: S, hit: Hit, priority: tuple[int, int]) -> Hit | None:
+        """Preempts those of lower priority, if that would let the sequence start. It returns what is cached then."""
+        if self._slots and self.cache.shortfall(sequence, hit) <= 0:
+            return hit
+        lower = [x for rank, flow, x in self._ranked() if (rank, flow) > priority]
+        if not lower or self.cache.shortfall(sequence, hit, lower) > 0:
+            return None
+        for _ in lower:
+            self._preempt(self.running[-1])
+            if self.cache.shortfall(sequence, hit := self.cache.find(sequence)) <= 0:
+                return hit
+        return None
+
+    def _preempt_for(self, sequence: S) -> bool:
+        """Preempts the last sequence, unless that is this one, or this one may need less than it has asked for."""
+        if sequence.unsure or self.running[-1] is sequence:
             return False
-        sequence = next(iter(self.waiting))
-        page_size = self.limits.page_size
-        # Short of its reach, so that it cannot evict from pages that this same step has yet to fill.
-        reusable = min(sequence.wanted, sequence.reach - 1) // page_size
-        shared = self.pool.find(sequence.name(index, page_size) for index in range(reusable))
-        pages = self.pool.acquire(self.limits.pages_for(sequence.reach) - len(shared), shared)
-        if pages is None:
-            return False
-        sequence.pages, sequence.computed, sequence.published = pages, len(shared) * page_size, len(shared)
-        self.cached_tokens += sequence.computed
-        del self.waiting[sequence]
-        self.running.append(sequence)
+        self._preempt(self.running[-1])
         return True
 
-    def _make_room(self, sequence: S) -> bool:
-        """Preempts the youngest sequences until this one has its pages, or is the youngest itself."""
-        while (missing := self.limits.pages_for(sequence.reach - sequence.evicted) - len(sequence.pages)) > 0:
-            if pages := self.pool.acquire(missing):
-                sequence.pages += pages
-                break
-            youngest = self.running.pop()
-            self._release(youngest)
-            self.resume([youngest])
-            self.preemptions += 1
-            if youngest is sequence:
-                return False
-        return True
-
-    def _advance(self, sequence: S, tokens: int, outputs: int) -> Work[S]:
-        start = sequence.computed
-        end = min(sequence.reach, start + tokens, sequence.wanted + outputs)
-        work = Work(sequence, start, end, max(0, end - sequence.wanted))
-        sequence.computed, sequence.wanted = end, max(end, sequence.wanted)
-        # A step writes all its keys before it reads any, so later sequences of this same step can share these pages.
-        # That is how a request's samples come to share its prompt.
-        sequence.publish(self.pool, self.limits.page_size)
-        return work
-
-    def _release(self, sequence: S) -> None:
-        sequence.release(self.pool, self.limits.page_size, keep=self.limits.prefix_cache)
+    def _preempt(self, sequence: S) -> None:
+        self.remove(sequence)
+        self.add([sequence], sequence.flow, first=True)
+        self.preemptions += 1

@@ -1,72 +1,52 @@
-"""What the scheduler schedules: tokens, how far they are computed, and their pages. Host code: it imports no JAX."""
+"""What the scheduler schedules: tokens, and how far they are computed. Host code: it imports no JAX."""
 
 import dataclasses
 
 from samesay.cache.budget import Budget
-from samesay.cache.pool import PagePool, page_name
-from samesay.serving.config import ResolvedConfig
+from samesay.cache.pool import page_name
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class PageTable:
+    """The pages of a running sequence. Only the cache manager changes it."""
+
+    pages: list[dict[int, int]]  # for each group of layers, by their place in the sequence, in order
+    computed: int = 0  # positions, counting those of steps that are only planned
+    evicted: int = 0  # how many of those have left the cache
+    published: int = 0  # how many of its first pages have been offered for reuse
+    ready: int = 0  # short of this position, it can advance with no change to its pages
+    owed: int = 0  # pages that it will take before it has computed all that it knows
 
 
 @dataclasses.dataclass(eq=False)
 class Sequence:
+    """Tokens to run through the model. More may follow, as steps draw them."""
+
     tokens: list[int]
     wanted: int  # logits are still wanted from this position on, so the cache cannot stand in for it
-    family: bytes  # only sequences of one family share pages
+    limit: int  # the most positions that it will ever compute
+    salt: bytes  # only sequences with the same salt share pages
     budget: Budget | None = None
-    adapter: int | None = None
-    expected: int = 0  # tokens that are being drawn, and will follow `tokens` by the time that a step reads them
-    computed: int = 0
-    published: int = 0  # pages
-    drafted: int = 0  # positions that a drafter's pool holds, in the pages of the same numbers
-    evicted: int = 0  # of the computed tokens, how many have left the cache
-    pages: list[int] = dataclasses.field(default_factory=list)
-    names: list[bytes] = dataclasses.field(default_factory=list)
+    adapter: str | None = None  # its fingerprint
+    forks: bool = False  # others go on from its end, as beams do
+    names: list[bytes] = dataclasses.field(default_factory=list)  # of its full pages, as far as they were needed
+
+    pending: int = 0  # tokens that are being drawn on the device
+    unsure: int = 0  # drafts that are being checked there: it may be this much further on than the host knows
+    flow: int = 0  # the scheduler shares steps out between flows; the lower is the older
+    slot: int = 0  # its row of the state on the device, while it runs
+    table: PageTable | None = None  # None unless it is running
 
     @property
     def known(self) -> int:
-        return len(self.tokens) + self.expected
+        """The positions whose tokens will be known by the time that the next step runs."""
+        return min(len(self.tokens) + self.pending, self.limit)
 
-    @property
-    def reach(self) -> int:
-        """The position up to which it can compute before it has to evict."""
-        return self.known if self.budget is None else min(self.known, self.evicted + self.budget.slots)
-
-    def name(self, index: int, page_size: int) -> bytes:
-        """Of one of its full pages."""
-        names = self.names
-        while len(names) <= index:
+    def name(self, length: int, page_size: int) -> bytes:
+        """The name of the page in which its first `length` tokens end."""
+        names, full = self.names, length // page_size
+        while len(names) < full:
             start = len(names) * page_size
-            names.append(page_name(names[-1] if names else self.family, self.tokens[start : start + page_size]))
-        return names[index]
-
-    def publish(self, pool: PagePool, page_size: int) -> None:
-        """Offers its full pages. One that ends in an expected token has no name yet, and waits for the next call."""
-        full = min(self.computed, len(self.tokens)) // page_size
-        while self.published < full and not self.evicted:
-            pool.publish(self.pages[self.published], self.name(self.published, page_size))
-            self.published += 1
-
-    def inherit(self, pool: PagePool, page_size: int) -> tuple[int, int] | None:
-        """A page to copy and the page to copy it to, if that saves computing the first part of its next one."""
-        return None
-
-    def evict(self, pool: PagePool, limits: ResolvedConfig) -> list[int]:
-        """If its cache is full, lets go of all its pages and returns them.
-
-        It then gets new ones as any sequence does, so a page that others hold or can find is never rewritten. The old
-        ones stay readable: whoever is given them next writes after this sequence's compaction.
-        """
-        if self.budget is None or self.computed < self.reach:
-            return []
-        self.publish(pool, limits.page_size)
-        source, self.pages = self.pages, []
-        pool.release(source, keep=limits.prefix_cache)
-        self.drafted = 0
-        self.evicted += self.budget.slots - self.budget.kept
-        return source
-
-    def release(self, pool: PagePool, page_size: int, *, keep: bool) -> None:
-        """Gives up its pages, at its end or for an older sequence. With `keep`, the full ones stay to be found."""
-        self.publish(pool, page_size)
-        pool.release(self.pages, keep=keep)
-        self.pages, self.computed, self.evicted, self.drafted = [], 0, 0, 0
+            names.append(page_name(names[-1] if names else self.salt, self.tokens[start : start + page_size]))
+        last = names[full - 1] if full else self.salt
+        return page_name(last, self.tokens[full * page_size : length]) if length % page_size else last

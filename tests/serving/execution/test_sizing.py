@@ -12,7 +12,7 @@ from samesay.lab.chip.models import checkpoint
 from samesay.model.checkpoints.checkpoint import Target
 from samesay.serving.config import EngineConfig
 from samesay.serving.execution import memory
-from samesay.serving.execution.sizing import limits_for
+from samesay.serving.execution.sizing import resolve
 
 GIB = 1 << 30
 TOKENS_IN_GIB = 8192  # of the 8B model
@@ -151,7 +151,7 @@ def pool(models, monkeypatch):
 
     def pool(chip, draft=None, hosts=None, **config):
         monkeypatch.setattr(jax, "local_devices", lambda: [chip])
-        limits = limits_for(EngineConfig(**config), models["8B"], models.get(draft), None, hosts)
+        limits = resolve(EngineConfig(**config), models["8B"], models.get(draft), None, hosts)
         return limits.num_pages * limits.page_size / TOKENS_IN_GIB
 
     return pool
@@ -210,7 +210,7 @@ def test_a_little_more_free_memory_leaves_the_size_and_so_the_compiled_programs_
 def test_no_array_of_a_pool_outgrows_a_32_bit_offset(models, monkeypatch, name, kv_quant):
     monkeypatch.setattr(memory, "free_bytes", lambda devices: 1000 * GIB)
     model = models[name]
-    pages = limits_for(EngineConfig(memory_share=1), model, None, kv_quant, None).num_pages
+    pages = resolve(EngineConfig(memory_share=1), model, None, kv_quant, None).num_pages
 
     def elements(pages):
         return max(x.size for x in jax.tree.leaves(model.cache_shapes(pages, 16, kv_quant))) // model.division.devices
@@ -220,7 +220,7 @@ def test_no_array_of_a_pool_outgrows_a_32_bit_offset(models, monkeypatch, name, 
 
 def test_a_mesh_has_the_memory_of_all_its_devices(models, monkeypatch):
     monkeypatch.setattr(memory, "free_bytes", lambda devices: 10 * GIB if len(devices) == 4 else 0)
-    limits = limits_for(EngineConfig(memory_share=0.5), models["sharded"], None, None, None)
+    limits = resolve(EngineConfig(memory_share=0.5), models["sharded"], None, None, None)
     assert limits.num_pages * limits.page_size == 20 * TOKENS_IN_GIB
 
 
@@ -249,9 +249,9 @@ def test_a_cpu_has_a_fixed_pool_unless_it_is_owned_or_given_a_share(models, monk
         EngineConfig(owns_device=True),
         EngineConfig(memory_share=0.5),
     )
-    pages = [limits_for(x, models["8B"], None, None, None).num_pages for x in config]
+    pages = [resolve(x, models["8B"], None, None, None).num_pages for x in config]
     assert [16 * count / TOKENS_IN_GIB for count in pages] == [1, 2, 10, 20]
-    assert limits_for(EngineConfig(), models["1B"], models["1B"], None, None).num_pages == 1024  # 512 MiB
+    assert resolve(EngineConfig(), models["1B"], models["1B"], None, None).num_pages == 1024  # 512 MiB
 
 
 def test_load_takes_a_share(folder, pretrained, monkeypatch):
