@@ -2,10 +2,10 @@
 
 import argparse
 import dataclasses
-import json
 from collections.abc import Callable, Collection
 from typing import Any
 
+from samesay import json_text
 from samesay.cli import terminal
 from samesay.errors import InputError
 from samesay.lab import pictures
@@ -27,12 +27,10 @@ def text_or_file(text: str) -> str:
 
 
 def json_list(text: str) -> Any:
-    try:
-        if not isinstance(listed := json.loads(text_or_file(text)), list):
-            raise argparse.ArgumentTypeError(f"it must be a JSON list, or @FILE, but is {text:.80}")
-        return listed
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise argparse.ArgumentTypeError(f"it must be a JSON list, or @FILE: {error}") from error
+    listed = json_text.loads(text_or_file(text), f"it must be a JSON list, or @FILE, but {text!r:.80}")
+    if not isinstance(listed, list):
+        raise InputError(f"it must be a JSON list, or @FILE, but is {text:.80}")
+    return listed
 
 
 def _explained(read: Callable[[str], Any]) -> Callable[[str], Any]:

@@ -1,9 +1,9 @@
 """The prompt and the system message of a command that takes them."""
 
 import argparse
-import json
 from typing import Any
 
+from samesay import json_text
 from samesay.cli import flags, terminal
 from samesay.errors import InputError
 from samesay.model import Tokenizer
@@ -31,10 +31,7 @@ def read(options: argparse.Namespace) -> Prompt:
         except ValueError:
             raise InputError(f"--tokens needs integers, as in 1,504,3575, but got {text!r:.80}") from None
     if options.messages:
-        try:
-            messages = json.loads(text)
-        except ValueError as error:
-            raise InputError(f"--messages needs valid JSON: {error}") from error
+        messages = json_text.loads(text, "the prompt for --messages")
         if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
             raise InputError('--messages needs a list like [{"role": "user", "content": "Hi"}]')
         return messages

@@ -1,9 +1,9 @@
 """Files of records, as `generate --json` and `batch` write them."""
 
-import json
 from collections.abc import Iterator
 from typing import Any
 
+from samesay import json_text
 from samesay.cli import terminal
 from samesay.errors import InputError
 
@@ -28,13 +28,10 @@ def _is_bad_row(entry: Any) -> bool:
 
 def _entries(text: str) -> Iterator[Any]:
     """JSON values one after another, on one line each or not, or in a list."""
-    decoder, at = json.JSONDecoder(), 0
+    at = 0
     while at < len(text):
         if text[at].isspace():
             at += 1
             continue
-        try:
-            value, at = decoder.raw_decode(text, at)
-        except ValueError as error:
-            raise InputError(f"the records are not valid JSON: {error}") from error
+        value, at = json_text.raw_decode(text, at, "a record")
         yield from value if isinstance(value, list) else [value]

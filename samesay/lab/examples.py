@@ -2,7 +2,6 @@
 
 import datetime
 import functools
-import json
 import logging
 import os
 import re
@@ -10,6 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from samesay import json_text
 from samesay.errors import InputError
 from samesay.lab.differences import common_length
 from samesay.model import Tokenizer
@@ -60,11 +60,9 @@ def read_examples(
 
 def _fields(row: Any) -> dict[str, Any]:
     try:
-        value = json.loads(row) if isinstance(row, str) else row
-    except (ValueError, RecursionError) as error:
-        raise InputError(
-            f"it is not valid JSON ({getattr(error, 'msg', error)}); each line must be one whole object"
-        ) from None
+        value = json_text.loads(row, "it") if isinstance(row, str) else row
+    except InputError as error:
+        raise InputError(f"{error}; each line must be one whole object") from None
     given = {name.strip().lower(): x for name, x in value.items() if x is not None} if isinstance(value, dict) else {}
     if (names := given.keys() & set().union(*_FORMS)) not in _FORMS:
         raise InputError(f'a row has "text", or "messages", or "prompt" and "completion", but this is {row!s:.80}')

@@ -2,11 +2,11 @@
 
 import contextlib
 import dataclasses
-import json
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from samesay import json_text
 from samesay.decode.sampling import Sampling
 from samesay.errors import InputError, ReplayError
 from samesay.lab.bench import Bench, Model, Source
@@ -273,10 +273,7 @@ def _read(given: Any) -> _Said:
     """From a Reply, a record, or a reply's JSON."""
     fields = vars(given) if isinstance(given, Reply) else given
     if isinstance(fields, str | bytes):
-        try:
-            fields = json.loads(fields)
-        except ValueError as error:
-            raise InputError(f"the record is not valid JSON: {error}") from error
+        fields = json_text.loads(fields, "the record")
     if not isinstance(fields, Mapping) or "record" not in fields:
         return _Said(Record.from_json(fields), None, None)
     tokens, logprobs = fields.get("tokens"), fields.get("logprobs")

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from samesay import storage
+from samesay import json_text, storage
 from samesay.errors import CheckpointError, InputError
 from samesay.model.checkpoints import destinations, slabs
 from samesay.model.files import buckets
@@ -131,7 +131,7 @@ def _is_finished(step: AnyPath) -> bool:
     if (step / _COMMITTED).exists():
         return True
     try:
-        return json.loads((step / _METADATA).read_bytes()).get("commit_timestamp_nsecs") is not None
+        return json_text.loads((step / _METADATA).read_bytes(), _METADATA).get("commit_timestamp_nsecs") is not None
     except (FileNotFoundError, ValueError):
         return False
 

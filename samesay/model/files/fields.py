@@ -1,12 +1,12 @@
 """Checked reads of a checkpoint's JSON files."""
 
 import dataclasses
-import json
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from samesay.errors import CheckpointError
+from samesay import json_text
+from samesay.errors import CheckpointError, InputError
 from samesay.model.files.buckets import AnyPath, failing_as
 from samesay.textfiles import decode_text
 
@@ -33,9 +33,9 @@ class Fields:
     @classmethod
     def read(cls, path: AnyPath) -> "Fields":
         try:
-            values = json.loads(read_text(path))
-        except ValueError as error:
-            raise CheckpointError(f"{path} is not valid JSON: {error}") from error
+            values = json_text.loads(read_text(path), str(path))
+        except InputError as error:
+            raise CheckpointError(str(error)) from None
         if not isinstance(values, dict):
             raise CheckpointError(f"{path} must hold a JSON object")
         return cls(values, str(path))

@@ -11,6 +11,7 @@ import jinja2.ext
 import jinja2.parser
 import jinja2.sandbox
 
+from samesay import json_text
 from samesay.errors import CheckpointError, InputError
 from samesay.model.text import tools
 
@@ -43,6 +44,7 @@ class Template:
 
         Tools, calls and results that the template would pass over are written into the messages' own text.
         """
+        json_text.check_depth(offered, "the list of tools")
         plain = [check_message(message, number) for number, message in enumerate(messages)]
         has_tools = bool(offered) or any("tool_calls" in message for message in plain)
         if has_tools:
@@ -94,6 +96,7 @@ class Template:
 
 
 def check_message(message: object, number: int) -> dict[str, Any]:
+    json_text.check_depth(message, f"message {number}")
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str) or not message["role"]:
         raise InputError(f"message {number} must be like {{'role': 'user', 'content': 'Hi'}}, but is {message!r:.80}")
     plain = dict(message)

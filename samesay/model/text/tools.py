@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from samesay import json_text
 from samesay.errors import InputError
 
 NAME = r"[A-Za-z0-9_.\-]{1,128}"
@@ -34,7 +35,7 @@ class CallFormat(NamedTuple):
         """The whole calls in what follows an opening. Raises ValueError at one that is cut short."""
         named, at = re.compile(f'{re.escape(self.head)}"({NAME})"{re.escape(self.middle)}'), 0
         while found := named.search(text, at):
-            arguments, at = decoder.raw_decode(text, found.end())
+            arguments, at = json_text.raw_decode(text, found.end(), "the call", decoder)
             yield found[1], arguments
 
 
@@ -68,13 +69,13 @@ def check_call(call: Any, number: int) -> dict[str, Any]:
         )
     if unknown := [key for key in function if key not in ("id", "index", "type", "name", "arguments")]:
         raise InputError(f"a tool call in message {number} has {unknown[0]!r}, but can have a name and arguments")
-    given = function.get("arguments", {})
+    given, what = function.get("arguments", {}), f"a tool call's arguments in message {number}"
     try:
-        arguments = json.loads(given if isinstance(given, str) else json.dumps(given))
-    except (TypeError, ValueError, RecursionError):
-        arguments = None
-    if not isinstance(arguments, dict):
-        raise InputError(f"a tool call's arguments in message {number} must be a JSON object, but are {given!r:.80}")
+        text = given if isinstance(given, str) else json.dumps(given)
+    except (TypeError, ValueError):
+        text = "null"
+    if not isinstance(arguments := json_text.loads(text, f"the text of {what}"), dict):
+        raise InputError(f"{what} must be a JSON object, but are {given!r:.80}")
     identified = {} if call.get("id") is None else {"id": str(call["id"])}
     return {**identified, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
 

@@ -1,10 +1,10 @@
 """A setting's value, from the text in a table's cell."""
 
-import json
 import re
 import typing
 from typing import Any
 
+from samesay import json_text
 from samesay.errors import InputError
 from samesay.serving.batches.columns import SETTINGS
 
@@ -31,18 +31,15 @@ def read_cell(name: str, text: str) -> Any:
         return _integer(name, word)
     if float in kinds:
         return _real(name, word)
-    try:
-        return json.loads(word)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{name} must be JSON, but is {word!r:.80}: {error}") from None
+    return json_text.loads(word, f"{name} ({word!r:.80})")
 
 
 def _stop(text: str) -> Any:
     """A JSON list, or else the one string."""
     if re.match(r"""\s*\[\s*["'\]]""", text):
         try:
-            return json.loads(text)
-        except (ValueError, RecursionError):
+            return json_text.loads(text, "stop")
+        except InputError:
             raise InputError(f'stop must be one string, or a JSON list like ["a", "b"], but is {text!r:.80}') from None
     if re.search(r"\\[nt]", text):
         raise InputError(

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from samesay import storage
+from samesay import json_text, storage
 from samesay.errors import EngineError, InputError
 from samesay.serving.batches.rows import VERSION, as_json
 from samesay.serving.lines import LineFile
@@ -93,7 +93,7 @@ class Output:
 
     def _read_job(self) -> dict[str, Any]:
         try:
-            job = json.loads(self._job_path.read_bytes())
+            job = json_text.loads(self._job_path.read_bytes(), "it")
             if job["version"] != VERSION:
                 raise InputError(f"it has version {job['version']}, and this samesay reads {VERSION}; upgrade it")
             if not all(isinstance(job[name], dict) for name in _SECTIONS):
@@ -115,8 +115,8 @@ class Output:
                 if not line.endswith(b"\n"):
                     break
                 try:
-                    self._count(json.loads(line))
-                except (ValueError, LookupError, TypeError, AttributeError):
+                    self._count(json.loads(line))  # which may nest a little deeper than the input could
+                except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
                     raise InputError(
                         f"line {number} of {self.path} is damaged or out of order; delete it and all after it"
                     ) from None

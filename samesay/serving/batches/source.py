@@ -16,6 +16,7 @@ from typing import Any
 
 import xxhash
 
+from samesay import json_text
 from samesay.errors import InputError
 from samesay.serving.batches import tables
 from samesay.serving.batches.columns import PROMPTS, Entry, meaning, near_miss
@@ -169,10 +170,9 @@ def _json_entry(line: int, text: str) -> Entry:
     if _UNDECODED.search(text):
         return Entry(line, {}, "it is not valid UTF-8")
     try:
-        value = json.loads(text, object_pairs_hook=_object)
-    except (ValueError, RecursionError) as error:
-        cause = f"{error.msg} at column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
-        return Entry(line, {}, f"it is not valid JSON: {cause}")
+        value = json_text.loads(text, "it", json.JSONDecoder(object_pairs_hook=_object))
+    except InputError as error:
+        return Entry(line, {}, str(error))
     if not isinstance(value, dict):
         return Entry(line, {}, f'a row is an object like {{"prompt": "Hi"}}, but this is {text.strip():.80}')
     return Entry(line, value)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from samesay import checks
+from samesay import checks, json_text
 from samesay.decode.guard import guard_name
 from samesay.decode.processors import Frozen, name_of
 from samesay.decode.sampling import MAX_TOP_LOGPROBS, ON_HOST, Sampling, ending_tokens, is_constrained
@@ -61,6 +61,8 @@ def as_prompts(prompts: Any) -> list[Any]:
         prompts = prompts.tolist()
     if isinstance(prompts, str):
         return [prompts]
+    if isinstance(prompts, Mapping):
+        json_text.check_depth(prompts, "prompts")
     if isinstance(prompts, bytes | Mapping | set | frozenset) or not isinstance(prompts, Iterable):
         raise InputError(f"prompts must be a list of texts, chats or lists of token ids, but is {prompts!r:.80}")
     listed = list(prompts)
@@ -93,6 +95,7 @@ def plain_prompt(prompt: Any) -> Any:
     """Text, a list of messages, or a list of ints."""
     if isinstance(prompt, np.ndarray | jax.Array):
         prompt = prompt.tolist()
+    json_text.check_depth(prompt, "the prompt")
     if isinstance(prompt, bytes | bytearray) or not isinstance(prompt, Sequence):
         raise InputError(f"a prompt is text, a list of chat messages or a list of token ids, not {prompt!r:.80}")
     if isinstance(prompt, str) or (prompt and isinstance(prompt[0], Mapping)):
