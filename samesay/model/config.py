@@ -9,7 +9,8 @@ from samesay.model.files.fields import Fields
 from samesay.model.rope import Rope
 
 _LAYER_TYPES = "full_attention", "sliding_attention"
-_MOST_USED = 64
+# Far above any real model's. A model is laid out in full before its tensors are looked for.
+MOST_LAYERS, _MOST_HEAD_DIM, _MOST_EXPERTS, _MOST_USED = 1024, 4096, 1024, 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Config:
     mlp_bias: bool
     family: str = "llama"  # the checkpoint's model_type
     windows: tuple[int | None, ...] = ()  # how far back each layer sees, if any is limited
-    local_rope: Rope | None = None  # for those that are, if it differs
+    local_rope: Rope | None = None  # for the layers with a window, if it differs
     query_scale: float | None = None  # if not one over the root of head_dim
     attention_cap: float | None = None
     logit_cap: float | None = None
@@ -44,7 +45,8 @@ class Config:
     def read(cls, fields: Fields) -> Self:
         """Reads the names in a Hugging Face config.json, with Llama's defaults."""
         hidden, heads = fields.count("hidden_size"), fields.count("num_attention_heads")
-        kv_heads, head_dim = fields.count("num_key_value_heads", heads), fields.count("head_dim", hidden // heads)
+        kv_heads = fields.count("num_key_value_heads", heads)
+        head_dim = fields.count("head_dim", hidden // heads, _MOST_HEAD_DIM)
         if heads % kv_heads:
             raise CheckpointError(f"{fields.source}: {heads} attention heads cannot share {kv_heads} key-value heads")
         if head_dim % 2 or not head_dim:
@@ -54,7 +56,7 @@ class Config:
             vocabulary=fields.count("vocab_size"),
             hidden=hidden,
             intermediate=fields.count("intermediate_size"),
-            layers=fields.count("num_hidden_layers"),
+            layers=fields.count("num_hidden_layers", most=MOST_LAYERS),
             heads=heads,
             kv_heads=kv_heads,
             head_dim=head_dim,
@@ -67,7 +69,7 @@ class Config:
         )
 
     def with_windows(self, fields: Fields, slides: Callable[[int], bool]) -> Self:
-        """`slides` says which layers have the sliding_window, for a config that does not list their types."""
+        """A copy with sliding windows. `slides` says which layers have one, if the file lists no layer_types."""
         kinds = fields.get("layer_types") or [_LAYER_TYPES[slides(layer)] for layer in range(self.layers)]
         if not isinstance(kinds, list) or len(kinds) != self.layers or any(x not in _LAYER_TYPES for x in kinds):
             raise CheckpointError(f"{fields.source}: layer_types must be {self.layers} of {' or '.join(_LAYER_TYPES)}")
@@ -76,14 +78,8 @@ class Config:
         return dataclasses.replace(self, windows=windows if any(windows) else ())
 
     def with_experts(self, fields: Fields, width: int) -> Self:
-        count, used = (
-            fields.count("num_local_experts", fields.count("num_experts")),
-            fields.count("num_experts_per_tok"),
-        )
-        if used > min(count, _MOST_USED):
-            raise CheckpointError(
-                f"{fields.source}: num_experts_per_tok is {used}, but can be {min(count, _MOST_USED)}"
-            )
+        count = fields.count("num_local_experts", fields.count("num_experts", most=_MOST_EXPERTS), _MOST_EXPERTS)
+        used = fields.count("num_experts_per_tok", most=min(count, _MOST_USED))
         return dataclasses.replace(self, experts=count, experts_used=used, expert_width=width)
 
     @property
@@ -91,7 +87,7 @@ class Config:
         return [rope for rope in (self.rope, self.local_rope) if rope is not None]
 
     def identity(self) -> dict[str, object]:
-        """For the weights' fingerprint. A field added later must have a default, so that older records still match."""
+        """The fields for the weights' fingerprint. A new field needs a default, so that older records still match."""
         values = {field: getattr(self, field.name) for field in dataclasses.fields(self)}
         named = {field.name: value for field, value in values.items() if value != field.default}
         return {name: value.settings if isinstance(value, Rope) else value for name, value in named.items()}

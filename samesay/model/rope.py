@@ -33,20 +33,23 @@ class Rope:
                 f"{config.source}: RoPE scaling {kind!r} is not supported; these are: {', '.join(_SCALINGS)}"
             )
         theta = rope.number("rope_theta", config.number("rope_theta", 10_000))
+        if theta <= 1:
+            raise CheckpointError(f"{config.source}: rope_theta must be above 1, but is {theta}")
         # Rounded to float32 at the same points as in training: a late position multiplies any difference.
         exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
         base = 1 / np.array([theta ** float(exponent) for exponent in exponents], np.float32)
         original = "original_max_position_embeddings"
         trained = config.count(original, rope.count(original, context))
         frequencies, magnitude = _SCALINGS[kind](_Unscaled(base, theta, trained, context), rope)
-        numbers = {name: float(value) for name, value in rope.values.items() if isinstance(value, int | float)}
+        given = {name: value for name, value in rope.values.items() if isinstance(value, int | float)}
+        numbers = {name: rope.number(name) if abs(value) > 1 else float(value) for name, value in given.items()}
         settings = json.dumps([kind, numbers | {"rope_theta": theta, original: trained}], sort_keys=True)
         return cls(tuple(frequencies.astype(np.float32).tolist()), magnitude, settings)
 
     def angles(
         self, positions: Int[Array, " tokens"]
     ) -> tuple[Float[Array, "tokens half"], Float[Array, "tokens half"]]:
-        """The cosines and the sines."""
+        """The cosines and the sines of each position's angles."""
         angles = positions.astype(jnp.float32)[:, None] * jnp.array([self.frequencies], jnp.float32)
         return jnp.cos(angles) * self.magnitude, jnp.sin(angles) * self.magnitude
 

@@ -11,6 +11,7 @@ from samesay.model import load
 from tests import oracle, tiny
 
 EMBEDDING, HEAD, UP = "model.embed_tokens.weight", "lm_head.weight", "model.layers.1.mlp.up_proj.weight"
+MIXTRAL = {"model_type": "mixtral", "architectures": None}
 
 
 def test_the_fingerprint_follows_content_not_files(tmp_path, pretrained):
@@ -75,6 +76,15 @@ def test_end_tokens_come_from_every_file_that_names_them(tmp_path):
         ({"hidden_size": "72"}, "hidden_size must be a positive integer, but is '72'"),
         ({"num_key_value_heads": 4}, "6 attention heads cannot share 4"),
         ({"eos_token_id": "</s>"}, "eos_token_id must be a token id"),
+        ({"num_hidden_layers": 10**9}, "config.json: num_hidden_layers is 1000000000, but can be at most 1024"),
+        ({"head_dim": 2**32}, "config.json: head_dim is 4294967296, but can be at most 4096"),
+        ({"head_dim": None, "hidden_size": 6 << 24}, "config.json: head_dim is 16777216"),
+        ({"max_position_embeddings": 10**400}, "config.json: max_position_embeddings is 1000"),
+        ({"rms_norm_eps": 10**400}, "config.json: rms_norm_eps is 1000"),
+        ({"rope_scaling": {"unknown": 10**400}}, "config.json: unknown is 1000"),
+        ({"rope_theta": 1}, "rope_theta must be above 1"),
+        ({"model_type": "gpt2", "architectures": None, "n_layer": 10**9}, "n_layer is 1000000000"),
+        (MIXTRAL | {"num_local_experts": 10**9}, "num_local_experts is 1000000000"),
         ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2."),
         ({"intermediate_size": 99}, "down_proj.weight has shape (72, 100), but the config implies (72, 99)"),
     ],

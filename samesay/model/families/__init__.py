@@ -21,7 +21,7 @@ _FAMILIES: dict[str, type[CausalLM]] = {
 
 
 def register(model_type: str, family: type[CausalLM]) -> None:
-    """From now on, checkpoints of this `model_type` load as this class. It replaces any other of that name."""
+    """Makes checkpoints of this `model_type` load as this class, in place of any other of that name."""
     if not isinstance(model_type, str) or not (isinstance(family, type) and issubclass(family, CausalLM)):
         raise InputError(f"register takes a name and a subclass of CausalLM, not {model_type!r:.80} and {family!r:.80}")
     _FAMILIES[model_type] = family

@@ -75,7 +75,7 @@ class Gemma3(Gemma2):
 
     @staticmethod
     def tensor_name(stored: str) -> str | None:
-        """The larger checkpoints hold an image encoder too."""
+        """A stored tensor's name here, or None for the image encoder that the larger checkpoints hold."""
         if re.match(r"(model\.)?(vision_tower|multi_modal_projector)\.", stored):
             return None
         return re.sub(r"^model\.language_model\.", "model.", stored).removeprefix("language_model.")
@@ -85,7 +85,7 @@ class Gemma3(Gemma2):
 
 
 def _read(fields: Fields, every: int) -> Config:
-    """One layer in `every` sees the whole sequence."""
+    """The config of a Gemma in which one layer in `every` sees the whole sequence."""
     fields.require("hidden_activation", "gelu_pytorch_tanh", "gelu_new")
     fields.require("use_bidirectional_attention", False)
     attention_cap, logit_cap = (

@@ -6,7 +6,7 @@ import re
 from jaxtyping import Array
 
 from samesay.model.causal import CausalLM
-from samesay.model.config import Config
+from samesay.model.config import MOST_LAYERS, Config
 from samesay.model.files.fields import Fields
 from samesay.model.layers import MLP, Attention, Block, Linear, Norm, Split, Step
 
@@ -26,7 +26,7 @@ class Gpt2(CausalLM):
             vocabulary=fields.count("vocab_size", 50257),
             hidden=hidden,
             intermediate=fields.count("n_inner", 4 * hidden),
-            layers=fields.count("n_layer", 12),
+            layers=fields.count("n_layer", 12, MOST_LAYERS),
             heads=heads,
             kv_heads=heads,
             head_dim=hidden // heads,
@@ -61,7 +61,7 @@ class Gpt2(CausalLM):
 
     @staticmethod
     def tensor_name(stored: str) -> str | None:
-        """Older checkpoints have no prefix, and hold the causal mask."""
+        """A stored tensor's name here. Older checkpoints have no prefix, and hold the causal mask, which has none."""
         if re.search(r"\.attn\.(masked_)?bias$", stored):
             return None
         return stored if stored.startswith(("transformer.", "lm_head.")) else f"transformer.{stored}"

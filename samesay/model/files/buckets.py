@@ -65,7 +65,7 @@ def size(path: AnyPath) -> int:
 
 
 def forget_listings(path: AnyPath) -> None:
-    """gcsfs keeps them for good, and so would miss what TensorStore or another process has written since."""
+    """Clears gcsfs's listings, which it keeps for good, and so would miss what others have written since."""
     if in_bucket(path):
         from etils.epath import backend
 
@@ -74,7 +74,7 @@ def forget_listings(path: AnyPath) -> None:
 
 @contextlib.contextmanager
 def failing_as(message: str, kind: type[Error] = CheckpointError) -> Iterator[None]:
-    """Around reads and writes. gcsfs, aiohttp, Orbax and TensorStore each raise errors of their own."""
+    """Turns a failed read or write into our error. gcsfs, aiohttp, Orbax and TensorStore each have their own."""
     try:
         yield
     except Error:

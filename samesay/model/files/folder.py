@@ -41,12 +41,12 @@ class Files:
         return self.folder / name if self.holds(name) else None
 
     def holds(self, name: str) -> bool:
-        """Whether the folder has this now, with no download."""
+        """Whether the folder has this file now, with no download."""
         with buckets.failing_as(f"cannot read {self.folder / name}"):
             return (self.folder / name).exists()
 
     def fields(self, name: str) -> Fields:
-        """A JSON file that the model need not have."""
+        """The fields of a JSON file, or none if the model lacks the file."""
         return Fields.read(path) if (path := self.find(name)) else Fields({}, name)
 
     def lacks(self, what: str) -> CheckpointError:
@@ -64,7 +64,7 @@ class Files:
 
     @functools.cached_property
     def _listing(self) -> list[str]:
-        """Without the hub, what was downloaded earlier is used as a folder would be."""
+        """The model's files on the hub. Without the hub, what was downloaded earlier is used as a folder would be."""
         from huggingface_hub import list_repo_files
 
         try:

@@ -89,7 +89,7 @@ def _read(entry: Entry) -> np.ndarray:
 
 
 def _entries_in_bucket(path: AnyPath) -> list[Entry]:
-    """The library opens only local files. A file is the length of a JSON header, that header, and the tensors."""
+    """The tensors in a file that safetensors cannot open: it is a JSON header's length, that header, and the data."""
     with buckets.failing_as(f"{path} is damaged, cut short or unreadable"), path.open("rb") as file:
         if (length := int.from_bytes(file.read(8), "little")) > _MOST_HEADER_BYTES:
             raise ValueError("its header is too long")
