@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 class LineFile:
-    """Its methods raise OSError."""
+    """An open file of lines, whose methods raise OSError."""
 
     def __init__(self, path: Path, mode: int = 0o666) -> None:
         self.descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, mode)
@@ -17,7 +17,7 @@ class LineFile:
         return os.fstat(self.descriptor).st_size
 
     def append(self, lines: Sequence[str]) -> None:
-        """If the disk fills, the lines that fitted stay, and no part of another does."""
+        """Adds lines. If the disk fills, the lines that fitted stay, and no part of another does."""
         data, start, written = "".join(f"{line}\n" for line in lines).encode(), self.size, 0
         try:
             while written < len(data):
@@ -28,7 +28,7 @@ class LineFile:
             raise
 
     def drop_broken_line(self) -> None:
-        """One that a crash cut short."""
+        """Removes a last line that a crash cut short."""
         end = size = self.size
         while end and (at := os.pread(self.descriptor, end - (start := max(0, end - 4096)), start).rfind(b"\n")) < 0:
             end = start

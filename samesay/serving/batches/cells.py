@@ -15,7 +15,7 @@ _GROUPED = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"  # a thousand in one country, and one i
 
 
 def read_cell(name: str, text: str) -> Any:
-    """None if the cell sets nothing."""
+    """The value that a cell gives the setting `name`, or None if it sets nothing."""
     if (word := text.strip()).casefold() in _MISSING and (name not in _LITERAL or word in ("", "NA")):
         return None
     if name in _LITERAL:
@@ -35,7 +35,7 @@ def read_cell(name: str, text: str) -> Any:
 
 
 def _stop(text: str) -> Any:
-    """A JSON list, or else the one string."""
+    """The stop strings in a cell: a JSON list, or else the one string."""
     if re.match(r"""\s*\[\s*["'\]]""", text):
         try:
             return json_text.loads(text, "stop")

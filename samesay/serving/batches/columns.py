@@ -10,6 +10,9 @@ from typing import Any, NamedTuple
 from samesay.decode.sampling import Sampling
 
 PROMPTS = "prompt", "messages"
+LONGEST_LINE = 1 << 25  # characters. It is also the limit of a cell, and so how far an unclosed quote is followed.
+SKIPPED = "\ud800"  # stands in for a line that is longer. Decoding never gives it.
+TOO_LONG = f"it has over {LONGEST_LINE} characters, which is the limit for a row"
 SETTINGS = {
     field.name: field.type for field in dataclasses.fields(Sampling) if field.name not in ("processors", "guard")
 }
@@ -37,7 +40,7 @@ _KNOWN = {_squeezed(name): name for name in ("id", *PROMPTS, "sampling", *SETTIN
 
 @functools.lru_cache(1024)
 def meaning(name: str) -> str | None:
-    """As in "top_p" for "Top P". None for a column of the user's own."""
+    """The name that a column means, as "top_p" for "Top P". None for a column of the user's own."""
     return _KNOWN.get(_squeezed(name[:100]))
 
 

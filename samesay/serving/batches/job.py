@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from samesay.decode.keys import new_seed
 from samesay.decode.sampling import Sampling
 from samesay.errors import EngineError, InputError
-from samesay.serving.batches.columns import Entry
+from samesay.serving.batches.columns import PROMPTS, Entry, meaning
 from samesay.serving.batches.output import Output
 from samesay.serving.batches.rows import Defaults, error_line, read_row, reply_line
 from samesay.serving.batches.source import Source
@@ -36,7 +36,7 @@ class _Pending(NamedTuple):
 
 
 class Job:
-    """Refuses to resume if that would mix two kinds of reply in one file, unless `force` says to go on."""
+    """A run of a batch job. Without `force`, it refuses to resume if that would mix two kinds of reply in one file."""
 
     def __init__(self, source: Source, output: Output, defaults: Defaults, *, force: bool) -> None:
         self._source, self._output, self._force = source, output, force
@@ -72,7 +72,8 @@ class Job:
         window: deque[_Pending] = deque()
         held, room = 0, _BATCHES_AHEAD * core.inputs.config.max_batch * len(cores)
         for pending in self._started(cores, pool_is_fixed):
-            window.append(pending)
+            fields = {name: value for name, value in pending.entry.fields.items() if meaning(name) not in PROMPTS}
+            window.append(pending._replace(entry=Entry(pending.entry.line, fields)))  # its prompt may be large
             held += pending.size
             while window and (held >= room or not window[0].call or window[0].call.results[0].replies.ready):
                 held -= window[0].size

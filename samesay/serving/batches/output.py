@@ -19,12 +19,12 @@ _SECTIONS = "input", "settings", "setup"
 
 
 class Output:
-    """Opening it takes a lock, and finds out what is there.
+    """A job's output file. Opening it takes a lock, and finds out what is there.
 
     Attributes:
-        job: What earlier runs were of, by section. Empty if nothing has been written.
-        rows, failed, tokens: In the file so far.
-        last_line: Of the input, for the last row there.
+        job: The input, settings and setup of earlier runs. Empty if nothing has been written.
+        rows, failed, tokens: How many of each the file has so far.
+        last_line: The line of the input at which the file's last row starts.
         last_samples: How many of that row's samples are there. None if it was refused, and so has no more to come.
     """
 
@@ -53,7 +53,7 @@ class Output:
         return [f"in the {name}, {text}" for name, text in found.items() if text]
 
     def begin(self, job: Mapping[str, Any]) -> None:
-        """Nothing on disk changes before this."""
+        """Drops a broken last line and writes the job's file. Nothing on disk changes before this."""
         with self._writing():
             os.ftruncate(self._file.descriptor, self._whole)
             if (job := {"version": VERSION, **job}) != self.job:
@@ -108,7 +108,7 @@ class Output:
         return job
 
     def _scan(self) -> int:
-        """The length of its whole lines. A crash may have left part of another."""
+        """Counts the file's rows, and returns the length of its whole lines. A crash may have left part of another."""
         whole = 0
         with self.path.open("rb") as file:
             for number, line in enumerate(file, 1):

@@ -31,7 +31,7 @@ class Defaults:
 
 
 def read_row(entry: Entry, defaults: Defaults, *, is_table: bool) -> tuple[Any, Sampling]:
-    """The prompt and its settings."""
+    """A row's prompt and its settings."""
     if entry.error:
         raise InputError(entry.error)
     given = _meant(entry.fields, is_table=is_table)
@@ -97,7 +97,7 @@ def _prompt(given: Mapping[str, Any], defaults: Defaults) -> Any:
 
 
 def _line(entry: Entry, answer: Mapping[str, Any], tail: Mapping[str, Any]) -> dict[str, Any]:
-    """`line` comes first, so that `sort` can merge shards."""
+    """A line of output. Its `line` comes first, so that `sort` can merge shards."""
     own = {name: value for name, value in entry.fields.items() if meaning(name) is None}
     carried = {_renamed(name, own) if name in _OURS else name: value for name, value in own.items()}
     identifier = next((value for name, value in entry.fields.items() if meaning(name) == "id"), None)

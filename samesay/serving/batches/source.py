@@ -4,6 +4,7 @@ import codecs
 import dataclasses
 import functools
 import io
+import itertools
 import json
 import logging
 import os
@@ -19,7 +20,7 @@ import xxhash
 from samesay import json_text
 from samesay.errors import InputError
 from samesay.serving.batches import tables
-from samesay.serving.batches.columns import PROMPTS, Entry, meaning, near_miss
+from samesay.serving.batches.columns import LONGEST_LINE, PROMPTS, SKIPPED, TOO_LONG, Entry, meaning, near_miss
 from samesay.textfiles import marked_encoding
 
 logger = logging.getLogger(__name__)
@@ -31,14 +32,14 @@ _MOST_NAMES = 1000  # that are looked at for near misses
 
 @dataclasses.dataclass(frozen=True)
 class Shard:
-    """It has every `count`th row."""
+    """One of `count` shares of a job, which has every `count`th row from `index` on."""
 
     index: int = 0
     count: int = 1
 
 
 class Source:
-    """Raises InputError for what is wrong with the whole file. What is wrong with one row is in its `Entry`."""
+    """A checked input file. A fault of the whole file raises InputError, and a fault of one row is in its `Entry`."""
 
     def __init__(
         self, path: Path, form: str | None, encoding: str | None, shard: Shard, *, prompt_column: str = "prompt"
@@ -63,7 +64,7 @@ class Source:
         return self.format in ("csv", "tsv")
 
     def entries(self) -> Iterator[Entry]:
-        """The shard's."""
+        """The rows of this shard."""
         try:
             for index, entry in enumerate(self._all_entries()):
                 if index % self.shard.count == self.shard.index:
@@ -97,11 +98,11 @@ class Source:
         return f"xxh3:{digest.hexdigest()}", marked or given or "utf-8"
 
     def _lines(self) -> Iterator[tables.Line]:
-        """A bad byte in JSON Lines, which is always Unicode, spoils one row. Elsewhere it puts all in doubt."""
+        """The numbered lines. A bad byte spoils one row of JSON Lines, which is always Unicode, or any other file."""
         number = 0
         try:
             with io.TextIOWrapper(self.path.open("rb"), self.encoding, "surrogateescape") as file:
-                for number, text in enumerate(file, 1):
+                for number, text in enumerate(_short_lines(file), 1):
                     if self.format != "jsonl" and _UNDECODED.search(text):
                         raise InputError(
                             f"line {number} is not valid {self.encoding}; save the file as UTF-8, or name its "
@@ -132,7 +133,7 @@ class Source:
         if self.is_table and self._header:
             return tables.entries(self._lines(), self._header)
         filled = ((number, text.removesuffix("\n")) for number, text in self._lines() if text.strip())
-        return (_json_entry(*x) if self.format == "jsonl" else Entry(x[0], {"prompt": x[1]}) for x in filled)
+        return itertools.starmap(_json_entry if self.format == "jsonl" else _text_entry, filled)
 
     def _survey(self) -> int:
         """Points out what is probably a mistake, before any time has gone on it. Returns the shard's rows."""
@@ -166,7 +167,24 @@ def _format_of(path: Path) -> str:
     raise InputError(f"its name does not tell its format; use --format with one of {', '.join(FORMATS)}")
 
 
+def _short_lines(file: io.TextIOWrapper) -> Iterator[str]:
+    """The file's lines, with `SKIPPED` for one that is too long to hold. It keeps a quote that it leaves open."""
+    while text := file.readline(LONGEST_LINE + 1):
+        if len(text) > LONGEST_LINE and not text.endswith("\n"):
+            quotes = text.count('"')
+            while not text.endswith("\n") and (text := file.readline(LONGEST_LINE)):
+                quotes += text.count('"')
+            text = '"' * (quotes % 2) + SKIPPED + "\n"
+        yield text
+
+
+def _text_entry(line: int, text: str) -> Entry:
+    return Entry(line, {}, TOO_LONG) if SKIPPED in text else Entry(line, {"prompt": text})
+
+
 def _json_entry(line: int, text: str) -> Entry:
+    if SKIPPED in text:
+        return Entry(line, {}, TOO_LONG)
     if _UNDECODED.search(text):
         return Entry(line, {}, "it is not valid UTF-8")
     try:

@@ -2,19 +2,20 @@
 
 import csv
 import itertools
+import re
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from samesay.errors import InputError
-from samesay.serving.batches.columns import PROMPTS, Entry, meaning, near_miss
+from samesay.serving.batches.columns import LONGEST_LINE, PROMPTS, SKIPPED, TOO_LONG, Entry, meaning, near_miss
 
 Line = tuple[int, str]
 _MOST_TITLE_LINES = 30
+_LONGEST_HEADER = 1 << 20  # characters
 _LOOK_AHEAD = 200  # lines, for the end of a broken cell
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\0"  # for a table of one column, where a comma can only be part of the prompt
-_LARGEST_CELL = 1 << 24  # characters. It is also how far an unclosed quote is followed.
 
 
 class Header(NamedTuple):
@@ -33,38 +34,57 @@ class _Row(NamedTuple):
 
 def find_header(lines: Iterable[Line], prompt_column: str) -> Header | None:
     """The first line that names a column of prompts, unless the next names more: it was then a title like "Prompt"."""
-    filled = ((number, text) for number, text in lines if text.strip(f'{_DELIMITERS} \n"') and text[:4] != "sep=")
-    found = None
-    for titles, (number, text) in enumerate(itertools.islice(filled, _MOST_TITLE_LINES)):
-        splits = (
-            Header(number, _header_cells(text, x), x, titles, text.count(x) == text.count(f"{x} ")) for x in _DELIMITERS
-        )
+    found, above = None, list[Header]()
+    for splits in _first_lines(lines):
         naming = (x for x in splits if any(meaning(y) in PROMPTS or y.casefold() == prompt_column for y in x.names))
-        best = max(naming, key=_rank, default=None)
+        best = max((x for x in naming if not _is_data(x, above)), key=_rank, default=None)
         if found and (best is None or _rank(best)[:2] <= _rank(found)[:2]):
             break
-        found = best
+        found, above = best, above if best else above + splits
     return found._replace(delimiter=_NO_DELIMITER, spaced=False) if found and len(found.names) == 1 else found
+
+
+def no_header(lines: Iterable[Line], prompt_column: str) -> str:
+    """What to say of a table in which `find_header` finds none."""
+    splits = [max(line, key=_rank) for line in _first_lines(lines)]
+    lacking = f"it has no column named {'prompt or messages' if prompt_column in PROMPTS else prompt_column}"
+    if not splits:
+        return f"{lacking}: it is empty"
+    names = next(filter(_is_all_names, splits), splits[0]).names
+    listed = f"{lacking}; its columns are {', '.join(map(repr, names)):.400}"
+    if close := next((name for x in splits for name in x.names if not meaning(name) and near_miss(name) in PROMPTS), 0):
+        return f"{listed}; is {close!r:.40} meant to be {near_miss(close)}?"
+    return f"{listed}. For a prompt a line, use --format text" if prompt_column in PROMPTS else listed
+
+
+def _first_lines(lines: Iterable[Line]) -> Iterator[list[Header]]:
+    """Each line that could be the header, split at each delimiter."""
+    filled = ((number, text) for number, text in lines if text.strip(f'{_DELIMITERS} \n"') and text[:4] != "sep=")
+    for titles, (number, text) in enumerate(itertools.islice(filled, _MOST_TITLE_LINES)):
+        yield [
+            Header(number, _header_cells(text, x), x, titles, text.count(x) == text.count(f"{x} ")) for x in _DELIMITERS
+        ]
 
 
 def _rank(header: Header) -> tuple[int, int, int]:
     return sum(meaning(name) is not None for name in header.names), sum(map(bool, header.names)), len(header.names)
 
 
-def no_header(lines: Iterable[Line], prompt_column: str) -> str:
-    """What to say when there is none."""
-    first = [text for _, text in itertools.islice((x for x in lines if x[1].strip()), _MOST_TITLE_LINES)]
-    names = (name for text in first for delimiter in _DELIMITERS for name in _header_cells(text, delimiter))
-    if close := next((name for name in names if near_miss(name) in PROMPTS), None):
-        return f"it has no column named prompt or messages; is {close!r:.40} meant to be {near_miss(close)}?"
-    start = f"it starts with {first[0].strip()!r:.80}" if first else "it is empty"
-    if prompt_column not in PROMPTS:
-        return f"it has no column named {prompt_column}: {start}"
-    return f"it has no column named prompt or messages: {start}. For a prompt a line, use --format text"
+def _is_all_names(line: Header) -> bool:
+    """Whether a line looks like a header. A title has a phrase, a label with a colon, a number or an empty end."""
+    pattern = r"[^\W\d][^:\s]*( [^:\s]+){0,2}" if len(line.names) > 1 else r"\w+"
+    filled = line.names[1:] if line.names[:1] == [""] else line.names  # a data frame's index has no name
+    return bool(filled) and all(re.fullmatch(pattern, name) for name in filled)
+
+
+def _is_data(line: Header, above: list[Header]) -> bool:
+    """Whether a line that says "prompt" is a row under a header that does not, as `1,prompt` is under `id,text`."""
+    alike = (x for x in above if x.delimiter == line.delimiter and len(x.names) >= len(line.names))
+    return _rank(line)[0] < 2 and any(map(_is_all_names, alike))
 
 
 def entries(lines: Iterable[Line], header: Header) -> Iterator[Entry]:
-    csv.field_size_limit(_LARGEST_CELL)
+    csv.field_size_limit(LONGEST_LINE)
     names = [name or f"column {index}" for index, name in enumerate(header.names, 1)]
     for name, count in Counter(meaning(name) or name for name in names).items():
         if count > 1:
@@ -78,6 +98,8 @@ def entries(lines: Iterable[Line], header: Header) -> Iterator[Entry]:
     for line, cells, doubt in itertools.chain(first, rows):
         if cells is None:
             yield Entry(line, {}, "a quoted cell is not closed, or has a quote in it that is not doubled")
+        elif any(SKIPPED in cell for cell in cells):
+            yield Entry(line, {}, TOO_LONG)
         elif any(map(str.strip, cells)) and (len(names) == 1 or [x.strip() for x in cells] != header.names):
             padded = zip(names, itertools.chain(cells, itertools.repeat("")), strict=False)
             fields = {name: cell for name, cell in padded if cell or name not in unnamed}
@@ -85,7 +107,7 @@ def entries(lines: Iterable[Line], header: Header) -> Iterator[Entry]:
 
 
 def _excess(cells: Sequence[str], header: Header, most: int) -> str | None:
-    """Text under the empty end of a header has spilled from the cell before."""
+    """The error for a row with too many cells. Text under the empty end of a header has spilled from a cell."""
     width = max(index for index, name in enumerate(header.names, 1) if name)
     if len(cells) <= most and not any(map(str.strip, cells[width:])):
         return None
@@ -93,14 +115,15 @@ def _excess(cells: Sequence[str], header: Header, most: int) -> str | None:
 
 
 def _header_cells(text: str, delimiter: str) -> list[str]:
+    reader = csv.reader([text[:_LONGEST_HEADER]], delimiter=delimiter, skipinitialspace=True)
     try:
-        return [name.strip() for name in next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])]
+        return [name.strip() for name in next(reader, [])]
     except csv.Error:
         return []
 
 
 def _rows(lines: Iterator[Line], header: Header) -> Iterator[_Row]:
-    """A row whose quotes are broken swallows none of those after it."""
+    """The rows under a header. One whose quotes are broken swallows none of those after it."""
     again: deque[Line] = deque()
     taken: list[Line] = []
     delimiter = header.delimiter

@@ -104,11 +104,31 @@ def test_a_bad_json_line_is_an_error_of_its_own(read):
     content = "\n".join(['{"prompt": [5, 6]}', *bad, ""]).encode() + b'{"prompt": "\xe9"}\n{"prompt": "z"}'
     first, *errors, last = read("in.jsonl", content)
     assert (first, last) == (([5, 6], Sampling()), ("z", Sampling()))
-    causes = ["this is null", "not valid JSON", 'this is "a"', "'prompt' is there twice", "no prompt", "not valid JSON"]
+    causes = ["this is null", "not valid JSON", 'this is "a"', "'prompt' is there twice", "no prompt", "128 levels"]
     causes += ["both", "temperature must", "messages must", "sampling must", "n is given twice", "not valid UTF-8"]
     assert [(line, cause in error) for (line, error), cause in zip(errors, causes, strict=True)] == [
         (line, True) for line in range(2, 14)
     ]
+
+
+@pytest.mark.parametrize("title", ["Exported,2024-01-02", "Owner:,Ann", "Prompts for the run, final", "Report,"])
+def test_a_title_as_wide_as_the_header_is_not_taken_for_it(read, title):
+    assert read("in.csv", f"{title}\nprompt,topic\na,b\n") == [("a", Sampling())]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("in.jsonl", '{"prompt": "a"}\n\n{"prompt": "LONG"}\n{"prompt": "b"}\n{"prompt": "LONG"}'),
+        ("in.txt", "a\n\nLONG\nb\nLONG"),
+        ("in.csv", 'id,prompt\n1,a\n2,"LONG\nmore"\n3,b\n4,LONG'),
+    ],
+)
+def test_a_line_that_is_too_long_to_hold_costs_one_row(read, monkeypatch, name, content):
+    monkeypatch.setattr("samesay.serving.batches.source.LONGEST_LINE", 50)
+    first, skipped, second, last = read(name, content.replace("LONG", "x" * 170))
+    assert (first[0], skipped[0], second[0]) == ("a", 3, "b")
+    assert skipped[1] == last[1] == "it has over 33554432 characters, which is the limit for a row"
 
 
 def test_a_broken_quote_or_a_stray_comma_costs_one_row(read):
@@ -157,6 +177,7 @@ def test_one_column_has_no_delimiter_and_tsv_needs_no_quoting(read):
         ("stop", " ", ()),
         ("stop", "\\n", InputError("for a newline write")),
         ("logit_bias", json.dumps({"9" * 5000: 1}), InputError("a token of logit_bias")),
+        ("json_schema", "[" * 20_000, InputError("128 levels")),
         ("truncate", "maybe", InputError("True or False")),
         ("top_k", "2.5", InputError("an integer")),
     ],
@@ -176,6 +197,10 @@ def test_a_cell_is_read_as_its_setting_or_said_to_be_ambiguous(read, name, cell,
         ("in.txt", "abc\n".encode("utf-16")[:-1], "not valid utf-16"),
         ("in.csv", "id,promt\n1,a\n", "is 'promt' meant to be prompt"),
         ("in.csv", "Why is it so?\n", "--format text"),
+        ("in.csv", "id,text\n1,prompt\n2,b\n", "no column named prompt or messages; its columns are 'id', 'text'\\. "),
+        ("in.csv", "My data\nname;body text\na;b\nc;Messages\nd;e\n", "its columns are 'name', 'body text'"),
+        ("in.csv", ",text,note\n0,prompt\n1,b\n", "its columns are '', 'text', 'note'"),
+        ("in.csv", "text\nhello\nprompt\nb\n", "its columns are 'text'"),
         ("in.csv", "prompt,n,Prompt\na,1,b\n", "the column 'prompt' 2 times"),
         ("in.csv", "prompt\n", "no rows"),
         ("in.jsonl", "", "no rows"),
