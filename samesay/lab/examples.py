@@ -1,7 +1,9 @@
 """Training data: JSON Lines of texts or chats, as tokens, with the ones that count towards the loss marked."""
 
+import contextlib
 import datetime
 import functools
+import itertools
 import logging
 import os
 import re
@@ -29,7 +31,7 @@ class Example(NamedTuple):
 def read_examples(
     path: str | os.PathLike[str], tokenizer: Tokenizer, most: int, now: datetime.datetime
 ) -> list[Example]:
-    """Each has at `most` this many tokens. One bad row refuses the file: training on the rest would hide it."""
+    """A file's examples, of at `most` so many tokens. One bad row refuses the file: going on would hide it."""
     text, cut = read_text(local_path(path, "the data")), 0
     examples: list[Example] = []
     if Path(path).suffix.lower() == ".txt":
@@ -46,7 +48,7 @@ def read_examples(
             if "text" in fields:
                 examples += _windows(_ended(tokenizer, fields["text"]), most)
                 continue
-            for tokens, counted in _answered(fields, tokenizer, now):
+            for tokens, counted in _answered(fields, tokenizer, now, most):
                 cut += len(tokens) > most
                 examples += [Example(tokens[:most], counted[:most])] * any(counted[:most])
         except InputError as error:
@@ -79,25 +81,58 @@ def _ended(tokenizer: Tokenizer, text: str) -> list[int]:
 
 
 def _windows(tokens: list[int], most: int) -> Iterator[Example]:
-    """They overlap by one, so that every token is predicted once."""
+    """A text's examples, which overlap by one token, so that every token is predicted once."""
     for start in range(0, len(tokens) - 1, most - 1):
         window = tokens[start : start + most]
         yield Example(window, [index > 0 for index in range(len(window))])
 
 
-def _answered(fields: dict[str, Any], tokenizer: Tokenizer, now: datetime.datetime) -> list[Example]:
+def _answered(fields: dict[str, Any], tokenizer: Tokenizer, now: datetime.datetime, most: int) -> list[Example]:
     if "completion" in fields:
         tokens = _ended(tokenizer, fields["prompt"] + fields["completion"])
         return [_marked(tokens, [(common_length(tokenizer.encode(fields["prompt"]), tokens), len(tokens))])]
     messages, encode = fields["messages"], functools.partial(tokenizer.encode_chat, now=now)
     encode(messages, reply=False)  # which checks them
-    turns = [_turn(messages[: i + 1], encode) for i, x in enumerate(messages) if i and x["role"] == "assistant"]
-    if not turns:
+    answers = [index for index, message in enumerate(messages) if index and message["role"] == "assistant"]
+    if not answers:
         raise InputError("the chat has no answer from the assistant to learn from")
-    whole = turns[-1][0]
-    if all(whole[: len(tokens)] == tokens for tokens, _ in turns):
+    whole, _ = _turn(messages[: answers[-1] + 1], encode)
+    with contextlib.suppress(InputError):  # the template takes this chat, but not its excerpts
+        if spans := _spans_from_excerpts(messages, answers, whole, encode):
+            return [_marked(whole, spans)]
+    turns: list[tuple[list[int], int]] = []
+    rewritten = False  # the template changes earlier turns, so each answer is an example of its own
+    for index in answers:
+        tokens, start = _turn(messages[: index + 1], encode)
+        turns.append((tokens, start))
+        rewritten = rewritten or whole[: len(tokens)] != tokens
+        if rewritten and start >= most and messages[index - 1]["role"] == "user":
+            break  # all later answers begin past the limit too
+    if not rewritten:
         return [_marked(whole, [(start, len(tokens)) for tokens, start in turns])]
-    return [_marked(tokens, [(start, len(tokens))]) for tokens, start in turns]  # the template rewrites earlier turns
+    left_out = [_marked(whole, [])] * (len(answers) - len(turns))
+    return [_marked(tokens, [(start, len(tokens))]) for tokens, start in turns] + left_out
+
+
+def _spans_from_excerpts(
+    messages: list[Any], answers: list[int], whole: list[int], encode: Callable[..., list[int]]
+) -> list[tuple[int, int]] | None:
+    """Where each answer lies in `whole`, found in linear time: a turn is rendered after only the answer before it.
+
+    None unless what each turn adds there makes up exactly the `whole`.
+    """
+    opening = messages[: answers[0]]
+    joined, start = _turn(messages[: answers[0] + 1], encode)
+    spans = [(start, len(joined))]
+    for previous, index in itertools.pairwise(answers):
+        before = encode([*opening, messages[previous]], reply=False)
+        tokens, start = _turn([*opening, *messages[previous : index + 1]], encode)
+        if tokens[: len(before)] != before:
+            return None
+        shift = len(joined) - len(before)
+        joined += tokens[len(before) :]
+        spans.append((start + shift, len(joined)))
+    return spans if joined == whole else None
 
 
 def _turn(messages: list[Any], encode: Callable[..., list[int]]) -> tuple[list[int], int]:
@@ -115,4 +150,5 @@ def _turn(messages: list[Any], encode: Callable[..., list[int]]) -> tuple[list[i
 
 
 def _marked(tokens: list[int], spans: list[tuple[int, int]]) -> Example:
-    return Example(tokens, [any(max(start, 1) <= index < end for start, end in spans) for index in range(len(tokens))])
+    counted = {index for start, end in spans for index in range(max(start, 1), end)}
+    return Example(tokens, [index in counted for index in range(len(tokens))])

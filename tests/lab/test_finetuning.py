@@ -19,6 +19,7 @@ from samesay.lab.examples import read_examples
 from samesay.lab.runs import Run
 from samesay.model import Adapter, Tokenizer
 from samesay.model.files.folder import Files
+from samesay.model.text.chat import Template
 from samesay.quant import Matrix
 from samesay.quant.double import DoubleQuantised
 from tests import tiny
@@ -64,6 +65,24 @@ def test_only_answers_count_and_every_token_of_a_text_does_once(counted, folder,
         tiny.TEMPLATE.replace("{{ m.content }}", "{{ m.content if loop.last or m.role == 'user' else '.' }}")
     )
     assert counted([{"messages": CHAT}], source=forgetful) == ["A1</s>", "A2</s>"]
+
+
+@pytest.mark.parametrize("forgets", [False, True])
+def test_the_work_on_a_chat_grows_as_its_length_does(counted, folder, tmp_path, monkeypatch, forgets):
+    source, rendered, render = shutil.copytree(folder, tmp_path / "model"), [], Template.render
+    content = "{{ m.content if loop.last or m.role == 'user' else '.' }}" if forgets else "{{ m.content }}"
+    (source / "chat_template.jinja").write_text(tiny.TEMPLATE.replace("{{ m.content }}", content))
+    monkeypatch.setattr(Template, "render", lambda self, *x, **y: rendered.append(len(x[0])) or render(self, *x, **y))
+    texts = counted([{"messages": CHAT * 50}], 64 if forgets else 4000, source)
+    assert texts == (["A1</s>", "A2</s>"] if forgets else ["A1</s>A2</s>" * 50])
+    assert sum(rendered) < 12 * 200  # rendering every start of the chat would take 30,000 messages
+
+
+def test_a_template_that_numbers_its_turns_still_has_only_its_answers_counted(counted, folder, tmp_path):
+    source = shutil.copytree(folder, tmp_path / "numbering")
+    numbered = tiny.TEMPLATE.replace("[{{ m.role }}]", "{{ '#' * loop.index if m.role == 'user' }}[{{ m.role }}]")
+    (source / "chat_template.jinja").write_text(numbered)
+    assert counted([{"messages": CHAT * 2}], 200, source) == ["A1</s>A2</s>" * 2]
 
 
 def test_an_answer_may_follow_calls_that_have_no_content(counted):
