@@ -7,7 +7,7 @@ from samesay import json_text
 from samesay.cli import flags, terminal
 from samesay.errors import InputError
 from samesay.model import Tokenizer
-from samesay.serving.inputs.processor import Prompt
+from samesay.serving.inputs.prompts import Prompt
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,7 +10,7 @@ from samesay.errors import EngineError, InputError
 from samesay.lab.stages import Moment
 from samesay.lab.wording import token_texts
 from samesay.serving.engine import Engine, core_of
-from samesay.serving.inputs.processor import Prompt
+from samesay.serving.inputs.prompts import Prompt
 from samesay.serving.outputs.detokenizer import Detokenizer
 from samesay.serving.outputs.replies import Reply
 

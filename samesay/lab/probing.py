@@ -9,7 +9,7 @@ from samesay import checks
 from samesay.decode.sampling import MAX_SAMPLES, Sampling
 from samesay.errors import EngineError, InputError
 from samesay.serving.engine import Engine, core_of
-from samesay.serving.inputs.processor import Prompt
+from samesay.serving.inputs.prompts import Prompt
 from samesay.serving.outputs.replies import Reply
 
 _GRAM = 3

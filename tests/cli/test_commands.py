@@ -143,6 +143,8 @@ def test_check_holds_in_new_processes_and_on_other_thread_counts(run):
         (["generate", "Hi", "--tokens"], "needs integers"),
         (["generate", "999", "--tokens"], "token id 999 is out of range"),
         (["generate", "Hi", "--messages"], "valid JSON"),
+        (["generate", "[" * 20_000, "--messages"], "--messages is nested too deeply"),
+        (["generate", "Hi", "--tools", "[" * 20_000], "nested too deeply"),
         (["generate", "x" * 300], "no room"),
         (["replay", "absent.json"], "cannot read absent.json"),
         (["replay", "-"], "no record"),

@@ -56,8 +56,16 @@ def test_the_default_of_several_named_templates_is_used(tmp_path):
         ("{{ raise_exception('roles must alternate') }}", InputError, "roles must alternate"),
         ("{{ messages.append(1) }}", InputError, "unsafe"),
         ("{{ messages.__class__.__base__ }}", InputError, "unsafe"),
-        ("{% for %}", CheckpointError, "chat template is not valid"),
+        ("{% for %}", CheckpointError, "chat_template.jinja: the chat template is not valid"),
+        ("{{" + "(" * 5000 + "1" + ")" * 5000 + "}}", CheckpointError, "chat template is not valid"),
+        ("{% for _ in messages %}" * 30 + "{% endfor %}" * 30, CheckpointError, "chat template is not valid"),
+        (
+            "{% for _ in range(99999) %}{% for _ in range(99999) %}{% endfor %}{% endfor %}",
+            InputError,
+            r"chat_template.jinja takes over 100\d{4} steps",
+        ),
     ],
+    ids=lambda value: str(value)[:30],
 )
 def test_a_template_that_fails_or_leaves_its_sandbox_says_so(tmp_path, template, error, message):
     with pytest.raises(error, match=message):

@@ -9,9 +9,8 @@ from typing import Any, NoReturn
 import jinja2
 import jinja2.ext
 import jinja2.parser
-import jinja2.sandbox
 
-from samesay import json_text
+from samesay import json_text, sandbox
 from samesay.errors import CheckpointError, InputError
 from samesay.model.text import tools
 
@@ -23,12 +22,12 @@ _GREETING = {"role": "user", "content": "Hi"}
 class Template:
     """A checkpoint's chat template. `for_tools` is one that some have for chats with tools."""
 
-    def __init__(self, text: str, for_tools: str | None, special_tokens: Mapping[str, str]) -> None:
-        self.text, self.for_tools, self._special_tokens = text, for_tools, special_tokens
+    def __init__(self, text: str, for_tools: str | None, special_tokens: Mapping[str, str], file: str) -> None:
+        self.text, self.for_tools, self._special_tokens, self._file = text, for_tools, special_tokens, file
 
     @property
     def tool_format(self) -> str | None:
-        """None if it asks for calls in a form that samesay does not know."""
+        """The format in which the template asks for tool calls. None if samesay does not know it."""
         return tools.format_in(self.for_tools or self.text) if self._shows_tools else "hermes"
 
     def render(
@@ -86,16 +85,20 @@ class Template:
         *,
         reply: bool,
     ) -> str:
-        compiled = _compile(text or self.text)
-        given = {"tools": list(offered) or None, "documents": None, **self._special_tokens}
+        compiled = _compile(text or self.text, self._file)
+        given = {"messages": messages, "tools": list(offered) or None, "documents": None, **self._special_tokens}
+        given |= {"add_generation_prompt": reply, "raise_exception": _refuse}
+        given["strftime_now"] = (now or datetime.datetime.now()).strftime
         try:
-            strftime_now = (now or datetime.datetime.now()).strftime
-            return compiled.render(messages=messages, add_generation_prompt=reply, strftime_now=strftime_now, **given)
+            return sandbox.render(compiled, given, characters=len(repr([messages, offered])), items=len(messages))
+        except sandbox.OverLimit as error:
+            raise InputError(f"the chat template in {self._file} {error}") from None
         except Exception as error:  # a template is a program, and may fail in any way
             raise InputError(f"the chat template refused these messages: {error}") from error
 
 
 def check_message(message: object, number: int) -> dict[str, Any]:
+    """A copy of a message, in the form that templates expect."""
     json_text.check_depth(message, f"message {number}")
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str) or not message["role"]:
         raise InputError(f"message {number} must be like {{'role': 'user', 'content': 'Hi'}}, but is {message!r:.80}")
@@ -123,13 +126,9 @@ def _refuse(message: str) -> NoReturn:
 
 
 @functools.lru_cache(maxsize=16)
-def _compile(template: str) -> jinja2.Template:
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
-    )
-    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)  # Jinja's own escapes HTML
-    environment.globals["raise_exception"] = _refuse
+def _compile(template: str, file: str) -> jinja2.Template:
+    filters = {"tojson": functools.partial(json.dumps, ensure_ascii=False)}  # Jinja's own escapes HTML
     try:
-        return environment.from_string(template)
-    except jinja2.TemplateError as error:
-        raise CheckpointError(f"the model's chat template is not valid: {error}") from error
+        return sandbox.compile_template(template, [jinja2.ext.loopcontrols, _GenerationTag], filters)
+    except (jinja2.TemplateError, SyntaxError, RecursionError, ValueError) as error:  # Python has limits of its own
+        raise CheckpointError(f"{file}: the chat template is not valid: {error}") from error

@@ -18,13 +18,14 @@ class _Added(NamedTuple):
 
 
 class Pieces:
-    """Added and special tokens are cut out of a text first, and SentencePiece encodes what is between them."""
+    """A tokenizer that cuts added and special tokens out of a text, and has SentencePiece encode what is between."""
 
     def __init__(self, model: bytes, settings: Fields, added_file: Fields, special: Mapping[str, str]) -> None:
         from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2  # most models do not need them
 
         proto: Any = sentencepiece_model_pb2.ModelProto.FromString(model)  # type: ignore[attr-defined]
         self._spaced = settings.flag("add_prefix_space", proto.normalizer_spec.add_dummy_prefix)
+        self.is_bpe = proto.trainer_spec.model_type == proto.trainer_spec.BPE
         processors = []
         for proto.normalizer_spec.add_dummy_prefix in (self._spaced, False):
             processors.append(SentencePieceProcessor(model_proto=proto.SerializeToString()))

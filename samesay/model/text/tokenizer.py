@@ -15,10 +15,12 @@ from samesay.errors import CheckpointError, InputError
 from samesay.model.files.fields import Fields, read_bytes, read_text
 from samesay.model.files.folder import Files
 from samesay.model.text import chat
+from samesay.model.text.encoding import PART, Encoding
 from samesay.model.text.pieces import Pieces
 
 _DEFINITIONS = "tokenizer.json", "tokenizer.model", "spiece.model"  # the first that a checkpoint has counts
 _THINKING_MARKERS = ("<think>", "</think>"), ("[THINK]", "[/THINK]")
+_MOST_REACH = 256  # with longer tokens, finding where to cut a text would cost more than it saves
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
 
 
@@ -38,10 +40,8 @@ class _Whole:
             self._inner.normalizer = None
             self._inner.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
             self.definition += scheme.encode()
-        self.id_of, self.decode = (
-            self._inner.token_to_id,
-            functools.partial(self._inner.decode, skip_special_tokens=False),
-        )
+        self.id_of, self.is_bpe = self._inner.token_to_id, isinstance(self._inner.model, tokenizers.models.BPE)
+        self.decode = functools.partial(self._inner.decode, skip_special_tokens=False)
 
     @property
     def vocabulary(self) -> dict[str, int]:
@@ -87,9 +87,9 @@ def _named_bytes(name: str) -> bytes:
 class Tokenizer:
     """A checkpoint's tokenizer and chat template. Safe to share between threads."""
 
-    def __init__(self, inner: _Whole | Pieces, templates: tuple[str | None, str | None], source: str) -> None:
-        (template, for_tools), self._inner = templates, inner
-        self._template = None if template is None else chat.Template(template, for_tools, inner.special)
+    def __init__(self, inner: _Whole | Pieces, templates: tuple[str | None, str | None, str], source: str) -> None:
+        (template, for_tools, file), self._inner = templates, inner
+        self._template = None if template is None else chat.Template(template, for_tools, inner.special, file)
         self.source = source  # the file's name
         self.fingerprint = f"xxh3:{xxhash.xxh3_128_hexdigest(inner.definition)}"
         chatting = json.dumps([template, inner.special, *filter(None, [for_tools])], sort_keys=True).encode()
@@ -105,6 +105,12 @@ class Tokenizer:
     @property
     def tool_format(self) -> str | None:
         return self._template.tool_format if self._template else "hermes"
+
+    @property
+    def template(self) -> chat.Template:
+        if self._template is None:
+            raise InputError("this model has no chat template; send the prompt as raw text (--raw on the command line)")
+        return self._template
 
     @classmethod
     def read(cls, files: Files) -> "Tokenizer":
@@ -126,10 +132,11 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """A raw prompt's tokens, with the start token if the tokenizer adds one and the text lacks it."""
-        return self._encode(text, add_start=True)
+        return self.encoding(text, add_start=True).whole()
 
     def encode_plainly(self, text: str) -> list[int]:
-        return self._encode(text, add_start=False)
+        """A text's tokens, with none added."""
+        return self.encoding(text, add_start=False).whole()
 
     def encode_chat(
         self,
@@ -144,18 +151,16 @@ class Tokenizer:
 
         `now` is for a template that shows the date.
         """
-        if self._template is None:
-            raise InputError("this model has no chat template; send the prompt as raw text (--raw on the command line)")
-        return self.encode_plainly(self._template.render(messages, tools, tool_format, now, reply=reply))
+        return self.encode_plainly(self.template.render(messages, tools, tool_format, now, reply=reply))
 
     def difference(self, other: "Tokenizer") -> str | None:
-        """A token that the two do not give the same id, if there is one."""
+        """A token to which the two tokenizers give different ids, if there is one."""
         return min(
             (piece for piece, _ in self._inner.vocabulary.items() ^ other._inner.vocabulary.items()), default=None
         )
 
     def decode(self, tokens: Iterable[int]) -> str:
-        """The text, special tokens included. An id that only pads the model's vocabulary has none."""
+        """The text of the tokens, special ones included. An id that only pads the model's vocabulary has none."""
         try:
             return self._inner.decode(list(map(operator.index, tokens)))
         except (TypeError, OverflowError) as error:
@@ -165,14 +170,21 @@ class Tokenizer:
         except BaseException as error:  # a panic in the library is not an Exception
             raise CheckpointError(f"the tokenizer failed to decode {tokens!r:.80}: {error}") from error
 
-    def _encode(self, text: str, *, add_start: bool) -> list[int]:
+    def encoding(self, text: str, *, add_start: bool) -> Encoding:
+        """A text that is ready to be tokenised, all of it or only one end."""
         if not isinstance(text, str):
             raise InputError(f"encode takes a string, but got {text!r:.80}")
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"the text is not valid Unicode: character {error.start} is a lone surrogate") from error
-        return self._inner.encode(text, add_start=add_start)
+        encode = functools.partial(self._inner.encode, add_start=add_start)
+        return Encoding(text, encode, self._reach if len(text) > PART else 0)
+
+    @functools.cached_property
+    def _reach(self) -> int:
+        longest = max(map(len, self._inner.vocabulary))
+        return longest if self._inner.is_bpe and longest <= _MOST_REACH else 0
 
 
 def _special_tokens(fields: Fields) -> dict[str, str]:
@@ -181,13 +193,13 @@ def _special_tokens(fields: Fields) -> dict[str, str]:
     return {name: text for name, text in texts.items() if isinstance(text, str)}
 
 
-def _templates(files: Files, settings: Fields) -> tuple[str | None, str | None]:
-    """The usual one, and one for chats with tools."""
+def _templates(files: Files, settings: Fields) -> tuple[str | None, str | None, str]:
+    """The usual chat template, the one for chats with tools, and the file that they are in."""
     if path := files.find("chat_template.jinja"):
-        return read_text(path), None
+        return read_text(path), None, str(path)
     named = {"default": (given := settings.get("chat_template"))}
     if isinstance(given, list):
         named = {str(entry.get("name")): entry.get("template") for entry in given if isinstance(entry, dict)}
     if not all(isinstance(named.get(name), str | None) for name in ("default", "tool_use")):
         raise CheckpointError(f"{settings.source}: chat_template must be a string or a list of named templates")
-    return named.get("default"), named.get("tool_use")
+    return named.get("default"), named.get("tool_use"), settings.source

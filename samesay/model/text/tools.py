@@ -51,7 +51,7 @@ CALL_FORMATS = {
 
 
 def format_in(template: str) -> str | None:
-    """That a template which shows tools asks for, if it is one of ours."""
+    """The name of the format of calls that a template asks for, if it is one of `CALL_FORMATS`."""
     if "[TOOL_CALLS]" in template:
         return None if "[ARGS]" in template else "mistral"
     if "<tool_call>" in template:
@@ -90,7 +90,7 @@ def with_calls_as_text(messages: list[dict[str, Any]], form: CallFormat) -> list
 
 
 def with_results_as_text(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Each run of results becomes one message from the user."""
+    """The messages with each run of tool results as one message from the user."""
     changed: list[dict[str, Any]] = []
     for are_results, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
         if are_results:
@@ -104,7 +104,7 @@ def with_results_as_text(messages: list[dict[str, Any]]) -> list[dict[str, Any]]
 def with_tools_as_text(
     messages: list[dict[str, Any]], tools: Sequence[Any], form: CallFormat, *, has_system: bool
 ) -> list[dict[str, Any]]:
-    """In the system message, or before the first message if the template takes none."""
+    """The messages with the tools described in the system message, or in the first if the template takes none."""
     example = form.write([{"name": "the_tool", "arguments": {"a_parameter": "its value"}}])
     listed = "\n".join(_dumps(tool["function"]) for tool in tools)
     text = f"You can use these tools:\n<tools>\n{listed}\n</tools>\nTo call one, write:\n{example}"

@@ -4,31 +4,26 @@ import dataclasses
 import datetime
 import functools
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-import jax
-import numpy as np
-
-from samesay import checks, json_text
 from samesay.decode.guard import guard_name
 from samesay.decode.processors import Frozen, name_of
 from samesay.decode.sampling import MAX_TOP_LOGPROBS, ON_HOST, Sampling, ending_tokens, is_constrained
 from samesay.errors import InputError
 from samesay.model import Tokenizer
 from samesay.model.text.chat import Message
+from samesay.model.text.encoding import Excerpt
 from samesay.model.text.tools import CALL_FORMATS
 from samesay.serving.config import ResolvedConfig
 from samesay.serving.inputs import chats
+from samesay.serving.inputs.prompts import Prompt, plain_prompt
 from samesay.serving.structured.outline import Outline
 from samesay.serving.structured.state import GrammarCompiler, Rules
 
-Prompt = str | Sequence[Message] | Sequence[int] | np.ndarray | jax.Array
-Checked = TypeVar("Checked")
-
 
 class PoolTooSmall(InputError):
-    """The same request would be taken by an engine with more memory."""
+    """A refusal of a request that an engine with more memory would take."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,59 +43,11 @@ class Request:
         return dataclasses.replace(self.sampling, **neutral, processors=self.processors)
 
     def describe(self) -> list[Any]:
-        """As JSON values, which are the same in every process."""
+        """The tokens and settings as JSON values, which are the same in every process."""
         settings = {name: getattr(self.sampling, name) for name in sorted(self.sampling.changed)}
         settings["processors"] = list(map(name_of, self.sampling.processors))
         settings["guard"] = guard_name(self.sampling.guard)
         return [self.tokens, settings]
-
-
-def as_prompts(prompts: Any) -> list[Any]:
-    """A list of prompts, given several or a single one. A string is never taken for a list of letters."""
-    if isinstance(prompts, np.ndarray | jax.Array):
-        prompts = prompts.tolist()
-    if isinstance(prompts, str):
-        return [prompts]
-    if isinstance(prompts, Mapping):
-        json_text.check_depth(prompts, "prompts")
-    if isinstance(prompts, bytes | Mapping | set | frozenset) or not isinstance(prompts, Iterable):
-        raise InputError(f"prompts must be a list of texts, chats or lists of token ids, but is {prompts!r:.80}")
-    listed = list(prompts)
-    return [listed] if listed and isinstance(listed[0], Mapping | int | np.integer) else listed
-
-
-def with_settings(prompts: Any, sampling: Any) -> tuple[list[Any], list[Any]]:
-    """The prompts, and a Sampling for each."""
-    listed = as_prompts(prompts)
-    settings = list(sampling) if isinstance(sampling, list | tuple) else [sampling] * len(listed)
-    if len(settings) != len(listed):
-        raise InputError(f"there are {len(listed)} prompts but {len(settings)} Sampling objects")
-    return listed, settings
-
-
-def check_each(check: Callable[..., Checked], *columns: list[Any]) -> list[Checked]:
-    """Checks all the prompts before any starts, and says which one was refused."""
-    checked = []
-    for index, arguments in enumerate(zip(*columns, strict=True)):
-        try:
-            checked.append(check(*arguments))
-        except InputError as error:
-            if len(columns[0]) == 1:
-                raise
-            raise InputError(f"prompts[{index}]: {error}") from None
-    return checked
-
-
-def plain_prompt(prompt: Any) -> Any:
-    """Text, a list of messages, or a list of ints."""
-    if isinstance(prompt, np.ndarray | jax.Array):
-        prompt = prompt.tolist()
-    json_text.check_depth(prompt, "the prompt")
-    if isinstance(prompt, bytes | bytearray) or not isinstance(prompt, Sequence):
-        raise InputError(f"a prompt is text, a list of chat messages or a list of token ids, not {prompt!r:.80}")
-    if isinstance(prompt, str) or (prompt and isinstance(prompt[0], Mapping)):
-        return prompt
-    return [token if type(token) is int else checks.integer("a token id", token, 0) for token in prompt]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,22 +61,23 @@ class InputProcessor:
     now: datetime.datetime | None = None  # for chat templates that show the date
 
     def request(self, prompt: Prompt, sampling: Sampling | None, frozen: dict[int, Frozen] | None = None) -> Request:
-        """The requests of one call may share `frozen`, so that a processor is traced once for all of them."""
+        """Checks a prompt and its settings. One call's requests may share `frozen`, to trace a processor once."""
         if not isinstance(sampling, Sampling | None):
             raise InputError(f"sampling must be a samesay.Sampling, but is {sampling!r:.80}")
-        sampling = self._with_the_models_ways(sampling or Sampling())
+        sampling = self._with_model_defaults(sampling or Sampling())
         sampling.check_vocabulary(self.vocabulary)
         endings, most = len(ending_tokens(sampling, self.end_tokens)), min(MAX_TOP_LOGPROBS, self.vocabulary)
         if sampling.beams and sampling.beams + endings > most:
             raise InputError(
                 f"beams and end or stop tokens can number {most} in all, but are {sampling.beams} and {endings}"
             )
-        tokens, dropped, chat = self._fitted(plain_prompt(prompt), sampling)
+        found, dropped, chat = self._fitted(plain_prompt(prompt), sampling)
+        tokens = tuple(found.tokens)
         room = self.config.max_context - len(tokens)
         if room < 1:
             cure = "shorten the system prompt or the last turn" if sampling.truncate else "shorten it, or set truncate"
             raise InputError(
-                f"the prompt has {len(tokens)} tokens, which leaves no room for a reply in a context of "
+                f"the prompt has {found.amount} tokens, which leaves no room for a reply in a context of "
                 f"{self.config.max_context}; {cure}"
             )
         max_tokens = min(sampling.max_tokens, room)
@@ -147,28 +95,30 @@ class InputProcessor:
         for processor in sampling.processors:
             if id(processor) not in frozen:
                 frozen[id(processor)] = Frozen.of(processor, self.vocabulary, self.config.max_context)
-        return self._steered(Request(tokens, fitted, dropped, chat, tuple(frozen[id(x)] for x in sampling.processors)))
+        return self._with_grammar(
+            Request(tokens, fitted, dropped, chat, tuple(frozen[id(x)] for x in sampling.processors))
+        )
 
     def described(self, tokens: list[int], settings: dict[str, Any]) -> Request:
-        """Undoes `Request.describe`, for one that another process has checked."""
-        return self._steered(Request(tuple(tokens), Sampling(**settings)))
+        """The request that another process has checked, from its `Request.describe`."""
+        return self._with_grammar(Request(tuple(tokens), Sampling(**settings)))
 
     def tokens_to_score(self, prompt: Prompt, kv_budget: int | None) -> tuple[int, ...]:
-        tokens, *_ = self._fitted(plain_prompt(prompt), Sampling())
-        if len(tokens) > self.config.max_context:
-            raise InputError(f"the prompt has {len(tokens)} tokens, but the context holds {self.config.max_context}")
+        found, *_ = self._fitted(plain_prompt(prompt), Sampling())
+        if len(tokens := tuple(found.tokens)) > self.config.max_context:
+            raise InputError(f"the prompt has {found.amount} tokens, but the context holds {self.config.max_context}")
         self._check_pool(len(tokens) - 1, kv_budget, f"a prompt of {len(tokens)} tokens")
         return tokens
 
-    def _with_the_models_ways(self, sampling: Sampling) -> Sampling:
-        """They go into the settings, so that a record does not depend on the chat template."""
-        ways: dict[str, Any] = {}
+    def _with_model_defaults(self, sampling: Sampling) -> Sampling:
+        """The settings with the model's markers and tool format, so that a record does not depend on the template."""
+        defaults: dict[str, Any] = {}
         if sampling.thinking_markers is None and self.tokenizer.thinking_markers:
-            ways["thinking_markers"] = self.tokenizer.thinking_markers
-        if sampling.thinking_budget is not None and not (ways or sampling.thinking_markers):
+            defaults["thinking_markers"] = self.tokenizer.thinking_markers
+        if sampling.thinking_budget is not None and not (defaults or sampling.thinking_markers):
             raise InputError("thinking_budget needs thinking_markers, and this model has none of its own")
         if sampling.tools:
-            ways["tool_format"] = name = sampling.tool_format or self.tokenizer.tool_format
+            defaults["tool_format"] = name = sampling.tool_format or self.tokenizer.tool_format
             if name is None:
                 raise InputError(
                     "this model's chat template asks for tool calls in a form that samesay does not know; "
@@ -176,31 +126,37 @@ class InputProcessor:
                 )
             if is_constrained(sampling) and not CALL_FORMATS[name].after_text:
                 raise InputError(f"tools cannot go with a constraint here: a call in {name}'s format is just JSON")
-        return dataclasses.replace(sampling, **ways) if ways else sampling
+        return dataclasses.replace(sampling, **defaults) if defaults else sampling
 
-    def _fitted(self, prompt: Any, sampling: Sampling) -> tuple[tuple[int, ...], int, chats.Layout | None]:
-        """Its tokens, and how many were dropped. Truncation leaves the reply its max_tokens, or half the context."""
-        context, chat = self.config.max_context, None
+    def _fitted(self, prompt: Any, sampling: Sampling) -> tuple[Excerpt, int, chats.Layout | None]:
+        """A prompt's tokens after any truncation, how many that dropped, and the layout if it is a chat.
+
+        Truncation leaves the reply its max_tokens, or half the context. Tokenising stops once the context is passed.
+        """
+        context, chat, dropped = self.config.max_context, None, 0
         keep = context - min(sampling.max_tokens, context // 2) if sampling.truncate else None
         if prompt and isinstance(prompt[0], Mapping):
             tools = list(map(json.loads, sampling.tools))
-            encode = functools.partial(
-                self.tokenizer.encode_chat, tools=tools, tool_format=sampling.tool_format, now=self.now
-            )
-            tokens, dropped, chat = chats.encode_chat(prompt, encode, keep)
-            self.check_ids(tokens)
+
+            def encode(messages: Sequence[Message]) -> Excerpt:
+                text = self.tokenizer.template.render(messages, tools, sampling.tool_format, self.now, reply=True)
+                return self.tokenizer.encoding(text, add_start=False).first(context)
+
+            found, dropped, chat = chats.encode_chat(prompt, encode, keep)
+        elif isinstance(prompt, str):
+            encoding = self.tokenizer.encoding(prompt, add_start=True)
+            found = encoding.last(keep) if keep else encoding.first(context)
         else:
-            self.check_ids(tokens := self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt)
-            if keep and (dropped := max(0, len(tokens) - keep)):
-                start = int(tokens[0] == self.tokenizer.start_token and keep > 1)
-                tokens = tokens[:start] + tokens[start + dropped :]
-            else:
-                dropped = 0
+            found = Excerpt(prompt, len(prompt))
+        self.check_ids(tokens := found.tokens)
         if not tokens:
             raise InputError("the prompt is empty; a model needs at least one token to continue from")
-        return tuple(tokens), dropped, chat
+        if keep and not chat and found.total > keep:
+            start = int(tokens[0] == self.tokenizer.start_token and keep > 1)
+            found, dropped = Excerpt(tokens[:start] + tokens[start - keep :], keep), found.total - keep
+        return found, dropped, chat
 
-    def _steered(self, request: Request) -> Request:
+    def _with_grammar(self, request: Request) -> Request:
         outline = Outline.of(request.sampling, request.tokens, self.tokenizer, self.end_tokens)
         return dataclasses.replace(request, outline=outline, rules=self.compiler.rules(request.sampling, outline))
 
