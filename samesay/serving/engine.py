@@ -22,7 +22,8 @@ from samesay.serving.config import EngineConfig
 from samesay.serving.core import Call, Core
 from samesay.serving.device.compilation import keep_compilations
 from samesay.serving.execution.executor import Stats
-from samesay.serving.inputs.processor import Prompt, Request, as_prompts, check_each, with_settings
+from samesay.serving.inputs.processor import Request
+from samesay.serving.inputs.prompts import Prompt, as_prompts, check_each, with_settings
 from samesay.serving.outputs.handle import Handle
 from samesay.serving.outputs.outlet import Outlet
 from samesay.serving.outputs.records import Record, callbacks, differences

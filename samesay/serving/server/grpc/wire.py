@@ -10,7 +10,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from samesay.decode.sampling import Sampling
 from samesay.errors import InputError
 from samesay.model.text.chat import check_message
-from samesay.serving.inputs.processor import Prompt, plain_prompt
+from samesay.serving.inputs.prompts import Prompt, plain_prompt
 from samesay.serving.outputs.replies import Chunk, Reply, ToolCall, joined
 from samesay.v1 import inference_pb2 as pb
 
