@@ -62,7 +62,7 @@ class Target:
 
 
 class Checkpoint:
-    """Reads and checks all but the weights, so that nothing large is downloaded for a model that cannot run."""
+    """All of a checkpoint but its weights, checked, so that they are not downloaded for a model that cannot run."""
 
     def __init__(self, files: Files, target: Target | None = None) -> None:
         self.files = files

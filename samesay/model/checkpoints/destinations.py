@@ -22,7 +22,7 @@ _EPATH_ROOTS = ("gs", "s3", "az", "hf")  # epath reads /gs/name as gs://name
 
 
 def locate(out: str | os.PathLike[str]) -> AnyPath:
-    """A path that Orbax can write under."""
+    """The path that `out` names, if Orbax can write under it."""
     if buckets.in_bucket(path := buckets.locate(out)):
         if str(path).count("/") < 3:
             raise InputError(f"{path} is a whole bucket; name a folder in it, as in {path}/run")
@@ -36,7 +36,7 @@ def locate(out: str | os.PathLike[str]) -> AnyPath:
 
 
 def check(out: str | os.PathLike[str]) -> AnyPath:
-    """For before the work that would be saved there."""
+    """Refuses a place that cannot be written, before the work that would be saved there."""
     check_free(path := locate(out))
     rehearse(path if buckets.in_bucket(path) else _nearest_folder(path), path)
     return path
@@ -72,7 +72,7 @@ def rehearse(folder: AnyPath, out: AnyPath) -> None:
 
 
 def write_whole(path: AnyPath, write: Writer) -> None:
-    """If `path` has been taken, or fails, the model is put in another folder, which the error names."""
+    """Writes a folder. If `path` has been taken, or fails, the model goes to another, which the error names."""
     try:
         if not (isinstance(path, Path) and _written_beside(path, write)):
             _write_in_place(path, write)
@@ -108,7 +108,7 @@ def _written_beside(path: Path, write: Writer) -> bool:
 
 
 def _write_in_place(path: AnyPath, write: Writer) -> None:
-    """Each writer leaves its claim before it looks for others, so of two at once, one at least gives way."""
+    """Writes with no rename. Each writer leaves a claim and then looks for others, so of two, one gives way."""
     was_there, claim = path.exists(), path / f"{_CLAIM}{secrets.token_hex(4)}"
     _make(path)
     claim.write_text("This folder is being written, or its writer was stopped.\n")
@@ -167,7 +167,7 @@ def _remove(path: AnyPath) -> None:
 
 
 def _discard(path: AnyPath) -> None:
-    """For where failing to remove it must not hide how the write went."""
+    """Removes a path if it can. A failure to do so must not hide how the write went."""
     with contextlib.suppress(Exception):
         _remove(path)
 

@@ -30,7 +30,7 @@ class GptqLayout:
 
     @classmethod
     def find(cls, checkpoint: Checkpoint) -> "GptqLayout | None":
-        """None for a checkpoint that is not quantised. Any other quantised layout is refused."""
+        """A checkpoint's layout, or None if it is not quantised. Any other quantised layout is refused."""
         inner, outer = checkpoint.fields.section("quantization_config"), checkpoint.files.fields("quantize_config.json")
         if not inner.values and not outer.values:
             return None
@@ -70,7 +70,7 @@ class GptqLayout:
         return {"format": "int4", "bits": 4, "group": self.group, "method": "imported", "layout": layout}
 
     def holds(self, tensors: Tensors, slot: Slot) -> bool:
-        """Embeddings, norms and usually the head are stored as they were."""
+        """Whether the slot is stored in 4 bits. Embeddings, norms and usually the head are not."""
         return len(slot.shape) == 2 and any(f"{module}.qweight" in tensors.entries for module in _modules(slot))
 
     def require(self, tensors: Tensors, slot: Slot) -> list[str]:

@@ -46,7 +46,7 @@ def open_model(
     mesh: Mesh | None = None,
     invariant: bool = True,
 ) -> Pretrained:
-    """As `load`, for a model that samesay itself compiles, and so with the compiler's options that it needs."""
+    """Loads a model that samesay itself will compile, and so with the compiler's options that it needs."""
     if quant is not None:
         check_format(quant)
     wanted, target = dtype_name(dtype), Target(check_mesh(mesh), checks.flag("invariant", invariant))

@@ -37,7 +37,7 @@ def write(folder: AnyPath, tree: Tree, slabs: Mapping[str, Slabs]) -> None:
     import tensorstore
 
     class InSlabs(ocp.type_handlers.NumpyHandler):
-        """Orbax's own handler chooses the shape of the chunks itself."""
+        """A handler that makes each slab a chunk. Orbax's own would choose their shape itself."""
 
         async def serialize(self, values: Sequence[np.ndarray], infos: Sequence[Any], args: Any = None) -> list[Any]:
             await asyncio.gather(*map(self._write, values, infos))
@@ -67,7 +67,7 @@ def without_renaming() -> Any:
 
 
 def open_tree(folder: AnyPath, slabs: Mapping[str, Slabs] | None) -> dict[str, dict[str, "StoredArray"]]:
-    """Reads no values yet. Orbax's own reader would wait for every other process, and cannot take uneven shares."""
+    """A tree of unread arrays. Orbax's reader would wait for every other process, and cannot take uneven shares."""
     import tensorstore
 
     leaves = Fields.read(folder / "_METADATA").section("tree_metadata").values.values()
@@ -88,7 +88,7 @@ def open_tree(folder: AnyPath, slabs: Mapping[str, Slabs] | None) -> dict[str, d
 
 
 class StoredArray:
-    """Indexes like a NumPy array, and reads each slab when first needed. With no `slabs` it is one, unchecked."""
+    """A stored array that reads each slab when it is first indexed. With no `slabs` it is one, unchecked."""
 
     def __init__(self, store: Any, slabs: Slabs | None, source: str) -> None:
         self.shape: tuple[int, ...] = tuple(store.shape)

@@ -45,7 +45,7 @@ class Manifest:
 
     @classmethod
     def find(cls, files: Files) -> "Manifest | None":
-        """None for a checkpoint of another kind."""
+        """A checkpoint's manifest, or None if samesay did not save it."""
         if not files.find(MANIFEST):
             if files.holds(f"{WEIGHTS}/_CHECKPOINT_METADATA") or files.holds(f"{WEIGHTS}/_METADATA"):
                 raise files.lacks(f"{MANIFEST}, so it is not a whole checkpoint")
@@ -65,19 +65,19 @@ class Manifest:
         (folder / MANIFEST).write_text(json.dumps(values | {"checksum": _checksum(values)}, indent=1) + "\n")
 
     def verify_companions(self, files: Files) -> None:
-        """Every file but the weights, which may be large and not yet downloaded."""
+        """Checks every file but the weights, which may be large and not yet downloaded."""
         self._verify(files, [name for name in self.files if not name.startswith(f"{WEIGHTS}/")])
         if added := [name for name in COMPANIONS if name not in self.files and files.holds(name)]:
             raise CheckpointError(f"{files.name} has been altered: {added[0]} was not part of it")
 
     def verify_weights(self, files: Files, *, share_only: bool) -> None:
-        """Slabs are checked as they are read, so a file of them is hashed too only where that costs next to nothing."""
+        """Checks the weights' files. Slabs are checked as they are read, so only their small files are hashed here."""
         names = [name for name in self.files if name.startswith(f"{WEIGHTS}/")]
         costly = {name for name in names if "/d/" in name and (share_only or self.files[name][0] > _SMALL_FILE)}
         self._verify(files, names, by_size=costly if SLABS in self.files else ())
 
     def slabs(self, files: Files) -> dict[str, Slabs] | None:
-        """None for a checkpoint that has each array in one piece."""
+        """How each array is cut up, or None for a checkpoint that has each in one piece."""
         if SLABS not in self.files:
             return None
         return {name: Slabs(**values) for name, values in files.fields(SLABS).values.items()}
@@ -109,12 +109,12 @@ def save(pretrained: Pretrained, out: str | os.PathLike[str]) -> None:
 
 
 def write(pretrained: Pretrained, path: AnyPath) -> None:
-    """As `save`, to a place that `destinations.check` has passed. If it has been taken since, the model is kept."""
+    """Saves to a place that `destinations.check` has passed. If it has been taken since, the model is kept."""
     destinations.write_whole(path, lambda folder: _write(pretrained, folder))
 
 
 class Restored:
-    """As `Weights`, for a saved checkpoint. Each slot can be read once, and on a mesh only this process's share is."""
+    """A saved checkpoint's `Weights`. Each slot can be read once, and on a mesh only this process's share is."""
 
     def __init__(self, checkpoint: Checkpoint, manifest: Manifest, dtype: str | None) -> None:
         folder, self._manifest = checkpoint.files.folder / WEIGHTS, manifest

@@ -71,7 +71,7 @@ def _checked(pretrained: Pretrained, params: Any) -> dict[str, Any]:
 
 
 def _is_whole(matrix: Matrix, dtype: str) -> bool:
-    """Whether its arrays are what its own description says. An optimiser may keep a dense one in a wider type."""
+    """Whether a matrix's arrays fit its own description. An optimiser may keep a dense one in a wider type."""
     if matrix.form == "dense":
         matrix = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, dtype, sharding=getattr(x, "sharding", None)), matrix

@@ -59,7 +59,7 @@ class Weights:
         return np.concatenate([x.astype(np.float32) for x in parts] if mixed else parts) if others else first
 
     def fingerprint(self) -> str:
-        """Once every slot has been read."""
+        """A hash of the config and the tensors. Every slot must have been read."""
         digests = {name: self._tensors.digests[name] for name in self._needed}
         content = json.dumps([self.empty.config.identity(), digests], sort_keys=True)
         return f"xxh3:{xxhash.xxh3_128_hexdigest(content.encode())}"
@@ -72,7 +72,7 @@ class Weights:
         return list(slot.tensors)
 
     def _is_tied(self, shape: tuple[int, int]) -> bool:
-        """A tied checkpoint may store either matrix, or both. If it stores two that differ, both are used."""
+        """Whether the head is the embedding. A tied checkpoint may store either or both; two that differ are kept."""
         tensors = self._tensors
         if self._head not in tensors.entries:
             return self._head.replace(".weight", ".qweight") not in tensors.entries
@@ -86,7 +86,7 @@ class Weights:
         return True
 
     def _is_harmless(self, unused: str) -> bool:
-        """Old checkpoints store RoPE's frequencies, and some GPTQ ones a bias of zeros for every matrix."""
+        """Whether an unused tensor is RoPE's frequencies, as in old checkpoints, or a GPTQ packer's bias of zeros."""
         return unused.endswith("rotary_emb.inv_freq") or (
             unused.endswith(".bias") and not self._tensors.read(unused).any()
         )
