@@ -8,10 +8,11 @@ from pathlib import Path
 
 import jax
 
+from samesay import network
 from samesay.cli import flags, models, processes, terminal
 from samesay.errors import InputError
 from samesay.serving.config import EngineConfig
-from samesay.serving.server.settings import Settings
+from samesay.serving.server.settings import Settings, check_token
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--no-warm-up", action="store_true", help="serve at once, and compile as requests need it")
     group = parser.add_argument_group("access")
-    group.add_argument("--token-file", metavar="FILE", help="require the bearer token in it (default: $SAMESAY_TOKEN)")
+    group.add_argument(
+        "--token-file", metavar="FILE", help="require one of its bearer tokens, one a line (default: $SAMESAY_TOKEN)"
+    )
     group.add_argument("--tls-cert", type=Path, metavar="FILE", help="a certificate chain, in PEM")
     group.add_argument("--tls-key", type=Path, metavar="FILE", help="its private key, in PEM")
     flags.add_adapters(parser)
@@ -35,11 +38,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     processes.add_arguments(parser)
 
 
-def run(options: argparse.Namespace) -> int:
-    from samesay.serving.server.grpc.server import Server  # no other command needs gRPC
+def read_tokens(path: str | None) -> tuple[str, ...]:
+    """The tokens in a file, without its blank lines and comments; or with no file, the one in the environment."""
+    if path is None:
+        token = os.environ.get("SAMESAY_TOKEN")
+        return () if token is None else (token.strip(),)
+    tokens = []
+    for number, line in enumerate(terminal.read_text(path).splitlines(), 1):
+        line = line.removeprefix("\ufeff").strip()  # joining files leaves a byte-order mark where each began
+        if line and not line.startswith("#"):
+            try:
+                tokens.append(check_token(line))
+            except InputError as error:
+                raise InputError(f"line {number} of {path}: {error}; put one on each line") from None
+    if not tokens:
+        raise InputError(f"{path} holds no token; put one on each line (a line that starts with # is a comment)")
+    return tuple(tokens)
 
-    token = os.environ.get("SAMESAY_TOKEN") if options.token_file is None else terminal.read_text(options.token_file)
-    settings = Settings(**flags.given(options, Settings), token=token and token.strip())
+
+def run(options: argparse.Namespace) -> int:
+    from samesay.serving.server.grpc.transport import listen  # no other command needs gRPC or Prometheus
+    from samesay.serving.server.server import Server
+
+    settings = Settings(**flags.given(options, Settings), tokens=read_tokens(options.token_file))
     config = EngineConfig(**flags.given(options, EngineConfig), owns_device=True)
     processes.join(options)
     if jax.process_count() > 1:
@@ -50,7 +71,7 @@ def run(options: argparse.Namespace) -> int:
             return processes.follow(lambda: models.load_core(options, config))
 
     with processes.leading(jax.process_count() > 1):
-        server = Server(settings)
+        server = Server(settings, listen)
     with server, contextlib.closing(models.load_core(options, config)) as core:
         if not options.no_warm_up:
             core.inputs.compiler.prepare()
@@ -59,8 +80,9 @@ def run(options: argparse.Namespace) -> int:
         with processes.on_signal(lambda: signals.put(None)):
             server.serve(core, flags.model_name(options))
             if server.metrics_port is not None:
-                terminal.note(f"Metrics at http://{settings.address(server.metrics_port)}/metrics")
-            terminal.note(f"Serving on {settings.address(server.port)} with fingerprint {core.fingerprint}")
+                terminal.note(f"Metrics at http://{network.address(settings.host, server.metrics_port)}/metrics")
+            address = network.address(settings.host, server.transports[0].port)
+            terminal.note(f"Serving on {address} with fingerprint {core.fingerprint}")
             while signals.empty():
                 with contextlib.suppress(queue.Empty):  # a signal that lands on another thread does not end a wait
                     signals.put(signals.get(timeout=0.2))

@@ -17,6 +17,7 @@ import pytest
 
 import samesay
 from samesay import Sampling
+from samesay.cli.serve import read_tokens
 from scripts.benchmarks import load
 from tests import tiny
 from tests.serving.server.conftest import eventually
@@ -40,6 +41,36 @@ def test_bad_flags_are_one_line(run, monkeypatch, flags, token, message):
         monkeypatch.setenv("SAMESAY_TOKEN", token)
     status, _, errors = run("serve", *flags)
     assert (status, errors.count("\n"), message in errors) == (2, 1, True)
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        b"one\ntwo",
+        b"\xef\xbb\xbfone\r\n\r\n  two \t\r\n\r\n",
+        "one\r\ntwo\r\n".encode("utf-16"),
+        b"one\rtwo\r",
+        b"\xef\xbb\xbfone\n\xef\xbb\xbftwo\n",
+        b"# Ann's\none\n#revoked\ntwo\n",
+    ],
+)
+def test_a_token_file_holds_one_a_line_however_it_was_saved(tmp_path, saved):
+    (path := tmp_path / "tokens").write_bytes(saved)
+    assert read_tokens(str(path)) == ("one", "two")
+
+
+@pytest.mark.parametrize(
+    ("saved", "message"),
+    [
+        (b"", "holds no token"),
+        (b"\xef\xbb\xbf\r\n#s3cret\r\n", "holds no token"),
+        (b"one\n\ns3cret # Ann's\n", "line 3 of"),
+    ],
+)
+def test_a_bad_token_file_is_refused_and_no_token_is_shown(run, tmp_path, saved, message):
+    (path := tmp_path / "tokens").write_bytes(saved)
+    status, _, errors = run("serve", "--token-file", path)
+    assert (status, errors.count("\n"), message in errors, "s3cret" in errors) == (2, 1, True, False)
 
 
 @pytest.mark.slow

@@ -1,1 +1,1 @@
-"""The gRPC server, and its client."""
+"""A server: one frontend, and the transports that translate for it."""

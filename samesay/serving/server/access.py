@@ -1,38 +1,25 @@
-"""Who may call a server: TLS, and a bearer token."""
+"""Who may call a server, and which callers share cached prefixes."""
 
-import hmac
-import ssl
-from collections.abc import Awaitable, Callable
-from pathlib import Path
-from typing import Any
+import hashlib
+from collections.abc import Sequence
 
-import grpc
-
-from samesay.errors import InputError
-
-_OPEN = "/grpc.health.v1.Health/"  # an orchestrator's probe cannot send a token
+from samesay.serving.server.status import Refusal, Status
 
 
-def credentials(cert: Path, key: Path) -> grpc.ServerCredentials:
-    try:
-        # gRPC would say only that it could not bind.
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert, key, password="")
-        return grpc.ssl_server_credentials([(key.read_bytes(), cert.read_bytes())])
-    except OSError as error:
-        raise InputError(f"{cert} and {key} must be a certificate and its unencrypted key, in PEM: {error}") from error
+class Access:
+    def __init__(self, tokens: Sequence[str]) -> None:
+        # Keyed by digest, so that the time a look-up takes says nothing about a token.
+        self._partitions = {_digest(token): f"token {number}" for number, token in enumerate(tokens)}
+
+    def partition(self, authorization: str, peer_host: str) -> str:
+        """Checks a call's authorization header, and names the caller's partition of the prefix cache."""
+        if not self._partitions:
+            return f"peer {peer_host}"
+        scheme, _, token = authorization.partition(" ")
+        if scheme.lower() == "bearer" and (partition := self._partitions.get(_digest(token))):
+            return partition
+        raise Refusal(Status.UNAUTHENTICATED, "send a token that the server knows, as 'authorization: Bearer ...'")
 
 
-class TokenCheck(grpc.aio.ServerInterceptor):
-    def __init__(self, token: str, refused: Callable[[], None]) -> None:
-        self._token, self._refused = token.encode(), refused
-
-    async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
-        scheme, _, token = dict(details.invocation_metadata or ()).get("authorization", "").partition(" ")
-        allowed = scheme.lower() == "bearer" and hmac.compare_digest(token.encode(errors="replace"), self._token)
-        if allowed or details.method.startswith(_OPEN):
-            return await continuation(details)
-        return grpc.stream_stream_rpc_method_handler(self._refuse)  # which reads no message, and fits any method
-
-    async def _refuse(self, _: Any, context: grpc.aio.ServicerContext) -> None:
-        self._refused()
-        await context.abort(grpc.StatusCode.UNAUTHENTICATED, "send the server's token, as 'authorization: Bearer ...'")
+def _digest(token: str) -> bytes:
+    return hashlib.sha256(token.encode(errors="surrogatepass")).digest()

@@ -1,41 +1,25 @@
 """Decides whether there is room for a request. It lives on the server's event loop."""
 
-import asyncio
 import contextlib
 from collections.abc import Iterator
 
-from grpc import StatusCode
-
 from samesay.serving.server.settings import MAX_HELD_BYTES
-
-
-class Refusal(Exception):
-    def __init__(self, code: StatusCode, message: str) -> None:
-        super().__init__(message)
-        self.code = code
+from samesay.serving.server.status import Refusal, Status
 
 
 class Admission:
     def __init__(self) -> None:
         self.closed: str | None = "the server is still loading the model and warming up"  # why it takes no requests
         self.requests = self._sequences = self._bytes = 0
-        self.idle = asyncio.Event()
-        self.idle.set()
-
-    def check_open(self) -> None:
-        if self.closed:
-            raise Refusal(StatusCode.UNAVAILABLE, self.closed)
 
     @contextlib.contextmanager
     def holding(self, sequences: int, size: int, room: int) -> Iterator[None]:
         """A request holds its place until it has been answered. One that is larger than all the `room` runs alone."""
-        if (
-            sequences
-            and self._sequences
-            and (self._sequences + sequences > room or self._bytes + size > MAX_HELD_BYTES)
-        ):
-            held = f"{self._sequences} of {room} sequences, and {self._bytes >> 20} of {MAX_HELD_BYTES >> 20} MiB"
-            raise Refusal(StatusCode.RESOURCE_EXHAUSTED, f"the queue is full: it holds {held}; try again later")
+        if sequences and self._sequences:
+            if self._sequences + sequences > room:
+                raise _full(f"{room} sequences")
+            if self._bytes + size > MAX_HELD_BYTES:
+                raise _full(f"{MAX_HELD_BYTES >> 20} MiB of requests")
         self._count(1, sequences, size)
         try:
             yield
@@ -46,7 +30,8 @@ class Admission:
         self.requests += sign
         self._sequences += sign * sequences
         self._bytes += sign * size
-        if self.requests:
-            self.idle.clear()
-        else:
-            self.idle.set()
+
+
+def _full(limit: str) -> Refusal:
+    """The refusal names only the limit, since the queue's contents would give away the size of others' requests."""
+    return Refusal(Status.RESOURCE_EXHAUSTED, f"the queue is full: it holds at most {limit}; try again later")

@@ -2,14 +2,15 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from samesay.errors import EngineError
+from samesay import network
+from samesay.errors import EngineError, InputError
 from samesay.serving.execution.executor import Executor
-from samesay.v1 import inference_pb2 as pb
 
 _SECONDS = [base * 10.0**power for power in range(-3, 3) for base in (1, 1.5, 2.5, 4, 6)]
 _PATIENCE = 8  # seconds for a step to end, which is within Prometheus's own default
@@ -37,6 +38,26 @@ _COUNTERS = {
 }
 
 
+class Usage(NamedTuple):
+    prompt_tokens: int
+    completion_tokens: int
+    reasoning_tokens: int
+
+
+class Timings(NamedTuple):
+    queue_seconds: float
+    first_token_seconds: float
+    per_token_seconds: float  # 0 if there was only one token
+
+
+class Summary(NamedTuple):
+    """What a caller is told about its request, beside the replies."""
+
+    usage: Usage
+    timings: Timings
+    fingerprint: str
+
+
 class Metrics(Collector):
     def __init__(self) -> None:
         self.executor: Executor | None = None
@@ -46,18 +67,31 @@ class Metrics(Collector):
         self.serving = Gauge("samesay_serving", "1 while the health check says SERVING.", registry=registry)
         self.requests = Counter("samesay_requests", "Calls that have ended.", ["method", "code"], registry=registry)
         self.prompt_tokens = Counter("samesay_prompt_tokens", "In answered requests.", registry=registry)
-        self.lost_records = Counter("samesay_lost_records", "That could not be logged.", registry=registry)
+        self.lost_records = Counter("samesay_lost_records", "Records not logged.", registry=registry)
         self._completion_tokens = Counter("samesay_completion_tokens", "In answered requests.", registry=registry)
-        self._timings = {
-            field.name: Histogram(f"samesay_{field.name}", "As in Timings.", buckets=_SECONDS, registry=registry)
-            for field in pb.Timings.DESCRIPTOR.fields
-        }
+        self._timings = [
+            Histogram(f"samesay_{x}", "As in Timings.", buckets=_SECONDS, registry=registry) for x in Timings._fields
+        ]
 
-    def observe(self, usage: pb.Usage, timings: pb.Timings) -> None:
-        self.prompt_tokens.inc(usage.prompt_tokens)
-        self._completion_tokens.inc(usage.completion_tokens)
-        for field, seconds in timings.ListFields():
-            self._timings[field.name].observe(seconds)
+    @contextlib.contextmanager
+    def published(self, host: str, port: int) -> Iterator[int]:
+        """Serves the metrics over HTTP, and gives the port that it took."""
+        try:
+            server, _ = start_http_server(port, host.strip("[]"), self.registry)
+        except OSError as error:
+            raise InputError(f"cannot serve metrics on {network.address(host, port)}: {error.strerror}") from error
+        with server:
+            try:
+                yield server.server_port
+            finally:
+                server.shutdown()
+
+    def observe(self, summary: Summary) -> None:
+        self.prompt_tokens.inc(summary.usage.prompt_tokens)
+        self._completion_tokens.inc(summary.usage.completion_tokens)
+        for histogram, seconds in zip(self._timings, summary.timings, strict=True):
+            if seconds:
+                histogram.observe(seconds)
 
     def collect(self) -> Iterator[Metric]:
         """The engine's own figures, while there is an engine that answers."""

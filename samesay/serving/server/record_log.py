@@ -19,7 +19,7 @@ _MOST_PENDING = 10_000  # records
 
 
 class RecordLog:
-    """A disk that is full or slow costs records, which are counted, and never a reply."""
+    """Appends records on a thread of its own. A full or slow disk costs records, which are counted, never a reply."""
 
     def __init__(self, path: Path, lost: Callable[[int], None]) -> None:
         try:

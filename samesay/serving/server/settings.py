@@ -25,7 +25,7 @@ class Settings:
     drain_seconds: float = 30
     unread_seconds: float = 60  # after which a stream that nobody reads is dropped
     record_log: Path | None = None
-    token: str | None = dataclasses.field(default=None, repr=False)
+    tokens: tuple[str, ...] = dataclasses.field(default=(), repr=False)  # with none, anyone may call
     tls_cert: Path | None = None
     tls_key: Path | None = None
 
@@ -40,19 +40,15 @@ class Settings:
             raise InputError("the host is empty; 127.0.0.1 is this machine alone, and 0.0.0.0 is every network")
         if (self.tls_cert is None) != (self.tls_key is None):
             raise InputError("TLS needs both a certificate and its key")
-        if self.token is not None:
-            check_token(self.token)
-
-    def address(self, port: int) -> str:
-        host = self.host.strip("[]")
-        return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        for token in self.tokens:
+            check_token(token)
 
     @property
     def exposure(self) -> str | None:
-        """What to warn of."""
+        """A warning, if other machines can reach the server and it lacks tokens or TLS."""
         if is_loopback(self.host):
             return None
-        if self.token is None:
+        if not self.tokens:
             return f"listening on {self.host} with no token, so anyone who can reach it can use the model"
         return None if self.tls_cert else f"listening on {self.host} without TLS, so the token travels in the clear"
 
@@ -71,7 +67,7 @@ def check_token(token: str) -> str:
 
 
 def check_limits(sampling: Sampling, max_context: int) -> None:
-    """What a shared server refuses, although the library would do it."""
+    """Refuses what is too much for a shared server, although the library would do it."""
     logprobs = sampling.n * min(sampling.max_tokens, max_context) * (1 + sampling.top_logprobs)
     for what, given, most in (
         ("n", sampling.n, MAX_N),

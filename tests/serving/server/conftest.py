@@ -8,7 +8,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 import samesay
 from samesay.serving.config import EngineConfig
 from samesay.serving.core import Core
-from samesay.serving.server.grpc.server import Server
+from samesay.serving.server.grpc.transport import listen
+from samesay.serving.server.server import Server
 from samesay.serving.server.settings import Settings
 from samesay.v1.inference_pb2_grpc import InferenceStub
 
@@ -17,8 +18,9 @@ class Served:
     """A server on loopback, and ways to call it."""
 
     def __init__(self, stack, core, settings, options):
-        self.core, self.server = core, stack.enter_context(Server(Settings(port=0, **settings)))
-        self.address = f"127.0.0.1:{self.server.port}"
+        self.core, self.server = core, stack.enter_context(Server(Settings(port=0, **settings), listen))
+        self.port, self.frontend = self.server.transports[0].port, self.server.frontend
+        self.address = f"127.0.0.1:{self.port}"
         self.channel = stack.enter_context(grpc.insecure_channel(self.address, options))
         self.stub, self.client = InferenceStub(self.channel), stack.enter_context(samesay.Client(self.address))
 
@@ -33,7 +35,7 @@ class Served:
 
     def count(self, method, code):
         """Not through the registry, which would wait for a step that a test is holding up."""
-        [family], labels = self.server._metrics.requests.collect(), {"method": method, "code": code}
+        [family], labels = self.frontend.metrics.requests.collect(), {"method": method, "code": code}
         return sum(x.value for x in family.samples if x.labels == labels and x.name.endswith("_total"))
 
 

@@ -4,7 +4,9 @@ import concurrent.futures
 import json
 import stat
 import subprocess
+import threading
 import urllib.request
+from collections import Counter
 
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -16,7 +18,9 @@ from samesay import InputError, Sampling
 from samesay.serving.device.runner import Runner
 from samesay.serving.execution.loop import StepLoop
 from samesay.serving.lines import LineFile
-from samesay.serving.server.grpc.server import Server
+from samesay.serving.server import admission
+from samesay.serving.server.grpc.transport import listen
+from samesay.serving.server.server import Server
 from samesay.serving.server.settings import Settings
 from samesay.v1 import inference_pb2 as pb
 from tests.serving.gate import Gate
@@ -56,13 +60,38 @@ def test_when_the_client_leaves_decoding_stops_and_the_pages_come_back(serve, ga
 def test_a_full_queue_refuses_at_once_and_harms_nobody_in_it(serve, gate):
     served = serve(max_queue=2, limits={"max_batch": 1})
     calls = [served.stub.Generate.future(LONG) for _ in range(3)]
-    eventually(lambda: served.server._service.admission.requests == 3)
+    eventually(lambda: served.frontend.admission.requests == 3)
     assert refusal(served.client.generate, "a")[0] == refusal(served.client.score, "ab")[0] == "RESOURCE_EXHAUSTED"
     assert refusal(served.client.generate, "a", Sampling(n=999))[0] == "INVALID_ARGUMENT"
     assert served.stub.GetModelInfo(pb.GetModelInfoRequest()).limits.max_queue == 2
     gate.open()
     assert [len(call.result().completions[0].tokens) for call in calls] == [200] * 3
     assert len(served.client.generate("a", Sampling(n=5, max_tokens=1))) == 5  # too large for the queue, so alone
+
+
+@pytest.mark.slow
+def test_each_of_3000_calls_at_once_is_served_or_told_that_the_queue_is_full_and_is_counted(serve):
+    served, request = serve(max_queue=100), pb.GenerateRequest(prompt="a", sampling={"seed": 1, "max_tokens": 2})
+    expected, sent = served.stub.Generate(request).completions, threading.Event()
+    served.server._loop.call_soon_threadsafe(sent.wait, 60)  # so that they pile up, however fast the machine
+    calls = [served.stub.Generate.future(request, timeout=120) for _ in range(3000)]
+    sent.set()
+    codes = Counter(call.code().name for call in calls)
+    assert codes.keys() == {"OK", "RESOURCE_EXHAUSTED"}
+    assert all(call.result().completions == expected for call in calls if call.code().name == "OK")
+    codes["OK"] += 1
+    assert {code: served.count("Generate", code) for code in codes} == codes
+
+
+def test_a_full_queue_does_not_tell_the_size_of_others_requests(serve, gate, monkeypatch):
+    monkeypatch.setattr(admission, "MAX_HELD_BYTES", 1 << 20)
+    call = (served := serve()).stub.Generate.future(LONG)
+    gate.reach(1)
+    assert refusal(served.client.tokenize, "a" * (1 << 20)) == (
+        "RESOURCE_EXHAUSTED",
+        "the queue is full: it holds at most 1 MiB of requests; try again later",
+    )
+    call.cancel()
 
 
 # Without this, gRPC's own buffers would take in the whole of these small replies.
@@ -86,8 +115,8 @@ def test_a_slow_reader_holds_up_nobody_and_gets_all_in_fewer_messages(serve):
 def test_a_stream_that_is_never_read_gives_up_its_place(serve):
     served = serve(options=NARROW, unread_seconds=0.2)
     stream = served.stub.GenerateStream(WIDE)
-    eventually(lambda: served.server._service.admission.requests)
-    eventually(lambda: not served.server._service.admission.requests)
+    eventually(lambda: served.frontend.admission.requests)
+    eventually(lambda: not served.frontend.admission.requests)
     assert refusal(list, stream) == ("RESOURCE_EXHAUSTED", "the stream was not read for 0.2 seconds")
 
 
@@ -196,26 +225,28 @@ def test_the_record_log_is_private_replays_and_never_costs_a_reply(serve, engine
     monkeypatch.setattr(LineFile, "append", full)
     assert served.client.generate("b", SHORT) == replies[-1:]
     eventually(lambda: "records are not being logged: No space left" in caplog.text)
-    assert served.server._metrics.registry.get_sample_value("samesay_lost_records_total") == 1
+    assert served.frontend.metrics.registry.get_sample_value("samesay_lost_records_total") == 1
 
 
 def test_a_token_guards_all_but_the_health_check(serve):
-    served = serve(token="s3cret")
+    served = serve(tokens=("other", "s3cret"))
     assert served.health() == "SERVING"
     assert refusal(ProtoReflectionDescriptorDatabase(served.channel).get_services)[0] == "UNAUTHENTICATED"
     for token in (None, "s3cre", "S3CRET"):
         with samesay.Client(served.address, token=token) as client:
             for call in (client.generate, client.score, client.tokenize, lambda x: list(client.stream(x))):
                 assert refusal(call, "a")[0] == "UNAUTHENTICATED"
-    with samesay.Client(served.address, token="s3cret") as client:
-        assert client.generate("a", SHORT)
+    assert served.count("", "UNAUTHENTICATED") == 1 + 3 * 4
+    for token in ("other", "s3cret"):
+        with samesay.Client(served.address, token=token) as client:
+            assert client.generate("a", SHORT)
 
 
 def test_tls(serve, tmp_path):
     cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
     make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -addext"
     subprocess.run([*make.split(), "subjectAltName=IP:127.0.0.1", "-out", cert, "-keyout", key], check=True)
-    served = serve(tls_cert=cert, tls_key=key, token="s3cret")
+    served = serve(tls_cert=cert, tls_key=key, tokens=("s3cret",))
     with samesay.Client(served.address, tls=cert, token="s3cret") as client:
         assert client.generate("a", SHORT)
     for tls in (False, True):  # in the clear; and trusting only the usual authorities
@@ -233,8 +264,8 @@ def test_tls(serve, tmp_path):
         ({"host": "localhost"}, None),
         ({"host": "0.0.0.0"}, "with no token"),
         ({"host": "::", "tls_cert": "c", "tls_key": "k"}, "with no token"),
-        ({"host": "0.0.0.0", "token": "t"}, "in the clear"),
-        ({"host": "0.0.0.0", "token": "t", "tls_cert": "c", "tls_key": "k"}, None),
+        ({"host": "0.0.0.0", "tokens": ("t",)}, "in the clear"),
+        ({"host": "0.0.0.0", "tokens": ("t",), "tls_cert": "c", "tls_key": "k"}, None),
     ],
 )
 def test_listening_beyond_this_machine_unprotected_is_warned_of(settings, warning):
@@ -243,7 +274,7 @@ def test_listening_beyond_this_machine_unprotected_is_warned_of(settings, warnin
 
 
 @pytest.mark.parametrize(
-    "settings", [{"token": ""}, {"token": "a b"}, {"tls_cert": "c"}, {"port": 70000}, {"host": ""}]
+    "settings", [{"tokens": ("",)}, {"tokens": ("a", "a b")}, {"tls_cert": "c"}, {"port": 70000}, {"host": ""}]
 )
 def test_bad_settings_are_refused(settings):
     with pytest.raises(InputError):
@@ -252,6 +283,6 @@ def test_bad_settings_are_refused(settings):
 
 def test_a_port_that_is_taken_is_an_error(served, serve):
     with pytest.raises(InputError, match="already in use"):
-        Server(Settings(port=served.server.port))
+        Server(Settings(port=served.port), listen)
     with pytest.raises(InputError, match="cannot serve metrics"):
-        serve(metrics_port=served.server.port)
+        serve(metrics_port=served.port)

@@ -1,1 +1,1 @@
-"""The server's gRPC transport, and its clients."""
+"""The gRPC transport, and its client."""

@@ -114,7 +114,7 @@ class Client(_Base):
         return _replies(self._all(self._stub.Generate, self._generations(prompts, sampling)))
 
     def stream(self, prompt: Prompt, sampling: Sampling | None = None) -> Generator[Chunk, None, None]:
-        """Leaving the loop early cancels the request."""
+        """The reply in chunks, as it is drawn. Leaving the loop early cancels the request."""
         call = self._stub.GenerateStream(self._generation(prompt, sampling), **self._how)
         with _translated(), _cancelling(call):
             yield from map(wire.read_chunk, call)
@@ -160,7 +160,7 @@ class AsyncClient(_Base):
         return _replies(await self._all(self._stub.Generate, self._generations(prompts, sampling)))
 
     async def stream(self, prompt: Prompt, sampling: Sampling | None = None) -> AsyncGenerator[Chunk, None]:
-        """Closing it early cancels the request."""
+        """The reply in chunks, as it is drawn. Closing the generator early cancels the request."""
         call = self._stub.GenerateStream(self._generation(prompt, sampling), **self._how)
         with _translated(), _cancelling(call):
             async for message in call:

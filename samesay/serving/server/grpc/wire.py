@@ -7,26 +7,47 @@ from typing import Any
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from samesay.decode.sampling import Sampling
+from samesay.decode.sampling import Sampling, check_kv_budget
 from samesay.errors import InputError
 from samesay.model.text.chat import check_message
 from samesay.serving.inputs.processor import Prompt, plain_prompt
-from samesay.serving.outputs.replies import Chunk, Reply, ToolCall, joined
+from samesay.serving.outputs.replies import Chunk, Reply, ToolCall
+from samesay.serving.server.metrics import Summary
 from samesay.v1 import inference_pb2 as pb
 
 _PER_TOKEN = "tokens", "logprobs", "sampling_logprobs"
 _SCALARS = "text", "reasoning", "reasoning_tokens", "sample"
 
 
-def parse(kind: type[Message], data: bytes) -> Message | InputError:
-    """The error is returned, for the handler to raise. One raised here would reach the client as UNKNOWN."""
+def parse(kind: type[Message], data: bytes) -> Message:
     try:
         return kind.FromString(data)
     except (DecodeError, UnicodeDecodeError):
-        return InputError(f"this is not a valid {kind.DESCRIPTOR.name}: it is damaged, or has text that is not UTF-8")
+        cause = "it is damaged, is nested too deeply, or has text that is not UTF-8"
+        raise InputError(f"this is not a valid {kind.DESCRIPTOR.name}: {cause}") from None
 
 
-def refuse_unknown_fields(request: Message) -> None:
+def optional(message: Any, name: str) -> Any:
+    """The value of a field, or None if the message leaves it out or has no such field."""
+    return getattr(message, name) if hasattr(message, name) and message.HasField(name) else None
+
+
+def read_request(request: Message) -> tuple[Any, ...]:
+    """A request's contents, as the arguments of the frontend's method for it."""
+    _refuse_unknown_fields(request)
+    match request:
+        case pb.GenerateRequest():
+            return _read_prompt(request), _read_sampling(request.sampling)
+        case pb.ScoreRequest():
+            return _read_prompt(request), check_kv_budget(optional(request, "kv_budget")), optional(request, "adapter")
+        case pb.TokenizeRequest():
+            return (_read_prompt(request, ("text", "messages")),)
+        case pb.DetokenizeRequest():
+            return (list(request.tokens),)
+    return ()
+
+
+def _refuse_unknown_fields(request: Message) -> None:
     """A newer client's setting would otherwise be passed over in silence."""
     if len(unknown := UnknownFieldSet(request)):
         field = f"field {unknown[0].field_number} of {request.DESCRIPTOR.name}"
@@ -34,17 +55,17 @@ def refuse_unknown_fields(request: Message) -> None:
     for descriptor, value in request.ListFields():
         if descriptor.message_type and not isinstance(value, Mapping):
             for part in [value] if isinstance(value, Message) else value:
-                refuse_unknown_fields(part)
+                _refuse_unknown_fields(part)
 
 
 def sequences(request: Message) -> int:
-    """How many places it takes in a server's queue."""
+    """How many places a request takes in a server's queue."""
     if isinstance(request, pb.GenerateRequest):
         return max(1, request.sampling.n, request.sampling.beams)
     return 0 if isinstance(request, pb.GetModelInfoRequest) else 1
 
 
-def read_prompt(request: Any, names: Sequence[str] = ("prompt", "messages", "prompt_tokens")) -> Any:
+def _read_prompt(request: Any, names: Sequence[str] = ("prompt", "messages", "prompt_tokens")) -> Any:
     given = [name for name in names if getattr(request, name) or (name == names[0] and request.HasField(name))]
     if len(given) != 1:
         raise InputError(f"give exactly one of {', '.join(names)}, but there is {' and '.join(given) or 'none'}")
@@ -62,7 +83,7 @@ def prompt_fields(prompt: Prompt) -> dict[str, Any]:
     return {"messages": [_message(check_message(message, i)) for i, message in enumerate(plain)]}
 
 
-def read_sampling(message: pb.Sampling) -> Sampling:
+def _read_sampling(message: pb.Sampling) -> Sampling:
     fields = _present(message)
     if "thinking_markers" in fields:
         fields["thinking_markers"] = message.thinking_markers.opening, message.thinking_markers.closing
@@ -90,18 +111,14 @@ def build(kind: Any, fields: Mapping[str, Any]) -> Any:
     return message
 
 
-def completion(reply: Reply) -> pb.Completion:
+def _completion(reply: Reply) -> pb.Completion:
     calls = [_call(x.id, x.name, x.arguments) for x in reply.tool_calls]
-    ending: dict[str, Any] = {
-        "finish_reason": reply.finish_reason,
-        "error": reply.error,
-        "record": json.dumps(reply.record),
-    }
-    return pb.Completion(**_fields(reply), **ending, tool_calls=calls)
+    reason, record = reply.finish_reason, json.dumps(reply.record)
+    return pb.Completion(**_fields(reply), finish_reason=reason, error=reply.error, record=record, tool_calls=calls)
 
 
 def read_completion(message: pb.Completion) -> Reply:
-    record, error = json.loads(message.record), message.error if message.HasField("error") else None
+    record, error = json.loads(message.record), optional(message, "error")
     prompt = list(record["prompt_tokens"])
     calls = [ToolCall(id=x.id, name=x.name, arguments=json.loads(x.arguments)) for x in message.tool_calls]
     return Reply(
@@ -114,16 +131,22 @@ def read_completion(message: pb.Completion) -> Reply:
     )
 
 
-def chunk_message(chunks: Sequence[Chunk]) -> pb.GenerateChunk:
-    """Of one sample's next few."""
-    chunk = joined(chunks, chunks[0].sample)
-    return pb.GenerateChunk(**_fields(chunk), completion=completion(chunk.reply) if chunk.reply else None)
+def response(replies: list[Reply], summary: Summary) -> pb.GenerateResponse:
+    return pb.GenerateResponse(completions=map(_completion, replies), **_summary(summary))
+
+
+def chunk_message(chunk: Chunk, summary: Summary | None) -> pb.GenerateChunk:
+    completion = _completion(chunk.reply) if chunk.reply else None
+    return pb.GenerateChunk(**_fields(chunk), completion=completion, **_summary(summary) if summary else {})
 
 
 def read_chunk(message: pb.GenerateChunk) -> Chunk:
-    return Chunk(
-        **_parts(message), reply=read_completion(message.completion) if message.HasField("completion") else None
-    )
+    reply = read_completion(message.completion) if message.HasField("completion") else None
+    return Chunk(**_parts(message), reply=reply)
+
+
+def _summary(summary: Summary) -> dict[str, Any]:
+    return {"usage": summary.usage._asdict(), "timings": summary.timings._asdict(), "fingerprint": summary.fingerprint}
 
 
 def _message(message: dict[str, Any]) -> pb.Message:
