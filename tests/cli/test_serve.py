@@ -158,6 +158,25 @@ def test_on_two_hosts_the_first_serves_and_the_other_follows(folder, two_hosts):
 
 
 @pytest.mark.slow
+def test_on_two_hosts_both_keep_each_tokens_prefixes_apart(folder, two_hosts, tmp_path):
+    """A follower that shared pages which the leader does not would run other steps than it."""
+    (path := tmp_path / "tokens").write_text("ann\nbob\n")
+    flags = ["--model", folder, "--max-context=64", "--max-batch=4", "--no-warm-up", "--token-file", path]
+    prompt, sampling, cached, replies = tiny.tokens(40), Sampling(seed=1, max_tokens=3), [], []
+    with subprocess.Popen([sys.executable, "-m", "samesay", "serve", *map(str, flags), *two_hosts[1]]) as follower:
+        try:
+            with load.server(*flags, *two_hosts[0]) as server:
+                for token, scores in (("ann", True), ("bob", False), ("ann", False), ("bob", False)):
+                    with samesay.Client(server.address, token=token, timeout=100) as client:
+                        replies += client.score([prompt]) if scores else client.generate([prompt], sampling)
+                    cached.append(server.metrics()["cached_tokens_total"])
+        finally:
+            follower.kill()
+    assert cached == [0, 0, 32, 64]
+    assert replies[1] == replies[2] == replies[3]
+
+
+@pytest.mark.slow
 def test_if_the_first_host_refuses_the_other_does_not_wait_for_it(folder, two_hosts, tmp_path):
     command = [sys.executable, "-m", "samesay", "batch", tmp_path / "absent.txt", tmp_path / "out", "--mesh=2"]
     assert statuses([*command, "--model", folder], two_hosts) == [2, 2]

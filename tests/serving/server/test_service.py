@@ -12,6 +12,7 @@ import pytest
 import samesay
 from samesay import InputError, Sampling
 from samesay.serving.server import settings
+from samesay.serving.server.grpc import wire
 from samesay.v1 import inference_pb2 as pb
 from tests import families, tiny
 from tests.serving.server.conftest import eventually, refusal
@@ -170,6 +171,41 @@ def test_text_that_is_not_utf_8_and_a_message_that_is_cut_short_are_invalid(serv
         code, details = refusal(list, call(data))
         assert (code, f"not a valid {kind.__name__}" in details) == ("INVALID_ARGUMENT", True)
     eventually(lambda: served.count(method, "INVALID_ARGUMENT") == 2)
+
+
+def nested_requests(depth):
+    """One for each field that holds JSON."""
+    schema = '{"items": ' * depth + "{}" + "}" * depth
+    chat = [{"role": "user", "content": "Hi"}]
+    called = [*chat, {"role": "assistant", "tool_calls": [{"name": "f", "arguments": schema}]}]
+    tool = f'{{"name": "f", "parameters": {{"properties": {{"x": {schema}}}}}}}'
+    for method in ("Generate", "GenerateStream"):
+        yield method, pb.GenerateRequest(prompt="a", sampling={"json_schema": schema})
+        yield method, pb.GenerateRequest(messages=chat, sampling={"tools": [tool]})
+        yield method, pb.GenerateRequest(messages=called)
+    yield "Score", pb.ScoreRequest(messages=called)
+    yield "Tokenize", pb.TokenizeRequest(messages=called)
+
+
+def test_json_that_is_nested_too_deeply_is_invalid(served):
+    for method, request in (x for depth in (128, 900, 20_000) for x in nested_requests(depth)):
+        code, details = refusal(
+            list, served.channel.unary_stream(f"/samesay.v1.Inference/{method}")(request.SerializeToString())
+        )
+        assert (code, "nested too deeply: the limit is 128" in details) == ("INVALID_ARGUMENT", True), details
+
+
+def test_a_message_that_is_nested_too_deeply_is_invalid(served):
+    call = served.channel.unary_unary("/samesay.v1.Inference/Generate")
+    for depth in (50, 20_000):  # of groups in field 15, the only nesting that the definition does not bound
+        assert refusal(call, b"\x7b" * depth + b"\x7c" * depth)[0] == "INVALID_ARGUMENT"
+
+
+def test_a_record_that_is_nested_too_deeply_is_the_servers_fault(served, monkeypatch):
+    monkeypatch.setattr(wire, "_completion", lambda _: pb.Completion(record="[" * 20_000))
+    for call in (served.client.generate, lambda *x: list(served.client.stream(*x))):
+        code, details = refusal(call, "a", SHORT)
+        assert (code, details.startswith("the server's record is nested too deeply")) == ("INTERNAL", True)
 
 
 def test_a_field_from_a_newer_client_is_refused_not_ignored(served):

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 import os
 from collections import deque
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Sequence
@@ -10,6 +9,7 @@ from typing import Any, Self
 
 import grpc
 
+from samesay import json_text
 from samesay.decode.sampling import Sampling
 from samesay.errors import InputError, ServerError
 from samesay.model.text.chat import Message
@@ -209,6 +209,8 @@ def _translated(index: int | None = None) -> Iterator[None]:
     except grpc.RpcError as error:
         which = "" if index is None else f"prompts[{index}]: "
         raise ServerError(f"{which}{error.details()}", error.code().name) from None
+    except InputError as error:  # a response could not be read, which is no fault of the caller's input
+        raise ServerError(str(error), "INTERNAL") from None
 
 
 @contextlib.contextmanager
@@ -226,12 +228,13 @@ def _roots(tls: Any) -> bytes | None:
         raise InputError(f"tls must be True, False or a file of certificates: {error}") from error
 
 
+@_translated()
 def _replies(responses: list[pb.GenerateResponse]) -> list[Reply]:
     return [wire.read_completion(completion) for response in responses for completion in response.completions]
 
 
+@_translated()
 def _info(info: pb.ModelInfo) -> ModelInfo:
     plain = {name: getattr(info, name) for name in ("model", "fingerprint", "vocabulary", "max_context")}
-    return ModelInfo(
-        **plain, identity=json.loads(info.identity), end_tokens=list(info.end_tokens), adapters=list(info.adapters)
-    )
+    identity = json_text.loads(info.identity, "the server's identity")
+    return ModelInfo(**plain, identity=identity, end_tokens=list(info.end_tokens), adapters=list(info.adapters))

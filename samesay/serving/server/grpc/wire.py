@@ -7,6 +7,7 @@ from typing import Any
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
+from samesay import json_text
 from samesay.decode.sampling import Sampling, check_kv_budget
 from samesay.errors import InputError
 from samesay.model.text.chat import check_message
@@ -118,15 +119,17 @@ def _completion(reply: Reply) -> pb.Completion:
 
 
 def read_completion(message: pb.Completion) -> Reply:
-    record, error = json.loads(message.record), optional(message, "error")
-    prompt = list(record["prompt_tokens"])
-    calls = [ToolCall(id=x.id, name=x.name, arguments=json.loads(x.arguments)) for x in message.tool_calls]
+    record = json_text.loads(message.record, "the server's record")
+    calls = [
+        ToolCall(id=x.id, name=x.name, arguments=json_text.loads(x.arguments, "the server's tool call"))
+        for x in message.tool_calls
+    ]
     return Reply(
         **_parts(message),
         tool_calls=calls,
-        prompt_tokens=prompt,
+        prompt_tokens=list(record["prompt_tokens"]),
         finish_reason=message.finish_reason,
-        error=error,
+        error=optional(message, "error"),
         record=record,
     )
 
