@@ -17,6 +17,7 @@ import pytest
 
 import samesay
 from samesay import Sampling
+from samesay.cli.serve import read_tokens
 from scripts.benchmarks import load
 from tests import tiny
 from tests.serving.server.conftest import eventually
@@ -40,6 +41,36 @@ def test_bad_flags_are_one_line(run, monkeypatch, flags, token, message):
         monkeypatch.setenv("SAMESAY_TOKEN", token)
     status, _, errors = run("serve", *flags)
     assert (status, errors.count("\n"), message in errors) == (2, 1, True)
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        b"one\ntwo",
+        b"\xef\xbb\xbfone\r\n\r\n  two \t\r\n\r\n",
+        "one\r\ntwo\r\n".encode("utf-16"),
+        b"one\rtwo\r",
+        b"\xef\xbb\xbfone\n\xef\xbb\xbftwo\n",
+        b"# Ann's\none\n#revoked\ntwo\n",
+    ],
+)
+def test_a_token_file_holds_one_a_line_however_it_was_saved(tmp_path, saved):
+    (path := tmp_path / "tokens").write_bytes(saved)
+    assert read_tokens(str(path)) == ("one", "two")
+
+
+@pytest.mark.parametrize(
+    ("saved", "message"),
+    [
+        (b"", "holds no token"),
+        (b"\xef\xbb\xbf\r\n#s3cret\r\n", "holds no token"),
+        (b"one\n\ns3cret # Ann's\n", "line 3 of"),
+    ],
+)
+def test_a_bad_token_file_is_refused_and_no_token_is_shown(run, tmp_path, saved, message):
+    (path := tmp_path / "tokens").write_bytes(saved)
+    status, _, errors = run("serve", "--token-file", path)
+    assert (status, errors.count("\n"), message in errors, "s3cret" in errors) == (2, 1, True, False)
 
 
 @pytest.mark.slow
@@ -124,6 +155,25 @@ def test_on_two_hosts_the_first_serves_and_the_other_follows(folder, two_hosts):
             follower.kill()
     with samesay.load(folder, mesh=jax.make_mesh((2,), ("model",)), max_context=64) as engine:
         assert served == (engine.generate(prompts, sampling), engine.generate("a", biased), engine.score(prompts[0]))
+
+
+@pytest.mark.slow
+def test_on_two_hosts_both_keep_each_tokens_prefixes_apart(folder, two_hosts, tmp_path):
+    """A follower that shared pages which the leader does not would run other steps than it."""
+    (path := tmp_path / "tokens").write_text("ann\nbob\n")
+    flags = ["--model", folder, "--max-context=64", "--max-batch=4", "--no-warm-up", "--token-file", path]
+    prompt, sampling, cached, replies = tiny.tokens(40), Sampling(seed=1, max_tokens=3), [], []
+    with subprocess.Popen([sys.executable, "-m", "samesay", "serve", *map(str, flags), *two_hosts[1]]) as follower:
+        try:
+            with load.server(*flags, *two_hosts[0]) as server:
+                for token, scores in (("ann", True), ("bob", False), ("ann", False), ("bob", False)):
+                    with samesay.Client(server.address, token=token, timeout=100) as client:
+                        replies += client.score([prompt]) if scores else client.generate([prompt], sampling)
+                    cached.append(server.metrics()["cached_tokens_total"])
+        finally:
+            follower.kill()
+    assert cached == [0, 0, 32, 64]
+    assert replies[1] == replies[2] == replies[3]
 
 
 @pytest.mark.slow
