@@ -5,11 +5,11 @@ import dataclasses
 from typing import Any
 
 from samesay.cli import flags, tasks, terminal
+from samesay.compilation import keep_compilations
 from samesay.decode.sampling import Sampling
 from samesay.errors import InputError
 from samesay.lab import Evaluation, Variant, evaluate, plot
 from samesay.quant.rounding import GROUP_SIZES
-from samesay.serving.device.compilation import keep_compilations
 
 _HEADINGS = "configuration", "perplexity", "change", "KL", "top-1", "ECE", "weights MB", "cache MB", "tokens/s"
 _OPTIONS = "window", "windows"

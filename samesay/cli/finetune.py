@@ -3,8 +3,8 @@
 import argparse
 
 from samesay.cli import flags, terminal
+from samesay.compilation import keep_compilations
 from samesay.lab.finetuning import Training, finetune
-from samesay.serving.device.compilation import keep_compilations
 
 _FLAGS = {
     "rank": (int, "of the adapter"),

@@ -7,13 +7,13 @@ from jax.sharding import Mesh
 
 from samesay import storage
 from samesay.cli import flags, processes
+from samesay.compilation import keep_compilations
 from samesay.errors import InputError
 from samesay.model import Adapter, Pretrained
 from samesay.model.causal import check_kv_quant
 from samesay.model.checkpoints import loading
 from samesay.serving.config import EngineConfig
 from samesay.serving.core import Core
-from samesay.serving.device.compilation import keep_compilations
 from samesay.serving.engine import Engine
 from samesay.serving.speculative.drafters import Drafter
 from samesay.serving.speculative.loading import check_draft, load_draft

@@ -10,6 +10,7 @@ from typing import Any, Self
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from samesay.compilation import keep_compilations
 from samesay.decode.guard import Guard
 from samesay.decode.processors import Processor
 from samesay.decode.sampling import Sampling, check_adapter, check_kv_budget
@@ -20,7 +21,6 @@ from samesay.model.checkpoints import loading
 from samesay.serving.adapter_folders import AdapterFolders
 from samesay.serving.config import EngineConfig
 from samesay.serving.core import Call, Core
-from samesay.serving.device.compilation import keep_compilations
 from samesay.serving.execution.executor import Stats
 from samesay.serving.inputs.processor import Prompt, Request, as_prompts, check_each, with_settings
 from samesay.serving.outputs.handle import Handle

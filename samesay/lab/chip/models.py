@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import tokenizers
 
+from samesay.compilation import keep_compilations
 from samesay.kernels import backend
 from samesay.kernels.interface import Kernels, Needs
 from samesay.lab.chip.cases import DTYPE, heads
@@ -22,7 +23,6 @@ from samesay.model.files.folder import Files
 from samesay.model.layers.slots import Slot
 from samesay.model.placement import Rounding, place
 from samesay.quant import Matrix, recipes
-from samesay.serving.device.compilation import keep_compilations
 
 
 def checkpoint(config: dict[str, Any], target: Target) -> Checkpoint:

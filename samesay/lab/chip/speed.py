@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from samesay.compilation import keep_compilations
 from samesay.decode import Sampling
 from samesay.kernels import slots
 from samesay.kernels.interface import Kernels, Ragged, Scores
@@ -36,7 +37,6 @@ from samesay.model.checkpoints.checkpoint import Target
 from samesay.model.placement import Rounding, finish
 from samesay.quant import Matrix
 from samesay.serving.config import EngineConfig
-from samesay.serving.device.compilation import keep_compilations
 from samesay.serving.engine import Engine
 from samesay.serving.execution import memory
 from samesay.version import __version__
