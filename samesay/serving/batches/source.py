@@ -61,6 +61,10 @@ class Source:
     def is_table(self) -> bool:
         return self.format in ("csv", "tsv")
 
+    @property
+    def delimiter(self) -> str | None:
+        return self._header.delimiter if self.is_table and self._header else None
+
     def entries(self) -> Iterator[Entry]:
         """The shard's."""
         try:
