@@ -10,18 +10,21 @@ from collections.abc import Sequence
 from typing import Any
 
 from samesay.errors import InputError
+from samesay.lab import numerals
 from samesay.serving.batches.source import Shard, Source
 from samesay.storage import local_path
 
 STYLES = "plain", "few-shot", "chain-of-thought"
 _THINK = 'Think step by step, and end with "The answer is" and the answer.'
-_NUMBER = r"(?:(?<![\w)])-\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+|/\d+)?"
+_MISSING = re.compile(r"NaN|nan|NA|<NA>|#N/A|#(?:DIV/0|VALUE|REF|NUM|NULL)!|#NAME\?")  # from pandas, R and spreadsheets
 _ANNOUNCED = re.compile(r"answer\**(?: is\b|:)[\s:*]*", re.IGNORECASE)
 _BOXED = re.compile(r"\\(?:boxed|text)\{([^{}]*)\}")
 
 
 @dataclasses.dataclass(frozen=True)
 class Question:
+    """A question and its known answer, which may be given as a number."""
+
     question: str
     answer: str
 
@@ -33,19 +36,29 @@ class Question:
         for name, value in vars(self).items():
             if not isinstance(value, str) or not value.strip():
                 raise InputError(f"the {name} must be text, but is {value!r:.80}")
+        if _MISSING.fullmatch(answer := self.answer.strip()):
+            raise InputError(f"the answer is {answer}, which marks a missing value; for that text, write '{answer}'")
+        if _is_bracketed(answer) and (number := _number(answer)) and number[0][0] not in "+-":
+            raise InputError(
+                f"the answer is {answer:.80}, which is ambiguous; write {number[0]:.80}, or -{number[0]:.80} if the "
+                "brackets mean that it is negative"
+            )
 
 
 def read_questions(path: str | os.PathLike[str], *, encoding: str | None = None) -> list[Question]:
-    """From JSON Lines, CSV or TSV, with a `question` and an `answer` in each row."""
-    questions = []
-    for entry in Source(local_path(path, "a task"), None, encoding, Shard(), prompt_column="question").entries():
+    """Reads a file of JSON Lines, CSV or TSV, with a `question` and an `answer` in each row."""
+    source = Source(local_path(path, "a task"), None, encoding, Shard(), prompt_column="question")
+    questions: dict[int, Question] = {}  # by line
+    for entry in source.entries():
         try:
             if entry.error:
                 raise InputError(entry.error)
-            questions.append(Question(_field(entry.fields, "question", "prompt"), _field(entry.fields, "answer")))
+            questions[entry.line] = Question(_field(entry.fields, "question", "prompt"), _field(entry.fields, "answer"))
         except InputError as error:
             raise InputError(f"{path}, line {entry.line}: {error}") from None
-    return questions
+    if source.is_table:
+        _check_separators(source, questions)
+    return list(questions.values())
 
 
 def as_prompt(question: Question, style: str, examples: Sequence[Question], *, chat: bool) -> Any:
@@ -58,26 +71,48 @@ def as_prompt(question: Question, style: str, examples: Sequence[Question], *, c
 
 
 def answer_in(text: str, *, numeric: bool) -> str | None:
-    """What follows the last "answer is" or "answer:". Failing that, the last number, or else the last line."""
+    """The answer in a reply: what follows the last "answer is" or "answer:", or else the last number or line."""
     text = _BOXED.sub(r"\1", text.replace("\N{MINUS SIGN}", "-"))
     announced = [part.splitlines()[0] for part in _ANNOUNCED.split(text)[1:] if part][-1:]
     if not numeric:
         return next(iter(announced + text.strip().splitlines()[-1:]), None)
-    worked = re.sub(r"^[^A-Za-wyz]*=", "", "".join(announced))  # as in "6 x 7 = 42"
-    return next(iter(re.findall(_NUMBER, worked)[:1] + re.findall(_NUMBER, text)[-1:]), None)
+    worked = re.sub(r"^(?:[^A-Za-wyz]|(?<=\d)[eE])*=", "", "".join(announced))  # as in "6 x 7 = 42"
+    found = [*numerals.NUMBER.finditer(worked)][:1] + [*numerals.NUMBER.finditer(text)][-1:]
+    return found[0][0] if found else None
 
 
 def is_numeric(answer: str) -> bool:
-    return re.fullmatch(_NUMBER, _bare(answer)) is not None
+    return _number(answer) is not None
 
 
 def canonical(answer: str) -> str:
-    """The same for answers that differ only in case, spacing, the marks around them, or how a number is written."""
-    if not is_numeric(answer):
-        return _bare(answer)
-    number, _, divisor = re.sub("[,$]", "", _bare(answer)).partition("/")
-    context = decimal.Context(prec=len(number) + 30, traps=[])
-    return f"{context.divide(decimal.Decimal(number), decimal.Decimal(divisor or 1)).normalize(context):f}"
+    """One spelling for answers that differ only in case, spacing, the marks around them, or how a number is written."""
+    return numerals.plain(number) if (number := _number(answer)) else _bare(answer)
+
+
+def _number(answer: str) -> re.Match[str] | None:
+    """The number that an answer is, if it is one. (2,5) is a pair."""
+    if _is_bracketed(answer) and re.fullmatch(r"[-+]?\d+,\d{1,2}", _bare(answer)):
+        return None
+    return numerals.NUMBER.fullmatch(_bare(answer).strip("€£ "))
+
+
+def _is_bracketed(answer: str) -> bool:
+    inside = answer.strip(" *`$.!")
+    return inside.startswith("(") and inside.endswith(")")
+
+
+def _check_separators(table: Source, questions: dict[int, Question]) -> None:
+    """Refuses 1.200 and 1,200 in a table that may come from a country where the comma is the decimal mark."""
+    numbers = {line: number for line, question in questions.items() if (number := _number(question.answer))}
+    signs = (f"line {line} has a decimal comma" for line, x in numbers.items() if numerals.has_decimal_comma(x))
+    if sign := "semicolons separate the cells" if table.delimiter == ";" else next(signs, None):
+        for line, number in numbers.items():
+            if values := numerals.readings(number):
+                raise InputError(
+                    f"{table.path}, line {line}: the answer {number[0]} is ambiguous, since {sign}; "
+                    f"write {values[0]} or {values[1]}"
+                )
 
 
 def _bare(answer: str) -> str:

@@ -42,6 +42,31 @@ TWO = [lab.Question("1 + 1, é?", "2"), lab.Question("Où?", "Paris")]
         ("The answer is 0.00001", lab.Question("?", 1e-5).answer, True),
         ("**Answer**:\n\\boxed{Paris}", "Paris", True),
         ("", "0", False),
+        ("The answer is 0.00001", "1e-05", True),
+        ("The answer is 1e-05", "1E-05", True),
+        ("The answer is 1e-05", "1", False),
+        ("So 1e-05", "5", False),
+        ("The answer is 2e3 / 4 = 500", "500", True),
+        ("The answer is $1.2 \\times 10^{-3}$", "0.0012", True),
+        ("The answer is 1e999999999999", "10e999999999998", True),
+        ("The answer is 1e" + "9" * 50, "1", False),
+        ("It is 5", "+5", True),
+        ("It is -0.0", "0", True),
+        ("It is 1200", "1 200", True),
+        ("The answer is 1\N{NARROW NO-BREAK SPACE}200,5", "1'200.50", True),
+        ("The answer is 1 200", "1", False),
+        ("The answer is 1.200.000", "1,200,000", True),
+        ("The answer is 1200.5", "1.200,50 €", True),
+        ("The answer is 125", "0,125", False),
+        ("The answer is 0,125", "1/8", True),
+        ("The answer is 2,5.", "2", False),
+        ("The answer is 2.5", "2,5", True),
+        ("The answer is 2.5", "(2,5)", False),
+        ("The answer is (2,5).", "(2,5)", True),
+        ("The answer is 2,5,7", "2,5,7", True),
+        ("Counting 2,5,7", "7", True),
+        ("The answer is 5, 200 less", "5", True),
+        ("The answer is NaN", lab.Question("?", "'NaN'").answer, True),
     ],
 )
 def test_marking(text, known, right):
@@ -97,6 +122,18 @@ def test_questions_are_read_from_untidy_files(tmp_path, name, text, encoding):
 
 
 @pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ("question;answer\nA;0,125\nB;2,5\nC;1.2000\nD;1,000E-05\nE;Na", ["0.125", "2.5", "1.2", "0.00001", "na"]),
+        ('question,answer\nA,1.200\nB,"1,200"', ["1.2", "1200"]),
+    ],
+)
+def test_a_tables_numbers_are_the_ones_meant(tmp_path, text, values):
+    (tmp_path / "q.csv").write_text(text)
+    assert [canonical(x.answer) for x in lab.read_questions(tmp_path / "q.csv")] == values
+
+
+@pytest.mark.parametrize(
     ("name", "text", "message"),
     [
         ("q.csv", "question,answer\nA,1\nB,\n", "line 3: .*answer"),
@@ -104,6 +141,12 @@ def test_questions_are_read_from_untidy_files(tmp_path, name, text, encoding):
         ("q.jsonl", '{"question": "A", "answer": [1]}', "line 1: the answer must be text"),
         ("q.jsonl", '{"question": "A", "answer": NaN}', "line 1"),
         ("q.jsonl", '{"question": "A", "answer": 1}\n{"question"', "line 2"),
+        ("q.csv", "question;answer\nA;1\nB;1.200", "line 3: .*1.200 is ambiguous, since semi.*write 1200 or 1.2000"),
+        ("q.csv", "question;answer\nA;-3,142", "line 2: .*write -3142 or -3.1420"),
+        ("q.tsv", "question\tanswer\nA\t1,200\nB\t2,5", "line 2: .*since line 3 has a decimal comma"),
+        ("q.csv", "question,answer\nA,(1)", r"line 2: the answer is \(1\), .*write 1, or -1"),
+        ("q.csv", "question,answer\nA,NaN", "line 2: .*missing value"),
+        ("q.csv", "question,answer\nA,#DIV/0!", "line 2: .*missing value"),
     ],
 )
 def test_a_bad_question_is_named_and_not_passed_over(tmp_path, name, text, message):
