@@ -3,6 +3,7 @@
 The wheel's build runs this file before the package is installed, so it imports only the standard library.
 """
 
+import errno
 import hashlib
 import os
 import platform
@@ -33,25 +34,31 @@ class BuildError(Exception):
 
 
 def source_digest() -> str:
-    """Changes whenever the library would."""
+    """A hash of the sources and of this file, which changes whenever the library would."""
     digest = hashlib.sha256(Path(__file__).read_bytes())
     for path in sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cc")]):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
 
 
-def library_name() -> str:
-    return f"kernels-{platform.system().lower()}-{platform.machine()}-{source_digest()}.so"
+def libraries_in(folder: Path) -> list[Path]:
+    """The libraries in `folder` that were built from these sources for this kind of machine, whole or not."""
+    return sorted(folder.glob(f"{_stem()}-*.so"))
+
+
+def is_whole(library: Path) -> bool:
+    """Whether a library still has the hash that ends its name."""
+    return library.name == _name_for(library.read_bytes())
 
 
 def kernel_arguments(isa: str) -> list[str]:
-    """What compiles the kernels for one instruction set."""
+    """The compiler's arguments for the kernels of one instruction set."""
     defines = [f"-DSAMESAY_ISA={isa}", f"-DSAMESAY_{isa}"]
     return ["-O3", *defines, *INSTRUCTION_SETS[isa].split(), str(SOURCES / "isa.cc")]
 
 
 def build(folder: Path, ffi_headers: Path) -> Path:
-    """Writes the library into `folder`, whole or not at all."""
+    """Writes the library into `folder`, whole or not at all. Raises OSError if it cannot be written there."""
     compiler = _find_compiler()
     units = [
         ["-O2", "-isystem", str(ffi_headers), str(SOURCES / "ffi.cc")],
@@ -64,7 +71,15 @@ def build(folder: Path, ffi_headers: Path) -> Path:
         list(pool.map(lambda unit, out: _run([*compiler, *FLAGS, "-c", *unit, "-o", out]), units, objects))
         linked = Path(scratch, "kernels.so")
         _run([*compiler, "-shared", "-pthread", *objects, "-o", str(linked)])
-        return linked.replace(folder / library_name())
+        return linked.replace(folder / _name_for(linked.read_bytes()))
+
+
+def _stem() -> str:
+    return f"kernels-{platform.system().lower()}-{platform.machine()}-{source_digest()}"
+
+
+def _name_for(content: bytes) -> str:
+    return f"{_stem()}-{hashlib.sha256(content).hexdigest()[:16]}.so"
 
 
 def _find_compiler() -> list[str]:
@@ -82,5 +97,8 @@ def _run(command: list[str]) -> None:
     except OSError as error:
         raise BuildError(f"the C++ compiler {command[0]} could not be run: {error.strerror}") from error
     if result.returncode:
+        for code in (errno.ENOSPC, errno.EDQUOT):
+            if os.strerror(code) in result.stderr:  # the folder is at fault, and another may do
+                raise OSError(code, os.strerror(code))
         reason = next((line for line in result.stderr.splitlines() if "error" in line), f"status {result.returncode}")
         raise BuildError(f"{command[0]} failed: {reason}")

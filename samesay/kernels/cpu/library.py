@@ -1,11 +1,13 @@
 """Finds or builds the shared library, and registers it with XLA."""
 
+import contextlib
 import ctypes
 import functools
 import logging
 import math
 import os
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
@@ -21,7 +23,7 @@ _KERNELS = ("matmul", "grouped_matmul", "attention", "rms_norm", "rotate", "poin
 
 
 def instruction_sets() -> list[str]:
-    """Those that this processor runs, fastest last. Raises BuildError if there is no library."""
+    """The instruction sets that this processor runs, fastest last. Raises BuildError if there is no library."""
     return [name for number, name in enumerate(build.INSTRUCTION_SETS) if _library().samesay_supports(number)]
 
 
@@ -30,7 +32,7 @@ def set_threads(count: int) -> None:
 
 
 def default_threads() -> int:
-    """SAMESAY_THREADS, or as many as the process's affinity and CPU quota allow."""
+    """The number of threads: SAMESAY_THREADS, or as many as the process's affinity and CPU quota allow."""
     if chosen := os.environ.get("SAMESAY_THREADS"):
         if not chosen.isdecimal() or not 1 <= int(chosen) <= 1024:
             raise InputError(f"SAMESAY_THREADS must be a whole number from 1 to 1024, but is {chosen!r}")
@@ -50,13 +52,10 @@ def _library() -> ctypes.CDLL:
 
 
 def _open() -> ctypes.CDLL:
-    """A wheel brings its library. A checkout, or an install made without a compiler, builds one on first use."""
-    name = build.library_name()
-    for folder in (Path(__file__).parent, cache_folder()):
-        try:
-            return ctypes.CDLL(str(folder / name))
-        except OSError:  # absent, damaged, or linked for another system
-            continue
+    """Opens the library. A wheel brings one; a checkout, or an install made without a compiler, builds it once."""
+    for path in _built():
+        with contextlib.suppress(OSError):  # it is linked for another system
+            return ctypes.CDLL(str(path))
     headers = Path(jax.ffi.include_dir())
     logger.info("Building the CPU kernels (once)")
     try:
@@ -68,3 +67,15 @@ def _open() -> ctypes.CDLL:
             return ctypes.CDLL(str(build.build(Path(scratch), headers)))
     except OSError as error:
         raise build.BuildError(f"they could not be written or loaded: {error}") from error
+
+
+def _built() -> Iterator[Path]:
+    """The libraries that are safe to open. One that is damaged would crash the process, and not raise an error."""
+    yield from build.libraries_in(Path(__file__).parent)  # unchecked, since a packager may have stripped or signed it
+    for path in build.libraries_in(cache_folder()):
+        with contextlib.suppress(OSError):  # another process has removed it, or it is another user's
+            if build.is_whole(path):
+                yield path
+            else:
+                logger.warning("The cached CPU kernels are damaged, and will be replaced: %s", path)
+                path.unlink()
