@@ -1,6 +1,7 @@
 """Paths that may be in a Google Cloud Storage bucket. Those are `etils.epath`'s, as Orbax's own are."""
 
 import contextlib
+import errno
 import os
 from collections.abc import Iterator
 from pathlib import Path, PurePath
@@ -88,4 +89,7 @@ def reason(error: Exception) -> str:
         return error.strerror
     if isinstance(error, FileNotFoundError):  # gcsfs gives only the address that it asked for
         return "no such bucket or object"
+    for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):  # which TensorStore names last, after several paths
+        if os.strerror(code) in str(error):
+            return os.strerror(code)
     return " ".join(str(error).partition(" [source locations")[0].split())[:400] or type(error).__name__
