@@ -4,11 +4,13 @@ import contextlib
 import json
 import logging
 import os
+import shutil
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
+import xxhash
 
 from samesay import storage
 from samesay.errors import CheckpointError, InputError
@@ -23,10 +25,14 @@ logger = logging.getLogger(__name__)
 VERSION = 1
 _RUN, _CHECKPOINTS = "run.json", "checkpoints"
 _COMMITTED, _METADATA = "commit_success.txt", "_CHECKPOINT_METADATA"  # Orbax's, in the folder of a step
+_CHECKSUM = "checksum"  # the name of one more array beside the state's, since Orbax does not check their values
 
 
 class Run:
-    """`earlier` is what an earlier run in the folder was of, by section; empty if none has anything to lose."""
+    """The folder of one run, which is locked until `close`.
+
+    `earlier` is what an earlier run in the folder was of, by section; empty if none has anything to lose.
+    """
 
     def __init__(self, out: str | os.PathLike[str], defaults: Mapping[str, Any]) -> None:
         self._defaults = defaults  # of the settings, for messages
@@ -53,7 +59,7 @@ class Run:
             )
 
     def begin(self, sections: Mapping[str, Any], state: Any) -> tuple[int, Any]:
-        """The step to go on from, and the state there."""
+        """Returns the step to go on from, and the state there."""
         import orbax.checkpoint as ocp  # slow to import
 
         self.check(sections)
@@ -76,18 +82,30 @@ class Run:
             return 0, state
         try:
             stored = self._manager.restore(step, args=ocp.args.PyTreeRestore())
-            return step, jax.tree.unflatten(jax.tree.structure(state), [stored[name] for name in _named(state)])
+            arrays = {name: stored[name] for name in _named(state)}
+            if _CHECKSUM in stored and not np.array_equal(stored[_CHECKSUM], _checksum(arrays)):
+                raise ValueError("its values are not those that were saved")
         except Exception as error:  # Orbax raises errors of many kinds
-            damaged = self.folder / _CHECKPOINTS / str(step)
+            before = max((x for x in self._manager.all_steps() if x < step), default=0)
             raise CheckpointError(
-                f"{damaged} is damaged; delete it to go on from the one before: {error!r:.300}"
+                f"{self._step_folder(step)} is damaged; delete it to go on from step {before}: {buckets.reason(error)}"
             ) from error
+        return step, jax.tree.unflatten(jax.tree.structure(state), arrays.values())
 
     def save(self, step: int, state: Any) -> None:
+        """Writes a checkpoint. If that fails, the earlier ones stay."""
         import orbax.checkpoint as ocp
 
-        with self._writing():
-            self._manager.save(step, args=ocp.args.PyTreeSave(jax.tree.map(np.asarray, _named(state))))
+        arrays, folder = jax.tree.map(np.asarray, _named(state)), self._step_folder(step)
+        try:
+            self._manager.save(step, args=ocp.args.PyTreeSave(arrays | {_CHECKSUM: _checksum(arrays)}))
+        except Exception as error:
+            with contextlib.suppress(OSError):
+                if not buckets.in_bucket(folder) and not _is_finished(folder):
+                    shutil.rmtree(folder)  # which gives a full disk its room back
+            raise CheckpointError(
+                f"could not write {folder}: {buckets.reason(error)}. The same command goes on from the last checkpoint"
+            ) from error
 
     def close(self) -> None:
         self._stack.close()
@@ -119,6 +137,9 @@ class Run:
             (scratch := self.folder / f"{_RUN}.new").write_text(text)
             scratch.replace(self.folder / _RUN)
 
+    def _step_folder(self, step: int) -> AnyPath:
+        return self.folder / _CHECKPOINTS / str(step)
+
     def _finished_steps(self) -> list[AnyPath]:
         return [x for x in buckets.entries(self.folder / _CHECKPOINTS) if x.name.isdecimal() and _is_finished(x)]
 
@@ -127,13 +148,20 @@ class Run:
 
 
 def _is_finished(step: AnyPath) -> bool:
-    """An Orbax that finished a step by renaming its folder may have left no mark but the time at which it did."""
+    """Whether a step is whole. An Orbax that finished one by renaming its folder may have marked only the time."""
     if (step / _COMMITTED).exists():
         return True
     try:
         return json.loads((step / _METADATA).read_bytes()).get("commit_timestamp_nsecs") is not None
     except (FileNotFoundError, ValueError):
         return False
+
+
+def _checksum(arrays: Mapping[str, Any]) -> np.ndarray:
+    digest = xxhash.xxh3_128()
+    for name in sorted(arrays):
+        digest.update(np.asarray(arrays[name]).tobytes())
+    return np.frombuffer(digest.digest(), np.uint8)
 
 
 def _named(state: Any) -> dict[str, Any]:
