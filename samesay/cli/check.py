@@ -41,7 +41,7 @@ def _check_model(options: argparse.Namespace) -> int:
     weights = f"{model['quant'] or model['dtype']} weights, {model['kv_quant'] or model['dtype']} cache"
     devices = f"{setup['mesh']} x {setup['device']}" if "mesh" in setup else setup["device"]
     kernels = f"{setup['kernels']} kernels{'' if setup.get('invariant', True) else ', not invariant,'} on {devices}"
-    print(f"{flags.model_name(options)}, {weights}, {kernels}, JAX {setup['jax']}")
+    terminal.show(f"{flags.model_name(options)}, {weights}, {kernels}, JAX {setup['jax']}")
     print(f"\n{'the same reply as alone and cold':34}{'result':12}evidence")
     findings = trial.findings()
     if draft:
@@ -51,7 +51,7 @@ def _check_model(options: argparse.Namespace) -> int:
     held = []
     for finding in findings:
         result = "held" if finding.held else "not shown" if finding.same else "BROKEN"
-        print(f"{finding.case:34}{result:12}{finding.evidence}", flush=True)
+        terminal.show(f"{finding.case:34}{result:12}{finding.evidence}")
         held.append(finding.held)
     print(f"\n{sum(held)} of {len(held)} cases held.")
     return 0 if all(held) else 1

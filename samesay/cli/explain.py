@@ -47,7 +47,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _print(found: lab.Explanation) -> None:
-    print(found.verdict)
+    terminal.show(found.verdict)
     if found.differences:
         print("\nWhat differs:" if found.same else "\nWhat differs, and what each does to the first reply by itself:")
         rows = [[f"  {x.kind}", "" if found.same else _effect(x), x.detail] for x in found.differences]
@@ -56,7 +56,7 @@ def _print(found: lab.Explanation) -> None:
         after = f", after {quoted(found.shared[-50:])}" if found.shared else ""
         print(f"\nThey part at token {found.position}{after}.")
         for name, side in zip(("first", "second"), found.sides, strict=True):
-            print(f"  The {name} {_draw(side)}.")
+            terminal.show(f"  The {name} {_draw(side)}.")
     elif not found.same and found.sides[0].tokens is not None and found.sides[0].tokens == found.sides[1].tokens:
         print("\nThey have the same tokens, and differ only in their logprobs.")
     reasons = [f"The {x.kind} was not tried: {x.untried}." for x in found.differences if x.untried]

@@ -39,7 +39,7 @@ def run(options: argparse.Namespace) -> int:
                 if options.json:
                     terminal.print_json(reply, flags.model_name(options), options.revision)
                 else:
-                    print(f"--- sample {reply.sample} ---\n" * (not choosing) + terminal.answer(reply))
+                    terminal.show(f"--- sample {reply.sample} ---\n" * (not choosing) + terminal.answer(reply))
     if failed := next((reply for reply in replies if reply.error), None):
         raise EngineError(failed.error)
     if not options.json:

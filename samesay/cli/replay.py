@@ -41,7 +41,7 @@ def run(options: argparse.Namespace) -> int:
         if options.json:
             terminal.print_json(reply, flags.model_name(source), source.revision)
         else:
-            print(terminal.answer(reply), flush=True)
+            terminal.show(terminal.answer(reply))
     return status
 
 

@@ -45,7 +45,7 @@ def run(options: argparse.Namespace) -> int:
     try:
         supervisor.run([x for x in SECTIONS if options.only is None or x.name in options.only], seconds)
     finally:  # after Ctrl-C too
-        print(report.markdown(supervisor.results), flush=True)
+        terminal.show(report.markdown(supervisor.results))
     return 1 if any(result.status == "FAILED" for result in supervisor.results) else 0
 
 
