@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 from tqdm import tqdm
 
-from samesay import checks
+from samesay import checks, forks
 from samesay.cache import Span, make_batch
 from samesay.errors import CheckpointError, InputError
 from samesay.kernels.interface import Count, Kernels
@@ -81,6 +81,7 @@ def quantize(
     if quant != "int4" and (gptq or bits is not None):
         raise InputError(f"{'GPTQ' if gptq else 'bits'} applies to int4 only, but quant is {quant!r}")
     bits, dtype = 4 if bits is None else checks.integer("bits", bits, 3, 4), dtype_name(dtype)
+    forks.check()
     files = Files(model, revision)
     if (source := Source(files)).recipe:
         raise InputError(f"{files.name} is already quantised; start from the unquantised model")
