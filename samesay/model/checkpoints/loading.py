@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from samesay import checks
+from samesay import checks, forks
 from samesay.errors import InputError
 from samesay.model.checkpoints import stored
 from samesay.model.checkpoints.checkpoint import Checkpoint, Pretrained, Target
@@ -50,6 +50,7 @@ def open_model(
     if quant is not None:
         check_format(quant)
     wanted, target = dtype_name(dtype), Target(check_mesh(mesh), checks.flag("invariant", invariant))
+    forks.check()
     source = Source(Files(model, revision), target)
     if source.recipe and quant not in (None, source.recipe["format"]):
         name, stored_as = source.checkpoint.files.name, source.recipe["format"]
