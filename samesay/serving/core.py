@@ -15,6 +15,7 @@ from typing import Any, Generic, TypeVar
 import jax
 import numpy as np
 
+from samesay import forks
 from samesay.decode.keys import new_seed
 from samesay.errors import EngineError
 from samesay.model import Adapter, Pretrained
@@ -110,6 +111,7 @@ class Core:
     @property
     def weights(self) -> WeightsVersion:
         """That the next request gets."""
+        forks.check()
         if (weights := self._weights) is None:
             raise EngineError(self.executor.refusal or "the engine is closed")
         return weights
