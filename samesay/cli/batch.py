@@ -116,7 +116,7 @@ def _share(options: argparse.Namespace) -> tuple[Shard, Path]:
 
 @contextlib.contextmanager
 def _progress(job: Job, total: int, cores: list[Core]) -> Iterator[Callable[[], None]]:
-    """A bar on a terminal, and a line now and then in a log."""
+    """Shows progress: a bar on a terminal, and a line now and then in a log."""
     live, initial = sys.stderr.isatty(), total - job.rows_left
     form = "{percentage:3.0f}% " + "|{bar:20}| " * live + "{n}/{total} rows{postfix}, {remaining} left"
     started = shown = time.monotonic()

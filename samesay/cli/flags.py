@@ -36,7 +36,7 @@ def json_list(text: str) -> Any:
 
 
 def _explained(read: Callable[[str], Any]) -> Callable[[str], Any]:
-    """argparse would put words of its own in place of an InputError's."""
+    """Wraps a flag's reader so that argparse shows an InputError's message, and not words of its own."""
 
     def explained(text: str) -> Any:
         try:

@@ -59,7 +59,7 @@ def _chosen(replies: list[Reply], extract: Callable[[str], str | None] | None) -
 
 
 def _remark(replies: list[Reply], sampling: Sampling) -> None:
-    """What plain text does not show."""
+    """Notes on stderr what plain text does not show: truncation, the token limit and the seed."""
     record = replies[0].record
     if record["dropped_tokens"]:
         terminal.note(f"[the prompt's {record['dropped_tokens']} oldest tokens were dropped]")

@@ -33,8 +33,9 @@ def share(gpus: int, processes: int, place: int) -> range:
 
 @contextlib.contextmanager
 def shared_out(coordinator: str | None) -> Iterator[None]:
-    """Around `jax.distributed.initialize`, which returns once every process has called it, and so has its ticket.
+    """Gives this process its share of the host's GPUs.
 
+    It goes around `jax.distributed.initialize`, which returns once every process has called it, and so has its ticket.
     Left alone, JAX gives a Slurm or MPI task the one GPU of its number on the host, and any other process all of them.
     """
     if os.environ.get("JAX_LOCAL_DEVICE_IDS") or not (gpus := _to_choose_from()):
@@ -54,7 +55,7 @@ def shared_out(coordinator: str | None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def claimed(count: int) -> Iterator[None]:
-    """For a process that runs apart. It takes the first GPUs that no other such process has, or else the least used."""
+    """Claims GPUs for a process that runs apart: the first that no other such process has, or else the least used."""
     with contextlib.ExitStack() as tickets:
         if 0 < count <= len(gpus := _to_choose_from()):  # any other count is the mesh's to refuse
             own: dict[int, int] = {}
@@ -70,7 +71,7 @@ def claimed(count: int) -> Iterator[None]:
 
 
 def _to_choose_from() -> list[str]:
-    """None if JAX will not use CUDA, or has been told which GPUs."""
+    """The UUIDs of the GPUs to share out. There are none if JAX will not use CUDA, or has been told which GPUs."""
     settings, plugins = jax.config.values, importlib.metadata.entry_points(group="jax_plugins").names
     is_wanted = {"cuda", "gpu"} & set((settings["jax_platforms"] or "cuda").split(","))
     return _visible() if is_wanted and settings[_VISIBLE] == "all" and any("cuda" in x for x in plugins) else []

@@ -20,7 +20,7 @@ from samesay.serving.speculative.loading import check_draft, load_draft
 
 
 def read_adapters(options: argparse.Namespace) -> dict[str, Adapter]:
-    """Those of --load-adapter; and that of --adapter, which goes by its own source unless it is one of them."""
+    """The adapters of --load-adapter, by name; and that of --adapter, named by its source unless it is one of them."""
     sources: dict[str, str] = {}
     for text in getattr(options, "load_adapter", None) or ():
         is_named = "=" in text and not os.path.isdir(text) and not storage.as_url(text)
@@ -38,7 +38,7 @@ def load_engine(options: argparse.Namespace, config: EngineConfig) -> Engine:
 
 
 def load_core(options: argparse.Namespace, config: EngineConfig, mesh: Mesh | None = None) -> Core:
-    """For a command whose requests come to the first process alone. `mesh` overrides the one that --mesh gives."""
+    """The core for a command whose requests come to the first process alone. `mesh` overrides --mesh."""
     adapters, (pretrained, draft) = read_adapters(options), load_with_draft(options, mesh)
     return Core(pretrained, config, options.kv_quant, draft, adapters=adapters, led=True)
 

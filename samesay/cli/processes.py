@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def join(options: argparse.Namespace) -> bool:
-    """Whether there are others to join. Those on one host share out its GPUs."""
+    """Joins the other processes, and says whether there were any. Those on one host share out its GPUs."""
     if (options.coordinator is None) != (options.process is None):
         raise InputError("--coordinator and --process go together")
     if not options.distributed and options.coordinator is None:
@@ -51,14 +51,14 @@ def join(options: argparse.Namespace) -> bool:
 
 
 def part_company() -> None:
-    """For processes that know their numbers and share no work. Each may then end, or fail, without the others."""
+    """Disconnects processes that know their numbers and share no work, so that each may end or fail by itself."""
     if jax.process_count() > 1:
         jax.distributed.shutdown()
 
 
 @contextlib.contextmanager
 def leading(followed: bool) -> Iterator[None]:
-    """Around what the first process checks alone. Any others wait in `follow` to hear how that went."""
+    """Tells the other processes, which wait in `follow`, whether the checks that the first makes alone have passed."""
     ready = False
     try:
         yield
@@ -80,7 +80,7 @@ def spans_hosts(devices: int | None) -> bool:
 
 
 def mesh_of(devices: int) -> Mesh:
-    """Some of this process's devices, or all of every process's."""
+    """A mesh of some of this process's devices, or of all of every process's."""
     if not spans_hosts(devices):
         everywhere = f" or all {jax.device_count()} of every host's," if jax.process_count() > 1 else ""
         checks.integer(f"mesh, a number of this machine's devices,{everywhere}", devices, 1, jax.local_device_count())
@@ -98,7 +98,10 @@ def replicas(devices: int | None) -> list[Mesh | None]:
 
 
 def follow(load: Callable[[], Core]) -> int:
-    """A signal usually goes to every host at once, and the first cannot finish its requests without the others."""
+    """Runs the first process's steps until it ends.
+
+    Signals are ignored: one usually goes to every host, and the first cannot finish its requests without the others.
+    """
     if not multihost_utils.broadcast_one_to_all(np.int32(0)):
         raise InputError("the first process could not start; its own message says why")
     core = load()

@@ -46,5 +46,5 @@ def opening(options: argparse.Namespace) -> list[dict[str, Any]]:
 
 
 def check_chats(tokenizer: Tokenizer, options: argparse.Namespace) -> None:
-    """Refuses once a model whose template would refuse every chat."""
+    """Tries the model's chat template, so that one that would refuse every chat gives a single error."""
     tokenizer.encode_chat([*opening(options), {"role": "user", "content": "Hi"}])

@@ -46,7 +46,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _source(options: argparse.Namespace, entry: Any, record: Record) -> argparse.Namespace:
-    """What to load: the flags, and for the rest what the file says."""
+    """The options with which to load a record's model: the flags, and for the rest what the file says."""
     stored = saved.model_named(entry if options.model is None else None)
     stored |= {name: record.origin.model.get(name) for name in ("dtype", "quant", "kv_quant")}
     stored["invariant"], stored["mesh"] = map(record.origin.setup.get, ("invariant", "mesh"))

@@ -9,20 +9,20 @@ from samesay.errors import InputError
 
 
 def read_entries(path: str) -> list[Any]:
-    """Each is a record, or a reply that has one."""
+    """The entries in a file. Each is a record, or a reply that has one."""
     if not (entries := [entry for entry in _entries(terminal.read_text(path)) if not _is_bad_row(entry)]):
         raise InputError(f"there is no record in {path}")
     return entries
 
 
 def model_named(entry: Any) -> dict[str, Any]:
-    """Its model and revision. A batch job's "model" would be a column of the user's."""
+    """The model and revision that an entry names. A batch job's "model" would be a column of the user's."""
     named = entry if isinstance(entry, dict) and "record" in entry and "line" not in entry else {}
     return {"model": named.get("model"), "revision": named.get("revision")}
 
 
 def _is_bad_row(entry: Any) -> bool:
-    """Of a batch job, which never ran."""
+    """Whether an entry is a batch job's error line, for a row that never ran."""
     return isinstance(entry, dict) and {"line", "error"} <= entry.keys() and "record" not in entry
 
 

@@ -19,7 +19,7 @@ _DRAWING = "temperature", "top_k", "top_p", "min_p", "typical_p", "mirostat_tau"
 
 
 def read(texts: Sequence[str], common: Mapping[str, Any]) -> dict[str, Sampling]:
-    """A search takes none of the common settings that say how to draw."""
+    """Each strategy's settings, by its text. A beam search takes none of the `common` ones that say how to draw."""
     strategies = {}
     for text in texts:
         try:

@@ -49,7 +49,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    """A tool is imported on first use, so that the processes of `chip` import only what they need."""
+    """Imports a tool on first use, so that the processes of `chip` import only what they need."""
     for home, names in _HOMES.items():
         if name in names:
             return getattr(importlib.import_module(f"samesay.lab.{home}"), name)

@@ -15,7 +15,7 @@ Model = Engine | Source | tuple[Source, str | None]  # the last has a revision
 
 
 class Bench:
-    """It keeps one model of its own loaded at a time."""
+    """The engines on which records can be run. It keeps one model of its own loaded at a time."""
 
     def __init__(self, models: Sequence[Model], adapters: Sequence[Source]) -> None:
         if isinstance(models, str) or not isinstance(models, Sequence):
@@ -27,7 +27,7 @@ class Bench:
         self._known: dict[object, str] = {}  # each source's weights, once it has been loaded
 
     def engine_for(self, model: Mapping[str, Any]) -> tuple[Engine, str | None]:
-        """Also the adapter's name there. Raises ReplayError if there is none."""
+        """The engine for a record's model, and its adapter's name there. Raises ReplayError if there is none."""
         wanted = {name: value for name, value in model.items() if name != "adapter"}
         engine = next((x for x in (*self._given, self._own) if x and not _differences(x, wanted)), None)
         engine = engine or self._loaded(wanted)

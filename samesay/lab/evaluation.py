@@ -84,7 +84,7 @@ class Evaluation:
         ece: Expected calibration error: the mean gap between its confidence in that token and how often it is right.
         reliability: For each of 15 equal bins of confidence that is not empty: mean confidence, accuracy, tokens.
         cache_bytes: The most that the cache holds for one window.
-        tokens_per_second: Greedy decoding of one stream from a short prompt, so without eviction.
+        tokens_per_second: The speed of greedy decoding, for one stream from a short prompt, so without eviction.
     """
 
     variant: Variant

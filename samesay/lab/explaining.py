@@ -26,8 +26,8 @@ class Difference:
         kind: "seed", "settings", "system prompt", "template", "history", "prompt", "tools", "truncation", "weights",
             "quantisation", "adapter", "backend" or "versions".
         effect: "gives the second", "changes tokens", "changes logprobs" or "none". None if it was not tried.
-        position: Of the first token that it changed.
-        untried: Why not.
+        position: The index of the first token that it changed.
+        untried: The reason why it was not tried.
     """
 
     kind: str
@@ -64,7 +64,7 @@ class Explanation:
 
     Attributes:
         same: Whether the replies have the same tokens and logprob bits.
-        position: Of the first token at which they part, if that is known and they do.
+        position: The index of the first token at which they part, if that is known and they do.
         shared: The text before it.
         causes: The kinds of difference that the verdict names.
         notes: What stood in the way.
@@ -260,7 +260,7 @@ def _listed(words: list[str], joint: str) -> str:
 
 
 def _side(said: _Said, rerun: Reply | None) -> Side:
-    """What was really said, where that is known."""
+    """One reply's tokens and logprobs, from its rerun if that gave its bits, and otherwise as far as they are known."""
     reproduced = (
         None if rerun is None or said.record.outcome is None else rerun.record["outcome"] == said.record.outcome
     )
@@ -270,7 +270,7 @@ def _side(said: _Said, rerun: Reply | None) -> Side:
 
 
 def _read(given: Any) -> _Said:
-    """From a Reply, a record, or a reply's JSON."""
+    """The record, tokens and logprobs in a Reply, a record, or a reply's JSON."""
     fields = vars(given) if isinstance(given, Reply) else given
     if isinstance(fields, str | bytes):
         try:

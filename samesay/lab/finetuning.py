@@ -42,18 +42,18 @@ class Training:
     """How to fine-tune. The optimiser is AdamW, with gradients clipped to a norm of 1.
 
     Attributes:
-        rank: Of the adapter.
+        rank: The adapter's rank.
         alpha: Its scale is this over the rank. By default twice the rank.
         targets: The projections to adapt, as in "q_proj". By default, all in the blocks but experts.
-        learning_rate: At its peak. It rises over the first 5% of the steps, and falls to a tenth along a cosine.
-        weight_decay: AdamW's.
+        learning_rate: The peak rate. It rises over the first 5% of the steps, and falls to a tenth along a cosine.
+        weight_decay: AdamW's weight decay.
         dropout: As for `samesay.model.score`.
         epochs: Passes over the data. By default 1, unless `steps` is set.
         steps: How many to take, instead.
         batch_size: Examples that go through the model at once.
         accumulation: How many such batches make a step.
         max_length: The most tokens in an example. A text is cut into several, and a chat loses its end.
-        seed: Of the adapter's start, the order of the data and dropout. If unset, one is drawn and kept.
+        seed: Decides the adapter's start, the order of the data and dropout. If unset, one is drawn and kept.
         save_every: Steps between checkpoints.
     """
 
@@ -93,7 +93,7 @@ class Training:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Trained:
-    """The losses are means over the held-out tokens that count, in nats; None if there were none."""
+    """What `finetune` made. The losses are means over the held-out tokens that count, in nats; None without any."""
 
     adapter: Adapter
     steps: int
@@ -165,7 +165,7 @@ _double = jax.jit(DoubleQuantised.of)
 
 
 class _Trainer:
-    """A step is a function of its number and the state before it, so a run that resumes ends in the same bits."""
+    """The training loop. A step depends only on its number and the state before it, so resuming changes no bit."""
 
     def __init__(self, model: CausalLM, training: Training, seed: int, examples: list[Example]) -> None:
         import optax  # only training needs it

@@ -22,8 +22,8 @@ class Stage:
     Attributes:
         name: "model" for the model's own, and then the setting's, "constraint" or "greedy".
         kept: How many tokens can still be drawn.
-        entropy: In nats.
-        probabilities: Of the inspection's `candidates`.
+        entropy: The distribution's entropy, in nats.
+        probabilities: The probability of each of the inspection's `candidates`.
     """
 
     name: str
@@ -37,13 +37,13 @@ class Inspection:
     """What `inspect` found.
 
     Attributes:
-        prompt: As the model saw it.
+        prompt: The prompt as the model saw it.
         reply: Its `top_logprobs` has the alternatives at each token.
         pieces: The text that each of its tokens added.
-        position: Of the token in the reply whose draw is taken apart.
+        position: The index of the token in the reply whose draw is taken apart.
         candidates: The tokens most likely there, at the first stage or the last, and the one that was drawn.
-        stages: In the order that they apply.
-        texts: Of the candidates, the reply's tokens and their alternatives.
+        stages: The distribution after each setting, in the order that they apply.
+        texts: The text of each of the candidates, the reply's tokens and their alternatives.
     """
 
     prompt: str

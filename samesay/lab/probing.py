@@ -23,8 +23,8 @@ class Probe:
         counts: How many replies had each text, the most common first.
         agreement: The share that had that one.
         repetition: The share of a reply's runs of three tokens that it has had before, on average.
-        entropy: Of the distributions that tokens were drawn from, in nats a token: their mean surprise.
-        logprob: The model's own, for a token on average.
+        entropy: The mean surprise of the tokens drawn, in nats, which estimates their distributions' entropy.
+        logprob: The model's own logprob for a token, on average.
         lengths: How many replies had each number of tokens.
     """
 
@@ -67,7 +67,7 @@ def check_strategies(strategies: Mapping[str, Sampling]) -> Mapping[str, Samplin
 
 
 def finished(replies: list[Reply]) -> list[Reply]:
-    """Figures would be wrong without those that did not."""
+    """The replies, or an EngineError if any did not finish, since figures would be wrong without it."""
     for reply in replies:
         if reply.finish_reason in ("error", "cancelled", "refused"):
             raise EngineError(f"a reply ended in {reply.finish_reason!r}: {reply.error or 'the engine was closed'}")

@@ -39,12 +39,12 @@ def _acceptance(stats: Stats) -> str:
 
 
 def same_bits(a: Reply, b: Reply) -> bool:
-    """A record holds a hash of the reply's bits, so this even tells 0.0 from -0.0. Two failures do not count."""
+    """Whether two replies finished with the same bits. Their records hold hashes, so 0.0 and -0.0 differ."""
     return a == b and a.record["outcome"] is not None
 
 
 class _Fallible(Lookup):
-    """Knows the reply, and gets every fourth token of it wrong."""
+    """A drafter that knows the reply, and gets every fourth token of it wrong."""
 
     def __init__(self, reply: Reply) -> None:
         tokens = reply.prompt_tokens + reply.tokens
@@ -114,7 +114,7 @@ class Trial:
         yield Finding("pages of 5 tokens", self._same(reply), pages > _PROMPT_TOKENS // 5, f"{pages} pages filled")
 
     def _long(self) -> Iterator[Finding]:
-        """An accelerator cuts the keys every 256 positions, and has one route for large steps and one for small."""
+        """Tries a long prompt: an accelerator cuts keys every 256 positions, and routes large and small steps apart."""
         context = min(_LONG_CONTEXT, self._pretrained.model.config.context)
         prompt = self._tokens(context - _REPLY_TOKENS)
         [reply], _ = self._run([prompt], [self._sampling], max_context=context)
@@ -153,7 +153,7 @@ class Trial:
             yield Finding("cut short and continued", same, bool(reply.tokens), f"{half} tokens sent back")
 
     def _evicting(self) -> Iterator[Finding]:
-        """A KV budget gives another reply, which must be just as steady."""
+        """Tries a KV budget. That gives another reply, which must be just as steady."""
         sampling = dataclasses.replace(self._sampling, kv_budget=40)
         with self._engine() as engine:
             [alone] = engine.generate([self._prompt], sampling)
@@ -182,7 +182,7 @@ class Trial:
         yield Finding("self-drafted, with penalties", same_bits(reply, alone), happened, _acceptance(stats))
 
     def drafted_by(self, draft: Pretrained | Drafter, draft_tokens: int | None) -> Iterator[Finding]:
-        """On a prompt that repeats itself, so that even a lookup has something to find."""
+        """Tries the user's drafter, on a prompt that repeats itself so that even a lookup has something to find."""
         prompts = [self._prompt[:9] * 6, self._prompt]
         settings = [
             dataclasses.replace(self._sampling, temperature=0, logit_bias={self._prompt[0]: 1000}),

@@ -129,7 +129,7 @@ class _Pending:
 
 
 def _calibrate(weights: Weights | stored.Restored, windows: np.ndarray, bits: int, settings: Gptq) -> CausalLM:
-    """One pass over all the windows at once, a block at a time, outside `jit`."""
+    """Quantises the model with GPTQ, in one pass over all the windows at once, a block at a time, outside `jit`."""
 
     def is_solved(slot: Slot) -> bool:
         return slot.split is not None and not slot.split.sensitive and slot.split.kind != "whole"

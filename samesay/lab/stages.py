@@ -61,7 +61,7 @@ class Moment:
         self.scores = self.scores + np.asarray(noise)
 
     def _in_turn(self, names: Sequence[str]) -> Iterator[tuple[str, Draws]]:
-        """Each that is set, with the draws that have it and those before it."""
+        """Each of the named settings that is set, with the draws that have it and the settings before it."""
         sampling = self._row.sampling
         for index, name in enumerate(names):
             if name in sampling.changed:

@@ -19,15 +19,15 @@ _Z = 1.959964  # standard deviations that hold 95%
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Accuracy:
-    """One style of prompt under one strategy.
+    """The results for one style of prompt under one strategy.
 
     Attributes:
-        weights: Their format.
-        interval: Wilson's, at 95%, for the accuracy on more questions like these.
-        answers: That were found in the replies, for each question.
-        cut_short: Replies that reached `max_tokens`.
-        prompt_tokens: Over all the questions.
-        reply_tokens: Likewise, and over all samples. A search counts its width times its best reply.
+        weights: The format of the model's weights.
+        interval: Wilson's 95% interval for the accuracy on more questions like these.
+        answers: The answer that was found in the replies to each question.
+        cut_short: How many replies reached `max_tokens`.
+        prompt_tokens: The tokens in all the prompts.
+        reply_tokens: The tokens in all the samples. A search counts its width times its best reply.
     """
 
     weights: str

@@ -10,7 +10,7 @@ from samesay.model.config import Config
 
 
 def cut_windows(tokenizer: Tokenizer, config: Config, text: str, length: int, most: int, *, spread: bool) -> np.ndarray:
-    """`[windows, length]`, not overlapping: the text's first ones, or ones spread evenly over it.
+    """A text's tokens as `[windows, length]`, not overlapping: the first windows, or ones spread evenly over it.
 
     If the tokenizer starts a text with a start token, every window has one.
     """

@@ -21,7 +21,7 @@ def band(probability: float) -> int:
 
 
 def token_texts(core: Core, tokens: Iterable[int]) -> dict[int, str]:
-    """Part of a character is shown as bytes, as in \\xf0."""
+    """The text of each token. Part of a character is shown as bytes, as in \\xf0."""
     table = core.inputs.tokenizer.token_bytes(core.inputs.vocabulary)
     return {token: table[token].decode(errors="backslashreplace") for token in sorted(tokens)}
 

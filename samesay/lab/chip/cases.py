@@ -77,7 +77,7 @@ class Setting:
 
     @property
     def steps(self) -> int:
-        """Of decoding, in one timing."""
+        """The number of decoding steps in one timing."""
         return 4 if self.toy else 16 if self.on_cpu else 64
 
     def share_of_bandwidth(self, size: int, seconds: float) -> float | None:
@@ -89,7 +89,7 @@ class Setting:
 
 
 def seconds(work: Callable[[], object], repeats: int = 3) -> float:
-    """The median, after one run to warm up."""
+    """The median time that `work` takes, after one run to warm up."""
     work()
     times = []
     for _ in range(repeats):
@@ -100,7 +100,7 @@ def seconds(work: Callable[[], object], repeats: int = 3) -> float:
 
 
 def matrices(config: dict[str, Any]) -> dict[str, tuple[int, int]]:
-    """A block's, as (outputs, inputs)."""
+    """The shapes of a block's matrices, as (outputs, inputs)."""
     hidden, wide = config["hidden_size"], config["intermediate_size"]
     qkv = hidden + 2 * config["num_key_value_heads"] * config["head_dim"]
     return {"qkv": (qkv, hidden), "out": (hidden, hidden), "gate_up": (2 * wide, hidden), "down": (hidden, wide)}

@@ -16,7 +16,7 @@ from samesay.model.checkpoints.checkpoint import Target
 
 
 def kernels(setting: Setting) -> Cases:
-    """These programs are not kept on disk, since a probe may compile a whole matrix into one."""
+    """The cases that probe each kernel. They are not cached on disk, since a program may hold a whole matrix."""
     for model, config in setting.models.items():
         ours, length = own_kernels(config), 300 if setting.toy else 5000
         probes: dict[str, tuple[Any, ...]] = {
@@ -42,7 +42,7 @@ def _judged(function: Callable[..., probe.Verdict], *arguments: Any) -> Figures:
 
 
 def promise(setting: Setting) -> Cases:
-    """On two layers, since the cases compile some thirty programs and more layers add no new kernel."""
+    """The cases of batch invariance, on two layers: they compile some thirty programs, and more add no new kernel."""
     model, config = next(iter(setting.models.items()))
     config = config | {"num_hidden_layers": min(2, config["num_hidden_layers"])}
     yield f"{model} {DTYPE}", functools.partial(_trial, config, None, None, Target())

@@ -54,6 +54,6 @@ def random_matrix(seed: int, shape: tuple[int, ...]) -> jax.Array:
 
 
 def own_kernels(config: dict[str, Any]) -> Kernels:
-    """The device's own, even those that an engine would replace for failing their probe."""
+    """The device's own kernels, even those that an engine would replace for failing their probe."""
     chosen = backend.choose(jax.local_devices()[0], Needs(DTYPE, *heads(config)))
     return getattr(chosen, "fast", chosen)

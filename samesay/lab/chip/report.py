@@ -92,5 +92,5 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
 
 
 def _cell(value: Any) -> str:
-    """An error's text or a variable's value stays text: it cannot end the cell, or be read as markup."""
+    """A value as the text of a table's cell, escaped so that it cannot end the cell or be read as markup."""
     return re.sub(r"[\\`*_~\[\]<>&|$]", r"\\\g<0>", visible(" ".join(_shown(value).split())))

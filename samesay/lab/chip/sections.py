@@ -41,7 +41,7 @@ _PATIENCE = 0.5  # the share of a timed section's time that one case may take
 
 
 class Supervisor:
-    """Calls `report` with the results so far, as each case ends."""
+    """Runs sections in worker processes, and calls `report` with the results so far as each case ends."""
 
     def __init__(self, shapes: Sequence[str], report: Callable[[Sequence[Result]], object]) -> None:
         self.results: list[Result] = []
@@ -50,7 +50,7 @@ class Supervisor:
         self._lock, self._stopped = threading.Lock(), False
 
     def run(self, sections: Sequence[Section], seconds: float) -> None:
-        """Time that a section leaves over goes to the later ones."""
+        """Runs the sections in turn. Time that one leaves over goes to the later ones."""
         end = time.monotonic() + seconds
         self._side_by_side([DEVICE], seconds / 2)
         if not self._device():

@@ -47,7 +47,7 @@ _VARIABLES = "SAMESAY_KERNELS", "SAMESAY_THREADS", "XLA_FLAGS", "XLA_PYTHON_CLIE
 
 
 def _call_seconds(function: Any, *arguments: Any) -> float:
-    """Short calls are queued, so that the host's share of each is hidden."""
+    """The seconds that one call takes. Short calls are queued, so that the host's share of each is hidden."""
 
     def queue(calls: int) -> None:
         for _ in range(calls):
@@ -87,7 +87,10 @@ def _setup() -> Figures:
 
 
 def _ceilings(setting: Setting) -> Figures:
-    """The copy is of integers, which every chip handles as they are, and of far more than a cache holds."""
+    """The chip's highest speeds, for a matmul and for a copy.
+
+    The copy is of integers, which every chip handles as they are, and of far more than a cache holds.
+    """
     on_cpu = jax.local_devices()[0].platform == "cpu"
     side, words = (256, 1 << 18) if setting.toy else (2048 if on_cpu else 8192, 1 << 28)
     square, large = random_matrix(0, (side, side)), jnp.arange(words, dtype=jnp.int32)
@@ -104,7 +107,7 @@ def _ceilings(setting: Setting) -> Figures:
 
 
 def engine(setting: Setting) -> Cases:
-    """Every variant of the largest model, and the first of the others."""
+    """The cases that time an engine: every variant of the largest model, and the first variant of the others."""
     variants = {DTYPE: (None, True), "int8": ("int8", True), "int4": ("int4", True), NOT_INVARIANT: (None, False)}
     for index, (model, config) in enumerate(setting.models.items()):
         for name, (quant, invariant) in list(variants.items())[: 1 if index else None]:
@@ -112,7 +115,7 @@ def engine(setting: Setting) -> Cases:
 
 
 def _engine(setting: Setting, config: dict[str, Any], quant: str | None, target: Target) -> Figures:
-    """Through `generate`, with top-p sampling. Prompts are of one token, so that decoding needs only one program."""
+    """Times `generate`, with top-p sampling. Prompts are of one token, so that decoding needs only one program."""
     if not target.invariant and checkpoint(config, target).empty(DTYPE, tied=False).kernels.invariant:
         raise Skipped("these kernels keep the promise whatever is asked")
     pretrained, rng = random_model(config, quant, target), np.random.default_rng(0)
@@ -153,7 +156,7 @@ def kernels(setting: Setting) -> Cases:
 
 
 def _matmuls(setting: Setting, ours: Kernels, config: dict[str, Any], form: str, rows: int) -> Figures:
-    """Those of four blocks in one program, so that no cache can hold them."""
+    """Times the matmuls of four blocks in one program, so that no cache can hold their weights."""
     shapes = list(matrices(config).values()) * (1 if setting.toy else 4)
     dense = [random_matrix(seed, shape) for seed, shape in enumerate(shapes)]
     rounding = None if form == "dense" else Rounding(form)
@@ -178,7 +181,7 @@ def _matmuls(setting: Setting, ours: Kernels, config: dict[str, Any], form: str,
 def _attention(
     setting: Setting, ours: Kernels, config: dict[str, Any], cache: str, streams: int, context: int
 ) -> Figures:
-    """Eight layers in one program, on shuffled pages. XLA's attention is given the same keys side by side."""
+    """Times eight layers of attention in one program, on shuffled pages. XLA's is given the same keys side by side."""
     count, kv_heads, head_dim = heads(config)
     layers, num_pages, scores = 1 if setting.toy else 8, streams * context // _PAGE, Scores(head_dim**-0.5)
     table = np.random.default_rng(0).permutation(num_pages).astype(np.int32).reshape(streams, -1)

@@ -70,7 +70,7 @@ def draw_probes(figure: Any, probes: Sequence[Probe]) -> None:
 
 
 def histograms(probes: Sequence[Probe], most_bins: int) -> tuple[np.ndarray, list[np.ndarray]]:
-    """Of lengths, in bins that all have in common."""
+    """The edges of bins of reply length that all the probes share, and each probe's counts in them."""
     longest = max(max(x.lengths) for x in probes)
     width = max(1, -(-longest // most_bins))
     edges = np.arange(0, max(longest, 1) + width, width) + 0.5

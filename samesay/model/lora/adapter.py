@@ -65,7 +65,7 @@ class Adapter:
         alpha: float | None = None,
         targets: Iterable[str] | None = None,
     ) -> Self:
-        """One that changes nothing yet. The scale is `alpha / rank`, by default 2.
+        """A new adapter, which changes nothing yet. The scale is `alpha / rank`, by default 2.
 
         `targets` are the ends of names, as in "q_proj". By default they are all the projections that can be adapted.
         """
@@ -89,7 +89,7 @@ class Adapter:
 
     @classmethod
     def load(cls, source: str | os.PathLike[str], *, revision: str | None = None) -> Self:
-        """From a hub name, a folder or a gs:// URL, in PEFT's format."""
+        """Reads an adapter in PEFT's format, from a hub name, a folder or a gs:// URL."""
         files = Files(source, revision, CONFIG)
         if not files.find(CONFIG) or not (path := files.find(WEIGHTS)):
             raise files.lacks(f"{CONFIG} and {WEIGHTS} (pickled .bin weights are never read)")
@@ -106,7 +106,7 @@ class Adapter:
         return cls(weights, tuple((name, _scale(settings, name, len(a))) for name, (a, _) in weights.items()))
 
     def save(self, folder: str | os.PathLike[str], *, base_model: str | None = None) -> None:
-        """In PEFT's format, in a folder or at a gs:// URL. It replaces an adapter that is there."""
+        """Writes the adapter in PEFT's format, to a folder or a gs:// URL. It replaces one that is there."""
         ranks = {name: len(a) for name, (a, _) in self.weights.items()}
         alphas = {name: scale * ranks[name] for name, scale in self.scales}
         rank, alpha = next(iter(ranks.values())), next(iter(alphas.values()))
@@ -137,7 +137,7 @@ class Adapter:
 
 
 def check_targets(targets: Any) -> tuple[str, ...]:
-    """In order of name, since their own order means nothing."""
+    """The names of the projections to adapt, sorted, since their own order means nothing."""
     names = [targets] if isinstance(targets, str) or not isinstance(targets, Iterable) else list(targets)
     if not names or not all(isinstance(name, str) for name in names):
         raise InputError(f'targets must name one projection or more, as in ["q_proj"], but is {targets!r:.80}')
@@ -152,7 +152,7 @@ def adaptable(model: CausalLM) -> dict[str, tuple[int, ...]]:
 
 
 def _replace(folder: buckets.AnyPath, weights: bytes, config: bytes) -> None:
-    """Each file appears whole, the config last. At no time are the weights beside a config that is not theirs."""
+    """Writes an adapter's files, each whole and the config last, so that weights never lie beside another's config."""
     contents, is_local = {WEIGHTS: weights, CONFIG: config}, not buckets.in_bucket(folder)
     buckets.forget_listings(folder)
     if is_local:

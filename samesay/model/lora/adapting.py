@@ -76,7 +76,7 @@ def attach(model: CausalLM, loras: Sequence[Lora | None]) -> CausalLM:
 
 
 def check(model: CausalLM, adapter: Adapter) -> dict[str, Part]:
-    """Its parts, by the names that the model's layers have for them."""
+    """Checks that an adapter fits the model. Returns its parts, by the names that the model's layers have for them."""
     return _fitted(model, adaptable(model), adapter)
 
 

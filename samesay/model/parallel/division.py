@@ -26,7 +26,7 @@ class Cut(NamedTuple):
     copies: int = 1
 
     def indices(self, devices: int) -> np.ndarray:
-        """`[devices, each]`, with -1 for filling."""
+        """The indices along the axis that each device holds, as `[devices, each]`, with -1 for filling."""
         unit, within = np.divmod(np.arange(devices * self.each, dtype=np.int32), self.unit)
         index = unit // self.copies * self.unit + within
         return np.where(index < self.size, index, -1).reshape(devices, self.each)
@@ -43,13 +43,13 @@ class Division:
 
     @property
     def copies(self) -> int:
-        """With more devices than key heads, several hold the same one, and share out the queries that use it."""
+        """How many devices hold each key head, and share out its queries. It is 1 unless devices outnumber heads."""
         group, most = self.config.heads // self.config.kv_heads, max(1, self.devices // self.config.kv_heads)
         return max(count for count in range(1, most + 1) if group % count == 0)
 
     @property
     def kv_heads(self) -> int:
-        """On each device."""
+        """The number of key heads on each device."""
         return -(-self.config.kv_heads * self.copies // self.devices)
 
     @property

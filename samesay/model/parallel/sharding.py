@@ -40,7 +40,7 @@ def check_mesh(mesh: Any) -> Mesh | None:
 
 
 def first_device(mesh: Mesh | None) -> Any:
-    """Of this process's."""
+    """The first of this process's devices, within the mesh if there is one."""
     return jax.local_devices()[0] if mesh is None else mesh.local_devices[0]
 
 
@@ -64,7 +64,7 @@ class Share(NamedTuple):
 
     @property
     def indices(self) -> np.ndarray:
-        """`[devices, each]`, with -1 for filling."""
+        """The indices along the cut axis that each device holds, as `[devices, each]`, with -1 for filling."""
         parts, start = [], 0
         for cut in self.cuts:
             own = cut.indices(self.devices)
@@ -76,13 +76,13 @@ class Share(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Sharded(Matrix):
-    """Its `shape` is the whole matrix's, and its `widths` are each device's. It multiplies only inside `on_mesh`."""
+    """A matrix cut over a mesh, to multiply inside `on_mesh`. `shape` is the whole's, and `widths` each device's."""
 
     share: Share = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def scatter(cls, matrix: Matrix, share: Share) -> Self:
-        """From plain rows on the host or in storage. Only this process's shares are read, each for its device."""
+        """Shards a matrix of plain rows, on the host or in storage. Only this process's shares are read."""
         [outputs, inputs], each = matrix.shape, share.cuts[0].each
         group = GROUP if matrix.form == "dense" else matrix.group  # a dense one may yet be quantised
         if share.kind == "inputs" and (matrix.order is not None or each % group):
@@ -152,7 +152,7 @@ class Sharded(Matrix):
         return _sum_in_order(parts, self.share.devices) if kernels.invariant else lax.psum(parts, AXIS)
 
     def take(self, outputs: Array) -> Array:
-        """One device has each row and the others add zeros, so the order of this sum cannot matter."""
+        """The rows at `outputs`. One device has each and the others add zeros, so the sum's order cannot matter."""
         [cut] = self.share.cuts
         place = outputs - lax.axis_index(AXIS) * cut.each
         rows = lax.psum(jnp.where(((place >= 0) & (place < cut.each))[:, None], self._own.take(place), 0), AXIS)
@@ -176,7 +176,7 @@ class Sharded(Matrix):
 
 
 def on_mesh(function: Callable[..., tuple[Result, Any]], model: Any, cache: Any, *others: Any) -> tuple[Result, Any]:
-    """`function(model, cache, *others)` on each device of the model's mesh. All must get the same first result.
+    """Calls `function(model, cache, *others)` on each device of the model's mesh. All must get the same first result.
 
     `model` may be a tuple of a model and others on its mesh.
     """
@@ -193,7 +193,7 @@ def on_mesh(function: Callable[..., tuple[Result, Any]], model: Any, cache: Any,
 
 
 def specs_of(tree: Any) -> list[PartitionSpec]:
-    """One for each leaf."""
+    """The partition spec of each of a tree's leaves."""
     specs = []
     for node in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Sharded)):
         shared_out = len(node.arrays) if isinstance(node, Sharded) else 0
@@ -234,7 +234,7 @@ def _rows_or_zeros(array: np.ndarray, indices: np.ndarray) -> np.ndarray:
 
 
 def _sum_in_order(x: Array, devices: int) -> Array:
-    """An all-reduce picks its order by the size of its input. Both ways here add the parts in the devices' order."""
+    """Sums over the devices, always in their order. An all-reduce would pick its order by the size of its input."""
     if len(x) <= _FEW_ROWS or len(x) % devices:
         return functools.reduce(jnp.add, lax.all_gather(x, AXIS))
     parts = lax.all_to_all(x.reshape(devices, -1, x.shape[1]), AXIS, 0, 0)
