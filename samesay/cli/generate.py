@@ -39,7 +39,7 @@ def run(options: argparse.Namespace) -> int:
                 if options.json:
                     terminal.print_json(reply, flags.model_name(options), options.revision)
                 else:
-                    print(f"--- sample {reply.sample} ---\n" * (not choosing) + terminal.answer(reply))
+                    terminal.show(f"--- sample {reply.sample} ---\n" * (not choosing) + terminal.answer(reply))
     if failed := next((reply for reply in replies if reply.error), None):
         raise EngineError(failed.error)
     if not options.json:
@@ -59,7 +59,7 @@ def _chosen(replies: list[Reply], extract: Callable[[str], str | None] | None) -
 
 
 def _remark(replies: list[Reply], sampling: Sampling) -> None:
-    """What plain text does not show."""
+    """Notes on stderr what plain text does not show: truncation, the token limit and the seed."""
     record = replies[0].record
     if record["dropped_tokens"]:
         terminal.note(f"[the prompt's {record['dropped_tokens']} oldest tokens were dropped]")

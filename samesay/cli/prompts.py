@@ -1,13 +1,13 @@
 """The prompt and the system message of a command that takes them."""
 
 import argparse
-import json
 from typing import Any
 
+from samesay import json_text
 from samesay.cli import flags, terminal
 from samesay.errors import InputError
 from samesay.model import Tokenizer
-from samesay.serving.inputs.processor import Prompt
+from samesay.serving.inputs.prompts import Prompt
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,10 +31,7 @@ def read(options: argparse.Namespace) -> Prompt:
         except ValueError:
             raise InputError(f"--tokens needs integers, as in 1,504,3575, but got {text!r:.80}") from None
     if options.messages:
-        try:
-            messages = json.loads(text)
-        except ValueError as error:
-            raise InputError(f"--messages needs valid JSON: {error}") from error
+        messages = json_text.loads(text, "the prompt for --messages")
         if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
             raise InputError('--messages needs a list like [{"role": "user", "content": "Hi"}]')
         return messages
@@ -46,5 +43,5 @@ def opening(options: argparse.Namespace) -> list[dict[str, Any]]:
 
 
 def check_chats(tokenizer: Tokenizer, options: argparse.Namespace) -> None:
-    """Refuses once a model whose template would refuse every chat."""
+    """Tries the model's chat template, so that one that would refuse every chat gives a single error."""
     tokenizer.encode_chat([*opening(options), {"role": "user", "content": "Hi"}])

@@ -41,12 +41,12 @@ def run(options: argparse.Namespace) -> int:
         if options.json:
             terminal.print_json(reply, flags.model_name(source), source.revision)
         else:
-            print(terminal.answer(reply), flush=True)
+            terminal.show(terminal.answer(reply))
     return status
 
 
 def _source(options: argparse.Namespace, entry: Any, record: Record) -> argparse.Namespace:
-    """What to load: the flags, and for the rest what the file says."""
+    """The options with which to load a record's model: the flags, and for the rest what the file says."""
     stored = saved.model_named(entry if options.model is None else None)
     stored |= {name: record.origin.model.get(name) for name in ("dtype", "quant", "kv_quant")}
     stored["invariant"], stored["mesh"] = map(record.origin.setup.get, ("invariant", "mesh"))

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import tokenizers
 
+from samesay.compilation import keep_compilations
 from samesay.kernels import backend
 from samesay.kernels.interface import Kernels, Needs
 from samesay.lab.chip.cases import DTYPE, heads
@@ -22,7 +23,6 @@ from samesay.model.files.folder import Files
 from samesay.model.layers.slots import Slot
 from samesay.model.placement import Rounding, place
 from samesay.quant import Matrix, recipes
-from samesay.serving.device.compilation import keep_compilations
 
 
 def checkpoint(config: dict[str, Any], target: Target) -> Checkpoint:
@@ -54,6 +54,6 @@ def random_matrix(seed: int, shape: tuple[int, ...]) -> jax.Array:
 
 
 def own_kernels(config: dict[str, Any]) -> Kernels:
-    """The device's own, even those that an engine would replace for failing their probe."""
+    """The device's own kernels, even those that an engine would replace for failing their probe."""
     chosen = backend.choose(jax.local_devices()[0], Needs(DTYPE, *heads(config)))
     return getattr(chosen, "fast", chosen)

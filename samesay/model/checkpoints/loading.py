@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from samesay import checks
+from samesay import checks, forks
 from samesay.errors import InputError
 from samesay.model.checkpoints import stored
 from samesay.model.checkpoints.checkpoint import Checkpoint, Pretrained, Target
@@ -46,10 +46,11 @@ def open_model(
     mesh: Mesh | None = None,
     invariant: bool = True,
 ) -> Pretrained:
-    """As `load`, for a model that samesay itself compiles, and so with the compiler's options that it needs."""
+    """Loads a model that samesay itself will compile, and so with the compiler's options that it needs."""
     if quant is not None:
         check_format(quant)
     wanted, target = dtype_name(dtype), Target(check_mesh(mesh), checks.flag("invariant", invariant))
+    forks.check()
     source = Source(Files(model, revision), target)
     if source.recipe and quant not in (None, source.recipe["format"]):
         name, stored_as = source.checkpoint.files.name, source.recipe["format"]

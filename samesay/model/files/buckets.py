@@ -1,6 +1,7 @@
 """Paths that may be in a Google Cloud Storage bucket. Those are `etils.epath`'s, as Orbax's own are."""
 
 import contextlib
+import errno
 import os
 from collections.abc import Iterator
 from pathlib import Path, PurePath
@@ -65,7 +66,7 @@ def size(path: AnyPath) -> int:
 
 
 def forget_listings(path: AnyPath) -> None:
-    """gcsfs keeps them for good, and so would miss what TensorStore or another process has written since."""
+    """Clears gcsfs's listings, which it keeps for good, and so would miss what others have written since."""
     if in_bucket(path):
         from etils.epath import backend
 
@@ -74,7 +75,7 @@ def forget_listings(path: AnyPath) -> None:
 
 @contextlib.contextmanager
 def failing_as(message: str, kind: type[Error] = CheckpointError) -> Iterator[None]:
-    """Around reads and writes. gcsfs, aiohttp, Orbax and TensorStore each raise errors of their own."""
+    """Turns a failed read or write into our error. gcsfs, aiohttp, Orbax and TensorStore each have their own."""
     try:
         yield
     except Error:
@@ -88,4 +89,7 @@ def reason(error: Exception) -> str:
         return error.strerror
     if isinstance(error, FileNotFoundError):  # gcsfs gives only the address that it asked for
         return "no such bucket or object"
+    for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):  # which TensorStore names last, after several paths
+        if os.strerror(code) in str(error):
+            return os.strerror(code)
     return " ".join(str(error).partition(" [source locations")[0].split())[:400] or type(error).__name__

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from samesay import json_text
 from samesay.errors import InputError
 
 NAME = r"[A-Za-z0-9_.\-]{1,128}"
@@ -34,7 +35,7 @@ class CallFormat(NamedTuple):
         """The whole calls in what follows an opening. Raises ValueError at one that is cut short."""
         named, at = re.compile(f'{re.escape(self.head)}"({NAME})"{re.escape(self.middle)}'), 0
         while found := named.search(text, at):
-            arguments, at = decoder.raw_decode(text, found.end())
+            arguments, at = json_text.raw_decode(text, found.end(), "the call", decoder)
             yield found[1], arguments
 
 
@@ -50,7 +51,7 @@ CALL_FORMATS = {
 
 
 def format_in(template: str) -> str | None:
-    """That a template which shows tools asks for, if it is one of ours."""
+    """The name of the format of calls that a template asks for, if it is one of `CALL_FORMATS`."""
     if "[TOOL_CALLS]" in template:
         return None if "[ARGS]" in template else "mistral"
     if "<tool_call>" in template:
@@ -68,13 +69,13 @@ def check_call(call: Any, number: int) -> dict[str, Any]:
         )
     if unknown := [key for key in function if key not in ("id", "index", "type", "name", "arguments")]:
         raise InputError(f"a tool call in message {number} has {unknown[0]!r}, but can have a name and arguments")
-    given = function.get("arguments", {})
+    given, what = function.get("arguments", {}), f"a tool call's arguments in message {number}"
     try:
-        arguments = json.loads(given if isinstance(given, str) else json.dumps(given))
-    except (TypeError, ValueError, RecursionError):
-        arguments = None
-    if not isinstance(arguments, dict):
-        raise InputError(f"a tool call's arguments in message {number} must be a JSON object, but are {given!r:.80}")
+        text = given if isinstance(given, str) else json.dumps(given)
+    except (TypeError, ValueError):
+        text = "null"
+    if not isinstance(arguments := json_text.loads(text, f"the text of {what}"), dict):
+        raise InputError(f"{what} must be a JSON object, but are {given!r:.80}")
     identified = {} if call.get("id") is None else {"id": str(call["id"])}
     return {**identified, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
@@ -89,7 +90,7 @@ def with_calls_as_text(messages: list[dict[str, Any]], form: CallFormat) -> list
 
 
 def with_results_as_text(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Each run of results becomes one message from the user."""
+    """The messages with each run of tool results as one message from the user."""
     changed: list[dict[str, Any]] = []
     for are_results, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
         if are_results:
@@ -103,7 +104,7 @@ def with_results_as_text(messages: list[dict[str, Any]]) -> list[dict[str, Any]]
 def with_tools_as_text(
     messages: list[dict[str, Any]], tools: Sequence[Any], form: CallFormat, *, has_system: bool
 ) -> list[dict[str, Any]]:
-    """In the system message, or before the first message if the template takes none."""
+    """The messages with the tools described in the system message, or in the first if the template takes none."""
     example = form.write([{"name": "the_tool", "arguments": {"a_parameter": "its value"}}])
     listed = "\n".join(_dumps(tool["function"]) for tool in tools)
     text = f"You can use these tools:\n<tools>\n{listed}\n</tools>\nTo call one, write:\n{example}"

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from samesay import storage
+from samesay import json_text, storage
 from samesay.errors import EngineError, InputError
 from samesay.serving.batches.rows import VERSION, as_json
 from samesay.serving.lines import LineFile
@@ -19,12 +19,12 @@ _SECTIONS = "input", "settings", "setup"
 
 
 class Output:
-    """Opening it takes a lock, and finds out what is there.
+    """A job's output file. Opening it takes a lock, and finds out what is there.
 
     Attributes:
-        job: What earlier runs were of, by section. Empty if nothing has been written.
-        rows, failed, tokens: In the file so far.
-        last_line: Of the input, for the last row there.
+        job: The input, settings and setup of earlier runs. Empty if nothing has been written.
+        rows, failed, tokens: How many of each the file has so far.
+        last_line: The line of the input at which the file's last row starts.
         last_samples: How many of that row's samples are there. None if it was refused, and so has no more to come.
     """
 
@@ -53,7 +53,7 @@ class Output:
         return [f"in the {name}, {text}" for name, text in found.items() if text]
 
     def begin(self, job: Mapping[str, Any]) -> None:
-        """Nothing on disk changes before this."""
+        """Drops a broken last line and writes the job's file. Nothing on disk changes before this."""
         with self._writing():
             os.ftruncate(self._file.descriptor, self._whole)
             if (job := {"version": VERSION, **job}) != self.job:
@@ -93,7 +93,7 @@ class Output:
 
     def _read_job(self) -> dict[str, Any]:
         try:
-            job = json.loads(self._job_path.read_bytes())
+            job = json_text.loads(self._job_path.read_bytes(), "it")
             if job["version"] != VERSION:
                 raise InputError(f"it has version {job['version']}, and this samesay reads {VERSION}; upgrade it")
             if not all(isinstance(job[name], dict) for name in _SECTIONS):
@@ -108,15 +108,15 @@ class Output:
         return job
 
     def _scan(self) -> int:
-        """The length of its whole lines. A crash may have left part of another."""
+        """Counts the file's rows, and returns the length of its whole lines. A crash may have left part of another."""
         whole = 0
         with self.path.open("rb") as file:
             for number, line in enumerate(file, 1):
                 if not line.endswith(b"\n"):
                     break
                 try:
-                    self._count(json.loads(line))
-                except (ValueError, LookupError, TypeError, AttributeError):
+                    self._count(json.loads(line))  # which may nest a little deeper than the input could
+                except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
                     raise InputError(
                         f"line {number} of {self.path} is damaged or out of order; delete it and all after it"
                     ) from None
