@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from samesay.decode import Sampling
     from samesay.decode.guard import Guard
     from samesay.serving.engine import Engine, load
-    from samesay.serving.execution.executor import Stats
+    from samesay.serving.execution.stats import Stats
     from samesay.serving.outputs.choosing import Vote, best_of, vote
     from samesay.serving.outputs.handle import Handle
     from samesay.serving.outputs.replies import Chunk, Reply, ToolCall

@@ -19,7 +19,7 @@ from samesay.kernels.interface import Filters
 
 NAT = 1 << 16  # Mirostat's state is an integer, in these parts of a nat, so that no compiler can round it its own way
 FOR_EVER = 2**31 - 1
-_TOKENS_A_BIAS = 8  # the room for biases grows with the room for history, so that there are few shapes to compile
+TOKENS_A_BIAS = 8  # the room for biases grows with the room for history, so that there are few shapes to compile
 
 
 @jax.tree_util.register_dataclass
@@ -53,7 +53,7 @@ class Edits:
         def fitted(x: Array, size: int, fill: int = 0) -> Array:
             return jnp.pad(x[:, :size], [(0, 0), (0, max(0, size - x.shape[1]))], constant_values=fill)
 
-        biased, bias, until = (fitted(x, width // _TOKENS_A_BIAS) for x in (self.biased, self.bias, self.biased_until))
+        biased, bias, until = (fitted(x, width // TOKENS_A_BIAS) for x in (self.biased, self.bias, self.biased_until))
         history = fitted(self.history, width, -1)
         return dataclasses.replace(self, history=history, biased=biased, bias=bias, biased_until=until)
 
@@ -154,7 +154,7 @@ def make_edits(rows: Sequence[Row], width: int) -> Edits:
     """The rows' edits but for their processors, with histories of this width."""
     settings = [row.settings.edits or EditSettings() for row in rows]
     history: Any = np.full((len(rows), width), -1, np.int32)
-    biases: Any = [np.zeros((len(rows), width // _TOKENS_A_BIAS), x) for x in (np.int32, np.float32, np.int32)]
+    biases: Any = [np.zeros((len(rows), width // TOKENS_A_BIAS), x) for x in (np.int32, np.float32, np.int32)]
     for index, (row, own) in enumerate(zip(rows, settings, strict=True)):
         if row.settings.edits:
             history[index, : len(row.tokens)] = row.tokens
@@ -186,7 +186,7 @@ def chains_of(edits: Sequence[EditSettings | None]) -> tuple[Any, tuple[tuple[Pr
 
 def history_widths(tokens: int, biases: int) -> list[int]:
     """The widths of `Edits`, up to one for this many of each, with room for a pending token and for drafts."""
-    return widths(max(tokens + MAX_DRAFT_TOKENS + 2, biases * _TOKENS_A_BIAS))
+    return widths(max(tokens + MAX_DRAFT_TOKENS + 2, biases * TOKENS_A_BIAS))
 
 
 def _column(dtype: DTypeLike, values: Sequence[Any]) -> Any:

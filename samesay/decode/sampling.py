@@ -1,6 +1,7 @@
 """A request's settings, checked once."""
 
 import dataclasses
+import enum
 import functools
 import math
 import numbers
@@ -23,14 +24,15 @@ MAX_SAMPLES = 100_000
 _LONGEST_SALT = 1024
 RULED_OUT = -1e30  # the bias that stands for -inf
 
-# All that beam search uses. It refuses any other setting rather than ignore it.
-_FOR_BEAMS = {"beams", "length_penalty", "seed", "n", "first_sample", "max_tokens", "min_tokens"}
-_FOR_BEAMS |= {"stop_tokens", "ignore_eos", "top_logprobs", "truncate", "adapter", "thinking_markers", "guard"}
-_FOR_BEAMS |= {"cache_salt"}
-CONSTRAINTS = {"json_schema", "regex", "choices", "grammar"}
-# The host sees to these, so a pure function refuses them.
-ON_HOST = CONSTRAINTS | {"tools", "tool_choice", "tool_format", "thinking_budget", "thinking_markers", "guard"}
-ON_HOST |= {"stop", "kv_budget", "beams"}
+
+class _Trait(enum.Flag):
+    FITS_BEAMS = enum.auto()  # beam search refuses any other setting, rather than ignore it
+    NEEDS_HOST = enum.auto()  # so a pure function refuses it
+    CONSTRAINS = enum.auto()  # it says what the answer must be
+
+
+def _setting(default: Any, traits: _Trait) -> Any:
+    return dataclasses.field(default=default, metadata={"traits": traits})
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -94,31 +96,31 @@ class Sampling:
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     processors: Sequence[Processor] = ()
-    beams: int | None = None
-    length_penalty: float = 1.0
-    seed: int | jax.Array | None = None
-    n: int = 1
-    first_sample: int = 0
-    max_tokens: int = 256
-    min_tokens: int = 0
-    stop: str | Sequence[str] = ()
-    stop_tokens: Sequence[int] = ()
-    ignore_eos: bool = False
-    top_logprobs: int = 0
-    json_schema: Any = None
-    regex: str | None = None
-    choices: Sequence[str] | None = None
-    grammar: str | None = None
-    tools: Sequence[Any] = ()
-    tool_choice: str = constraints.AUTO
-    tool_format: str | None = None
-    thinking_budget: int | None = None
-    thinking_markers: Sequence[str] | None = None
-    guard: Guard | None = None
-    kv_budget: int | None = None
-    truncate: bool = False
-    adapter: str | None = None
-    cache_salt: str | None = None
+    beams: int | None = _setting(None, _Trait.FITS_BEAMS | _Trait.NEEDS_HOST)
+    length_penalty: float = _setting(1.0, _Trait.FITS_BEAMS)
+    seed: int | jax.Array | None = _setting(None, _Trait.FITS_BEAMS)
+    n: int = _setting(1, _Trait.FITS_BEAMS)
+    first_sample: int = _setting(0, _Trait.FITS_BEAMS)
+    max_tokens: int = _setting(256, _Trait.FITS_BEAMS)
+    min_tokens: int = _setting(0, _Trait.FITS_BEAMS)
+    stop: str | Sequence[str] = _setting((), _Trait.NEEDS_HOST)
+    stop_tokens: Sequence[int] = _setting((), _Trait.FITS_BEAMS)
+    ignore_eos: bool = _setting(False, _Trait.FITS_BEAMS)
+    top_logprobs: int = _setting(0, _Trait.FITS_BEAMS)
+    json_schema: Any = _setting(None, _Trait.NEEDS_HOST | _Trait.CONSTRAINS)
+    regex: str | None = _setting(None, _Trait.NEEDS_HOST | _Trait.CONSTRAINS)
+    choices: Sequence[str] | None = _setting(None, _Trait.NEEDS_HOST | _Trait.CONSTRAINS)
+    grammar: str | None = _setting(None, _Trait.NEEDS_HOST | _Trait.CONSTRAINS)
+    tools: Sequence[Any] = _setting((), _Trait.NEEDS_HOST)
+    tool_choice: str = _setting(constraints.AUTO, _Trait.NEEDS_HOST)
+    tool_format: str | None = _setting(None, _Trait.NEEDS_HOST)
+    thinking_budget: int | None = _setting(None, _Trait.NEEDS_HOST)
+    thinking_markers: Sequence[str] | None = _setting(None, _Trait.FITS_BEAMS | _Trait.NEEDS_HOST)
+    guard: Guard | None = _setting(None, _Trait.FITS_BEAMS | _Trait.NEEDS_HOST)
+    kv_budget: int | None = _setting(None, _Trait.NEEDS_HOST)
+    truncate: bool = _setting(False, _Trait.FITS_BEAMS)
+    adapter: str | None = _setting(None, _Trait.FITS_BEAMS)
+    cache_salt: str | None = _setting(None, _Trait.FITS_BEAMS)
 
     def __post_init__(self) -> None:
         json_text.check_depth(vars(self), "a setting")
@@ -181,7 +183,7 @@ class Sampling:
             return
         if self.first_sample + self.n > self.beams:
             raise InputError(f"{self.beams} beams give {self.beams} replies, but first_sample + n is more than that")
-        for name in sorted(self.changed - _FOR_BEAMS - ({"temperature"} if self.temperature == 0 else set())):
+        for name in sorted(self.changed - _having(_Trait.FITS_BEAMS) - ({"temperature"} if self.temperature == 0 else set())):
             raise InputError(f"{name} cannot be used with beams, which go by the model's own logprobs")
 
     def _check_constraints(self) -> None:
@@ -206,18 +208,26 @@ class Sampling:
             raise InputError(f"top_logprobs is {self.top_logprobs}, but the model has {size} tokens")
 
 
+@functools.cache
+def _having(trait: _Trait) -> frozenset[str]:
+    return frozenset(x.name for x in dataclasses.fields(Sampling) if trait in x.metadata.get("traits", _Trait(0)))
+
+
+CONSTRAINTS = _having(_Trait.CONSTRAINS)
+
+
 def is_constrained(sampling: Sampling) -> bool:
     return not sampling.changed.isdisjoint(CONSTRAINTS)
 
 
 def ending_tokens(sampling: Sampling, end_tokens: Iterable[int]) -> set[int]:
-    """Given the checkpoint's."""
+    """The tokens that end a reply, given the checkpoint's end tokens."""
     return {*sampling.stop_tokens, *(() if sampling.ignore_eos else end_tokens)}
 
 
 def check_pure(sampling: Sampling) -> None:
     """Refuses what needs an engine."""
-    if names := sampling.changed & ON_HOST:
+    if names := sampling.changed & _having(_Trait.NEEDS_HOST):
         raise InputError(f"{min(names)} needs the host, which a pure function cannot call; use an engine")
     if sampling.adapter:
         raise InputError("a pure function has no adapters by name; give it samesay.model.adapt(model, adapter)")

@@ -35,7 +35,7 @@ class Bench:
             return engine, None
         if engine is self._own and (found := next((x for x in self._adapters if x.fingerprint() == adapter), None)):
             engine.load_adapter(adapter, found)
-        for name, fingerprint in core_of(engine).weights.fingerprints.items():
+        for name, fingerprint in core_of(engine).weights.adapters.items():
             if fingerprint == adapter:
                 return engine, name
         raise ReplayError(f"the adapter {adapter} is not at hand")

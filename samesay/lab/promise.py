@@ -13,7 +13,7 @@ from samesay.errors import EngineError, InputError
 from samesay.model import Pretrained
 from samesay.serving.config import EngineConfig
 from samesay.serving.engine import Engine
-from samesay.serving.execution.executor import Stats
+from samesay.serving.execution.stats import Stats
 from samesay.serving.outputs.replies import Reply
 from samesay.serving.speculative.drafters import Drafter, Lookup
 

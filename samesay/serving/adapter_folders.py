@@ -20,7 +20,7 @@ class AdapterFolders:
         self._stamps: dict[str, object] = {}  # of the folders that are loaded, with the most recently used last
 
     def set(self, name: str, adapter: Adapter | None) -> None:
-        """A name that the user has given stays until they take it out."""
+        """Gives an adapter a name, which stays until the user takes it out."""
         if not isinstance(name, str) or not name:
             raise InputError(f"an adapter's name must be a string of one character or more, but is {name!r:.80}")
         with self._lock:
@@ -28,7 +28,7 @@ class AdapterFolders:
             self._stamps.pop(name, None)
 
     def weights_for(self, adapters: Iterable[str | None]) -> WeightsVersion:
-        """It has each of these that is a folder, as its files are now."""
+        """A version with each of these adapters that is a folder, as its files are now."""
         if not (names := dict.fromkeys(filter(None, adapters))):
             return self._core.weights
         with self._lock:

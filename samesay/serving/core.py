@@ -16,6 +16,7 @@ import jax
 import numpy as np
 
 from samesay import forks
+from samesay.cache.budget import Budget
 from samesay.decode.keys import new_seed
 from samesay.errors import EngineError
 from samesay.model import Adapter, Pretrained
@@ -25,17 +26,16 @@ from samesay.serving.config import EngineConfig
 from samesay.serving.device.runner import Runner
 from samesay.serving.execution.beams import Search
 from samesay.serving.execution.executor import Executor
-from samesay.serving.execution.hosts import Description, Hosts, Lockstep, Peers, Relay
-from samesay.serving.execution.jobs import Generation, Job, Peek, Scoring
+from samesay.serving.execution.hosts import Description, Hosts
+from samesay.serving.execution.jobs import Caching, Generation, Job, Peek, Scoring
 from samesay.serving.execution.loop import StepLoop
-from samesay.serving.execution.sizing import limits_for
-from samesay.serving.execution.weights import Choice, WeightsVersion
+from samesay.serving.execution.sizing import resolve
+from samesay.serving.execution.weights import WeightsVersion
 from samesay.serving.inputs.processor import InputProcessor, Request
 from samesay.serving.outputs.guards import Watch
 from samesay.serving.outputs.outlet import Outlet
 from samesay.serving.outputs.processor import OutputContext
 from samesay.serving.outputs.records import llguidance_version
-from samesay.serving.scheduling.scheduler import Scheduler
 from samesay.serving.speculative.drafters import Drafter, SmallModel
 from samesay.serving.speculative.loading import check_fit
 from samesay.serving.speculative.speculator import Speculator
@@ -57,7 +57,7 @@ class Call(Generic[Result]):
 
     @property
     def ended(self) -> bool:
-        return all(job.ended for first in self.jobs for job in first.relatives())
+        return all(job.done for job in self.jobs)
 
     def check(self) -> None:
         """Raises if a reply was cut short by the engine, so that the same request might yet succeed."""
@@ -66,7 +66,7 @@ class Call(Generic[Result]):
 
 
 class Core:
-    """Any thread may call it. Only `logits`, `follow` and `close` wait for the engine's.
+    """An engine, without a front door. Any thread may call it, and only `logits`, `follow` and `close` wait.
 
     On a mesh of several processes, all make the same calls; or if it is `led`, the first does and the others `follow`.
     """
@@ -86,31 +86,29 @@ class Core:
         self._changing = threading.Lock()
         if isinstance(draft, Pretrained):
             check_fit(draft, pretrained)
-        hosts = None
-        peers: Peers | None = None
+        hosts, small = None, draft.model if isinstance(draft, Pretrained) else None
         if model.mesh is not None and model.mesh.is_multi_process:
             drafter = (draft.fingerprint, draft.recipe) if isinstance(draft, Pretrained) else type(draft)
-            hosts = Hosts(model.mesh, (weights.origin, weights.fingerprints, config, drafter, led))
-            peers = Relay(hosts, self._imitate if jax.process_index() else None) if led else Lockstep(hosts)
-        limits = limits_for(config, model, draft.model if isinstance(draft, Pretrained) else None, kv_quant, hosts)
-        seeds = hosts.new_seed if hosts else new_seed
+            setup = weights.origin, weights.adapters, config, drafter
+            hosts = Hosts(model.mesh, setup, self._imitate if led else None)
+        sizes, seeds = resolve(config, model, small, kv_quant, hosts), hosts.new_seed if hosts else new_seed
         tokens = pretrained.tokenizer, model.config.vocabulary, pretrained.end_tokens
-        self.inputs, self._is_alone = InputProcessor(*tokens, limits, seeds, GrammarCompiler(*tokens)), hosts is None
+        self.inputs, self._is_alone = InputProcessor(*tokens, sizes, seeds, GrammarCompiler(*tokens)), hosts is None
 
         if isinstance(draft, Pretrained):
-            draft = SmallModel(draft.model, model, limits, kv_quant)
+            draft = SmallModel(draft.model, model, sizes, kv_quant)
         speculator = None if draft is None else Speculator(draft, config.draft_tokens, hosts.firsts if hosts else list)
         overlap = first_device(model.mesh).platform != "cpu" if config.overlap is None else config.overlap
-        pipeline = StepLoop(Runner(model, limits, kv_quant), Scheduler(limits), speculator, overlap=overlap)
+        loop = StepLoop(Runner(model, sizes, kv_quant), speculator, overlap=overlap, alone=hosts is None)
         self._numbers = itertools.count()
         self._imitated: OrderedDict[int, Call[Any]] = OrderedDict()  # by the leader's numbers
-        self.executor = Executor(pipeline, weights, peers)
+        self.executor = Executor(loop, weights, hosts)
         self.executor.start()
         weakref.finalize(self, self.executor.close_whatever_happens)  # this also runs at exit
 
     @property
     def weights(self) -> WeightsVersion:
-        """That the next request gets."""
+        """The version that the next request gets."""
         forks.check()
         if (weights := self._weights) is None:
             raise EngineError(self.executor.refusal or "the engine is closed")
@@ -125,7 +123,7 @@ class Core:
             "llguidance": llguidance_version(),
             "max_context": self.inputs.config.max_context,
         }
-        own |= {f"adapter {name}": fingerprint for name, fingerprint in weights.fingerprints.items()}
+        own |= {f"adapter {name}": fingerprint for name, fingerprint in weights.adapters.items()}
         return json.loads(json.dumps({**weights.origin.model, **weights.origin.setup, **own}))
 
     @property
@@ -149,7 +147,7 @@ class Core:
         ]
 
         def describe() -> list[Any]:
-            return ["generate", number, [request.describe() for request in requests], len(jobs)]
+            return ["generate", number, [request.describe() for request in requests], partition, len(jobs)]
 
         return Call(number, outlets, jobs, describe, weights, watch)
 
@@ -166,18 +164,17 @@ class Core:
         answers: list[Answer[list[float]]] = [Answer(wake) for _ in prompts]
         jobs: list[Job] = []
         for tokens, answer in zip(prompts, answers, strict=True):
-            choice = self._choice(weights, adapter, partition)
+            caching = self._caching(weights, kv_budget, adapter, partition)
             if len(tokens) > 1:
-                jobs.append(Scoring(tokens, choice.family, choice.number, kv_budget, answer))
+                jobs.append(Scoring(tokens, caching, answer))
             else:
                 answer.set([])
-        return Call(number, answers, jobs, lambda: ["score", number, prompts, kv_budget, adapter], weights)
+        return Call(number, answers, jobs, lambda: ["score", number, prompts, kv_budget, adapter, partition], weights)
 
     def logits(self, tokens: list[int], kv_budget: int | None, adapter: str | None) -> np.ndarray:
-        """Waits for those that follow the tokens."""
+        """Waits for the logits that follow the tokens."""
         weights, answer = self.weights, Answer[np.ndarray]()
-        choice = self._choice(weights, adapter)
-        job = Peek(tokens, choice.family, choice.number, kv_budget, answer)
+        job = Peek(tokens, self._caching(weights, kv_budget, adapter), answer)
         with self.running(Call(next(self._numbers), [answer], [job], lambda: ["logits", tokens], weights)):
             return answer.wait()
 
@@ -199,7 +196,7 @@ class Core:
             raise
 
     def change(self, changed: Callable[[WeightsVersion], WeightsVersion]) -> WeightsVersion:
-        """Later calls get the result, and start when those before them have ended. If this raises, nothing changes."""
+        """Makes the version that later calls get. If this raises, nothing changes."""
         with self._changing:
             weights = changed(self.weights)
             self._weights = None if self._weights is None else weights
@@ -220,45 +217,49 @@ class Core:
             raise EngineError(failure)
 
     def _imitate(self, *command: Any) -> None:
-        """Gives the worker exactly one command, for one of the leader's."""
+        """Gives the executor exactly one command, for one of the leader's."""
         calls = self._imitated
         while calls and next(iter(calls.values())).ended:
             calls.popitem(last=False)
         match command:
-            case "generate", number, requests, _:
-                self.start(calls.setdefault(number, self.generation([self.inputs.described(*x) for x in requests])))
-            case "score", number, prompts, kv_budget, adapter:
-                self.start(calls.setdefault(number, self.scoring(prompts, kv_budget, adapter)))
+            case "generate", number, described, partition, _:
+                requests = [self.inputs.described(*x) for x in described]
+                self.start(calls.setdefault(number, self.generation(requests, partition=partition)))
+            case "score", number, prompts, kv_budget, adapter, partition:
+                self.start(calls.setdefault(number, self.scoring(prompts, kv_budget, adapter, partition=partition)))
             case "cancel", number:
                 self.cancel(calls.get(number) or self.generation([]))
+            case ("warm_up",):
+                self.executor.warm_up()
+            case ("close",):
+                self.executor.close()
             case _:
-                getattr(self.executor, command[0])()
+                raise EngineError(f"a process that follows another cannot carry out {command[0]}")
 
     def _jobs(
         self, weights: WeightsVersion, watch: Watch, partition: str, request: Request, outlet: Outlet
     ) -> Sequence[Job]:
-        sampling, (origin, adapter, family) = (
-            request.sampling,
-            self._choice(weights, request.sampling.adapter, partition, request.sampling.cache_salt),
-        )
-        destination: OutputContext | None = OutputContext(request, outlet, self.inputs.tokenizer, origin)
+        sampling = request.sampling
+        caching = self._caching(weights, sampling.kv_budget, sampling.adapter, partition, sampling.cache_salt)
+        context = OutputContext(request, outlet, self.inputs.tokenizer, weights.origin_with(sampling.adapter))
 
         def stop(sample: int) -> None:
-            """Several processes could not agree on when, so there it runs on unread. A search has already ended."""
-            if self._is_alone and not sampling.beams:
+            """Cancels a sample. Several processes could not agree on when, so there it runs on unread."""
+            if self._is_alone and not sampling.beams:  # a search has already ended
                 self.executor.cancel([jobs[sample - sampling.first_sample]], lambda: ["stop"])
 
-        if destination and sampling.guard is not None:
-            destination = watch.admit(destination, sampling.guard, stop)
-        if destination is None:
+        if (guarded := context if sampling.guard is None else watch.admit(context, sampling.guard, stop)) is None:
             return []
         if sampling.beams:
-            return Search(destination, family, adapter).beams
-        jobs = [Generation(destination, sampling.first_sample + i, family, adapter) for i in range(sampling.n)]
+            return Search(guarded, caching).beams
+        jobs = [Generation(guarded, sampling.first_sample + i, caching) for i in range(sampling.n)]
         return jobs
 
-    def _choice(self, weights: WeightsVersion, adapter: str | None, *salts: str | None) -> Choice:
-        """Without the prefix cache, only the samples of one request share pages."""
-        choice = weights.choose(adapter)
-        choice = choice._replace(family=hashlib.sha256(repr((choice.family, [*salts, None][:2])).encode()).digest())
-        return choice if self.inputs.config.prefix_cache else choice._replace(family=secrets.token_bytes(20))
+    def _caching(
+        self, weights: WeightsVersion, kv_budget: int | None, adapter: str | None, partition: str = "", salt: str | None = None
+    ) -> Caching:
+        """Settles whose pages a request may share. Without the prefix cache, that is only its own samples'."""
+        fingerprint = weights.fingerprint_of(adapter)
+        shared = hashlib.sha256(json.dumps([fingerprint, partition, salt]).encode()).digest()
+        own = shared if self.inputs.config.prefix_cache else secrets.token_bytes(32)
+        return Caching(own, Budget.of(kv_budget) if kv_budget else None, fingerprint)

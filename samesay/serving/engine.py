@@ -21,7 +21,7 @@ from samesay.model.checkpoints import loading
 from samesay.serving.adapter_folders import AdapterFolders
 from samesay.serving.config import EngineConfig
 from samesay.serving.core import Call, Core
-from samesay.serving.execution.executor import Stats
+from samesay.serving.execution.stats import Stats
 from samesay.serving.inputs.processor import Request
 from samesay.serving.inputs.prompts import Prompt, as_prompts, check_each, with_settings
 from samesay.serving.outputs.handle import Handle
@@ -106,6 +106,12 @@ class Engine:
         self._inputs, self._executor = self._core.inputs, self._core.executor
         self._folders = AdapterFolders(self._core)
 
+    def __repr__(self) -> str:
+        if self._executor.refusal:
+            return f"Engine({self._executor.refusal})"
+        sizes = (f"{name}={getattr(self._inputs.config, name)}" for name in ("num_pages", "max_batch", "max_context"))
+        return f"Engine({self._core.weights.pretrained!r}, {', '.join(sizes)})"
+
     @property
     def tokenizer(self) -> Tokenizer:
         return self._inputs.tokenizer
@@ -120,7 +126,7 @@ class Engine:
     def stream(self, prompt: Prompt, sampling: Sampling | None = None) -> Generator[Chunk, None, None]:
         """The reply in chunks, as it is drawn. Leaving the loop early cancels the request."""
         request = self._inputs.request(prompt, sampling)
-        self._folders.weights_for([adapter := request.sampling.adapter]).choose(adapter)
+        self._folders.weights_for([adapter := request.sampling.adapter]).fingerprint_of(adapter)
         return self._stream(request)
 
     def submit(self, prompt: Prompt, sampling: Sampling | None = None) -> Handle:
@@ -150,10 +156,10 @@ class Engine:
         A record holds only the names of any `processors` and `guard`, so they must be given again.
         """
         past, weights = Record.from_json(record), self._core.weights
-        names = {fingerprint: name for name, fingerprint in weights.fingerprints.items()}
+        names = {fingerprint: name for name, fingerprint in weights.adapters.items()}
         if (wanted := past.origin.model.get("adapter")) is not None and str(wanted) not in names:
             raise ReplayError(f"the record needs the adapter whose fingerprint is {wanted}; load it first")
-        origin = weights.choose(adapter := names.get(str(wanted))).origin
+        origin = weights.origin_with(adapter := names.get(str(wanted)))
         if changed := differences(past.origin.model, origin.model):
             raise ReplayError(f"the record is of another model: {changed}")
         sampling = dataclasses.replace(past.request.sampling, processors=processors, guard=guard, adapter=adapter)
@@ -168,7 +174,7 @@ class Engine:
             raise ReplayError(
                 f"the record needs a max_context of {needed}, and it is {self._inputs.config.max_context} here"
             )
-        # On this very weights, since an adapter's folder may have changed since it was read.
+        # On this very version of the weights, since an adapter's folder may have changed since it was read.
         request = dataclasses.replace(request, dropped=past.request.dropped, chat=past.request.chat)
         [reply] = self._complete(self._core.generation([request], weights=weights))
         changed = differences(past.origin.setup, reply.record["setup"])
@@ -194,7 +200,7 @@ class Engine:
         Requests that have already come finish on the old weights, and this waits for them. If it raises, the old
         weights stay. `params` is a model of the same shape: one from `samesay.model.load`, or an optimiser's update.
         """
-        self._executor.settle(self._core.change(lambda weights: weights.with_weights(params))).wait()
+        self._executor.install(self._core.change(lambda weights: weights.with_weights(params))).wait()
 
     def load_adapter(self, name: str, adapter: Adapter | str | os.PathLike[str]) -> None:
         """Lets requests choose a copy of this LoRA adapter by `name`, in place of any that had that name.
@@ -212,13 +218,13 @@ class Engine:
         self._folders.set(name, None)
 
     def stats(self) -> Stats:
-        """Taken between two steps, after everything that this thread has already asked for."""
+        """The engine's state and counts between two steps, after everything that this thread has already asked for."""
         return self._executor.stats().wait()
 
     def warm_up(self) -> None:
         """Compiles now what requests would otherwise wait for. It waits for those under way, and forgets prefixes."""
         self._inputs.compiler.prepare()
-        self._executor.settle(self._core.weights)
+        self._executor.install(self._core.weights).wait()
         self._executor.warm_up().wait()
 
     def release_cache(self) -> None:
@@ -249,7 +255,7 @@ class Engine:
 
 
 def core_of(engine: Engine) -> Core:
-    """For the lab."""
+    """The core behind an engine, for the lab."""
     if not isinstance(engine, Engine):
         raise InputError(f"this needs an Engine, as samesay.load gives, not {engine!r:.80}")
     return engine._core

@@ -5,71 +5,67 @@ Left out are only programs for users' own processors, and for more than `MOST_BI
 
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
-from samesay.cache import Span
 from samesay.cache.budget import MIN_BUDGET, Budget
-from samesay.decode import Row, Sampling
-from samesay.decode.draws import history_widths
-from samesay.serving.config import MOST_BIASES, ResolvedConfig
+from samesay.decode.draws import PADDING, TOKENS_A_BIAS, history_widths
+from samesay.decode.lowering import Bias, EditSettings, SamplerSettings
+from samesay.decode.progress import Guesses
+from samesay.serving.config import MOST_BIASES
 from samesay.serving.device import programs
-from samesay.serving.device.runner import Masks, Runner
+from samesay.serving.device.runner import ENTRY_BUCKETS, Runner
 from samesay.serving.execution.loop import StepLoop
-from samesay.serving.speculative.drafters import Proposal
-from samesay.serving.speculative.speculator import Speculator
+from samesay.serving.scheduling.cache_manager import Changes, Compaction
+from samesay.serving.scheduling.sequence import PageTable, Sequence
 from samesay.serving.structured.vocabulary import mask_words
 
-_SPAN = Span([0], 0, [0])
+
+def warm_up(loop: StepLoop) -> Iterator[object]:
+    """Yields after each program. No request may be running, since it writes to pages and to a slot."""
+    loop.forget()
+    runner, sampler, speculator, config = loop.runner, loop.sampler, loop.speculator, loop.runner.config
+    adapters, buckets = [None, *runner.stack.adapters][:2], runner.launcher.buckets
+    sequences = [Sequence([0, 0], 0, 2, b"", adapter=adapter, table=PageTable([])) for adapter in adapters]
+    for own in loop.runners:
+        yield from _moves(own, sequences if own is runner else sequences[:1])
+    steps: list[tuple[int, int, Any]] = [(tokens, 1, None) for tokens in buckets(config.max_step_tokens)]
+    sampler.seat({0: (plain := PADDING._replace(tokens=[0, 0]))}, [0])
+    drafter = speculator.drafter.runner if speculator else None
+    if speculator:
+        guesses: Any = (np.zeros((config.max_batch, width), np.int32) for width in (2 * speculator.most + 3, 3))
+        drafts = sampler.align(Guesses(*guesses))
+        for tokens in buckets(config.max_step_tokens)[1:]:
+            steps += [(tokens, rows, drafts) for rows in {min(x, config.max_step_outputs) for x in buckets(tokens)}]
+    for tokens in buckets(config.max_step_tokens) if drafter else ():
+        yield drafter and drafter.read_ahead([(sequences[0], 0, 1, 0)], tokens, sampler.latest)
+
+    widths = history_widths(config.max_context, MOST_BIASES)
+    edits = [EditSettings((Bias(0, 0, None),) * (width // TOKENS_A_BIAS)) for width in widths]
+    masked = {0: np.ones(mask_words(runner.model.config.vocabulary), np.uint32)}
+    for own_edits, masks in [(None, {}), (None, masked), *((x, {}) for x in edits)]:
+        sampler.seat({0: plain._replace(sampling=SamplerSettings(edits=own_edits), prompt_length=1)}, [0])
+        for sequence, (tokens, rows, own_drafts) in itertools.product(sequences, steps):
+            started = runner.start([(sequence, 0, 1, 1)], [0] * rows, tokens, sampler.latest, own_drafts)
+            yield sampler.start(*started, masks)()
+        if speculator and drafter and min(config.max_context, config.num_pages * config.page_size) > 2:
+            program = programs.Draft(speculator.most, runner.model.config.vocabulary)
+            for size in buckets(config.max_batch):
+                shadows = [Sequence([0, 0], 0, 2, b"", table=PageTable([])) for _ in range(size)]
+                yield drafter.draft(program, dict.fromkeys(shadows, 1), 0, sampler.state)
+    sampler.seat({}, [])  # which takes the table of edits back down through its widths
 
 
-def warm_up(pipeline: StepLoop) -> Iterator[object]:
-    """Yields after each program. No request may be running, since it writes to a page."""
-    pipeline.forget_pages()
-    runner, limits = pipeline.runner, pipeline.scheduler.limits
-    rows = [Row(Sampling(seed=0), 0, (0, 0))]
-    for width in history_widths(limits.max_context, MOST_BIASES):
-        rows.append(Row(Sampling(seed=0, presence_penalty=1), 0, (0, 0), tokens=[0] * (width // 2), prompt_length=1))
-    for size in runner.buckets(limits.max_batch):
-        runner.copy_pages([(0, 0)] * size)
-        yield None
-    spans = [_SPAN, *[_SPAN._replace(adapter=0)] * runner.has_adapters]
-    for span, slots in itertools.product(spans, _budgets(limits)):
-        pages = [0] * limits.pages_for(slots)
-        runner.evict([0] * slots, Budget.of(slots), pages, pages[:1], span.adapter)
-        yield None
-    if pipeline.speculator:
-        yield from _drafting(runner, pipeline.speculator, limits, spans, rows)
-    kinds = _kinds(runner, rows)
-    for span, tokens, (row, masks) in itertools.product(spans, runner.buckets(limits.max_step_tokens), kinds):
-        yield runner.start([span], [row], tokens, masks)()
-
-
-def _kinds(runner: Runner, rows: list[Row]) -> list[tuple[Row, Masks]]:
-    """One for each of the sampler's programs."""
-    return [*((row, dict) for row in rows), (rows[0], lambda: {0: np.ones(mask_words(runner.vocabulary), np.uint32)})]
-
-
-def _budgets(limits: ResolvedConfig) -> list[int]:
-    """The least of each size of eviction."""
-    most = min(limits.max_context - 1, limits.num_pages * limits.page_size)
+def _moves(runner: Runner, sequences: list[Sequence]) -> Iterator[None]:
+    """Each size of write to the page tables, of copy, and of eviction."""
+    config, groups = runner.config, len(runner.config.specs)
+    for size in ENTRY_BUCKETS:
+        yield runner.apply(Changes([], {(0, config.max_batch, place): 0 for place in range(size)}))
+    for size in runner.launcher.buckets(config.max_batch * groups):
+        yield runner.apply(Changes([{config.num_pages * groups + page: 0 for page in range(size)}], {}))
+    most = min(config.max_context - 1, config.num_pages * config.page_size)
     least = [MIN_BUDGET, *((MIN_BUDGET << power) + 1 for power in range(most.bit_length()))]
-    return [slots for slots in least if slots <= most]
-
-
-def _drafting(
-    target: Runner, speculator: Speculator, limits: ResolvedConfig, spans: list[Span], rows: list[Row]
-) -> Iterator[object]:
-    drafts = Proposal.of([], limits.max_batch, speculator.most).drafts
-    if runner := speculator.drafter.runner:
-        program = programs.Draft(limits.max_batch, speculator.most, target.vocabulary)
-        for size in runner.buckets(limits.max_batch):
-            for row in rows:
-                yield (drafts := runner.draft(program, [_SPAN] * size, [row], [1], 0))
-        for tokens in runner.buckets(limits.max_step_tokens):
-            runner.read_ahead([_SPAN], tokens)
-            yield None
-    for tokens in target.buckets(limits.max_step_tokens)[1:]:
-        for count in sorted({min(size, limits.max_step_outputs) for size in target.buckets(tokens)}):
-            for span, (row, masks) in itertools.product(spans, _kinds(target, rows)):
-                yield target.start_verifying([span], [row] * count, tokens, drafts, [], masks)()
+    for sequence, slots in itertools.product(sequences, [slots for slots in least if slots <= most]):
+        own, pages = Sequence([0] * slots, 0, slots, b"", adapter=sequence.adapter), [0] * config.pages_for(slots)
+        yield runner.apply(Changes([Compaction(own, slots, Budget.of(slots), [pages] * groups, [[0]] * groups)], {}))

@@ -1,19 +1,20 @@
-"""One sample's tokens as they come, turned into text, chunks and at last a reply."""
+"""The output processor: one sample's tokens as they come, turned into text, chunks and at last a reply."""
 
-from collections.abc import Callable
+import logging
 from typing import Any, NamedTuple
 
 from samesay.decode import Drawn
-from samesay.decode.sampling import ending_tokens
 from samesay.errors import Error
 from samesay.model import Tokenizer
 from samesay.serving.inputs.processor import Request
 from samesay.serving.outputs import records
 from samesay.serving.outputs.detokenizer import Detokenizer, StopFilter
 from samesay.serving.outputs.outlet import Outlet
-from samesay.serving.outputs.parser import Parsed, ReplyParser
+from samesay.serving.outputs.parser import ReplyParser
 from samesay.serving.outputs.replies import Chunk, Reply, TopLogprobs
 from samesay.serving.structured.checking import flaw_in
+
+logger = logging.getLogger(__name__)
 
 
 class OutputContext(NamedTuple):
@@ -24,96 +25,99 @@ class OutputContext(NamedTuple):
     tokenizer: Tokenizer
     origin: records.Origin
 
-    @property
-    def ending_tokens(self) -> set[int]:
-        return ending_tokens(self.request.sampling, self.origin.model["end_tokens"])
-
 
 def top_logprobs(drawn: Drawn, row: int, count: int) -> TopLogprobs:
-    if not count:
-        return {}
     return dict(zip(drawn.top_tokens[row, :count].tolist(), drawn.top_logprobs[row, :count].tolist(), strict=True))
 
 
 class OutputProcessor:
-    def __init__(self, destination: OutputContext, sample: int) -> None:
+    def __init__(self, context: OutputContext, sample: int) -> None:
         self.ended = False
-        self._request, self._outlet, tokenizer, self._origin = destination
-        self._sample, self._ending_tokens = sample, destination.ending_tokens
+        self._request, self._outlet, tokenizer, self._origin = context
+        self._sample, self._stops = sample, self._request.stops
         self._detokenizer = Detokenizer(tokenizer.decode, self._request.tokens)
-        self._stop_filter = StopFilter(self._request.sampling.stop)
-        self._sorter = ReplyParser(self._request.outline) if self._request.outline else None
-        self._texts: list[Parsed] = []
+        self._stop_filter = StopFilter(self._stops.strings) if self._stops.strings else None
+        self._parser = ReplyParser(self._request.outline) if self._request.outline else None
         self._text_error: str | None = None
         self._tokens: list[int] = []
         self._logprobs: list[float] = []
         self._sampling_logprobs: list[float] = []
         self._top: list[TopLogprobs] = []
+        self._texts: list[tuple[str, str, int]] = []  # as the parser has sorted each token's
         self._sent = 0
 
-    def add(self, token: int, logprob: float, sampling_logprob: float, top: TopLogprobs) -> None:
-        sampling = self._request.sampling
+    def add(self, token: int, logprob: float, sampling_logprob: float, top: TopLogprobs | None) -> None:
         self._tokens.append(token)
         self._logprobs.append(logprob)
         self._sampling_logprobs.append(sampling_logprob)
-        if sampling.top_logprobs:
+        if top is not None:
             self._top.append(top)
-        is_end = token in self._ending_tokens
-        self._texts.append(Parsed() if is_end else self._text(lambda: self._detokenizer.push(token), last=False))
-        if is_end or self._text_error or self._stop_filter.stopped:
+        if token in self._stops.tokens:
+            return self.end("stop")
+        self._read(token)
+        if self._text_error or (self._stop_filter and self._stop_filter.stopped):
             self.end("stop")
-        elif len(self._tokens) == sampling.max_tokens:
+        elif len(self._tokens) == self._stops.max_tokens:
             self.end("length")
         elif self._outlet.streamed:
             self._send(None)
+        return None
 
     def abort(self, error: str | None) -> None:
-        self.end("cancelled" if error is None else "error", error)
+        """Ends the reply as failed, or as cancelled if there is no error. Its caller hears of it whatever happens."""
+        if self.ended:
+            return
+        try:
+            self.end("cancelled" if error is None else "error", error)
+        except Exception as fault:
+            logger.debug("A reply could not be put together", exc_info=True)
+            if not self.ended:
+                self._finish("error", error or f"{type(fault).__name__}: {fault}", [], {})
 
     def end(self, reason: str, error: str | None = None) -> None:
-        self.ended = True
-        last = self._text(self._detokenizer.flush, last=True)
-        self._texts.append(last._replace(text=last.text + self._stop_filter.flush()))
-        sampling, parts = self._request.sampling, self._since(0)
+        self._read(None)
+        sampling = self._request.sampling
         salt = self._request.tokens, sampling.seed, self._sample
-        calls, unread = self._sorter.tool_calls(sampling, salt) if self._sorter else ([], None)
+        calls, unread = self._parser.tool_calls(sampling, salt) if self._parser else ([], None)
         if reason == "stop" and not (calls or unread):
-            unread = flaw_in(sampling, parts["text"])
+            unread = flaw_in(sampling, "".join(text for text, _, _ in self._texts))
         if failure := self._text_error or (unread if reason == "stop" else None):
             reason, error = "error", failure
         whole = reason not in ("error", "cancelled")
         outcome = records.outcome(self._tokens, self._logprobs, self._sampling_logprobs, self._top) if whole else None
-        reply = Reply(
-            **parts,
-            tool_calls=calls,
-            prompt_tokens=list(self._request.tokens),
-            finish_reason=reason,
-            error=error,
-            record=records.Record.of(self._origin, self._request, self._sample, outcome).to_json(),
-        )
-        self._send(reply)
+        record = records.Record.of(self._origin, self._request, self._sample, outcome)
+        self._finish(reason, error, calls, record.to_json())
 
-    def _text(self, decoded: Callable[[], str], *, last: bool) -> Parsed:
-        """A tokenizer that fails on this reply's tokens must not take the batch down."""
+    def _read(self, token: int | None) -> None:
+        """Turns a token into text, or with None, all that has been held back."""
         try:
-            text = decoded()
+            text = self._detokenizer.flush() if token is None else self._detokenizer.push(token)
         except Error as error:
             self._text_error, text = str(error), ""
-        parts = Parsed(text) if self._sorter is None else (self._sorter.flush if last else self._sorter.push)(text)
-        if len(self._tokens) <= self._request.sampling.min_tokens:
-            return parts
-        return parts._replace(text=self._stop_filter.push(parts.text))
+        reasoning, count = "", 0
+        if self._parser:
+            text, reasoning, count = self._parser.flush(text) if token is None else self._parser.push(text)
+        if self._stop_filter and len(self._tokens) > self._stops.min_tokens:
+            text = self._stop_filter.push(text) + (self._stop_filter.flush() if token is None else "")
+        self._texts.append((text, reasoning, count))
+
+    def _finish(self, reason: str, error: str | None, calls: list[Any], record: dict[str, Any]) -> None:
+        self.ended, prompt = True, list(self._request.tokens)
+        parts = self._since(0)
+        self._send(
+            Reply(**parts, tool_calls=calls, prompt_tokens=prompt, finish_reason=reason, error=error, record=record)
+        )
 
     def _send(self, reply: Reply | None) -> None:
         sent, self._sent = self._sent, len(self._tokens)
         self._outlet.put(Chunk(**self._since(sent), reply=reply))
 
     def _since(self, start: int) -> dict[str, Any]:
-        texts = self._texts[start:]
+        texts, reasoning, counts = zip(*self._texts[start:] or [("", "", 0)], strict=True)
         return {
-            "text": "".join(x.text for x in texts),
-            "reasoning": "".join(x.reasoning for x in texts),
-            "reasoning_tokens": sum(x.reasoning_tokens for x in texts),
+            "text": "".join(texts),
+            "reasoning": "".join(reasoning),
+            "reasoning_tokens": sum(counts),
             "tokens": self._tokens[start:],
             "logprobs": self._logprobs[start:],
             "sampling_logprobs": self._sampling_logprobs[start:],

@@ -1,55 +1,50 @@
-"""Who guesses the next tokens. A guess can cost time, but it cannot change a reply."""
+"""The drafters, which guess the next tokens. A guess can cost time, but it cannot change a reply."""
 
 import array
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+import dataclasses
+from collections.abc import Iterable
+from typing import Any, Protocol
 
 import jax
 import numpy as np
 
-from samesay.cache import Span
-from samesay.decode import Row
+from samesay.decode.progress import Guesses
 from samesay.decode.speculation import Drafts
 from samesay.model import CausalLM
 from samesay.serving.config import ResolvedConfig
 from samesay.serving.device import programs
 from samesay.serving.device.runner import Runner
-from samesay.serving.execution.jobs import Job
+from samesay.serving.device.sampler import Sampler
+from samesay.serving.scheduling.cache_manager import CacheManager
+from samesay.serving.scheduling.sequence import PageTable, Sequence
 
-
-class Ask(NamedTuple):
-    job: Job
-    row: Row
-    room: int  # for this many tokens
-
-
-class Proposal(NamedTuple):
-    drafts: Drafts  # a row for each ask, padded to `max_batch`. It may be on the device.
-    counts: list[int]
-
-    @classmethod
-    def of(cls, guesses: Sequence[Sequence[int]], rows: int, most: int) -> "Proposal":
-        arrays: Any = np.zeros((rows, most), np.int32), np.zeros(rows, np.int32)
-        for row, guess in enumerate(guesses):
-            arrays[0][row, : len(guess)], arrays[1][row] = guess, len(guess)
-        return cls(Drafts(*arrays), [len(guess) for guess in guesses])
+Counts = dict[Sequence, int]
 
 
 class Drafter(Protocol):
-    runner: Runner | None  # of its own model and cache, if it has them
+    """Drafts for sequences that a step has been planned for. The step before may still be drawing their tokens."""
+
+    runner: Runner | None  # for its own model and cache, if it has them
     relative_cost: float  # roughly, a token of its own over one of the target's
 
-    def propose(self, asks: Sequence[Ask], rows: int, most: int, least_chance: float) -> Proposal:
-        """A drafter that can tell may stop where its drafts have less than that chance of all being right."""
+    def propose(self, room: Counts, most: int, least_chance: float, sampler: Sampler) -> tuple[Drafts, Counts] | None:
+        """Drafts in a row for each slot, and the most that there can be for each sequence that has any.
 
-    def backlog(self, job: Job) -> float:
-        """What it has to read before it can draft for this job, as the target's tokens that would take as long."""
+        A drafter that can tell may stop where its drafts have less than `least_chance` of all being right.
+        """
+
+    def backlog(self, sequence: Sequence) -> float:
+        """What it has to read before it can draft for a sequence, as the target's tokens that would take as long."""
+        return 0
+
+    def settle(self, sequences: Iterable[Sequence]) -> None:
+        """Hears that these sequences have got the tokens of a step with its drafts."""
 
     def forget(self) -> None:
-        """The pool's pages no longer hold what they did."""
+        """Hears that the cache's contents are gone."""
 
 
-class Lookup:
+class Lookup(Drafter):
     """Finds the last few tokens earlier in the prompt or reply, and guesses what followed them there.
 
     Where a constraint leaves no choice, it has no need to guess.
@@ -59,8 +54,20 @@ class Lookup:
     relative_cost = 0.0
     _MATCHES = 12, 8, 5, 3, 2  # lengths to look for; a longer match is trusted further
 
-    def propose(self, asks: Sequence[Ask], rows: int, most: int, least_chance: float) -> Proposal:
-        return Proposal.of([job.forced()[:room] or self.guess(job.tokens, room) for job, _, room in asks], rows, most)
+    def propose(self, room: Counts, most: int, least_chance: float, sampler: Sampler) -> tuple[Drafts, Counts] | None:
+        guesses: Any = np.zeros((sampler.slots, 2 * most + 3), np.int32), np.zeros((sampler.slots, 3), np.int32)
+        counts = {}
+        for sequence, count in room.items():
+            known, drawing = sequence.tokens, sequence.pending - 1
+            ahead = drawing + sequence.unsure  # the most tokens that the step before can add
+            if len(own := sequence.forced()[: ahead + count]) <= drawing:
+                own = self.guess(known, ahead) if ahead else []
+                own += self.guess(known + own, count) if len(own) >= drawing else []
+            if len(own) > drawing:
+                counts[sequence] = min(count, len(own) - drawing)
+                guesses[0][sequence.slot, : 2 + len(own)] = [0, *known[-2:]][-2:] + own
+                guesses[1][sequence.slot] = len(known), len(known) + len(own), counts[sequence]
+        return (sampler.align(Guesses(*guesses)), counts) if counts else None
 
     def guess(self, tokens: list[int], count: int) -> list[int]:
         text = (words := array.array("I", tokens)).tobytes()
@@ -74,77 +81,72 @@ class Lookup:
                 return [following[index % len(following)] for index in range(min(count, 3 * length - 4))]
         return []
 
-    def backlog(self, job: Job) -> float:
-        return 0
 
-    def forget(self) -> None:
-        pass
+class SmallModel(Drafter):
+    """A model with a pool of its own, in which each sequence that it drafts for has a shadow.
 
-
-class SmallModel:
-    """A model with a pool of its own, whose pages have the same numbers as the target's and so need no allocator.
-
-    It reads a sequence only when asked to draft for it, so while it is of no use it costs nothing. It cannot follow an
-    eviction, and goes on with the sequence's first token and as many of its newest as the target kept.
+    It reads a sequence only when asked to draft for it, so while it is of no use it costs nothing. Drafting starts from
+    a sequence's last two tokens on the device, so a shadow counts as computed only up to those.
     """
 
-    def __init__(self, model: CausalLM, target: CausalLM, limits: ResolvedConfig, kv_quant: str | None) -> None:
-        self.runner: Runner | None = Runner(model, limits, kv_quant)
-        self._runner, self._limits, self._vocabulary = self.runner, limits, target.config.vocabulary
+    def __init__(self, model: CausalLM, target: CausalLM, config: ResolvedConfig, kv_quant: str | None) -> None:
+        config = dataclasses.replace(config, specs=model.groups.specs)
+        self.runner = self._runner = Runner(model, config, kv_quant)
+        self.cache, self._vocabulary = CacheManager(config), target.config.vocabulary
         self.relative_cost = _bytes(model) / _bytes(target)
-        self._names: dict[int, bytes] = {}  # of what each page holds in this pool, where it is full
+        self._shadows: dict[int, tuple[Sequence, PageTable | None, Sequence]] = {}  # by slot, after whose they are
 
-    def propose(self, asks: Sequence[Ask], rows: int, most: int, least_chance: float) -> Proposal:
-        behind, spans = [], []
-        for job, *_ in asks:
-            start, known = self._unread(job), len(job.tokens)
-            last = start if known - start <= 2 else known - 1
-            behind += [(job, start, last)] if start < last else []
-            spans.append(_span(job, last, known, outputs=1))
-            named = 0 if job.evicted else job.published
-            self._names.update(zip(job.pages[:named], job.names, strict=False))
-            for page in job.pages[named:]:
-                self._names.pop(page, None)
-        self._read(behind)
-        counts, program = [ask.room for ask in asks], programs.Draft(rows, most, self._vocabulary)
-        drafts = self._runner.draft(program, spans, [ask.row for ask in asks], counts, least_chance)
-        if least_chance:  # the drafts themselves stay on the device
-            counts = np.asarray(drafts.counts)[: len(asks)].tolist()
-        for ask, count in zip(asks, counts, strict=True):
-            ask.job.drafted = len(ask.job.tokens) + count - 1
-        return Proposal(drafts, counts)
+    def propose(self, room: Counts, most: int, least_chance: float, sampler: Sampler) -> tuple[Drafts, Counts] | None:
+        cache, runner, counts, work = self.cache, self._runner, {}, []
+        for slot in [slot for slot, (sequence, table, _) in self._shadows.items() if sequence.table is not table]:
+            cache.close(self._shadows.pop(slot)[2])
+        left = runner.config.max_step_tokens  # so that a long prompt holds up a step no more than it did the target's
+        for sequence, count in room.items():
+            shadow, length = self._shadow(sequence), sequence.computed
+            if self._unread(sequence) and left:
+                cache.catch_up(shadow)
+                start = shadow.computed
+                if start < length - 2 and (end := cache.extend(shadow, min(length - 2, start + left))) > start:
+                    work.append((shadow, start, end, 0))
+                    left -= end - start
+            if not self._unread(sequence):
+                last = length + sequence.unsure - 1  # the newest token's position, at most
+                if (count := cache.reserve(shadow, last + count) - last) > 0:
+                    counts[sequence] = count
+        runner.apply(cache.changes())
+        if work:
+            runner.read_ahead(work, runner.config.max_step_tokens - left, sampler.latest)
+        if not counts:
+            return None
+        shadows = {self._shadow(sequence): count for sequence, count in counts.items()}
+        return runner.draft(programs.Draft(most, self._vocabulary), shadows, least_chance, sampler.state), counts
 
-    def backlog(self, job: Job) -> float:
-        return max(0, len(job.tokens) - self._unread(job) - 2) * self.relative_cost
+    def backlog(self, sequence: Sequence) -> float:
+        return max(0, self._unread(sequence) - 1) * self.relative_cost
+
+    def settle(self, sequences: Iterable[Sequence]) -> None:
+        for sequence in sequences:
+            if sequence.table and (shadow := self._shadow(sequence)).computed < len(sequence.tokens) - 2:
+                self.cache.extend(shadow, len(sequence.tokens) - 2)
 
     def forget(self) -> None:
-        self._names.clear()
+        self._shadows.clear()
+        self.cache.forget()
 
-    def _unread(self, job: Job) -> int:
-        """The first position that this pool lacks. Another sequence may have filled a page that they share."""
-        page = job.drafted // self._limits.page_size
-        while not job.evicted and page < job.published and self._names.get(job.pages[page]) == job.names[page]:
-            page += 1
-        return min(max(job.drafted, job.evicted, page * self._limits.page_size), len(job.tokens) - 1)
+    def _unread(self, sequence: Sequence) -> int:
+        """The tokens that its shadow lacks. One with drafts in the step before lacks none, however that goes."""
+        return 0 if sequence.unsure else max(0, sequence.computed - 2 - self._shadow(sequence).computed)
 
-    def _read(self, behind: list[tuple[Job, int, int]]) -> None:
-        spans, room = [], self._limits.max_step_tokens
-        for job, start, end in behind:
-            while start < end:
-                spans.append(span := _span(job, start, min(end, start + room), outputs=0))
-                start, room = start + len(span.tokens), room - len(span.tokens)
-                if not room:
-                    self._runner.read_ahead(spans, self._limits.max_step_tokens)
-                    spans, room = [], self._limits.max_step_tokens
-        if spans:
-            self._runner.read_ahead(spans, self._limits.max_step_tokens - room)
-
-
-def _span(job: Job, start: int, end: int, outputs: int) -> Span:
-    tokens = job.tokens[start:end]
-    if start == job.evicted:
-        tokens[0] = job.tokens[0]
-    return Span(tokens, start, job.pages, outputs, job.evicted)
+    def _shadow(self, sequence: Sequence) -> Sequence:
+        _, table, shadow = self._shadows.get(sequence.slot, (None, None, None))
+        if shadow is None or table is not sequence.table:
+            if shadow:
+                self.cache.close(shadow)
+            shadow = sequence.shadow()
+            shadow.wanted = max(0, sequence.computed - 2)
+            self.cache.open(shadow, self.cache.find(shadow))
+            self._shadows[sequence.slot] = sequence, sequence.table, shadow
+        return shadow
 
 
 def _bytes(model: CausalLM) -> int:

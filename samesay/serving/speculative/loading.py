@@ -1,4 +1,4 @@
-"""From `samesay.load`'s arguments for drafting to what an engine takes."""
+"""Turns `samesay.load`'s arguments for drafting into what an engine takes."""
 
 import os
 from typing import Any, TypeGuard
@@ -12,7 +12,7 @@ from samesay.serving.speculative.drafters import Drafter, Lookup
 
 
 def check_draft(draft: Any, draft_quant: str | None, draft_tokens: int | None) -> None:
-    """Before the wait for a model."""
+    """Checks the arguments before the wait for a model."""
     if not isinstance(draft, str | os.PathLike | Pretrained | None):
         raise InputError(f'draft must be "ngram", a hub name, a folder or a loaded model, but is {draft!r:.80}')
     if draft_tokens is not None and draft is None:

@@ -5,7 +5,7 @@ from collections import deque
 
 MOST_DRAFTS = 16
 _SAMPLES, _LIFETIME = 5, 600  # of a size's timings: how many count, and for how many steps
-_WORTH_IT = 1.03  # timings are noisy, and a step without drafts can be planned ahead
+_WORTH_IT = 1.03  # timings are noisy
 # A size that has not run is costed hopefully, and may have to be compiled. And a gain below this may be only a change
 # in the machine's load since the last plain step, so every few steps is a plain one.
 _CLEARLY_WORTH_IT, _RECHECK = 1.25, 8
@@ -34,7 +34,7 @@ class Costs:
             del self._known[stale], self._timings[stale], self._fastest[stale]
 
     def of(self, tokens: int) -> float:
-        """For a size that has not run, the least that it could take; so one that might pay gets tried.
+        """A size's seconds. For one that has not run, the least that it could take; so one that might pay gets tried.
 
         More tokens never take less time, and never more time each.
         """
@@ -65,7 +65,7 @@ class Pace:
         self._credit = 0.0  # seconds
 
     def length(self, rows: int, tokens: int, backlog: float = 0) -> int:
-        """For `rows` sequences in a step of `tokens`, where the drafter must first do `backlog` tokens' work."""
+        """The drafts for each of `rows` in a step of `tokens`, if the drafter must first do `backlog` tokens' work."""
         if not self.steps.ran(rows):
             return 0
         reading, counts = backlog * self.steps.least_per_token(), range(1, min(2 * self._longest, MOST_DRAFTS) + 1)
@@ -84,7 +84,7 @@ class Pace:
         return count if promising and self._credit >= extra / count + reading else 0
 
     def least_chance(self, rows: int, count: int) -> float:
-        """That the drafts so far must have of all being right, for one more to repay its time."""
+        """The chance that the drafts so far must have of all being right, for one more to repay its time."""
         if not (plain := self.steps.of(rows)):
             return 0
         tokens_forgone = self._extra(rows, rows, count) / count / plain * self._gain(rows, rows, count)
@@ -94,13 +94,17 @@ class Pace:
         """Whether reading a sequence's backlog would cost well under the rest of its reply."""
         return backlog * self.steps.least_per_token() <= 0.25 * tokens_left * self.steps.of(rows) / rows
 
+    def draft_seconds(self, rows: int) -> float:
+        """The time that the drafter takes over one token for each row."""
+        return self.drafting.of(rows) if self.drafting.ran(rows) else self._relative_cost * self.steps.of(rows)
+
     def note_plain(self, seconds: float) -> None:
         self._credit = min(self._credit + _PROBING * seconds, 20 * seconds)
         self._since_plain = 0
         self._forget()
 
     def note_drafts(self, counts: list[int], accepted: list[int], seconds: float) -> None:
-        """`seconds` is all of the round, the drafter's reading too."""
+        """Takes in a step with drafts. `seconds` is all of the round, the drafter's reading too."""
         plain = self.steps.of(len(counts))
         saved = plain * (1 + sum(accepted) / len(counts)) - seconds
         self._credit = max(0, min(self._credit + saved, 2 * plain))
@@ -116,8 +120,8 @@ class Pace:
 
     def _extra(self, rows: int, tokens: int, count: int) -> float:
         """The seconds that `count` drafts a row add."""
-        each = self.drafting.of(rows) if self.drafting.ran(rows) else self._relative_cost * self.steps.of(rows)
-        return max(0, self.steps.of(tokens + rows * count) - self.steps.of(tokens)) + count * each
+        checking = max(0, self.steps.of(tokens + rows * count) - self.steps.of(tokens))
+        return checking + count * self.draft_seconds(rows)
 
     def _gain(self, rows: int, tokens: int, count: int) -> float:
         plain, expected = self.steps.of(rows), (1 - self._chance ** (count + 1)) / (1 - self._chance)

@@ -1,92 +1,94 @@
 """Adds drafts to a planned step, and learns from how it went."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
+from collections.abc import Sequence as Items
 from typing import NamedTuple
 
-import jax
+import numpy as np
 
-from samesay.decode import Row
-from samesay.serving.execution.jobs import Job
-from samesay.serving.scheduling.scheduler import Scheduler
-from samesay.serving.speculative.drafters import Ask, Drafter, Proposal
+from samesay.decode.speculation import Drafts
+from samesay.serving.device.sampler import Sampler
+from samesay.serving.scheduling.cache_manager import CacheManager
+from samesay.serving.scheduling.sequence import Sequence
+from samesay.serving.speculative.drafters import Counts, Drafter
 from samesay.serving.speculative.pacing import MOST_DRAFTS, Pace
 
 
 class Round(NamedTuple):
-    jobs: list[Job]
-    proposal: Proposal
-    seconds: float  # that drafting took
+    """A step's drafts. Those that the host did not wait for may turn out fewer than their `counts`."""
+
+    drafts: Drafts
+    counts: Counts
+    seconds: float | None  # that drafting took, if the host waited for it
     steady: bool  # nothing was read ahead in that time, so it tells what the next round will take
 
-    def settle(self, accepted: list[int]) -> None:
-        """So many of each job's drafts were right. The others are rolled back by not being counted."""
-        for job, count in zip(self.jobs, accepted, strict=True):
-            job.computed += count
-            job.wanted += count
-            job.drafted = min(job.drafted, job.computed)
+    def fetch(self) -> dict[int, list[int]]:
+        """The drafts themselves, by slot."""
+        tokens, counts = map(np.asarray, self.drafts)
+        return {x.slot: tokens[x.slot, : counts[x.slot]].tolist() for x in self.counts}
 
 
 class Speculator:
     def __init__(self, drafter: Drafter, length: int | None, agreed: Callable[[list[float]], list[float]]) -> None:
         """A `length` of None adapts. `agreed` gives every process of a mesh the same timings, so the same plans."""
-        self.drafter = drafter
+        self.drafter, self.most = drafter, length or MOST_DRAFTS
         self.drafted = self.accepted = 0
-        self.most = length or MOST_DRAFTS
         self._length, self._agreed, self._pace = length, agreed, Pace(drafter.relative_cost)
 
-    def wants(self, jobs: Sequence[Job]) -> bool:
-        """Whether these would probably get drafts, once their last tokens are known."""
-        jobs = [job for job in jobs if job.draftable > 1]
-        return bool(jobs) and self._length_for(jobs, len(jobs)) > 0
-
-    def propose(self, scheduler: Scheduler[Job], rows: dict[Job, Row], tokens: int) -> Round | None:
-        """For the jobs that draw a token in a step of `tokens`."""
-        jobs = [job for job in rows if job.draftable]
-        if self._length is None:
-            jobs = [job for job in jobs if self._pace.repays(self.drafter.backlog(job), len(jobs), job.draftable)]
-        room = scheduler.limits.max_step_tokens - tokens
-        if not jobs or not (length := self._length_for(jobs, tokens)):
+    def propose(
+        self, drawing: Items[Sequence], tokens: int, cache: CacheManager, sampler: Sampler, *, ahead: bool
+    ) -> Round | None:
+        """Drafts in what is left of a step of `tokens`, preempting nobody. `ahead` means that a step is running."""
+        useful = {x: left for x in drawing if (left := x.limit - x.computed - x.unsure) > 0}
+        length, backlogs, pace = self._length, {}, self._pace
+        if length is None and useful and pace.length(len(useful), tokens):
+            backlogs = {x: self.drafter.backlog(x) for x in useful}
+            useful = {x: left for x, left in useful.items() if pace.repays(backlogs[x], len(backlogs), left)}
+            length = len(useful) and pace.length(len(useful), tokens, sum(backlogs[x] for x in useful))
+        if not useful or not length:
             return None
-        asks, length = [], min(length, max(1, room // len(jobs)))
-        for job in jobs:
-            if count := _reserve(scheduler, job, min(length, job.draftable, room)):
-                asks.append(Ask(job, rows[job], count))
-                room -= count
-        if not asks:
+        left, room = cache.config.max_step_tokens - tokens, {}
+        length = min(length, max(1, left // len(useful)))
+        for sequence, most in useful.items():
+            end = sequence.computed + sequence.unsure
+            if (count := cache.reserve(sequence, end + min(length, most, left)) - end) > 0:
+                room[sequence], left = count, left - count
+        start, least_chance = time.perf_counter(), 0 if self._length or not room else pace.least_chance(len(room), length)
+        if not room or not (proposal := self.drafter.propose(room, self.most, least_chance, sampler)):
             return None
-        start, steady = time.perf_counter(), not any(self.drafter.backlog(ask.job) for ask in asks)
-        least_chance = 0 if self._length else self._pace.least_chance(len(asks), length)
-        proposal = self.drafter.propose(asks, scheduler.limits.max_batch, self.most, least_chance)
-        if self._length is None:
-            jax.block_until_ready(proposal.drafts)  # to time it
-        drafting = Round([ask.job for ask in asks], proposal, time.perf_counter() - start, steady)
-        return drafting if any(proposal.counts) else None
+        (drafts, counts), seconds = proposal, None
+        if self._length is None and not ahead:
+            real = np.asarray(drafts.counts)
+            counts, seconds = {x: real.item(x.slot) for x in counts}, time.perf_counter() - start
+        for sequence, count in counts.items():
+            sequence.unsure += count
+        return Round(drafts, counts, seconds, not any(map(backlogs.get, room)))
 
-    def note(self, tokens: int, seconds: float | None, drafting: Round | None, accepted: list[int]) -> None:
-        """A step of `tokens`, drafts included, has ended. Its `seconds` are None if they include compiling."""
-        counts = drafting.proposal.counts if drafting else []
+    def note(
+        self,
+        tokens: int,
+        seconds: float | None,
+        drafting: Round | None,
+        outcome: Mapping[Sequence, tuple[int, int]],
+        cache: CacheManager,
+    ) -> None:
+        """Takes in a step of `tokens`, drafts included: each sequence's drafts, and how many of those were right."""
+        counts, accepted = ([own[index] for own in outcome.values()] for index in (0, 1))
         self.drafted += sum(counts)
         self.accepted += sum(accepted)
+        for sequence, most in drafting.counts.items() if drafting else ():
+            cache.confirm(sequence, most, outcome[sequence][1])
         if self._length is not None or seconds is None:
             return
-        seconds, drafting_seconds = self._agreed([seconds, drafting.seconds if drafting else 0])
-        self._pace.steps.note(tokens, seconds)
+        pace, (seconds, waited) = self._pace, self._agreed([seconds, (drafting and drafting.seconds) or 0])
         if drafting is None:
-            self._pace.note_plain(seconds)
+            pace.steps.note(tokens, seconds)
+            pace.note_plain(seconds)
             return
-        if drafting.steady:
-            self._pace.drafting.note(len(counts), drafting_seconds / max(counts))
-        self._pace.note_drafts(counts, accepted, seconds + drafting_seconds)
-
-    def _length_for(self, jobs: Sequence[Job], tokens: int) -> int:
-        return self._length or self._pace.length(len(jobs), tokens, sum(map(self.drafter.backlog, jobs)))
-
-
-def _reserve(scheduler: Scheduler[Job], job: Job, drafts: int) -> int:
-    """Makes room after a planned job's last token for as many `drafts` as it can, preempting nobody."""
-    held, pool, limits = job.computed - job.evicted, scheduler.pool, scheduler.limits
-    slots = (len(job.pages) + pool.free + pool.evictable) * limits.page_size
-    drafts = min(drafts, min(slots, job.budget.slots if job.budget else slots) - held)
-    job.pages += pool.acquire(max(0, limits.pages_for(held + drafts) - len(job.pages))) or []
-    return drafts
+        longest = max(1, *counts)
+        if drafting.seconds and drafting.steady:
+            pace.drafting.note(len(counts), waited / longest)
+        # Nobody sees where overlapped drafting ends, so its share of the time is an estimate.
+        pace.steps.note(tokens, max(seconds / 8, seconds - (waited or longest * pace.draft_seconds(len(counts)))))
+        pace.note_drafts(counts, accepted, seconds)
