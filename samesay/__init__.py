@@ -55,7 +55,7 @@ _HOMES = {
     "serving.outputs.handle": ("Handle",),
     "serving.outputs.replies": ("Chunk", "Reply", "ToolCall"),
     "serving.server.grpc.client": ("AsyncClient", "Client", "ModelInfo"),
-    "serving.execution.executor": ("Stats",),
+    "serving.execution.stats": ("Stats",),
 }
 
 

@@ -79,7 +79,7 @@ def start(pretrained):
     yield start
     for engine in engines:
         engine.close()
-        engine._executor._pipeline.scheduler.pool.verify([])
+        engine._executor._loop.scheduler.cache.verify([])
 
 
 @pytest.fixture

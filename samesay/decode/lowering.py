@@ -41,7 +41,7 @@ class SamplerSettings(NamedTuple):
 
     @classmethod
     def of(cls, sampling: Sampling, processors: Sequence[Processor] | None = None) -> Self:
-        """From settings that have a seed. Any `processors` run in place of their own."""
+        """Lowers settings that have a seed. Any `processors` run in place of their own."""
         assert isinstance(sampling.seed, int)
         biases = [Bias(x, -math.inf if y == RULED_OUT else y, None) for x, y in dict(sampling.logit_bias).items()]
         biases += [Bias(x, -math.inf, sampling.min_tokens) for x in sampling.stop_tokens if sampling.min_tokens]
@@ -71,13 +71,13 @@ class SamplerSettings(NamedTuple):
 class StopRules(NamedTuple):
     """What ends a reply."""
 
-    max_tokens: int
-    min_tokens: int
-    tokens: frozenset[int]
-    strings: tuple[str, ...]
+    max_tokens: int = 1
+    min_tokens: int = 0
+    tokens: frozenset[int] = frozenset()
+    strings: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, sampling: Sampling, end_tokens: Iterable[int]) -> Self:
-        """From the settings and the checkpoint's end tokens."""
+        """Lowers the settings, given the checkpoint's end tokens."""
         tokens = frozenset(ending_tokens(sampling, end_tokens))
         return cls(sampling.max_tokens, sampling.min_tokens, tokens, tuple(sampling.stop))

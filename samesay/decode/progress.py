@@ -107,15 +107,19 @@ class Progress(NamedTuple):
         tokens = jnp.concatenate([self.latest.tokens[rows.slots], tokens], axis=1)
         last = jnp.take_along_axis(tokens, counts[:, None] + np.array([[0, 1]], np.int32), axis=1)
         draws, edits = self.draws, self.edits
-        mirostat = dataclasses.replace(draws.mirostat, allowance=put(draws.mirostat.allowance, after.mirostat.allowance))
+        mirostat = dataclasses.replace(
+            draws.mirostat, allowance=put(draws.mirostat.allowance, after.mirostat.allowance)
+        )
         if edits and after.edits:
             edits = dataclasses.replace(edits, history=put(edits.history, after.edits.history))
         latest = Latest(put(self.latest.length, rows.lengths + counts), put(self.latest.tokens, last))
-        return Progress(latest, dataclasses.replace(draws, digest=put(draws.digest, after.digest), mirostat=mirostat), edits)
+        return Progress(
+            latest, dataclasses.replace(draws, digest=put(draws.digest, after.digest), mirostat=mirostat), edits
+        )
 
 
 class Guesses(NamedTuple):
-    """The host's guesses at how each slot's sequence goes on. The sequence may have gone on since, as guessed or not."""
+    """The host's guesses at how each slot's sequence goes on. It may have gone on since, as guessed or not."""
 
     tokens: Int[Array, "slots 2*most+3"]  # the last two that the host knew, and then its guesses
     columns: Int[Array, "slots 3"]  # the length that it knew, the length with its guesses, and the most drafts

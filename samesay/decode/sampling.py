@@ -183,7 +183,9 @@ class Sampling:
             return
         if self.first_sample + self.n > self.beams:
             raise InputError(f"{self.beams} beams give {self.beams} replies, but first_sample + n is more than that")
-        for name in sorted(self.changed - _having(_Trait.FITS_BEAMS) - ({"temperature"} if self.temperature == 0 else set())):
+        for name in sorted(
+            self.changed - _having(_Trait.FITS_BEAMS) - ({"temperature"} if self.temperature == 0 else set())
+        ):
             raise InputError(f"{name} cannot be used with beams, which go by the model's own logprobs")
 
     def _check_constraints(self) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 
 from samesay.decode import Draws, Row, Sampling, digest, keys, make_draws, sampler
 from samesay.decode.editing import edit, restrict
+from samesay.decode.lowering import SamplerSettings
 from samesay.errors import EngineError
 from samesay.kernels.noise import gumbel
 from samesay.kernels.xla.sampling import filtered
@@ -34,8 +35,9 @@ class Moment:
     def __init__(
         self, core: Core, request: Request, sample: int, tokens: Sequence[int], sampling_logprobs: Sequence[float]
     ) -> None:
-        sampling, known = request.on_device, [*request.tokens, *tokens]
-        self._row = Row(sampling, sample, digest(known), tokens=known, prompt_length=len(request.tokens))
+        sampling, known = request.sampling, [*request.tokens, *tokens]
+        self._sampling, self._processors = sampling, request.sampler.edits.processors if request.sampler.edits else ()
+        self._row = Row(request.sampler, sample, digest(known), tokens=known, prompt_length=len(request.tokens))
         if sampling.mirostat_tau:
             mirostat = self._draws(sampling).mirostat
             for logprob in sampling_logprobs:
@@ -62,24 +64,25 @@ class Moment:
 
     def _in_turn(self, names: Sequence[str]) -> Iterator[tuple[str, Draws]]:
         """Each of the named settings that is set, with the draws that have it and the settings before it."""
-        sampling = self._row.sampling
+        sampling = self._sampling
         for index, name in enumerate(names):
             if name in sampling.changed:
                 later = [*names[index + 1 :], *["mirostat_eta"] * ("mirostat_tau" in names[index + 1 :])]
                 yield name, self._draws(dataclasses.replace(sampling, **{x: getattr(Sampling, x) for x in later}))
 
     def _draws(self, sampling: Sampling) -> Draws:
-        return jax.tree.map(jnp.asarray, make_draws([self._row._replace(sampling=sampling)]))
+        settings = SamplerSettings.of(sampling, self._processors if sampling.processors else ())
+        return jax.tree.map(jnp.asarray, make_draws([self._row._replace(sampling=settings)]))
 
 
 def _allowed(request: Request, tokens: Sequence[int]) -> np.ndarray | None:
     if request.rules is None:
         return None
-    course = GrammarState(request.rules)
+    state = GrammarState(request.rules)
     for token in tokens:
-        course.add(token)
+        state.add(token)
     try:
-        return course.allowed()
+        return state.allowed()
     except Stuck as error:
         raise EngineError(f"the constraint failed: {error}") from None
 

@@ -12,7 +12,6 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
-import jax
 import numpy as np
 
 from samesay import forks
@@ -256,7 +255,12 @@ class Core:
         return jobs
 
     def _caching(
-        self, weights: WeightsVersion, kv_budget: int | None, adapter: str | None, partition: str = "", salt: str | None = None
+        self,
+        weights: WeightsVersion,
+        kv_budget: int | None,
+        adapter: str | None,
+        partition: str = "",
+        salt: str | None = None,
     ) -> Caching:
         """Settles whose pages a request may share. Without the prefix cache, that is only its own samples'."""
         fingerprint = weights.fingerprint_of(adapter)

@@ -39,6 +39,9 @@ class Pretrained:
     fingerprint: str  # of the config and the weights before that, however they were split into files
     companions: Mapping[str, bytes] = dataclasses.field(repr=False)  # the small files, as they were when loaded
 
+    def __repr__(self) -> str:
+        return f"Pretrained({self.model!r}, dtype={self.model.dtype!r}, quant={self.quant!r})"
+
     @property
     def quant(self) -> str | None:
         return None if self.recipe is None else self.recipe["format"]

@@ -56,7 +56,9 @@ class Step:
 
     def in_group(self, group: int) -> Self:
         """The step for one group of layers, where the batch has a page table for each."""
-        return dataclasses.replace(self, ragged=dataclasses.replace(self.ragged, page_table=self.ragged.page_table[group]))
+        return dataclasses.replace(
+            self, ragged=dataclasses.replace(self.ragged, page_table=self.ragged.page_table[group])
+        )
 
     def attend(self, qkv: Array, pages: Pages, scores: Scores) -> tuple[Array, Pages]:
         return self.kernels.attention(qkv, pages, self.ragged, scores)

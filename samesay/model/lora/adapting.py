@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,12 +18,27 @@ from samesay.model.causal import CausalLM
 from samesay.model.layers.linear import Lora
 from samesay.model.layers.slots import Slot
 from samesay.model.lora.adapter import MOST_RANK, Adapter, adaptable
+from samesay.model.parallel.sharding import replicate
 from samesay.model.parameters import check_plain, is_linear, linears
 from samesay.model.placement import place
 from samesay.model.rewriting import with_matrix
 from samesay.quant import Matrix
 
 Part = tuple[Array, Array, np.float32] | None  # A, B and the scale, for one of a layer's projections
+
+
+class Stack(NamedTuple):
+    """Adapters that can share a batch. Each sequence names one by its place here."""
+
+    adapters: Mapping[str, Adapter]  # by fingerprint
+    loras: list[Lora | None] | None  # on the model's devices
+
+    @classmethod
+    def of(cls, model: CausalLM, adapters: Mapping[str, Adapter]) -> Self:
+        loras = stack(model, list(adapters.values())) if adapters else None
+        if model.mesh is not None:
+            loras = jax.tree.map(functools.partial(replicate, mesh=model.mesh), loras)
+        return cls(adapters, loras)
 
 
 def adapt(model: CausalLM, adapter: Adapter) -> CausalLM:

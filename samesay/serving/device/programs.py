@@ -77,7 +77,8 @@ def align(model: Weightless, _: None, guesses: Guesses, latest: Latest) -> Resul
 
 
 def evict(model: CausalLM, cache: KVCache, sent: eviction.Eviction, _: None) -> Result:
-    return (None, None), eviction.evict(model, cache, sent)
+    window = speculation.within_vocabulary(model, sent.window)
+    return (None, None), eviction.evict(model, cache, dataclasses.replace(sent, window=window))
 
 
 def copy_pages(model: Weightless, cache: KVCache, pairs: Array, _: None) -> Result:

@@ -77,7 +77,11 @@ class Runner:
         return self._run(programs.logits, label, spans, state, variant, adapted=spans.adapters is not None)
 
     def draft(
-        self, program: programs.Draft, counts: Mapping[Any, int], least_chance: float, state: tuple[Progress, Chains | None]
+        self,
+        program: programs.Draft,
+        counts: Mapping[Any, int],
+        least_chance: float,
+        state: tuple[Progress, Chains | None],
     ) -> Drafts:
         """Starts drafting so many tokens for each sequence, after its newest two."""
         (progress, chains), size = state, self.launcher.bucket(len(counts), self.config.max_batch)
@@ -134,20 +138,33 @@ class Runner:
         sequence, length, budget, source, target = order
         adapter = self._numbers[sequence.adapter] if sequence.adapter else None
         eviction = make_eviction(sequence.tokens[:length], budget, source, target, self.config.page_size, adapter)
-        self._run(programs.evict, f"eviction for budgets up to {eviction.capacity}", eviction, adapted=adapter is not None)
+        self._run(
+            programs.evict, f"eviction for budgets up to {eviction.capacity}", eviction, adapted=adapter is not None
+        )
 
     def _copy(self, sources: dict[int, int]) -> None:
         size = self.launcher.bucket(len(sources), self.config.max_batch * len(self.config.specs))
         pairs = list(sources.items())
         for start in range(0, len(pairs), size):
             cache, self._cache = self._cache, None
-            self._cache = self.launcher.start(programs.copy_pages, cache, padded(pairs[start:][:size], size, (2**31 - 1, 0))).owned
+            self._cache = self.launcher.start(
+                programs.copy_pages, cache, padded(pairs[start:][:size], size, (2**31 - 1, 0))
+            ).owned
 
     def _run(
-        self, function: Callable[..., Any], label: str, sent: Any, resident: Any = None, variant: object = None, *, adapted: bool = False
+        self,
+        function: Callable[..., Any],
+        label: str,
+        sent: Any,
+        resident: Any = None,
+        variant: object = None,
+        *,
+        adapted: bool = False,
     ) -> Any:
         """Starts a program of the model's, and gives what that leaves on the device."""
         model, label = self._adapted if adapted else self._plain, label + " with adapters" * adapted
         cache, self._cache = self._cache, None  # it is donated
-        self._cache, left, _ = self.launcher.start(function, cache, sent, resident, model=model, variant=variant, label=label)
+        self._cache, left, _ = self.launcher.start(
+            function, cache, sent, resident, model=model, variant=variant, label=label
+        )
         return left

@@ -21,7 +21,7 @@ _SEATED_AT_ONCE = 8
 
 
 class Results(NamedTuple):
-    """A step's tokens, on the host. Row `r` has those from `bounds[r]` to `bounds[r + 1]`: several, if it had drafts."""
+    """A step's tokens, on the host. Row `r` has those from `bounds[r]` to `bounds[r + 1]`: several, with drafts."""
 
     drawn: Drawn
     tokens: list[int]  # these three are `drawn`'s own, as lists
@@ -36,7 +36,7 @@ class Sampler:
     """If a call or its result raises, the state is lost."""
 
     def __init__(self, launcher: Launcher, config: ResolvedConfig, vocabulary: int) -> None:
-        self._launcher, self._config, self._vocabulary = launcher, config, vocabulary
+        self._launcher, self._config, self._vocabulary, self.slots = launcher, config, vocabulary, config.max_batch
         self.reset()
 
     def reset(self) -> None:
@@ -57,7 +57,7 @@ class Sampler:
 
     def seat(self, rows: Mapping[int, Row], taken: Iterable[int]) -> None:
         """Gives slots to new sequences, before a step in which these slots are `taken`. A row's tokens may grow."""
-        slots, launcher = self._config.max_batch, self._launcher
+        slots, launcher = self.slots, self._launcher
         if self._progress is None:
             self._progress = launcher.place(Progress.of([PADDING] * slots))
         for start in range(0, len(rows), _SEATED_AT_ONCE):
@@ -81,7 +81,9 @@ class Sampler:
         allowed = self._allowed(len(logits), masks) if masks or progress.edits else None
         width = progress.edits and progress.edits.history.shape
         variant = logits.shape, tried and tried.drafts.tokens.shape, allowed is None, width
-        progress, _, fetch = self._launcher.start(programs.sample, progress, chains, (values, rows, allowed), variant=variant)
+        progress, _, fetch = self._launcher.start(
+            programs.sample, progress, chains, (values, rows, allowed), variant=variant
+        )
         self._progress, self._edits = progress._replace(edits=None), progress.edits or self._edits
 
         def results() -> Results:
@@ -101,7 +103,7 @@ class Sampler:
 
     def _edit(self, changes: Mapping[int, Row]) -> None:
         """Keeps the table of edits just wide enough for the sequences that have any."""
-        slots, launcher = self._config.max_batch, self._launcher
+        slots, launcher = self.slots, self._launcher
         self._edited = {slot: row for slot, row in (self._edited | dict(changes)).items() if row is not PADDING}
         edits = {slot: row.settings.edits for slot, row in self._edited.items()}
         longest = max((len(row.tokens) for row in self._edited.values()), default=0) + MAX_DRAFT_TOKENS

@@ -166,7 +166,11 @@ class Executor:
         self._receive(0 if busy or received else patience)
         while received and isinstance(received[0], _Report):
             self._carry_out(received.popleft())
-        if patience is None and not busy and (not received or (isinstance(received[0], _Close) and received[0].quietly)):
+        if (
+            patience is None
+            and not busy
+            and (not received or (isinstance(received[0], _Close) and received[0].quietly))
+        ):
             return not received
         allowed = len(shared := [command.describe for command in received if not isinstance(command, _Report)])
         if self._hosts:
@@ -194,7 +198,9 @@ class Executor:
         loop = self._loop
         while self._held:
             command = self._held[0]
-            if loop.busy and (isinstance(command, _Barrier) or command.weights.pretrained.model is not loop.runner.model):
+            if loop.busy and (
+                isinstance(command, _Barrier) or command.weights.pretrained.model is not loop.runner.model
+            ):
                 return
             if isinstance(command, _Barrier):
                 command.done.set(self._pass(command))

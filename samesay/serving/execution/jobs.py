@@ -132,7 +132,6 @@ class Generation(Job):
         return masks
 
     def forced(self) -> list[int]:
-        """The tokens that it is sure to draw next."""
         return self._grammar.forced() if self._grammar else []
 
     def accept(self, results: Results, first: int, last: int) -> None:
@@ -140,9 +139,8 @@ class Generation(Job):
         settings, output = self._settings, self._output
         for row in range(first, last):
             logprob, sampling_logprob = results.logprobs[row], results.sampling_logprobs[row]
-            if self._stuck or logprob != logprob or sampling_logprob != sampling_logprob:  # noqa: PLR0124 - NaN
-                if flaw := self._flaw(logprob, sampling_logprob):
-                    return self.abort(flaw)
+            if math.isnan(logprob + sampling_logprob) or len(self.tokens) in self._stuck:
+                return self.abort(self._flaw(logprob))
             self.tokens.append(token := results.tokens[row])
             top = top_logprobs(results.drawn, row, settings.top_logprobs) if settings.top_logprobs else None
             output.add(token, logprob, sampling_logprob, top)
@@ -159,10 +157,10 @@ class Generation(Job):
         self.ended = True
         self._output.abort(error)
 
-    def _flaw(self, logprob: float, sampling_logprob: float) -> str | None:
+    def _flaw(self, logprob: float) -> str:
         where = f"after position {len(self.tokens) - 1}"
         if stuck := self._stuck.get(len(self.tokens)):
             return f"the constraint failed {where}: {stuck}"
         if math.isnan(logprob):
             return f"the model's logits {where} are not finite"
-        return f"{where}, the edited logits rule out every token or hold NaN" if math.isnan(sampling_logprob) else None
+        return f"{where}, the edited logits rule out every token or hold NaN"

@@ -43,7 +43,10 @@ def _tokens(
     kv_quant: str | None,
     hosts: Hosts | None,
 ) -> int:
-    own, drafts = (-(-x.pool_shapes(1, config.page_size, kv_quant).nbytes // config.page_size) if x is not None else 0 for x in (model, draft))
+    own, drafts = (
+        -(-x.pool_shapes(1, config.page_size, kv_quant).nbytes // config.page_size) if x is not None else 0
+        for x in (model, draft)
+    )
     fixed = max(_FIXED_BYTES // own, config.max_context or _FIXED_TOKENS)
     devices = jax.local_devices()[:1] if model.mesh is None else model.mesh.local_devices
     on_cpu, is_modest = devices[0].platform == "cpu", config.memory_share is None and not config.owns_device

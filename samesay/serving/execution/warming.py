@@ -29,7 +29,9 @@ def warm_up(loop: StepLoop) -> Iterator[object]:
     adapters, buckets = [None, *runner.stack.adapters][:2], runner.launcher.buckets
     sequences = [Sequence([0, 0], 0, 2, b"", adapter=adapter, table=PageTable([])) for adapter in adapters]
     for own in loop.runners:
-        yield from _moves(own, sequences if own is runner else sequences[:1])
+        for changes in _changes(own, sequences if own is runner else sequences[:1]):
+            own.apply(changes)
+            yield None
     steps: list[tuple[int, int, Any]] = [(tokens, 1, None) for tokens in buckets(config.max_step_tokens)]
     sampler.seat({0: (plain := PADDING._replace(tokens=[0, 0]))}, [0])
     drafter = speculator.drafter.runner if speculator else None
@@ -38,8 +40,9 @@ def warm_up(loop: StepLoop) -> Iterator[object]:
         drafts = sampler.align(Guesses(*guesses))
         for tokens in buckets(config.max_step_tokens)[1:]:
             steps += [(tokens, rows, drafts) for rows in {min(x, config.max_step_outputs) for x in buckets(tokens)}]
-    for tokens in buckets(config.max_step_tokens) if drafter else ():
-        yield drafter and drafter.read_ahead([(sequences[0], 0, 1, 0)], tokens, sampler.latest)
+    for own, tokens in itertools.product(loop.runners[1:], buckets(config.max_step_tokens)):
+        own.read_ahead([(sequences[0], 0, 1, 0)], tokens, sampler.latest)
+        yield None
 
     widths = history_widths(config.max_context, MOST_BIASES)
     edits = [EditSettings((Bias(0, 0, None),) * (width // TOKENS_A_BIAS)) for width in widths]
@@ -57,15 +60,15 @@ def warm_up(loop: StepLoop) -> Iterator[object]:
     sampler.seat({}, [])  # which takes the table of edits back down through its widths
 
 
-def _moves(runner: Runner, sequences: list[Sequence]) -> Iterator[None]:
+def _changes(runner: Runner, sequences: list[Sequence]) -> Iterator[Changes]:
     """Each size of write to the page tables, of copy, and of eviction."""
     config, groups = runner.config, len(runner.config.specs)
     for size in ENTRY_BUCKETS:
-        yield runner.apply(Changes([], {(0, config.max_batch, place): 0 for place in range(size)}))
+        yield Changes([], {(0, config.max_batch, place): 0 for place in range(size)})
     for size in runner.launcher.buckets(config.max_batch * groups):
-        yield runner.apply(Changes([{config.num_pages * groups + page: 0 for page in range(size)}], {}))
+        yield Changes([{config.num_pages * groups + page: 0 for page in range(size)}], {})
     most = min(config.max_context - 1, config.num_pages * config.page_size)
     least = [MIN_BUDGET, *((MIN_BUDGET << power) + 1 for power in range(most.bit_length()))]
     for sequence, slots in itertools.product(sequences, [slots for slots in least if slots <= most]):
         own, pages = Sequence([0] * slots, 0, slots, b"", adapter=sequence.adapter), [0] * config.pages_for(slots)
-        yield runner.apply(Changes([Compaction(own, slots, Budget.of(slots), [pages] * groups, [[0]] * groups)], {}))
+        yield Changes([Compaction(own, slots, Budget.of(slots), [pages] * groups, [[0]] * groups)], {})

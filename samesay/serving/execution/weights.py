@@ -20,7 +20,7 @@ class WeightsVersion:
     pretrained: Pretrained
     kv_quant: str | None
     adapters: Mapping[str, str] = dataclasses.field(default_factory=dict)  # their fingerprints, by name
-    stack: Stack = Stack({}, None)
+    stack: Stack = dataclasses.field(default_factory=lambda: Stack({}, None))
 
     @functools.cached_property
     def origin(self) -> Origin:

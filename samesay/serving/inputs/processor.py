@@ -2,14 +2,14 @@
 
 import dataclasses
 import datetime
-import functools
 import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from samesay.decode.guard import guard_name
+from samesay.decode.lowering import SamplerSettings, StopRules
 from samesay.decode.processors import Frozen, name_of
-from samesay.decode.sampling import MAX_TOP_LOGPROBS, ON_HOST, Sampling, ending_tokens, is_constrained
+from samesay.decode.sampling import MAX_TOP_LOGPROBS, Sampling, ending_tokens, is_constrained
 from samesay.errors import InputError
 from samesay.model import Tokenizer
 from samesay.model.text.chat import Message
@@ -28,19 +28,16 @@ class PoolTooSmall(InputError):
 
 @dataclasses.dataclass(frozen=True)
 class Request:
+    """A checked prompt, and its settings. The engine goes by their lowered parts, and a record keeps the whole."""
+
     tokens: tuple[int, ...]
     sampling: Sampling  # it has a seed, the model's markers and tool format, and a max_tokens that fits the context
     dropped: int = 0  # tokens that truncation took out of the prompt
     chat: chats.Layout | None = None
-    processors: tuple[Frozen, ...] = ()  # what runs in place of `sampling.processors`
-    outline: Outline | None = None
-    rules: Rules | None = None
-
-    @functools.cached_property
-    def on_device(self) -> Sampling:
-        """The settings that are left for the sampler."""
-        neutral = {name: getattr(Sampling, name) for name in (*ON_HOST, "adapter")}
-        return dataclasses.replace(self.sampling, **neutral, processors=self.processors)
+    sampler: SamplerSettings = SamplerSettings()
+    stops: StopRules = StopRules()
+    outline: Outline | None = None  # how the reply divides into reasoning, text and calls
+    rules: Rules | None = None  # its constraints
 
     def describe(self) -> list[Any]:
         """The tokens and settings as JSON values, which are the same in every process."""
@@ -95,13 +92,11 @@ class InputProcessor:
         for processor in sampling.processors:
             if id(processor) not in frozen:
                 frozen[id(processor)] = Frozen.of(processor, self.vocabulary, self.config.max_context)
-        return self._with_grammar(
-            Request(tokens, fitted, dropped, chat, tuple(frozen[id(x)] for x in sampling.processors))
-        )
+        return self._lowered(Request(tokens, fitted, dropped, chat), [frozen[id(x)] for x in sampling.processors])
 
     def described(self, tokens: list[int], settings: dict[str, Any]) -> Request:
         """The request that another process has checked, from its `Request.describe`."""
-        return self._with_grammar(Request(tuple(tokens), Sampling(**settings)))
+        return self._lowered(Request(tuple(tokens), Sampling(**settings)), [])
 
     def tokens_to_score(self, prompt: Prompt, kv_budget: int | None) -> tuple[int, ...]:
         found, *_ = self._fitted(plain_prompt(prompt), Sampling())
@@ -156,9 +151,12 @@ class InputProcessor:
             found, dropped = Excerpt(tokens[:start] + tokens[start - keep :], keep), found.total - keep
         return found, dropped, chat
 
-    def _with_grammar(self, request: Request) -> Request:
-        outline = Outline.of(request.sampling, request.tokens, self.tokenizer, self.end_tokens)
-        return dataclasses.replace(request, outline=outline, rules=self.compiler.rules(request.sampling, outline))
+    def _lowered(self, request: Request, processors: Sequence[Frozen]) -> Request:
+        sampling = request.sampling
+        sampler, stops = SamplerSettings.of(sampling, processors), StopRules.of(sampling, self.end_tokens)
+        outline = Outline.of(sampling, request.tokens, self.tokenizer, self.end_tokens)
+        rules = self.compiler.rules(sampling, outline)
+        return dataclasses.replace(request, sampler=sampler, stops=stops, outline=outline, rules=rules)
 
     def check_ids(self, tokens: Sequence[int]) -> None:
         if tokens and not 0 <= min(tokens) <= max(tokens) < self.vocabulary:

@@ -3,6 +3,9 @@
 from collections.abc import Callable, Sequence
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+# Of tokens that never add up to whole characters. The first few decide whether a run of bytes is spoilt, and the last
+# few what the next token completes. Twelve others hold whole characters, whatever their one length.
+_MOST_PENDING, _MIDDLE = 24, slice(4, 16)
 
 
 class Detokenizer:
@@ -17,6 +20,7 @@ class Detokenizer:
         self._context_text = ""
         self._pending: list[int] = []
         self._sent = 0  # characters of the pending tokens' text
+        self._owed = 0  # the U+FFFD that were still to come of tokens that have been dropped from those
         for count in range(1, min(len(prompt), 8) + 1):
             if (text := decode(prompt[-count:])) and _UNFINISHED not in text:
                 self._context, self._context_text = list(prompt[-count:]), text
@@ -29,13 +33,20 @@ class Detokenizer:
         settled = text.rstrip(_UNFINISHED)
         new = settled[self._sent :]
         self._sent += len(new)
+        if new and self._owed:
+            new, self._owed = _UNFINISHED * self._owed + new, 0
         if settled == text and (alone := self._decode(self._pending)):
             self._context, self._context_text, self._pending, self._sent = self._pending, alone, [], 0
+        elif len(self._pending) > _MOST_PENDING:
+            del self._pending[_MIDDLE]
+            unsent, text = len(text) - self._sent, self._pending_text()
+            self._sent = max(len(text.rstrip(_UNFINISHED)), len(text) - unsent)
+            self._owed += unsent - (len(text) - self._sent)
         return new
 
     def flush(self) -> str:
         """What is left at the end: U+FFFD for a character that was cut short."""
-        return self._pending_text()[self._sent :]
+        return _UNFINISHED * self._owed + self._pending_text()[self._sent :]
 
     def _pending_text(self) -> str:
         text = self._decode(self._context + self._pending)
@@ -48,7 +59,7 @@ class StopFilter:
     """Passes text on up to the first stop string, holding back whatever might be the start of one."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
+        self._stops, self._longest = stops, max(map(len, stops), default=0)
         self._held = ""
         self.stopped = False
 
@@ -59,9 +70,8 @@ class StopFilter:
         if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
             self.stopped, self._held = True, ""
             return text[: min(found)]
-        cut = next(
-            (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops)), len(text)
-        )
+        ends = range(max(0, len(text) - self._longest), len(text))
+        cut = next((at for at in ends if any(stop.startswith(text[at:]) for stop in self._stops)), len(text))
         self._held = text[cut:]
         return text[:cut]
 

@@ -30,29 +30,29 @@ class Watch:
         self._chunks: queue.SimpleQueue[tuple[_Intake, Chunk]] = queue.SimpleQueue()
         self._samples, self._cancelled = 0, False
 
-    def admit(self, destination: OutputContext, guard: Guard, stop: Stop) -> OutputContext | None:
+    def admit(self, context: OutputContext, guard: Guard, stop: Stop) -> OutputContext | None:
         """Where the engine is to put the request's replies. None if the prompt was refused, which ends them."""
-        sampling, prompt = destination.request.sampling, ""
+        sampling, prompt = context.request.sampling, ""
         try:
-            prompt = destination.tokenizer.decode(destination.request.tokens)
+            prompt = context.tokenizer.decode(context.request.tokens)
             verdict = _verdict("refused", guard.check_prompt(prompt))
         except Exception as error:
             verdict = _failure(error)
         samples = range(sampling.first_sample, sampling.first_sample + sampling.n)
         if verdict:
             for sample in samples:
-                OutputProcessor(destination, sample).end(*verdict)
+                OutputProcessor(context, sample).end(*verdict)
             return None
         self._samples += sampling.n
-        readers = {sample: _Reader(destination, guard, prompt, stop) for sample in samples}
-        return destination._replace(outlet=_Intake(self._chunks, readers))
+        readers = {sample: _Reader(context, guard, prompt, stop) for sample in samples}
+        return context._replace(outlet=_Intake(self._chunks, readers))
 
     def start(self) -> None:
         if self._samples:
             threading.Thread(target=self._read, name="samesay-guard", daemon=True).start()
 
     def cancel(self) -> None:
-        """The engine may be far ahead of a slow guard, or have finished."""
+        """Stops the reading too, since the engine may be far ahead of a slow guard, or have finished."""
         self._cancelled = True
 
     def _read(self) -> None:
@@ -72,12 +72,12 @@ class _Intake(Outlet):
 
 
 class _Reader:
-    """Of one sample, whose chunks have a token each."""
+    """Shows a guard one sample, whose chunks have a token each."""
 
-    def __init__(self, destination: OutputContext, guard: Guard, prompt: str, stop: Stop) -> None:
-        self._outlet, self._guard, self._prompt, self._stop = destination.outlet, guard, prompt, stop
-        self._detokenizer = Detokenizer(destination.tokenizer.decode, destination.request.tokens)
-        self._ending_tokens, self._text = destination.ending_tokens, ""
+    def __init__(self, context: OutputContext, guard: Guard, prompt: str, stop: Stop) -> None:
+        self._outlet, self._guard, self._prompt, self._stop = context.outlet, guard, prompt, stop
+        self._detokenizer = Detokenizer(context.tokenizer.decode, context.request.tokens)
+        self._ending_tokens, self._text = context.request.stops.tokens, ""
         self._held: deque[tuple[int, Chunk]] = deque()  # each with the length of the text up to its end
         self._passed: list[Chunk] = []
         self._sent = 0

@@ -14,17 +14,17 @@ class Outlet:
         self.streamed = streamed
         self.last_put = 0.0  # by perf_counter
         self.chunks: queue.SimpleQueue[Chunk | None] = queue.SimpleQueue()
-        self.replies: Answer[list[Reply]] = Answer(wake)
+        self.replies: Answer[list[Reply]] = Answer()
         self._samples, self._wake = samples, wake
         self._ended: list[Reply] = []
 
     def put(self, chunk: Chunk) -> None:
         self.last_put = time.perf_counter()
         self.chunks.put(chunk)
-        if self.streamed and self._wake:
-            self._wake()
         if chunk.reply is not None:
             self._ended.append(chunk.reply)
             if len(self._ended) == self._samples:
                 self.replies.set(sorted(self._ended, key=lambda reply: reply.sample))
                 self.chunks.put(None)
+        if self._wake and (self.streamed or self.replies.ready):
+            self._wake()

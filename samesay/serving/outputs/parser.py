@@ -1,4 +1,4 @@
-"""Sorts one sample's text into its parts, as it comes."""
+"""The reasoning and tool parser, which sorts one sample's text into its parts as it comes."""
 
 import hashlib
 import json
@@ -40,7 +40,7 @@ class ReplyParser:
         return self._sorted(self._outline.rest(self._place._replace(held=self._place.held + text.encode())))
 
     def tool_calls(self, sampling: Sampling, salt: object) -> tuple[list[ToolCall], str | None]:
-        """Those that are whole, and why the next could not be read. Their ids come from `salt`."""
+        """The calls that are whole, and why the next could not be read. Their ids come from `salt`."""
         calls: list[ToolCall] = []
         form, text = self._outline.form, self._calls.decode()
         try:

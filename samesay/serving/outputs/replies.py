@@ -9,7 +9,7 @@ TopLogprobs = dict[int, float]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ToolCall:
-    """Its `arguments` fit the tool's schema. Its `id` is the same each time that the reply is drawn."""
+    """A call whose `arguments` fit the tool's schema. Its `id` is the same each time that the reply is drawn."""
 
     id: str
     name: str
@@ -53,6 +53,12 @@ class Reply:
     score: float | None = None
     record: dict[str, Any]
 
+    def __repr__(self) -> str:
+        names = "text", "reasoning", "tool_calls", "finish_reason", "error", "score", "sample"
+        shown = {name: repr(value) for name in names if (value := getattr(self, name)) or name == "text"}
+        parts = [f"{name}={x if len(x) <= 240 else f'{x[:200]} ... {x[-35:]}'}" for name, x in shown.items()]
+        return f"Reply({', '.join(parts)}, {len(self.tokens)} tokens after {len(self.prompt_tokens)})"
+
     @property
     def message(self) -> dict[str, Any]:
         """The reply as the assistant's turn, to add to the chat."""
@@ -87,7 +93,7 @@ class Chunk:
 
 
 def joined(chunks: Sequence[Chunk], sample: int) -> Chunk:
-    """Some that follow one another, as one."""
+    """Joins chunks that follow one another into one."""
     return Chunk(
         text="".join(chunk.text for chunk in chunks),
         reasoning="".join(chunk.reasoning for chunk in chunks),

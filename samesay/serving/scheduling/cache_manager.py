@@ -44,13 +44,13 @@ class Changes(NamedTuple):
 
 class CacheManager:
     def __init__(self, config: ResolvedConfig) -> None:
-        self._config, self._size = config, config.page_size
+        self.config, self._size = config, config.page_size
         self.cached_tokens = self.evictions = 0
         self.forget()
 
     def forget(self) -> None:
         """Starts again, for when the cache's contents are gone. No sequence may be open."""
-        self.pool = PagePool(self._config.num_pages * len(self._config.specs))
+        self.pool = PagePool(self.config.num_pages * len(self.config.specs))
         self._changes, self._owed = Changes([], {}), 0
 
     def changes(self) -> Changes:
@@ -94,7 +94,7 @@ class CacheManager:
     def need(self, sequence: Sequence, hit: Hit, let_go: Counter[int] | None = None) -> int:
         """The pages that a sequence would take from the pool to compute all that it knows."""
         shared = sum(self.pool.holders[page] > (let_go[page] if let_go else 0) for page in _all(hit.pages))
-        return self._config.peak(sequence.known, sequence.budget, sequence.known - hit.tokens) - shared
+        return self.config.peak(sequence.known, sequence.budget, sequence.known - hit.tokens) - shared
 
     def open(self, sequence: Sequence, hit: Hit) -> None:
         """Gives a page table to a sequence that has its slot, and for which there is no shortfall."""
@@ -171,7 +171,7 @@ class CacheManager:
         """Frees the part-full page that a fork has left, rather than let it crowd out a prefix."""
         if len(sequence.tokens) % self._size:
             name = sequence.name(len(sequence.tokens), self._size)
-            found = (self.pool.named.get((group, name)) for group in range(len(self._config.specs)))
+            found = (self.pool.named.get((group, name)) for group in range(len(self.config.specs)))
             self.pool.release([self.pool.share(page) for page in found if page is not None], keep=False)
 
     def verify(self, sequences: Iterable[Sequence]) -> None:
@@ -182,14 +182,14 @@ class CacheManager:
 
     def _specs(self, sequence: Sequence) -> tuple[Spec, ...]:
         """A budget moves a sequence's slots about, so its windows keep all their pages."""
-        return (Spec(),) * len(self._config.specs) if sequence.budget else self._config.specs
+        return (Spec(),) * len(self.config.specs) if sequence.budget else self.config.specs
 
     def _put(self, sequence: Sequence, table: PageTable, group: int, place: int, page: int) -> int:
         table.pages[group][place] = self._changes.entries[group, sequence.slot, place] = page
         return page
 
     def _release(self, sequence: Sequence, pages: Iterable[int]) -> None:
-        self.pool.release(pages, keep=self._config.prefix_cache or sequence.forks)
+        self.pool.release(pages, keep=self.config.prefix_cache or sequence.forks)
 
     def _adopt(self, sequence: Sequence, table: PageTable, hit: Hit) -> None:
         for group, pages in enumerate(hit.pages):
@@ -226,7 +226,7 @@ class CacheManager:
         return table.evicted + min(slots, sequence.budget.slots if sequence.budget else slots)
 
     def _allocate(self, sequence: Sequence, table: PageTable, end: int) -> None:
-        for place in range(self._housed(table), self._config.pages_for(end - table.evicted)):
+        for place in range(self._housed(table), self.config.pages_for(end - table.evicted)):
             for group in range(len(table.pages)):
                 self._put(sequence, table, group, place, self.pool.take())
 
@@ -236,12 +236,12 @@ class CacheManager:
         ready = table.evicted + min(slots, budget.slots if budget else slots)
         table.ready = ready if table.evicted else min(ready, (table.published + 1) * self._size)
         gap, held = known - table.computed, sum(map(len, table.pages))
-        owed = max(0, self._config.peak(known - table.evicted, budget, gap) - held) if known > ready else 0
+        owed = max(0, self.config.peak(known - table.evicted, budget, gap) - held) if known > ready else 0
         self._owed, table.owed = self._owed + owed - table.owed, owed
 
     def _evict(self, sequence: Sequence, table: PageTable, budget: Budget) -> None:
         """Compacts a full cache in place, but for pages that others may want. With no room for that, does nothing."""
-        pool, kept = self.pool, self._config.pages_for(budget.kept)
+        pool, kept = self.pool, self.config.pages_for(budget.kept)
         source = [list(pages.values()) for pages in table.pages]
         public = [page for pages in source for page in pages[:kept] if not pool.is_private(page)]
         spared = {page for page in public if len(public) <= pool.available or pool.holders[page] > 1}

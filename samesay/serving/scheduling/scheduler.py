@@ -132,7 +132,10 @@ class Scheduler(Generic[S]):
         decodes = min(len(gaps) - len(prefills), tokens - min(kept, sum(gaps[x] for x in prefills)))
         tokens, outputs = tokens - decodes, self.config.max_step_outputs - decodes
         rivals = [x for x in others if x.flow != first.flow]
-        spare = min(sum(gaps[x] for x in rivals), tokens // 2), min(sum(x.known - x.wanted for x in rivals), outputs // 2)
+        spare = (
+            min(sum(gaps[x] for x in rivals), tokens // 2),
+            min(sum(x.known - x.wanted for x in rivals), outputs // 2),
+        )
         shares = {}
         for sequence in [first, *sorted(others, key=lambda x: (x.flow == first.flow, gaps[x]))]:
             wanted = sequence.known - sequence.wanted

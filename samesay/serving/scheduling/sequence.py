@@ -42,6 +42,18 @@ class Sequence:
         """The positions whose tokens will be known by the time that the next step runs."""
         return min(len(self.tokens) + self.pending, self.limit)
 
+    @property
+    def computed(self) -> int:
+        return self.table.computed if self.table else 0
+
+    def forced(self) -> list[int]:
+        """The tokens that it is sure to draw next."""
+        return []
+
+    def shadow(self) -> "Sequence":
+        """The same tokens in the same slot, for another model's cache to follow as they grow."""
+        return Sequence(self.tokens, 0, self.limit, self.salt, self.budget, names=self.names, slot=self.slot)
+
     def name(self, length: int, page_size: int) -> bytes:
         """The name of the page in which its first `length` tokens end."""
         names, full = self.names, length // page_size

@@ -1,9 +1,10 @@
 """The drafters, which guess the next tokens. A guess can cost time, but it cannot change a reply."""
 
+import abc
 import array
 import dataclasses
 from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import numpy as np
@@ -21,12 +22,13 @@ from samesay.serving.scheduling.sequence import PageTable, Sequence
 Counts = dict[Sequence, int]
 
 
-class Drafter(Protocol):
+class Drafter(abc.ABC):
     """Drafts for sequences that a step has been planned for. The step before may still be drawing their tokens."""
 
-    runner: Runner | None  # for its own model and cache, if it has them
-    relative_cost: float  # roughly, a token of its own over one of the target's
+    runner: Runner | None = None  # for its own model and cache, if it has them
+    relative_cost = 0.0  # roughly, a token of its own over one of the target's
 
+    @abc.abstractmethod
     def propose(self, room: Counts, most: int, least_chance: float, sampler: Sampler) -> tuple[Drafts, Counts] | None:
         """Drafts in a row for each slot, and the most that there can be for each sequence that has any.
 
@@ -37,10 +39,10 @@ class Drafter(Protocol):
         """What it has to read before it can draft for a sequence, as the target's tokens that would take as long."""
         return 0
 
-    def settle(self, sequences: Iterable[Sequence]) -> None:
+    def settle(self, sequences: Iterable[Sequence]) -> None:  # noqa: B027
         """Hears that these sequences have got the tokens of a step with its drafts."""
 
-    def forget(self) -> None:
+    def forget(self) -> None:  # noqa: B027
         """Hears that the cache's contents are gone."""
 
 
@@ -50,8 +52,6 @@ class Lookup(Drafter):
     Where a constraint leaves no choice, it has no need to guess.
     """
 
-    runner: Runner | None = None
-    relative_cost = 0.0
     _MATCHES = 12, 8, 5, 3, 2  # lengths to look for; a longer match is trusted further
 
     def propose(self, room: Counts, most: int, least_chance: float, sampler: Sampler) -> tuple[Drafts, Counts] | None:
@@ -104,6 +104,7 @@ class SmallModel(Drafter):
         for sequence, count in room.items():
             shadow, length = self._shadow(sequence), sequence.computed
             if self._unread(sequence) and left:
+                shadow.wanted = length - 2
                 cache.catch_up(shadow)
                 start = shadow.computed
                 if start < length - 2 and (end := cache.extend(shadow, min(length - 2, start + left))) > start:

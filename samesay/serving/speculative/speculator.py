@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Mapping
 from collections.abc import Sequence as Items
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -54,7 +54,10 @@ class Speculator:
             end = sequence.computed + sequence.unsure
             if (count := cache.reserve(sequence, end + min(length, most, left)) - end) > 0:
                 room[sequence], left = count, left - count
-        start, least_chance = time.perf_counter(), 0 if self._length or not room else pace.least_chance(len(room), length)
+        start, least_chance = (
+            time.perf_counter(),
+            0 if self._length or not room else pace.least_chance(len(room), length),
+        )
         if not room or not (proposal := self.drafter.propose(room, self.most, least_chance, sampler)):
             return None
         (drafts, counts), seconds = proposal, None
@@ -70,7 +73,7 @@ class Speculator:
         tokens: int,
         seconds: float | None,
         drafting: Round | None,
-        outcome: Mapping[Sequence, tuple[int, int]],
+        outcome: Mapping[Any, tuple[int, int]],
         cache: CacheManager,
     ) -> None:
         """Takes in a step of `tokens`, drafts included: each sequence's drafts, and how many of those were right."""

@@ -83,7 +83,7 @@ def test_a_cancelled_request_keeps_what_it_had_and_harms_no_other(start):
 def test_each_half_of_a_step_sends_the_device_one_small_array(start, monkeypatch):
     engine, calls = start(overlap=True), []
     engine.generate([[5]], LONG)
-    for program in engine._executor._pipeline.runner._programs.values():
+    for program in engine._executor._loop.runner._programs.values():
 
         def counted(*arguments, run=program.run):
             calls.append([x for x in jax.tree.leaves(arguments) if not isinstance(x, jax.Array)])
