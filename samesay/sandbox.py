@@ -129,13 +129,13 @@ class _Environment(jinja2.sandbox.ImmutableSandboxedEnvironment):
             _check_size(_length(left) * right if isinstance(right, int) else _length(right) * left)
         return super().call_binop(context, operator, left, right)
 
-    def call(self, context: Any, function: Any, /, *arguments: Any, **named: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Any, function: Any, /, *arguments: Any, **named: Any) -> Any:
         _spend(1)
         if isinstance(subject := getattr(getattr(function, "__wrapped__", function), "__self__", None), str | int):
             _check_call(function.__name__, subject, [*arguments, *named.values()])
         return super().call(context, function, *arguments, **named)
 
-    def concat(self, parts: Iterable[str]) -> str:  # type: ignore[override]
+    def concat(self, parts: Iterable[str]) -> str:
         """Joins the output of a template, a macro or a block."""
         kept, size = [], 0
         for part in parts:

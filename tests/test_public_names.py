@@ -128,7 +128,7 @@ PYTHON = {
         Config.with_experts(fields, width)
         Config.with_windows(fields, slides)
         Fields
-        Fields.count(name, default=None)
+        Fields.count(name, default=None, most=2147483647)
         Fields.flag(name, default)
         Fields.get(name)
         Fields.natural(name, default=None)
@@ -279,8 +279,8 @@ INTERNAL = {
     "Sampling": "changed check_vocabulary",
     "Split": "sensitive",
     "Step": "__init__ adapters angles attend dropout kv_heads ragged",
-    "Tokenizer": """__init__ chat_fingerprint difference encode_plainly fingerprint id_of read shows_date source
-        special_tokens thinking_markers token_bytes tool_format""",
+    "Tokenizer": """__init__ chat_fingerprint difference encode_plainly encoding fingerprint id_of read shows_date
+        source special_tokens template thinking_markers token_bytes tool_format""",
     "Variant": "budget",
 }
 
@@ -334,7 +334,7 @@ MESSAGES = """
         repetition_penalty=9 frequency_penalty=10 presence_penalty=11 beams=12 length_penalty=13 seed=14 n=15
         first_sample=16 max_tokens=17 min_tokens=18 stop=19 stop_tokens=20 ignore_eos=21 top_logprobs=22 kv_budget=23
         truncate=24 adapter=25 json_schema=26 regex=27 choices=28 grammar=29 tools=30 tool_choice=31 tool_format=32
-        thinking_budget=33 thinking_markers=34
+        thinking_budget=33 thinking_markers=34 cache_salt=35
     GenerateRequest: prompt=1 messages=2 prompt_tokens=3 sampling=4 fingerprint=5
     TopLogprobs: tokens=1 logprobs=2
     Completion: text=1 tokens=2 logprobs=3 sampling_logprobs=4 top_logprobs=5 sample=6 finish_reason=7 error=8 record=9

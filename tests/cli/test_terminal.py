@@ -34,8 +34,8 @@ def test_a_records_fields_are_spelled_out_in_reports_and_errors(run, engine, on_
     on_terminal()
     report = run("explain", "-", "--no-run", stdin=json.dumps([reply.record, other]), model=None)[1]
     error = run("replay", "-", stdin=json.dumps({"record": reply.record, "model": f"./{TITLE}"}), model=None)[2]
-    for text in (report, error):
-        assert (SPELLED in text, "\x1b" in text, "\a" in text) == (True, False, False)
+    for text, spelled in ((report, json.dumps(TITLE)), (error, SPELLED)):
+        assert (spelled in text, "\x1b" in text, "\a" in text) == (True, False, False)
 
 
 def test_reasoning_and_calls_are_spelled_out_too(engine, on_terminal, capsys):

@@ -32,7 +32,8 @@ def test_a_damaged_library_is_built_again_and_a_whole_one_is_not(whole, tmp_path
     monkeypatch.setenv("SAMESAY_CACHE", str(cache := tmp_path / "cache"))
     (path := build.build(cache, tmp_path)).write_bytes(damage(whole))
     assert library._open().samesay_supports(0)
-    assert (path.read_bytes() == whole, list(cache.iterdir()), caplog.text.count("damaged")) == (True, [path], 1)
+    assert (path.read_bytes() == whole, list(cache.iterdir()), len(caplog.messages)) == (True, [path], 1)
+    assert "kernels are damaged" in caplog.text
     monkeypatch.setenv("CXX", "false")
     assert library._open()._name == str(path)
 

@@ -86,8 +86,8 @@ class Template:
         reply: bool,
     ) -> str:
         compiled = _compile(text or self.text, self._file)
-        given = {"messages": messages, "tools": list(offered) or None, "documents": None, **self._special_tokens}
-        given |= {"add_generation_prompt": reply, "raise_exception": _refuse}
+        given: dict[str, Any] = {"messages": messages, "tools": list(offered) or None, "documents": None}
+        given |= {**self._special_tokens, "add_generation_prompt": reply, "raise_exception": _refuse}
         given["strftime_now"] = (now or datetime.datetime.now()).strftime
         try:
             return sandbox.render(compiled, given, characters=len(repr([messages, offered])), items=len(messages))

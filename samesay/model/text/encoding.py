@@ -55,14 +55,14 @@ class Encoding:
         return self._last_from(0, count)
 
     def _last_from(self, start: int, count: int) -> Excerpt:
-        first, total, kept = [], 0, collections.deque[int](maxlen=count)
+        first, total, kept = list[int](), 0, collections.deque[int](maxlen=count)
         for tokens, _ in self._parts(start, LONGEST_PART):
             first, total = first or tokens[:1], total + len(tokens)
             kept += tokens
         return Excerpt([*first, *kept] if total > count else list(kept), total)
 
     def _parts(self, start: int, longest: int) -> Iterator[tuple[list[int], int]]:
-        """The tokens from `start` on, in lists, each with the index in the text that has been reached."""
+        """The tokens from `start` on, in lists, each with about the index in the text at which it ends."""
         given, size = 0, PART if self._reach else len(self._text)
         while True:
             if (end := self._end(start + size)) - start > longest:
@@ -76,7 +76,7 @@ class Encoding:
                 return
             if joint := self._joint(tokens, end):
                 start, shared, unsure = joint
-                yield tokens[given:-unsure], end
+                yield tokens[given:-unsure], end - self._overlap // 4
                 given, size = shared, PART
             else:
                 size *= 2

@@ -52,7 +52,8 @@ def no_header(lines: Iterable[Line], prompt_column: str) -> str:
         return f"{lacking}: it is empty"
     names = next(filter(_is_all_names, splits), splits[0]).names
     listed = f"{lacking}; its columns are {', '.join(map(repr, names)):.400}"
-    if close := next((name for x in splits for name in x.names if not meaning(name) and near_miss(name) in PROMPTS), 0):
+    unknown = (name for x in splits for name in x.names if not meaning(name))
+    if close := next((name for name in unknown if near_miss(name) in PROMPTS), None):
         return f"{listed}; is {close!r:.40} meant to be {near_miss(close)}?"
     return f"{listed}. For a prompt a line, use --format text" if prompt_column in PROMPTS else listed
 

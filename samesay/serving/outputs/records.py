@@ -106,8 +106,8 @@ class Record:
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any] | str | bytes) -> "Record":
-        fields = (json_text.loads if isinstance(record, str | bytes) else json_text.check_depth)(record, "the record")
-        if not isinstance(fields, Mapping):
+        fields = json_text.loads(record, "the record") if isinstance(record, str | bytes) else record
+        if not isinstance(json_text.check_depth(fields, "the record"), Mapping):
             raise InputError(f"a record is a JSON object, as in reply.record, but this is {record!r:.80}")
         if (version := _field(fields, "version", int)) != VERSION:
             raise InputError(f"the record has version {version}, and this samesay reads version {VERSION}; upgrade it")

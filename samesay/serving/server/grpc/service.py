@@ -46,7 +46,8 @@ async def _handle(frontend: Frontend, method: str, kind: Any, data: bytes, conte
 
 async def _answer(frontend: Frontend, method: str, request: Any, ticket: Ticket, context: Context) -> Any:
     values = await frontend.translate(ticket.size, lambda: wire.read_request(request))
-    match method, *values:
+    call: tuple[Any, ...] = method, *values
+    match call:
         case "Generate", prompt, sampling:
             return await frontend.generate(ticket, prompt, sampling, wire.response)
         case "GenerateStream", prompt, sampling:
