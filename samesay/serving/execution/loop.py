@@ -106,12 +106,9 @@ class StepLoop:
         scheduler, runner, sampler = self.scheduler, self.runner, self.sampler
         before, now = (self.compilations, scheduler.cache.evictions), time.perf_counter()
         work, admitted = scheduler.plan()
-        runner.apply(scheduler.cache.changes())
         for job in admitted:
             job.started = job.started or now
         sampler.seat({job.slot: job.row() for job in admitted}, (job.slot for job in scheduler.running))
-        if not work:
-            return False
         if runner.stack.adapters:  # neighbours that share an adapter read it once
             work.sort(key=lambda own: own[0].adapter or "")
         tokens, given = 0, list[int]()
@@ -124,6 +121,9 @@ class StepLoop:
             # None for a first token, which a drafter that is reading the prompt would hold up.
             jobs = [job for job, _, end, n in work if n and isinstance(job, Generation) and end > job.prompt_length]
             drafting = self.speculator.propose(jobs, tokens, scheduler.cache, sampler, ahead=bool(self._flights))
+        runner.apply(scheduler.cache.changes())
+        if not work:
+            return False
         tokens += sum(drafting.counts.values()) if drafting else 0
         self.overlaps += bool(self._flights)
         values, rows = runner.start(work, given, tokens, sampler.latest, drafting.drafts if drafting else None)

@@ -74,7 +74,7 @@ class Scheduler(Generic[S]):
                 del flows[sequence.flow]
 
     def plan(self) -> Plan[S]:
-        """The next step's work, which counts as done from now on. Do the cache manager's `changes` first."""
+        """The next step's work, which counts as done from now on. The cache manager's `changes` go before it."""
         admitted = self._admit() if self._waiting else []
         gaps = self._gaps()
         shares, decodes = self._shares(gaps)

@@ -6,7 +6,7 @@ import jax
 import pytest
 
 from samesay import Sampling
-from samesay.serving.device.runner import Runner
+from samesay.serving.device.sampler import Sampler
 from tests import tiny
 
 LONG = Sampling(seed=5, max_tokens=40, ignore_eos=True)
@@ -37,7 +37,7 @@ def test_replies_and_scores_are_those_of_the_plain_loop(start, seed):
 @pytest.fixture
 def events(monkeypatch):
     """Each start of a step, and each wait for one. A wait raises if `events` holds the step's number as a string."""
-    events, start = [], Runner.start
+    events, start = [], Sampler.start
 
     def watched(*arguments):
         number, results = sum(event[0] == "start" for event in events), start(*arguments)
@@ -51,7 +51,7 @@ def events(monkeypatch):
 
         return wait
 
-    monkeypatch.setattr(Runner, "start", watched)
+    monkeypatch.setattr(Sampler, "start", watched)
     return events
 
 
@@ -83,7 +83,7 @@ def test_a_cancelled_request_keeps_what_it_had_and_harms_no_other(start):
 def test_each_half_of_a_step_sends_the_device_one_small_array(start, monkeypatch):
     engine, calls = start(overlap=True), []
     engine.generate([[5]], LONG)
-    for program in engine._executor._loop.runner._programs.values():
+    for program in engine._executor._loop.runner.launcher._programs.values():
 
         def counted(*arguments, run=program.run):
             calls.append([x for x in jax.tree.leaves(arguments) if not isinstance(x, jax.Array)])

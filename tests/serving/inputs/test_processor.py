@@ -11,6 +11,7 @@ from samesay.lab import explain
 from samesay.model import Tokenizer
 from samesay.model.files.folder import Files
 from samesay.model.text import encoding
+from samesay.cache.spec import Spec
 from samesay.serving.config import EngineConfig
 from samesay.serving.inputs.processor import InputProcessor
 from samesay.serving.inputs.prompts import as_prompts
@@ -28,7 +29,7 @@ DEEP = functools.reduce(lambda inner, _: [inner], range(20_000), [])
 def inputs(folder):
     tokenizer = Tokenizer.read(Files(folder, None))
     compiler = GrammarCompiler(tokenizer, 301, [tiny.END])
-    return InputProcessor(tokenizer, 301, [tiny.END], EngineConfig().complete(256, 64), lambda: 0, compiler)
+    return InputProcessor(tokenizer, 301, [tiny.END], EngineConfig().resolve(256, 64, (Spec(),)), lambda: 0, compiler)
 
 
 @pytest.fixture

@@ -153,7 +153,7 @@ def test_a_device_that_fails_only_large_steps_is_back_when_the_queue_has_gone(se
     assert served.client.generate("a", SHORT)
 
 
-@pytest.mark.parametrize("broken", [[(Runner, "start")], [(Runner, "start"), (StepLoop, "fail")]])
+@pytest.mark.parametrize("broken", [[(Runner, "start")], [(Runner, "start"), (StepLoop, "drop_cache")]])
 def test_it_stops_serving_when_the_engine_cannot_go_on(served, monkeypatch, broken):
     for place in broken:
         monkeypatch.setattr(*place, fail)
