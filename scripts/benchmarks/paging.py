@@ -12,7 +12,7 @@ from tables import row, spread, table
 from work import SAMPLING, random_tokens, seconds
 
 import samesay
-from samesay.serving.scheduling.scheduler import Scheduler
+from samesay.serving.scheduling.scheduler import Plan, Scheduler
 
 _REQUESTS, _CONTEXT, _SLOTS = 64, 1024, 4
 _USUAL = {"prompts": 32, "context": 400, "pages": 300}
@@ -25,10 +25,10 @@ def paging(options: argparse.Namespace) -> None:
         np.clip(rng.lognormal(np.log(x), 0.8, _REQUESTS), 8, _CONTEXT // 2).astype(int) for x in (100, 140)
     )
 
-    def counting(scheduler: Scheduler) -> list:
+    def counting(scheduler: Scheduler) -> Plan:
         work = plan(scheduler)
-        pages = sum(len(sequence.pages) for sequence in scheduler.running)
-        held.append((sum(sequence.computed for sequence in scheduler.running), pages * scheduler.limits.page_size))
+        pages = scheduler.cache.pool.num_pages - scheduler.cache.pool.available
+        held.append((sum(sequence.computed for sequence in scheduler.running), pages * scheduler.config.page_size))
         return work
 
     def rate(size: int, *, padded: bool) -> float:

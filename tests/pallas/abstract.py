@@ -4,11 +4,10 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
-from samesay.cache import Span, make_batch
-from samesay.cache.batch import BatchShape
 from samesay.cache.budget import Budget
-from samesay.decode import Row, Sampling, make_draws
+from samesay.decode.draws import PADDING, make_edits
 from samesay.decode.eviction import make_eviction
+from samesay.decode.progress import Progress, Spans
 from samesay.decode.sampler import Weightless
 from samesay.decode.speculation import Drafts, Goal
 from samesay.kernels import backend
@@ -19,6 +18,7 @@ from samesay.model.lora import adapting
 from samesay.model.parallel import sharding
 from samesay.quant import Matrix
 from samesay.serving.device import programs, transfer
+from samesay.serving.device.launcher import Program
 from samesay.serving.structured.vocabulary import mask_words
 
 PAGES = 8192  # so the page table is as wide as the whole context
@@ -48,15 +48,14 @@ def abstract_model(monkeypatch, config, kernels, mesh, quant):
     return jax.tree.map(value_of, empty)
 
 
-def _step(model, cache, sent, carried):
-    (_, logits), cache = programs.logits(model, cache, sent[0], carried)
-    return programs.Sample(len(carried))(Weightless.of(model), None, (sent[1], None), logits)[0], cache
-
-
-def _verify(model, cache, sent, drafts):
-    (_, tried), cache = programs.try_drafts(model, cache, sent[::2], drafts)
-    allowed = jax.lax.optimization_barrier(np.ones((len(tried.logits), mask_words(model.config.vocabulary)), np.uint32))
-    return programs.accept(Weightless.of(model), None, (sent[1], allowed), tried)[0], cache
+def _both_halves(model, cache, spans, state):
+    page_tables, progress, drafts = state
+    (_, (values, rows)), cache = programs.logits(model, cache, spans, (page_tables, progress.latest, drafts))
+    allowed = drafts and jax.lax.optimization_barrier(
+        np.ones((len(values.logits), mask_words(model.config.vocabulary)), np.uint32)
+    )
+    (fetched, _), progress = programs.sample(Weightless.of(model), progress, None, (values, rows, allowed))
+    return (fetched, progress), cache
 
 
 def abstractly_adapted(model):
@@ -69,19 +68,21 @@ def traced_step(model, tokens, kv_quant=None, program="step"):
     """One of the engine's programs, or both halves of one, and the cache that it is given."""
     mesh, rows, (leaves, structure) = model.mesh, min(tokens, 64), jax.tree.flatten(model)
     weights = [shaped(x.shape, x.dtype, mesh, s) for x, s in zip(leaves, sharding.specs_of(model), strict=True)]
-    batch = make_batch([Span([0], 0, [0], adapter=0)], BatchShape(tokens, rows, rows, PAGES))
-    plain, edited = (
-        make_draws([Row(Sampling(seed=0, presence_penalty=x), 0, (0, 0), -1, [0], 1)], rows) for x in (0, 1)
-    )
-    numbers, drafts = np.zeros(rows, np.int32), Drafts(*(shaped(shape, np.int32, mesh) for shape in [(64, 4), (64,)]))
+    groups, numbers = len(model.groups.specs), np.zeros(rows, np.int32)
+    spans = Spans(np.zeros(tokens, np.int32), np.zeros((rows, 5), np.int32), numbers, numbers)
+    plain, drafts = Progress.of([PADDING] * 64), Drafts(np.zeros((64, 4), np.int32), np.zeros(64, np.int32))
+    edited, tables = plain._replace(edits=make_edits([PADDING] * 64, 512)), np.zeros((groups, 64, PAGES), np.int32)
+    eviction = make_eviction([0] * 512, Budget.of(512), [range(32)] * groups, [range(24)] * groups, 16)
     function, sent, resident = {
-        "step": (_step, (batch, plain), shaped((64, programs.CARRIED), np.int32, mesh)),
-        "verify": (_verify, (batch, edited, numbers), drafts),
-        "draft": (programs.Draft(64, 4, model.config.vocabulary), (batch, plain, Goal(numbers, np.float32(0))), None),
-        "evict": (programs.evict, make_eviction([0] * 512, Budget.of(512), range(32), range(24), 16), None),
+        "step": (_both_halves, spans, (tables, plain, None)),
+        "verify": (_both_halves, spans, (tables, edited, drafts)),
+        "draft": (
+            programs.Draft(4, model.config.vocabulary),
+            (spans, None, Goal(numbers, np.float32(0))),
+            (tables, plain),
+        ),
+        "evict": (programs.evict, eviction, None),
     }[program]
-    run, cache = (
-        programs.Program(function, structure, transfer.Form.of(sent)).run,
-        model.cache_shapes(PAGES, 16, kv_quant),
-    )
-    return run.trace(weights, cache, shaped(transfer.join(sent).shape, np.int32, mesh), resident), cache
+    words, resident = jax.tree.map(lambda x: shaped(x.shape, x.dtype, mesh), (transfer.join(sent), resident))
+    cache = model.pool_shapes(PAGES, 16, kv_quant)
+    return Program(function, structure, transfer.Form.of(sent)).run.trace(weights, cache, words, resident), cache

@@ -23,8 +23,12 @@ class Gate:
         """Returns when the engine is about to run this step, counting from 1."""
         self._arrived.get(timeout=60)
         for _ in range(step - 1):
-            self._orders.put(None)
-            self._arrived.get(timeout=60)
+            self.advance()
+
+    def advance(self):
+        """Lets one step run, and returns when the engine is about to run the next."""
+        self._orders.put(None)
+        self._arrived.get(timeout=60)
 
     def open(self, failure=None):
         self._shut = False

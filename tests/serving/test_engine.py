@@ -233,6 +233,6 @@ def test_nothing_compiles_once_each_bucket_has_run(start):
         prompts = [tiny.tokens(n) for n in range(1, 90, 7)]
         engine.generate(prompts, [Sampling(top_k=n, top_p=1 / (n + 1), n=2, max_tokens=n + 1) for n in range(13)])
         engine.score(prompts)
-        assert (events, engine.stats().compilations) == ([], 8)
+        assert (events, engine.stats().compilations) == ([], 4 * 2 + 2)  # two for each bucket, and two writes
         jax.jit(lambda x: x + 1)(1)
         assert events  # the listener does hear compilations

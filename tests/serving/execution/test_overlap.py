@@ -1,12 +1,15 @@
 """Planning a step ahead, against the plain loop."""
 
+import dataclasses
 import random
 
-import jax
+import numpy as np
 import pytest
 
 from samesay import Sampling
+from samesay.serving.device import transfer
 from samesay.serving.device.sampler import Sampler
+from samesay.serving.speculative.drafters import Lookup
 from tests import tiny
 
 LONG = Sampling(seed=5, max_tokens=40, ignore_eos=True)
@@ -80,16 +83,30 @@ def test_a_cancelled_request_keeps_what_it_had_and_harms_no_other(start):
     assert cut.tokens[:40] == expected.tokens[: len(cut.tokens)]
 
 
-def test_each_half_of_a_step_sends_the_device_one_small_array(start, monkeypatch):
-    engine, calls = start(overlap=True), []
-    engine.generate([[5]], LONG)
-    for program in engine._executor._loop.runner.launcher._programs.values():
+def test_what_the_host_sends_is_small_and_does_not_grow_with_max_context(start, monkeypatch):
+    sent, join = [], transfer.join
 
-        def counted(*arguments, run=program.run):
-            calls.append([x for x in jax.tree.leaves(arguments) if not isinstance(x, jax.Array)])
-            return run(*arguments)
+    def counted(tree, *rest):
+        words = join(tree, *rest)
+        sent.extend([words.nbytes] * isinstance(words, np.ndarray) if words is not None else [])
+        return words
 
-        monkeypatch.setattr(program, "run", counted)
-    engine.generate([[5]], LONG)
-    assert [len(from_host) for from_host in calls] == [1] * 80
-    assert calls[0][0].nbytes + calls[1][0].nbytes < 1024
+    monkeypatch.setattr(transfer, "join", counted)
+    totals = []
+    for context in (48, 256):
+        start(overlap=True, max_context=context).generate([[5]], LONG)
+        totals.append(sorted(sent))
+        sent.clear()
+    assert totals[0] == totals[1]
+    assert len(totals[0]) == 40 + 3 + 1  # one array for each step, each new page and each new sequence
+    assert max(totals[0][:40]) <= 32
+
+
+@pytest.mark.parametrize("drafter", ["ngram", "model"])
+def test_steps_with_drafts_overlap_too(start, pretrained, drafter):
+    sampling = dataclasses.replace(LONG, max_tokens=100, logit_bias={9: 30} if drafter == "ngram" else {})
+    engine = start(overlap=True, draft=Lookup() if drafter == "ngram" else pretrained(), draft_tokens=4)
+    assert engine.generate([[5]], sampling) == start().generate([[5]], sampling)
+    stats = engine.stats()
+    assert stats.steps < 30
+    assert stats.overlaps >= stats.steps - 3

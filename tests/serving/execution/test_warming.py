@@ -12,6 +12,7 @@ from tests.compiling import compilations
 def every_kind_of_request():
     rng = random.Random(0)
     kinds = [{}, {"repetition_penalty": 1.2}, {"beams": 3}, {"top_logprobs": 5, "n": 3}, {"mirostat_tau": 3}]
+    kinds += [{"logit_bias": {9: 30}}]  # which repeats itself, for n-gram lookup
     kinds += [{"kv_budget": slots} for slots in (16, 17, 32, 33)]
     kinds += [{"logit_bias": dict.fromkeys(range(70), 0.5)}, {"stop_tokens": [7] * MOST_BIASES, "min_tokens": 2}]
     for kind in kinds * 2:

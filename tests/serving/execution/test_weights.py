@@ -81,7 +81,7 @@ def test_one_prompt_under_each_adapter_and_none_equals_its_cold_run(start, adapt
 def test_adapters_mix_with_drafts_beams_eviction_preemption_and_a_mesh(folder, start, adapters, quant, devices):
     pretrained = load(folder, quant=quant, mesh=devices and jax.make_mesh((devices,), ("model",)))
     prompt, settings = (
-        tiny.tokens(5) * 6,
+        tiny.tokens(5) * 3,
         [under("a", kv_budget=32, max_tokens=40), under("b", temperature=0, max_tokens=45), SAMPLING],
     )
     settings.append(Sampling(beams=2, max_tokens=4, adapter="a"))

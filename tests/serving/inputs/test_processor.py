@@ -7,11 +7,11 @@ import json
 import pytest
 
 from samesay import CheckpointError, InputError, Sampling
+from samesay.cache.spec import Spec
 from samesay.lab import explain
 from samesay.model import Tokenizer
 from samesay.model.files.folder import Files
 from samesay.model.text import encoding
-from samesay.cache.spec import Spec
 from samesay.serving.config import EngineConfig
 from samesay.serving.inputs.processor import InputProcessor
 from samesay.serving.inputs.prompts import as_prompts

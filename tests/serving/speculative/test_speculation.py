@@ -114,10 +114,12 @@ def test_pages_filled_by_drafts_are_reused_and_rejected_ones_leave_no_trace(star
 @pytest.mark.slow
 def test_a_drafter_reads_a_shared_prefix_once_and_stays_right_through_preemption(start, pretrained, monkeypatch):
     read, real = [], Runner.read_ahead
-    monkeypatch.setattr(Runner, "read_ahead", lambda *x: read.extend(len(span.tokens) for span in x[1]) or real(*x))
+    monkeypatch.setattr(
+        Runner, "read_ahead", lambda *x: read.extend(end - start for _, start, end, _ in x[1]) or real(*x)
+    )
     engine, prompt = start(draft=pretrained(), draft_tokens=4, num_pages=12, max_step_tokens=16), tiny.tokens(66)
     engine.generate([prompt], dataclasses.replace(LONG, n=3, max_tokens=8))
-    assert sum(read) == 66 + 2 + 2
+    assert sum(read) == 65 + 1 + 1
     engine.generate([prompt, tiny.tokens(30, 1), tiny.tokens(50, 2)], LONG)
     engine.release_cache()
     assert engine.stats().cache_bytes == 0
