@@ -10,6 +10,7 @@ from pathlib import Path
 from costs import constraints, costs, eviction
 from doors import batch, serving, strain
 from fallback import fallback
+from host import host
 from latency import latency
 from learning import adapters, experts, finetuning, swap
 from paging import growth, paging
@@ -29,6 +30,7 @@ PARTS = {
     "costs": costs,
     "constraints": constraints,
     "eviction": eviction,
+    "host": host,
     "latency": latency,
     "paging": paging,
     "growth": growth,

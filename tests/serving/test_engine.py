@@ -225,6 +225,13 @@ def test_logits_that_are_not_finite_fail_that_request_alone(tmp_path, quant):
         assert np.isnan(engine.score([[5, 6, 300, 7]])[0]).tolist() == [False, False, True]
 
 
+def test_a_reply_a_model_and_an_engine_print_briefly(engine, pretrained):
+    [reply] = engine.generate([PROMPT], Sampling(seed=0, max_tokens=200, ignore_eos=True, top_logprobs=5))
+    assert repr(reply).endswith("finish_reason='length', 200 tokens after 20)")
+    assert "layers=2" in repr(engine)
+    assert max(len(show(x)) for x in (reply, engine, pretrained(), pretrained().model) for show in (repr, str)) < 400
+
+
 def test_nothing_compiles_once_each_bucket_has_run(start):
     engine = start(max_step_tokens=40, num_pages=61)
     for length in (1, 4, 16, 40):

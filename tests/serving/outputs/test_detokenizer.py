@@ -48,6 +48,23 @@ def test_pieces_of_invalid_bytes_and_padding_ids_join_to_a_one_shot_decode(token
     assert "".join(pieces(BYTES, tokens)) == decode(BYTES, tokens)
 
 
+@both
+@pytest.mark.parametrize("stray", [[3], [0, 1], [0, 1, 2], [2, 0, 1, 2, 3, 3]], ids=str)  # of an emoji's bytes
+@pytest.mark.parametrize("ending", ["", " a", "😀"])
+def test_stray_bytes_take_linear_time_and_give_the_text_of_a_one_shot_decode(tokenizer, stray, ending):
+    own = encode(tokenizer, "😀")[-4:]
+    tokens, decoded = [own[index] for index in stray] * 2000 + encode(tokenizer, "a" + ending)[1:], []
+    detokenizer = Detokenizer(lambda own: decoded.append(len(own)) or decode(tokenizer, own), ())
+    assert "".join([*map(detokenizer.push, tokens), detokenizer.flush()]) == decode(tokenizer, tokens)
+    assert sum(decoded) < 30 * len(tokens)
+
+
+@given(runs=st.lists(st.tuples(st.lists(st.integers(0, 300), min_size=1, max_size=3), st.integers(1, 40)), max_size=4))
+def test_long_runs_of_any_tokens_join_to_a_one_shot_decode(runs):
+    tokens = [token for run, times in runs for token in run * times]
+    assert "".join(pieces(BYTES, tokens)) == decode(BYTES, tokens)
+
+
 @pytest.mark.parametrize("prompt", ["the", "😀", "a\n", "<s>"])
 def test_a_reply_keeps_the_space_that_parts_it_from_its_prompt(prompt):
     assert "".join(pieces(PIECES, encode(PIECES, "a the"), encode(PIECES, prompt))) == " a the"

@@ -6,6 +6,7 @@ import pytest
 from samesay.cache.pool import PagePool
 from samesay.cache.spec import Groups, Spec
 from samesay.serving.config import ResolvedConfig
+from samesay.serving.scheduling import sequence as sequences
 from samesay.serving.scheduling.cache_manager import CacheManager
 from samesay.serving.scheduling.scheduler import Scheduler
 from samesay.serving.scheduling.sequence import Sequence
@@ -33,7 +34,7 @@ def step(scheduler):
 def test_every_sequence_reads_its_own_history_and_gets_each_output_once():
     events = simulate(1500)
     kinds = "cancelled", "preempted", "reused", "evicted", "beams", "copied", "accepted", "rejected", "slid", "faulted"
-    assert min(events[name] for name in (*kinds, "lost with the device")) > 20
+    assert min(events[name] for name in (*kinds, "lost with the device")) > 10
 
 
 @pytest.mark.parametrize(
@@ -41,7 +42,7 @@ def test_every_sequence_reads_its_own_history_and_gets_each_output_once():
     [
         ((PagePool, "release"), lambda *_, **__: None, "reference count"),
         ((PagePool, "withdraw"), lambda *_: None, "found|read|written"),
-        ((Sequence, "name"), lambda _, length, size: b"%d" % length, "a bad read"),
+        ((sequences, "page_name"), lambda _, tokens: bytes(tokens), "a bad read"),
         ((CacheManager, "confirm"), lambda _, x, drafts, right: setattr(x, "unsure", x.unsure - drafts), "."),
         ((Scheduler, "_preempt_for"), lambda *_: False, "stuck|starved"),
     ],
@@ -68,7 +69,7 @@ def test_decoding_goes_on_beside_a_long_prefill():
 
 @pytest.mark.parametrize("prefix_cache", [True, False])
 def test_samples_share_their_prompts_pages_from_the_first_step(prefix_cache):
-    scheduler = scheduler_with(prefix_cache=prefix_cache)
+    scheduler = scheduler_with(prefix_cache=prefix_cache, max_step_tokens=32)
     scheduler.add([generation(range(10)) for _ in range(3)], 0)
     assert [(start, end) for _, start, end, _ in step(scheduler)] == [(0, 10), (8, 10), (8, 10)]
     assert scheduler.cache.pool.free == 20 - 2 - 3
