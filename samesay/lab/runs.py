@@ -76,7 +76,7 @@ class Run:
                 atomicity_options=slabs.without_renaming(),
             )
             self._manager = self._stack.enter_context(
-                ocp.CheckpointManager(self.folder / _CHECKPOINTS, options=options)
+                ocp.CheckpointManager(self.folder / _CHECKPOINTS, options=options, item_handlers=slabs.tree_handler({}))
             )
         if (step := self._manager.latest_step()) is None:
             return 0, state

@@ -71,6 +71,43 @@ def test_a_checkpoint_that_does_not_fit_is_removed_and_the_earlier_ones_stay(out
     assert (sorted(os.listdir(out / "checkpoints")), resumed(out)) == (["10", "5"], 10)
 
 
+_MANY_ARRAYS = """
+import contextlib, os, pathlib, resource, sys, time
+import numpy as np
+from samesay import CheckpointError
+from samesay.cli import terminal
+from samesay.lab.runs import Run
+
+out, sections = pathlib.Path(sys.argv[1]), {"settings": {}, "model": {}, "data": {}}
+state = {str(i): np.random.default_rng(i).random(2000) for i in range(200)}
+with terminal.messages(), contextlib.closing(Run(out, {})) as run:
+    run.begin(sections, state)
+    run.save(1, state)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, resource.getrlimit(resource.RLIMIT_FSIZE)[1]))
+    try:
+        run.save(2, state)
+    except CheckpointError:
+        print("full")
+for values in out.rglob("ocdbt.process_0/d/*"):
+    if values.stat().st_size > 30_000:
+        os.truncate(values, 20_000)
+with terminal.messages(), contextlib.closing(Run(out, {})) as run:
+    try:
+        run.begin(sections, state)
+    except CheckpointError:
+        print("damaged")
+time.sleep(0.5)  # for any write or read that was left running
+"""
+
+
+@pytest.mark.slow
+def test_a_failure_among_many_arrays_leaves_none_running_to_print_a_traceback(tmp_path):
+    command = [sys.executable, "-B", "-c", _MANY_ARRAYS, tmp_path / "run"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert (done.stdout, done.stderr) == ("full\ndamaged\n", "")
+    assert os.listdir(tmp_path / "run" / "checkpoints") == ["1"]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("command", ["finetune", "quantize"])
 def test_a_command_that_runs_out_of_room_ends_in_one_line(folder, tmp_path, command):

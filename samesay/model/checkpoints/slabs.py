@@ -2,7 +2,7 @@
 
 import asyncio
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -34,29 +34,45 @@ class Slabs:
 def write(folder: AnyPath, tree: Tree, slabs: Mapping[str, Slabs]) -> None:
     """Writes in place, since a bucket cannot rename a folder. `slabs` has each array, as in "norm.weight.values"."""
     import orbax.checkpoint as ocp  # slow to import
+
+    with ocp.Checkpointer(tree_handler(slabs), atomicity_options=without_renaming()) as writer:
+        writer.save(folder, tree)
+    (folder / "commit_success.txt").write_text("Checkpoint commit was successful\n")  # Orbax's has the writer's path
+
+
+def tree_handler(slabs: Mapping[str, Slabs]) -> Any:
+    """Orbax's handler for a tree of NumPy arrays. Each slab is a chunk, and so is each array that `slabs` lacks."""
+    import orbax.checkpoint as ocp
     import tensorstore
 
     class InSlabs(ocp.type_handlers.NumpyHandler):
-        """A handler that makes each slab a chunk. Orbax's own would choose their shape itself."""
-
         async def serialize(self, values: Sequence[np.ndarray], infos: Sequence[Any], args: Any = None) -> list[Any]:
-            await asyncio.gather(*map(self._write, values, infos))
+            await _all_ended(map(self._write, values, infos))
             return []
+
+        async def deserialize(self, infos: Sequence[Any], args: Any = None) -> list[np.ndarray]:
+            read = super().deserialize
+            return [array for [array] in await _all_ended(read([info]) for info in infos)]
 
         async def _write(self, array: np.ndarray, info: Any) -> None:
             await info.await_path_creation()
-            cut = slabs[info.name]
-            chunk = (*array.shape[: cut.axis], cut.length, *array.shape[cut.axis + 1 :])
-            spec = ocp.type_handlers.get_json_tspec_write(info, True, array.shape, chunk, array.dtype, process_index=0)
+            cut, shape = slabs.get(info.name), array.shape
+            chunk = (*shape[: cut.axis], cut.length, *shape[cut.axis + 1 :]) if cut else shape
+            spec = ocp.type_handlers.get_json_tspec_write(info, True, shape, chunk, array.dtype, process_index=0)
             store = await tensorstore.open(spec, create=True, context=info.ts_context)
             await store.write(array, can_reference_source_data_indefinitely=True)
 
     unused = jax.Array, ocp.type_handlers.get_type_handler(jax.Array)  # Orbax warns if there is none
     handlers = ocp.type_handlers.create_type_handler_registry((np.ndarray, InSlabs()), unused)
-    handler = ocp.PyTreeCheckpointHandler(use_ocdbt=True, use_zarr3=False, type_handler_registry=handlers)
-    with ocp.Checkpointer(handler, atomicity_options=without_renaming()) as writer:
-        writer.save(folder, tree)
-    (folder / "commit_success.txt").write_text("Checkpoint commit was successful\n")  # Orbax's has the writer's path
+    return ocp.PyTreeCheckpointHandler(use_ocdbt=True, use_zarr3=False, type_handler_registry=handlers)
+
+
+async def _all_ended(work: Iterable[Awaitable[Any]]) -> list[Any]:
+    """The results, or the first error once all have ended. Any that outlived Orbax's loop would print a traceback."""
+    results = await asyncio.gather(*work, return_exceptions=True)
+    if errors := [result for result in results if isinstance(result, BaseException)]:
+        raise errors[0]
+    return results
 
 
 def without_renaming() -> Any:

@@ -60,8 +60,8 @@ class Frontend:
             yield
             status = Status.OK
         except Exception as error:
-            status = (refusal := as_refusal(error)).status
-            raise refusal from None
+            status = (error := as_refusal(error)).status  # a name that outlived this block would make a cycle
+            raise error from None
         finally:
             status = status or (Status.DEADLINE_EXCEEDED if expired() else Status.CANCELLED)
             self.metrics.requests.labels(method, status.name).inc()

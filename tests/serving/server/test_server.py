@@ -1,10 +1,12 @@
 """A server under strain, and through its life."""
 
 import concurrent.futures
+import gc
 import json
 import stat
 import subprocess
 import threading
+import tracemalloc
 import urllib.request
 from collections import Counter
 
@@ -81,6 +83,24 @@ def test_each_of_3000_calls_at_once_is_served_or_told_that_the_queue_is_full_and
     assert all(call.result().completions == expected for call in calls if call.code().name == "OK")
     codes["OK"] += 1
     assert {code: served.count("Generate", code) for code in codes} == codes
+
+
+@pytest.mark.parametrize("method", ["Generate", "GenerateStream", "Score"])
+@pytest.mark.parametrize(("fingerprint", "code"), [(None, "INVALID_ARGUMENT"), ("another", "FAILED_PRECONDITION")])
+def test_a_refused_request_is_freed_without_waiting_for_the_garbage_collector(served, method, fingerprint, code):
+    kind, size = pb.ScoreRequest if method == "Score" else pb.GenerateRequest, 2_000_000
+    call = served.channel.unary_stream(f"/samesay.v1.Inference/{method}")
+    request = kind(prompt="a" * size, fingerprint=fingerprint).SerializeToString()
+    gc.disable()
+    tracemalloc.start()
+    try:
+        for _ in range(8):
+            assert refusal(list, call(request))[0] == code
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert held < 4 * size  # the last may still be on its way out
 
 
 def test_a_full_queue_does_not_tell_the_size_of_others_requests(serve, gate, monkeypatch):

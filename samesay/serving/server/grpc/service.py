@@ -107,7 +107,11 @@ class TokenCheck(grpc.aio.ServerInterceptor):
 
 async def _abort(refusal: Refusal, _: object, context: Context) -> None:
     message = str(refusal).encode(errors="replace").decode()[:_LONGEST_MESSAGE]
-    await context.abort(grpc.StatusCode[refusal.status.name], message)
+    try:
+        await context.abort(grpc.StatusCode[refusal.status.name], message)
+    except grpc.aio.AbortError as aborted:
+        # gRPC raises it again, and keeps it in a cycle, where these would hold the request until a full collection.
+        aborted.__traceback__ = aborted.__context__ = None
 
 
 def _authorization(metadata: Any) -> str:
