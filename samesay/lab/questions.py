@@ -38,6 +38,8 @@ class Question:
                 raise InputError(f"the {name} must be text, but is {value!r:.80}")
         if _MISSING.fullmatch(answer := self.answer.strip()):
             raise InputError(f"the answer is {answer}, which marks a missing value; for that text, write '{answer}'")
+        if answer.endswith("-") and (number := _number(answer[:-1])) and number[0][0] not in "+-":
+            raise InputError(f"the answer is {answer:.80}, which is ambiguous; if it is negative, put the minus first")
         if _is_bracketed(answer) and (number := _number(answer)) and number[0][0] not in "+-":
             raise InputError(
                 f"the answer is {answer:.80}, which is ambiguous; write {number[0]:.80}, or -{number[0]:.80} if the "
@@ -47,7 +49,7 @@ class Question:
 
 def read_questions(path: str | os.PathLike[str], *, encoding: str | None = None) -> list[Question]:
     """Reads a file of JSON Lines, CSV or TSV, with a `question` and an `answer` in each row."""
-    source = Source(local_path(path, "a task"), None, encoding, Shard(), prompt_column="question")
+    source = Source(local_path(path, "a task"), None, encoding, Shard(), columns=("question", "answer"))
     questions: dict[int, Question] = {}  # by line
     for entry in source.entries():
         try:

@@ -126,6 +126,7 @@ def test_questions_are_read_from_untidy_files(tmp_path, name, text, encoding):
     [
         ("question;answer\nA;0,125\nB;2,5\nC;1.2000\nD;1,000E-05\nE;Na", ["0.125", "2.5", "1.2", "0.00001", "na"]),
         ('question,answer\nA,1.200\nB,"1,200"', ["1.2", "1200"]),
+        ("Details,Values\nquestion,answer\nA,7", ["7"]),
     ],
 )
 def test_a_tables_numbers_are_the_ones_meant(tmp_path, text, values):
@@ -145,6 +146,7 @@ def test_a_tables_numbers_are_the_ones_meant(tmp_path, text, values):
         ("q.csv", "question;answer\nA;-3,142", "line 2: .*write -3142 or -3.1420"),
         ("q.tsv", "question\tanswer\nA\t1,200\nB\t2,5", "line 2: .*since line 3 has a decimal comma"),
         ("q.csv", "question,answer\nA,(1)", r"line 2: the answer is \(1\), .*write 1, or -1"),
+        ("q.csv", "question,answer\nA,3.5-", "line 2: the answer is 3.5-, .*put the minus first"),
         ("q.csv", "question,answer\nA,NaN", "line 2: .*missing value"),
         ("q.csv", "question,answer\nA,#DIV/0!", "line 2: .*missing value"),
     ],

@@ -11,7 +11,7 @@ import os
 import re
 import stat
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -39,19 +39,22 @@ class Shard:
 
 
 class Source:
-    """A checked input file. A fault of the whole file raises InputError, and a fault of one row is in its `Entry`."""
+    """A checked input file. A fault of the whole file raises InputError, and a fault of one row is in its `Entry`.
+
+    A table's header is known by `columns`, of which the first holds the prompts.
+    """
 
     def __init__(
-        self, path: Path, form: str | None, encoding: str | None, shard: Shard, *, prompt_column: str = "prompt"
+        self, path: Path, form: str | None, encoding: str | None, shard: Shard, *, columns: Sequence[str] = ("prompt",)
     ) -> None:
-        self.path, self.shard, self._prompt_column = path, shard, prompt_column
+        self.path, self.shard, self._prompt_column = path, shard, columns[0]
         try:
             if not stat.S_ISREG(path.stat().st_mode):
                 raise InputError("it must be a regular file, since a job reads it more than once")
             self.format = form or _format_of(path)
             self._stamp = self._current_stamp()
             self.digest, self.encoding = self._read_bytes(encoding)
-            self._header = tables.find_header(self._lines(), prompt_column) if self.format != "jsonl" else None
+            self._header = tables.find_header(self._lines(), columns) if self.format != "jsonl" else None
             self._check_format(chosen=form is not None)
             self.rows = self._survey()
         except OSError as error:

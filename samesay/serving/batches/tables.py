@@ -32,12 +32,12 @@ class _Row(NamedTuple):
     doubt: str | None = None
 
 
-def find_header(lines: Iterable[Line], prompt_column: str) -> Header | None:
+def find_header(lines: Iterable[Line], expected: Sequence[str]) -> Header | None:
     """The first line that names a column of prompts, unless the next names more: it was then a title like "Prompt"."""
     found, above = None, list[Header]()
     for splits in _first_lines(lines):
-        naming = (x for x in splits if any(meaning(y) in PROMPTS or y.casefold() == prompt_column for y in x.names))
-        best = max((x for x in naming if not _is_data(x, above)), key=_rank, default=None)
+        naming = (x for x in splits if any(meaning(y) in PROMPTS or y.casefold() == expected[0] for y in x.names))
+        best = max((x for x in naming if not _is_data(x, above, expected)), key=_rank, default=None)
         if found and (best is None or _rank(best)[:2] <= _rank(found)[:2]):
             break
         found, above = best, above if best else above + splits
@@ -78,10 +78,11 @@ def _is_all_names(line: Header) -> bool:
     return bool(filled) and all(re.fullmatch(pattern, name) for name in filled)
 
 
-def _is_data(line: Header, above: list[Header]) -> bool:
+def _is_data(line: Header, above: list[Header], expected: Sequence[str]) -> bool:
     """Whether a line that says "prompt" is a row under a header that does not, as `1,prompt` is under `id,text`."""
     alike = (x for x in above if x.delimiter == line.delimiter and len(x.names) >= len(line.names))
-    return _rank(line)[0] < 2 and any(map(_is_all_names, alike))
+    known = sum(bool(meaning(name)) or name.casefold() in expected for name in line.names)
+    return known < 2 and any(map(_is_all_names, alike))
 
 
 def entries(lines: Iterable[Line], header: Header) -> Iterator[Entry]:
