@@ -44,7 +44,7 @@ def has_decimal_comma(number: re.Match[str]) -> bool:
 
 
 def readings(number: re.Match[str]) -> tuple[str, str] | None:
-    """For a number like 1.200, whose value depends on the country, a spelling of each value that leaves no doubt."""
+    """The values that a number like 1.200 has in different countries, each spelled so as to leave no doubt."""
     if not (found := re.fullmatch(rf"({_FIRST_GROUP})[.,](\d{{3}})", number["digits"])) or number["exponent"]:
         return None
     whole, rest = "-" * number["sign"].startswith("-") + found[1], found[2]

@@ -42,7 +42,7 @@ def check_for_any_jit(model: CausalLM) -> None:
 
 
 def parameters(model: CausalLM) -> Iterator[tuple[str, Any]]:
-    """By names such as "blocks.0.mlp.down.weight". Stored checkpoints depend on them."""
+    """The parameters, by names such as "blocks.0.mlp.down.weight". Stored checkpoints depend on them."""
     for path, value in jax.tree.leaves_with_path(model, is_leaf=is_matrix):
         yield jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value"), value
 
@@ -53,7 +53,7 @@ def plain_rows(matrix: Matrix) -> list[Array]:
 
 
 def content_hash(model: CausalLM) -> str:
-    """Of the config and the values. It is the same for any float type that holds them, any backend and any mesh."""
+    """A hash of the config and the values. It is the same in any float type that holds them, backend and mesh."""
     sums = jax.device_get({name: _sums(value) for name, value in parameters(model)})
     content = json.dumps([model.config.identity(), jax.tree.map(np.ndarray.tolist, sums)], sort_keys=True)
     return f"sum64:{xxhash.xxh3_128_hexdigest(content.encode())}"
@@ -66,7 +66,7 @@ def _sums(value: Any) -> list[Array]:
 
 
 def _sum(rows: Array) -> UInt32[Array, "2"]:
-    """Each term is a bijection of its value, so any one change shows. Integers add up the same in any order."""
+    """Two checksums, in integers so that order cannot matter. Each term is a bijection, so any one change shows."""
     words = rows.astype(jnp.float32).view(jnp.uint32) if jnp.issubdtype(rows.dtype, jnp.floating) else rows
     row, column = (lax.broadcasted_iota(jnp.uint32, rows.shape, axis) for axis in (0, 1))
     place = row * np.uint32(0x9E3779B1) + column * np.uint32(0x7FEB352D)

@@ -26,7 +26,7 @@ class Rounding(NamedTuple):
 
 
 def place(model: CausalLM, slot: Slot, value: Any, rounding: Rounding | None = None) -> Any:
-    """`value` is a vector, or a `Matrix` in plain rows. A dense one is quantised from the values that it comes with."""
+    """Places a vector, or a `Matrix` in plain rows. A dense one is quantised from the values that it comes with."""
     if not isinstance(value, Matrix):
         vector = np.asarray(value, np.float32)
         return jnp.asarray(vector) if model.mesh is None else replicate(vector, model.mesh)

@@ -74,7 +74,7 @@ def logits(
     key: Array | None = None,
     dropout: float | None = None,
 ) -> Float[Array, "sequences width vocabulary"]:
-    """After each token, and 0 for padding: for a loss that needs whole distributions. The arguments are `score`'s."""
+    """The logits after each token, and 0 for padding, for a loss on whole distributions. See `score`."""
 
     def head(model: CausalLM, x: Array, tokens: Array, step: Step) -> Array:
         return model.logits(x, step).reshape(*tokens.shape, -1)
@@ -116,7 +116,7 @@ def _narrowed(dtype: str, node: Any) -> Any:
 
 
 def _hidden(model: CausalLM, tokens: Array, storage: str, dropout: Dropout | None) -> tuple[Array, Step]:
-    """Only each block's input is kept for the backward pass, which runs the block again."""
+    """The last block's output. Only each block's input is kept for the backward pass, which runs the block again."""
     rows, width = tokens.shape
     table = jnp.arange(rows * -(-width // _PAGE), dtype=jnp.int32).reshape(rows, -1)
     none = jnp.zeros(rows, jnp.int32)
@@ -139,7 +139,7 @@ def _run_twice(block: Any, x: Array, step: Step) -> Array:
 
 
 def _run_again(arguments: tuple[Any, Array, Step], cotangent: Array) -> tuple[Any, ...]:
-    """As `jax.checkpoint` would. But that relies on a barrier, which XLA may drop on a CPU, and then keeps it all."""
+    """Reruns a block for its gradient. `jax.checkpoint` relies on a barrier, which XLA may drop on a CPU."""
 
     def backward(block: Any, x: Array, step: Step, cotangent: Array) -> tuple[Any, Array]:
         return jax.vjp(lambda block, x: run_block(block, x, None, step)[0], block, x)[1](cotangent)
@@ -158,7 +158,7 @@ _rematerialised = jax.jit(_run_twice)
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Whole(Step):
-    """Attention's kernel gets pages that last only for its call."""
+    """A step over whole sequences, in which attention's kernel gets pages that last only for its call."""
 
     storage: str = dataclasses.field(metadata={"static": True})
 

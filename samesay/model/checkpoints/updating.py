@@ -18,7 +18,7 @@ from samesay.quant import Matrix, recipes
 
 
 def with_weights(pretrained: Pretrained, params: CausalLM) -> Pretrained:
-    """`pretrained` with a copy of these weights, in its own formats and on its own devices, under a new fingerprint.
+    """The model with a copy of these weights, in its own formats and on its own devices, under a new fingerprint.
 
     `params` is a model of the same shape: one from `load`, or what an optimiser made of it.
     """

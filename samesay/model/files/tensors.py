@@ -2,14 +2,14 @@
 
 import contextlib
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
 import xxhash
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 
 from samesay import json_text
 from samesay.errors import CheckpointError
@@ -77,20 +77,20 @@ def shards(files: Files, other_stem: str | None) -> list[AnyPath]:
 
 
 def _entries(path: Path) -> list[Entry]:
-    with _opened(path) as shard:
+    with _reading(path), safe_open(path, "numpy") as shard:
         headers = {name: shard.get_slice(name) for name in shard.keys()}  # noqa: SIM118  (it is not a mapping)
         return [Entry(path, name, tuple(x.get_shape()), x.get_dtype()) for name, x in headers.items()]
 
 
 def _read(entry: Entry) -> np.ndarray:
     # Opened anew each time: a mapping that stayed open would keep the whole file in resident memory.
-    with _opened(entry.path) as shard:
+    with _reading(entry.path), safe_open(entry.path, "numpy") as shard:
         return shard.get_tensor(entry.name)
 
 
 def _entries_in_bucket(path: AnyPath) -> list[Entry]:
     """The tensors in a file that safetensors cannot open: it is a JSON header's length, that header, and the data."""
-    with buckets.failing_as(f"{path} is damaged, cut short or unreadable"), path.open("rb") as file:
+    with _reading(path), path.open("rb") as file:
         if (length := int.from_bytes(file.read(8), "little")) > _MOST_HEADER_BYTES:
             raise ValueError("its header is too long")
         header, entries, at = json_text.loads(file.read(length), "its header"), [], 0
@@ -110,7 +110,7 @@ def _entries_in_bucket(path: AnyPath) -> list[Entry]:
 def _read_from_bucket(entry: Entry) -> np.ndarray:
     if entry.dtype not in _TYPES:
         raise CheckpointError(f"{entry.path}: tensor {entry.name} is {entry.dtype}, not one of {', '.join(_TYPES)}")
-    with buckets.failing_as(f"{entry.path} is damaged, cut short or unreadable"), entry.path.open("rb") as file:
+    with _reading(entry.path), entry.path.open("rb") as file:
         file.seek(entry.start)
         return np.frombuffer(file.read(_size(entry)), _TYPES[entry.dtype]).reshape(entry.shape)
 
@@ -119,10 +119,5 @@ def _size(entry: Entry) -> int:
     return math.prod(entry.shape) * np.dtype(_TYPES[entry.dtype]).itemsize
 
 
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, "numpy") as shard:
-            yield shard
-    except (SafetensorError, OSError) as error:
-        raise CheckpointError(f"{path} is damaged, cut short or unreadable: {error}") from error
+def _reading(path: AnyPath) -> contextlib.AbstractContextManager[None]:
+    return buckets.failing_as(f"{path} is damaged, cut short or unreadable")

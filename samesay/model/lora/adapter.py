@@ -47,7 +47,7 @@ _UNDERSTOOD |= {"lora_dropout", "megatron_core", "qalora_group_size", "eva_confi
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Adapter:
-    """For each projection that it changes, by its name in the checkpoint, adds `scale * B @ A` to the weights.
+    """A LoRA adapter, which adds `scale * B @ A` to the weights of projections, named as in the checkpoint.
 
     It is a pytree, and `weights` holds `(A, B)`: `[rank, inputs]` and `[outputs, rank]`.
     """

@@ -52,7 +52,7 @@ class _Whole:
         return {token for token, added in self._inner.get_added_tokens_decoder().items() if added.special}
 
     def token_bytes(self, count: int) -> list[bytes]:
-        """A token's text is what it adds after another. Only part of a character has to be read off its name."""
+        """Each token's bytes: what it adds after another. Only part of a character has to be read off its name."""
         before = self.decode(anchor := self.encode("a", add_start=False))
         texts = self._inner.decode_batch([[*anchor, token] for token in range(count)], skip_special_tokens=False)
         return [
@@ -76,7 +76,7 @@ class _Whole:
 
 
 def _named_bytes(name: str) -> bytes:
-    """SentencePiece names a byte in hex. GPT-2 gives each a printable character: its own, or one from U+0100 on."""
+    """The bytes in a token's name. SentencePiece uses hex, and GPT-2 a byte's own character or one from U+0100 on."""
     if re.fullmatch(r"<0x[0-9A-F]{2}>", name):
         return bytes.fromhex(name[3:5])
     if all(ord(character) < 256 + len(_UNPRINTABLE) for character in name):

@@ -4,12 +4,13 @@ import contextlib
 import json
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from samesay import json_text, storage
 from samesay.errors import EngineError, InputError
+from samesay.model.files.buckets import failing_as
 from samesay.serving.batches.rows import VERSION, as_json
 from samesay.serving.lines import LineFile
 from samesay.serving.outputs.records import differences
@@ -35,12 +36,11 @@ class Output:
         self._last_failed, self._synced = False, time.monotonic()
         if path.exists() and not path.is_file():
             raise InputError(f"{path} must be a regular file, since a job resumes from it")
-        try:
+        with failing_as(f"cannot write {path}", InputError):
             self._file = LineFile(path)
-        except OSError as error:
-            raise InputError(f"cannot write {path}: {error.strerror}") from error
         try:
-            self._lock()
+            if not storage.lock(self._file.descriptor, path):
+                raise InputError(f"another job is writing {path}; each shard needs a file of its own")
             self.job = self._read_job() if self._file.size else {}
             self._whole = self._scan()
         except BaseException:
@@ -80,16 +80,8 @@ class Output:
     def close(self) -> None:
         self._file.close()
 
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise EngineError(f"cannot write {self.path}: {error.strerror}") from error
-
-    def _lock(self) -> None:
-        if not storage.lock(self._file.descriptor, self.path):
-            raise InputError(f"another job is writing {self.path}; each shard needs a file of its own")
+    def _writing(self) -> contextlib.AbstractContextManager[None]:
+        return failing_as(f"cannot write {self.path}", EngineError)
 
     def _read_job(self) -> dict[str, Any]:
         try:

@@ -2,9 +2,8 @@
 
 import codecs
 import dataclasses
-import functools
+import hashlib
 import io
-import itertools
 import json
 import logging
 import os
@@ -90,9 +89,8 @@ class Source:
 
     def _read_bytes(self, encoding: str | None) -> tuple[str, str]:
         with self.path.open("rb") as file:
-            digest = xxhash.xxh3_128(start := file.read(4096))
-            for block in iter(functools.partial(file.read, 1 << 20), b""):
-                digest.update(block)
+            start = file.read(4096)
+            digest = hashlib.file_digest(file, lambda: xxhash.xxh3_128(start))
         try:
             marked, given = marked_encoding(start), encoding and codecs.lookup(encoding).name
             "".encode(given or "utf-8")  # some codecs are not for text
@@ -140,7 +138,8 @@ class Source:
         if self.is_table and self._header:
             return tables.entries(self._lines(), self._header)
         filled = ((number, text.removesuffix("\n")) for number, text in self._lines() if text.strip())
-        return itertools.starmap(_json_entry if self.format == "jsonl" else _text_entry, filled)
+        read = _json_entry if self.format == "jsonl" else lambda line, text: Entry(line, {"prompt": text})
+        return (Entry(line, {}, TOO_LONG) if SKIPPED in text else read(line, text) for line, text in filled)
 
     def _survey(self) -> int:
         """Points out what is probably a mistake, before any time has gone on it. Returns the shard's rows."""
@@ -185,13 +184,7 @@ def _short_lines(file: io.TextIOWrapper) -> Iterator[str]:
         yield text
 
 
-def _text_entry(line: int, text: str) -> Entry:
-    return Entry(line, {}, TOO_LONG) if SKIPPED in text else Entry(line, {"prompt": text})
-
-
 def _json_entry(line: int, text: str) -> Entry:
-    if SKIPPED in text:
-        return Entry(line, {}, TOO_LONG)
     if _UNDECODED.search(text):
         return Entry(line, {}, "it is not valid UTF-8")
     try:

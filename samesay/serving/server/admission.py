@@ -14,7 +14,7 @@ class Admission:
 
     @contextlib.contextmanager
     def holding(self, sequences: int, size: int, room: int) -> Iterator[None]:
-        """A request holds its place until it has been answered. One that is larger than all the `room` runs alone."""
+        """Holds a request's place until it has been answered. One that is larger than all the `room` runs alone."""
         if sequences and self._sequences:
             if self._sequences + sequences > room:
                 raise _full(f"{room} sequences")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from samesay.decode.sampling import Sampling, is_constrained
 from samesay.network import Wakeup
 from samesay.serving.core import Call, Core
-from samesay.serving.inputs.processor import Prompt
+from samesay.serving.inputs.prompts import Prompt
 from samesay.serving.outputs.outlet import Outlet
 from samesay.serving.outputs.replies import Chunk, Reply, joined
 from samesay.serving.server.access import Access
@@ -36,7 +36,7 @@ class Ticket(NamedTuple):
 
 
 class Frontend:
-    """A transport wraps each call in `counted` and `admitted`, and then awaits the method that does the work."""
+    """What the transports share. Each wraps a call in `counted` and `admitted`, and awaits the method for it."""
 
     core: Core  # these are set before `admission` opens
     model: str

@@ -33,7 +33,7 @@ class Transport(Protocol):
 
 
 class Server:
-    """A server listens from the start, so that a health check can say that it is not ready yet."""
+    """A server, which listens from the start, so that a health check can say that it is not ready yet."""
 
     def __init__(self, settings: Settings, *listeners: Callable[[Frontend], Coroutine[Any, Any, Transport]]) -> None:
         self.failure: str | None = None

@@ -52,7 +52,8 @@ class _Base:
         fingerprint: str | None = None,
         timeout: float | None = None,
     ) -> None:
-        """
+        """Opens a channel, which connects at the first call.
+
         Args:
             address: As in "host:port".
             token: The server's bearer token.

@@ -23,7 +23,7 @@ _LONGEST_MESSAGE = 600  # characters. A status travels in a header, and a client
 
 
 def handler(frontend: Frontend) -> grpc.GenericRpcHandler:
-    """Unlike the generated stubs, this leaves requests as bytes, since gRPC reports a parser's error as UNKNOWN."""
+    """The service's handler. It leaves requests as bytes, since gRPC would report a parser's error as UNKNOWN."""
     methods = {}
     for method in SERVICE.methods:
         kind = grpc.unary_stream_rpc_method_handler if method.server_streaming else grpc.unary_unary_rpc_method_handler
