@@ -17,7 +17,7 @@ events = []
 jax.monitoring.register_event_listener(lambda event, **_: events.append(event.rpartition("/")[2]))
 compilation.keep_compilations()
 for number in range(2, 6):
-    assert jax.jit(lambda x: x * number)(3) == 3 * number
+    assert int(jax.jit(lambda x: x * number)(3)) == 3 * number
 print(events.count("cache_hits"))
 """
 

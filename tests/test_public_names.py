@@ -295,7 +295,7 @@ PROCESSES = "--distributed --coordinator --process"
 SETTINGS = """--temperature --top-k --top-p --min-p --mirostat-tau --mirostat-eta --typical-p --logit-bias
     --repetition-penalty --frequency-penalty --presence-penalty --length-penalty --seed --max-tokens --min-tokens --stop
     --stop-tokens --ignore-eos --json-schema --regex --choices --grammar --tools --tool-choice --tool-format
-    --thinking-budget --thinking-markers --kv-budget --truncate --adapter"""
+    --thinking-budget --thinking-markers --kv-budget --truncate --adapter --cache-salt"""
 ONE_SAMPLE = f"{SETTINGS} --beams --first-sample"
 SAMPLES = f"{ONE_SAMPLE} --n --top-logprobs"
 COMMANDS = {

@@ -1,6 +1,7 @@
 """Reads safetensors files, single or sharded."""
 
 import contextlib
+import json
 import math
 from collections.abc import Collection
 from pathlib import Path
@@ -11,7 +12,6 @@ import numpy as np
 import xxhash
 from safetensors import safe_open
 
-from samesay import json_text
 from samesay.errors import CheckpointError
 from samesay.model.files import buckets
 from samesay.model.files.buckets import AnyPath
@@ -93,7 +93,7 @@ def _entries_in_bucket(path: AnyPath) -> list[Entry]:
     with _reading(path), path.open("rb") as file:
         if (length := int.from_bytes(file.read(8), "little")) > _MOST_HEADER_BYTES:
             raise ValueError("its header is too long")
-        header, entries, at = json_text.loads(file.read(length), "its header"), [], 0
+        header, entries, at = json.loads(file.read(length)), [], 0
         header.pop("__metadata__", None)
         for name, fields in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
             entry = Entry(path, name, tuple(fields["shape"]), fields["dtype"], 8 + length + at)

@@ -30,7 +30,7 @@ def test_a_record_survives_json_and_replays_on_other_limits(start, reply):
 
 
 def test_a_version_1_record_still_opens_whole_and_gives_its_tokens(engine):
-    stored = json.loads((Path(__file__).parents[1] / "fixtures" / "reply-v1.json").read_text())
+    stored = json.loads((Path(__file__).parents[2] / "fixtures" / "reply-v1.json").read_text())
     assert Record.from_json(stored["record"]).to_json() == stored["record"]
     with pytest.warns(UserWarning, match="no bits to check this one against; .*device was another"):
         reply = engine.replay(edited(edited(stored["record"], None, outcome=None), "setup", device="another"))
