@@ -23,7 +23,7 @@ _LONGEST_MESSAGE = 600  # characters. A status travels in a header, and a client
 
 
 def handler(frontend: Frontend) -> grpc.GenericRpcHandler:
-    """Unlike the generated stubs, this leaves requests as bytes, since gRPC reports a parser's error as UNKNOWN."""
+    """The service's handler. It leaves requests as bytes, since gRPC would report a parser's error as UNKNOWN."""
     methods = {}
     for method in SERVICE.methods:
         kind = grpc.unary_stream_rpc_method_handler if method.server_streaming else grpc.unary_unary_rpc_method_handler
@@ -107,7 +107,11 @@ class TokenCheck(grpc.aio.ServerInterceptor):
 
 async def _abort(refusal: Refusal, _: object, context: Context) -> None:
     message = str(refusal).encode(errors="replace").decode()[:_LONGEST_MESSAGE]
-    await context.abort(grpc.StatusCode[refusal.status.name], message)
+    try:
+        await context.abort(grpc.StatusCode[refusal.status.name], message)
+    except grpc.aio.AbortError as aborted:
+        # gRPC raises it again, and keeps it in a cycle, where these would hold the request until a full collection.
+        aborted.__traceback__ = aborted.__context__ = None
 
 
 def _authorization(metadata: Any) -> str:
