@@ -74,7 +74,7 @@ def inspect(
     first, last = stages["model"], stages[next(reversed(stages))]
     likeliest = (token for x in (first, last) for token in np.argsort(-x, kind="stable")[:top] if x[token] > -np.inf)
     candidates = sorted({*map(int, likeliest), reply.tokens[position]}, key=lambda token: (-first[token], token))
-    detokenizer = Detokenizer(engine.tokenizer.decode, reply.prompt_tokens)
+    detokenizer = Detokenizer(engine.tokenizer, reply.prompt_tokens)
     pieces = list(map(detokenizer.push, reply.tokens))
     pieces[-1] += detokenizer.flush()
     return Inspection(

@@ -3,6 +3,7 @@
 import argparse
 import json
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -17,24 +18,29 @@ _SEQUENCES, _STEPS, _WORDS, _WIDTH = 256, 96, 64, 8
 
 
 def host(options: argparse.Namespace) -> None:
-    """The time is all of a step's, with the sampler, detokenising and JAX's own dispatch."""
-    table(f"{_SEQUENCES} sequences", "max_context", "ms a step")
+    """The host's time is that of the engine's thread, with detokenising and JAX's own dispatch."""
+    table(f"{_SEQUENCES} sequences", "max_context", "the host's ms a step", "the whole step's")
     with tempfile.TemporaryDirectory() as folder:
         _write_model(Path(folder))
         for context, streamed in ((1024, False), (131_072, False), (131_072, True)):
             with samesay.load(folder, max_batch=_SEQUENCES, max_context=context, num_pages=8192) as engine:
-                times = [
+                rounds = [
                     _seconds(engine, _STEPS + 8, streamed) - _seconds(engine, 8, streamed)
-                    for _ in range(6 * options.rounds)
+                    for _ in range(4 * options.rounds)
                 ]
-            row("streamed" if streamed else "whole replies", context, spread([1e3 * x / _STEPS for x in times[1:]], 2))
+            times = (spread(list(1e3 * x / _STEPS), 2) for x in np.transpose(rounds[1:]))
+            row("streamed" if streamed else "whole replies", context, *times)
 
 
-def _seconds(engine: samesay.Engine, tokens: int, streamed: bool) -> float:
-    sampling, start = samesay.Sampling(n=_SEQUENCES, max_tokens=tokens, ignore_eos=True), time.perf_counter()
-    replies = engine.submit([1], sampling).result() if streamed else engine.generate([[1]], sampling)
-    assert sum(len(reply.tokens) for reply in replies) == _SEQUENCES * tokens
-    return time.perf_counter() - start
+def _seconds(engine: samesay.Engine, tokens: int, streamed: bool) -> np.ndarray:
+    """The processor time of the engine's thread, and the time that passes."""
+    [thread] = [x.ident for x in threading.enumerate() if x.name == "samesay-engine" and x.ident]
+    clocks = time.pthread_getcpuclockid(thread), time.CLOCK_MONOTONIC
+    sampling = samesay.Sampling(n=_SEQUENCES, max_tokens=tokens, ignore_eos=True)
+    start = np.array(list(map(time.clock_gettime, clocks)))
+    parts = engine.stream([1], sampling) if streamed else engine.generate([[1]], sampling)
+    assert sum(len(part.tokens) for part in parts) == _SEQUENCES * tokens
+    return np.array(list(map(time.clock_gettime, clocks))) - start
 
 
 def _write_model(folder: Path) -> None:

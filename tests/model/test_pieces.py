@@ -52,7 +52,7 @@ def test_plain_text_has_sentencepieces_ids_and_comes_back_whole_or_streamed(both
     ours, theirs = both
     assert (tokens := ours.encode(text)) == theirs.encode(text, add_bos=True)
     assert ours.decode(tokens[1:]) == text
-    streamed = Detokenizer(ours.decode, prompt := ours.encode("the"))
+    streamed = Detokenizer(ours, prompt := ours.encode("the"))
     assert (
         "".join(map(streamed.push, tokens[1:])) + streamed.flush() == ours.decode(prompt + tokens[1:])[len("<s> the") :]
     )

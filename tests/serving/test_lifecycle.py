@@ -141,12 +141,15 @@ def test_a_tokenizer_that_fails_on_one_reply_harms_no_other(engine, expected, mo
     inner = engine.tokenizer._inner
 
     class Panicking:
+        joins_plainly = True
+
         def decode(self, tokens, **options):
             if bad.tokens[0] in tokens:
                 raise GeneratorExit("index out of bounds")  # like a panic, it is not an Exception
             return inner.decode(tokens, **options)
 
     monkeypatch.setattr(engine.tokenizer, "_inner", Panicking())
+    monkeypatch.setattr(engine.tokenizer, "_whole_texts", {})
     failed, good = engine.generate([[7], PROMPT], [Sampling(seed=0), Sampling(seed=5, max_tokens=9)])
     assert (failed.finish_reason, failed.tokens) == ("error", bad.tokens)
     assert "index out of bounds" in failed.error

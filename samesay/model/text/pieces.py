@@ -20,6 +20,8 @@ class _Added(NamedTuple):
 class Pieces:
     """A tokenizer that cuts added and special tokens out of a text, and has SentencePiece encode what is between."""
 
+    joins_plainly = True
+
     def __init__(self, model: bytes, settings: Fields, added_file: Fields, special: Mapping[str, str]) -> None:
         from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2  # most models do not need them
 

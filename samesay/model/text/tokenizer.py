@@ -21,6 +21,8 @@ from samesay.model.text.pieces import Pieces
 _DEFINITIONS = "tokenizer.json", "tokenizer.model", "spiece.model"  # the first that a checkpoint has counts
 _THINKING_MARKERS = ("<think>", "</think>"), ("[THINK]", "[/THINK]")
 _MOST_REACH = 256  # with longer tokens, finding where to cut a text would cost more than it saves
+# With these, what a token adds to a text does not depend on which token came before it.
+_PLAIN_DECODERS = tokenizers.decoders.ByteLevel, tokenizers.decoders.Metaspace, tokenizers.decoders.Sequence
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
 
 
@@ -42,6 +44,7 @@ class _Whole:
             self.definition += scheme.encode()
         self.id_of, self.is_bpe = self._inner.token_to_id, isinstance(self._inner.model, tokenizers.models.BPE)
         self.decode = functools.partial(self._inner.decode, skip_special_tokens=False)
+        self.joins_plainly = isinstance(self._inner.decoder, _PLAIN_DECODERS)
 
     @property
     def vocabulary(self) -> dict[str, int]:
@@ -99,6 +102,7 @@ class Tokenizer:
         self.end_token: int | None = inner.id_of(inner.special.get("eos_token", ""))
         self.special_tokens = frozenset(inner.special_tokens)
         self.id_of, self.token_bytes = inner.id_of, inner.token_bytes
+        self._whole_texts: dict[int, tuple[str, str] | None] = {}
         known = (pair for pair in _THINKING_MARKERS if pair[1] in (template or "") or inner.id_of(pair[1]) is not None)
         self.thinking_markers: tuple[str, str] | None = next(known, None)
 
@@ -169,6 +173,14 @@ class Tokenizer:
             raise
         except BaseException as error:  # a panic in the library is not an Exception
             raise CheckpointError(f"the tokenizer failed to decode {tokens!r:.80}: {error}") from error
+
+    def whole_text(self, token: int) -> tuple[str, str] | None:
+        """A token's text alone, and after other text. None unless it is whole characters wherever it stands."""
+        if token not in self._whole_texts:
+            alone, twice = self.decode([token]), self.decode([token, token])
+            is_whole = self._inner.joins_plainly and alone and "\ufffd" not in alone and twice.startswith(alone)
+            self._whole_texts[token] = (alone, twice[len(alone) :]) if is_whole else None
+        return self._whole_texts[token]
 
     def encoding(self, text: str, *, add_start: bool) -> Encoding:
         """A text that is ready to be tokenised, all of it or only one end."""

@@ -1,6 +1,8 @@
 """Turns tokens into text as they come. Streamed and whole replies both take their text from here."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+
+from samesay.model import Tokenizer
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 # Of tokens that never add up to whole characters. The first few decide whether a run of bytes is spoilt, and the last
@@ -14,20 +16,23 @@ class Detokenizer:
     A SentencePiece token loses its leading space when it comes first, and a character may take several tokens.
     """
 
-    def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int]) -> None:
-        self._decode = decode
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
+        self._decode, self._whole_text = tokenizer.decode, tokenizer.whole_text
         self._context: list[int] = []
         self._context_text = ""
         self._pending: list[int] = []
         self._sent = 0  # characters of the pending tokens' text
         self._owed = 0  # the U+FFFD that were still to come of tokens that have been dropped from those
         for count in range(1, min(len(prompt), 8) + 1):
-            if (text := decode(prompt[-count:])) and _UNFINISHED not in text:
+            if (text := self._decode(prompt[-count:])) and _UNFINISHED not in text:
                 self._context, self._context_text = list(prompt[-count:]), text
                 break
 
     def push(self, token: int) -> str:
         """The whole characters that this token completes."""
+        if self._context and not self._pending and (known := self._whole_text(token)):
+            self._context, self._context_text = [token], known[0]
+            return known[1]
         self._pending.append(token)
         text = self._pending_text()
         settled = text.rstrip(_UNFINISHED)

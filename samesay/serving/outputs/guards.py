@@ -76,7 +76,7 @@ class _Reader:
 
     def __init__(self, context: OutputContext, guard: Guard, prompt: str, stop: Stop) -> None:
         self._outlet, self._guard, self._prompt, self._stop = context.outlet, guard, prompt, stop
-        self._detokenizer = Detokenizer(context.tokenizer.decode, context.request.tokens)
+        self._detokenizer = Detokenizer(context.tokenizer, context.request.tokens)
         self._ending_tokens, self._text = context.request.stops.tokens, ""
         self._held: deque[tuple[int, Chunk]] = deque()  # each with the length of the text up to its end
         self._passed: list[Chunk] = []

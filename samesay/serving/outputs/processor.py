@@ -35,7 +35,7 @@ class OutputProcessor:
         self.ended = False
         self._request, self._outlet, tokenizer, self._origin = context
         self._sample, self._stops = sample, self._request.stops
-        self._detokenizer = Detokenizer(tokenizer.decode, self._request.tokens)
+        self._detokenizer = Detokenizer(tokenizer, self._request.tokens)
         self._stop_filter = StopFilter(self._stops.strings) if self._stops.strings else None
         self._parser = ReplyParser(self._request.outline) if self._request.outline else None
         self._text_error: str | None = None
@@ -43,7 +43,8 @@ class OutputProcessor:
         self._logprobs: list[float] = []
         self._sampling_logprobs: list[float] = []
         self._top: list[TopLogprobs] = []
-        self._texts: list[tuple[str, str, int]] = []  # as the parser has sorted each token's
+        self._texts: list[str] = []  # each token's, and then what was held back
+        self._reasoning: list[tuple[str, int]] = []  # likewise if there is a parser, with counts of tokens
         self._sent = 0
 
     def add(self, token: int, logprob: float, sampling_logprob: float, top: TopLogprobs | None) -> None:
@@ -80,7 +81,7 @@ class OutputProcessor:
         salt = self._request.tokens, sampling.seed, self._sample
         calls, unread = self._parser.tool_calls(sampling, salt) if self._parser else ([], None)
         if reason == "stop" and not (calls or unread):
-            unread = flaw_in(sampling, "".join(text for text, _, _ in self._texts))
+            unread = flaw_in(sampling, "".join(self._texts))
         if failure := self._text_error or (unread if reason == "stop" else None):
             reason, error = "error", failure
         whole = reason not in ("error", "cancelled")
@@ -94,33 +95,33 @@ class OutputProcessor:
             text = self._detokenizer.flush() if token is None else self._detokenizer.push(token)
         except Error as error:
             self._text_error, text = str(error), ""
-        reasoning, count = "", 0
         if self._parser:
             text, reasoning, count = self._parser.flush(text) if token is None else self._parser.push(text)
+            self._reasoning.append((reasoning, count))
         if self._stop_filter and len(self._tokens) > self._stops.min_tokens:
             text = self._stop_filter.push(text) + (self._stop_filter.flush() if token is None else "")
-        self._texts.append((text, reasoning, count))
+        self._texts.append(text)
 
     def _finish(self, reason: str, error: str | None, calls: list[Any], record: dict[str, Any]) -> None:
-        self.ended, prompt = True, list(self._request.tokens)
-        parts = self._since(0)
-        self._send(
-            Reply(**parts, tool_calls=calls, prompt_tokens=prompt, finish_reason=reason, error=error, record=record)
-        )
+        self.ended, parts = True, vars(self._since(0, None))
+        del parts["reply"]
+        ending: dict[str, Any] = {"tool_calls": calls, "finish_reason": reason, "error": error, "record": record}
+        self._send(Reply(**parts, **ending, prompt_tokens=list(self._request.tokens)))
 
     def _send(self, reply: Reply | None) -> None:
         sent, self._sent = self._sent, len(self._tokens)
-        self._outlet.put(Chunk(**self._since(sent), reply=reply))
+        self._outlet.put(self._since(sent, reply))
 
-    def _since(self, start: int) -> dict[str, Any]:
-        texts, reasoning, counts = zip(*self._texts[start:] or [("", "", 0)], strict=True)
-        return {
-            "text": "".join(texts),
-            "reasoning": "".join(reasoning),
-            "reasoning_tokens": sum(counts),
-            "tokens": self._tokens[start:],
-            "logprobs": self._logprobs[start:],
-            "sampling_logprobs": self._sampling_logprobs[start:],
-            "top_logprobs": self._top[start:],
-            "sample": self._sample,
-        }
+    def _since(self, start: int, reply: Reply | None) -> Chunk:
+        reasoning = self._reasoning[start:]
+        return Chunk(
+            text="".join(self._texts[start:]),
+            reasoning="".join([text for text, _ in reasoning]) if reasoning else "",
+            reasoning_tokens=sum([count for _, count in reasoning]) if reasoning else 0,
+            tokens=self._tokens[start:],
+            logprobs=self._logprobs[start:],
+            sampling_logprobs=self._sampling_logprobs[start:],
+            top_logprobs=self._top[start:],
+            sample=self._sample,
+            reply=reply,
+        )

@@ -4,6 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from samesay.model.files.fields import Fields
+from samesay.model.text.tokenizer import Tokenizer, _Whole
 from samesay.serving.outputs.detokenizer import Detokenizer, StopFilter
 from tests import tiny
 
@@ -22,8 +24,13 @@ def decode(tokenizer, tokens):
     return tokenizer.decode(list(tokens), skip_special_tokens=False)
 
 
+@functools.cache
+def ours(tokenizer):
+    return Tokenizer(_Whole(tokenizer.to_str().encode(), {}, Fields({}, "")), (None, None, ""), "")
+
+
 def pieces(tokenizer, tokens, prompt=()):
-    detokenizer = Detokenizer(functools.partial(decode, tokenizer), prompt)
+    detokenizer = Detokenizer(ours(tokenizer), prompt)
     return [*map(detokenizer.push, tokens), detokenizer.flush()]
 
 
@@ -51,10 +58,11 @@ def test_pieces_of_invalid_bytes_and_padding_ids_join_to_a_one_shot_decode(token
 @both
 @pytest.mark.parametrize("stray", [[3], [0, 1], [0, 1, 2], [2, 0, 1, 2, 3, 3]], ids=str)  # of an emoji's bytes
 @pytest.mark.parametrize("ending", ["", " a", "😀"])
-def test_stray_bytes_take_linear_time_and_give_the_text_of_a_one_shot_decode(tokenizer, stray, ending):
+def test_stray_bytes_take_linear_time_and_give_the_text_of_a_one_shot_decode(tokenizer, stray, ending, monkeypatch):
     own = encode(tokenizer, "😀")[-4:]
     tokens, decoded = [own[index] for index in stray] * 2000 + encode(tokenizer, "a" + ending)[1:], []
-    detokenizer = Detokenizer(lambda own: decoded.append(len(own)) or decode(tokenizer, own), ())
+    monkeypatch.setattr(ours(tokenizer), "decode", lambda own: decoded.append(len(own)) or decode(tokenizer, own))
+    detokenizer = Detokenizer(ours(tokenizer), ())
     assert "".join([*map(detokenizer.push, tokens), detokenizer.flush()]) == decode(tokenizer, tokens)
     assert sum(decoded) < 30 * len(tokens)
 
