@@ -8,6 +8,7 @@ import pytest
 
 from samesay.cache import Span, make_batch
 from samesay.cache.batch import BatchShape
+from samesay.cache.spec import Spec
 from samesay.kernels import slots
 from samesay.kernels.interface import Ragged, Scores
 from samesay.kernels.reference import Reference
@@ -30,12 +31,16 @@ def pool(kernels, pages, page_size=16, head_dim=20, dtype="float32", kv_heads=KV
 
 
 def run(kernels, sequences, cuts, dtype="float32", page_size=16, window=None, cap=None):
-    """Feeds the sequences side by side in steps that end at `cuts`, into shuffled pages that start out as NaN."""
+    """Feeds the sequences side by side in steps that end at `cuts`, into shuffled pages that start out as NaN.
+
+    The pages behind a window are swapped for one that is still NaN, since an engine gives them away.
+    """
     head_dim, width = sequences[0].shape[-1], -(-200 // page_size)
-    pages = pool(kernels, 3 * width, page_size, head_dim, dtype)
+    pages = pool(kernels, 3 * width + 1, page_size, head_dim, dtype)
     tables = np.random.default_rng(0).permutation(3 * width).reshape(3, width)
     outputs = [[] for _ in sequences]
     for start, end in itertools.pairwise([0, *cuts, 200]):
+        tables[:, : Spec(window).oldest(start) // page_size] = 3 * width
         parts = [sequence[start:end] for sequence in sequences]
         spans = [Span([0] * len(part), start, table, 0) for part, table in zip(parts, tables, strict=False)]
         ragged = make_batch(spans, BatchShape(TOKENS, 1, 4, width)).ragged
