@@ -59,6 +59,17 @@ def test_which_layers_have_a_window(tmp_path):
     assert (windows("qwen3_moe"), windows("gemma2")) == ((19, 19, 19), (19, None, 19))
 
 
+def test_windows_give_their_pages_back_and_no_bit_changes(tmp_path):
+    folder = families.write(tmp_path, "gemma3_text", num_hidden_layers=4, sliding_window_pattern=4)
+    prompt, sampling = tiny.tokens(150), Sampling(seed=1, max_tokens=90, ignore_eos=True)
+    whole = samesay.decode.generate(load(folder).model, [prompt], sampling)  # which keeps every page
+    with samesay.load(folder, num_pages=8, max_step_tokens=16) as engine:  # where 15 would hold every token
+        [reply] = engine.generate([prompt], sampling)
+        [later] = engine.generate([prompt + reply.tokens[:80]], dataclasses.replace(sampling, max_tokens=10))
+        assert engine.stats().cached_tokens == 224
+    assert (reply.logprobs, later.logprobs) == (whole.logprobs[0].tolist(), reply.logprobs[80:])
+
+
 def test_a_family_of_the_users_own(tmp_path, monkeypatch):
     class Mine(registry.llama.Llama):
         @classmethod

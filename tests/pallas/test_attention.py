@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 
 from samesay.cache import Span, make_batch
 from samesay.cache.batch import BatchShape
+from samesay.cache.spec import Spec
 from samesay.kernels import probe, slots
 from samesay.kernels.gpu import Gpu
 from samesay.kernels.gpu.schedule import PLACES, STRANDS, schedule
@@ -86,9 +87,10 @@ class World:
         tables[1][: 40 // page_size] = tables[0][: 40 // page_size]
         history = np.full((sum(counts), page_size, 2, kv_heads, self.model.head_dim), np.nan, np.float32)
         for sequence, start, _ in parts:
-            page, slot = np.divmod(np.arange(start), page_size)
-            earlier = self.qkv[sequence][:start, -2 * kv_heads :]
-            history[tables[sequence][page], slot] = earlier.reshape(start, *history.shape[2:])
+            oldest = Spec(self.model.window).oldest(start)  # an engine gives away the pages behind a window
+            page, slot = np.divmod(np.arange(oldest, start), page_size)
+            earlier = self.qkv[sequence][oldest:start, -2 * kv_heads :]
+            history[tables[sequence][page], slot] = earlier.reshape(-1, *history.shape[2:])
         spans = [Span([0] * (end - start), start, tables[s][: -(-end // page_size)], 0) for s, start, end in parts]
         qkv = np.concatenate([self.qkv[sequence][start:end] for sequence, start, end in parts])
         return self.run(kernels, spans, qkv, history, tokens)
