@@ -65,7 +65,7 @@ def merge(model: CausalLM, adapter: Adapter) -> CausalLM:
 
 
 def stack(model: CausalLM, adapters: Sequence[Adapter]) -> list[Lora | None]:
-    """For each of the model's linear layers, all the adapters as one. Their number is rounded up to few shapes."""
+    """All the adapters as one, for each of the model's linear layers. Their number is rounded up to few shapes."""
     projections = adaptable(model)
     named = [_fitted(model, projections, adapter) for adapter in adapters]
     loras: list[Lora | None] = []

@@ -145,8 +145,7 @@ class Generation(Job):
             top = top_logprobs(results.drawn, row, settings.top_logprobs) if settings.top_logprobs else None
             output.add(token, logprob, sampling_logprob, top)
             if output.ended:
-                self.ended = True
-                return None
+                return self._end()
             if self._grammar:
                 self._grammar.add(token)
         if settings.gain:
@@ -154,8 +153,11 @@ class Generation(Job):
         return None
 
     def abort(self, error: str | None) -> None:
-        self.ended = True
+        self._end()
         self._output.abort(error)
+
+    def _end(self) -> None:
+        self.ended, self._grammar, self._stuck = True, None, {}  # a grammar state holds a process
 
     def _flaw(self, logprob: float) -> str:
         where = f"after position {len(self.tokens) - 1}"
