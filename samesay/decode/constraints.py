@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from samesay import json_text
 from samesay.errors import InputError
 from samesay.model.text.tools import CALL_FORMATS, NAME
 
@@ -102,7 +103,7 @@ def subschemas(schema: Any) -> Iterator[dict[str, Any]]:
 
 
 def _function(tool: Any) -> dict[str, Any]:
-    given = _parsed("a tool", tool) if isinstance(tool, str) else tool
+    given = json_text.loads(tool, "a tool") if isinstance(tool, str) else tool
     function = given.get("function", given) if isinstance(given, Mapping) else None
     if not isinstance(function, Mapping) or not re.fullmatch(NAME, str(name := function.get("name") or "")):
         raise InputError(
@@ -130,7 +131,7 @@ def _schema(name: str, given: Any) -> dict[str, Any]:
             given = given.model_json_schema()
         except Exception as error:
             raise InputError(f"{name} is a Pydantic model that has no JSON Schema: {error}") from error
-    schema = _parsed(name, given if isinstance(given, str) else _text(name, given))
+    schema = json_text.loads(given if isinstance(given, str) else _text(name, given), name)
     if not isinstance(schema, dict):
         raise InputError(
             f"{name} must be a JSON Schema, as in {{'type': 'object'}}, or a Pydantic model, but is {given!r:.80}"
@@ -141,13 +142,6 @@ def _schema(name: str, given: Any) -> dict[str, Any]:
     )
     _sized(f"the patterns in {name}", "".join(str(pattern) for pattern in patterns if pattern), MAX_PATTERN)
     return schema
-
-
-def _parsed(name: str, text: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{name} is not valid JSON: {error}") from error
 
 
 def _text(name: str, value: Any) -> str:

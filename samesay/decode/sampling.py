@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from samesay import checks
+from samesay import checks, json_text
 from samesay.cache.budget import MIN_BUDGET
 from samesay.decode import constraints
 from samesay.decode.guard import Guard, check_guard
@@ -121,6 +121,7 @@ class Sampling:
     cache_salt: str | None = None
 
     def __post_init__(self) -> None:
+        json_text.check_depth(vars(self), "a setting")
         n = checks.integer("n", self.n, 1, MAX_SAMPLES)
         checked = {
             "temperature": checks.real("temperature", self.temperature, "of at least 0", lambda x: x >= 0),

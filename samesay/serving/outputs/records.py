@@ -13,7 +13,7 @@ import jax
 import jaxlib.version
 import numpy as np
 
-from samesay import checks
+from samesay import checks, json_text
 from samesay.decode.guard import guard_name
 from samesay.decode.processors import name_of
 from samesay.decode.sampling import Sampling, is_constrained
@@ -106,10 +106,7 @@ class Record:
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any] | str | bytes) -> "Record":
-        try:
-            fields = json.loads(record) if isinstance(record, str | bytes) else record
-        except ValueError as error:
-            raise InputError(f"the record is not valid JSON: {error}") from error
+        fields = (json_text.loads if isinstance(record, str | bytes) else json_text.check_depth)(record, "the record")
         if not isinstance(fields, Mapping):
             raise InputError(f"a record is a JSON object, as in reply.record, but this is {record!r:.80}")
         if (version := _field(fields, "version", int)) != VERSION:
