@@ -1,1 +1,1 @@
-"""Schemas, tool calls and thinking: which tokens may come next, and which part of the reply each belongs to."""
+"""Structured output: which tokens may come next, and whether each belongs to reasoning, answer or tool calls."""

@@ -1,14 +1,16 @@
-"""What a grammar cannot rule out, and so is looked for in the finished JSON."""
+"""Checks of finished JSON, for the flaws that a grammar cannot rule out."""
 
 import json
 import math
 from typing import Any
 
+from samesay import json_text
 from samesay.decode.sampling import Sampling
+from samesay.errors import InputError
 
 
 def strict_decoder(sampling: Sampling, text: str) -> json.JSONDecoder:
-    """A repeated key can break a schema only if keys are counted, or if an escape hid it from the grammar."""
+    """A decoder that refuses infinity, and a repeated key where keys are counted or an escape may have hidden it."""
     counted = any('"minProperties"' in schema for schema in (sampling.json_schema or "", *sampling.tools))
     return json.JSONDecoder(parse_float=_finite, object_pairs_hook=_unique if counted or "\\u" in text else None)
 
@@ -16,9 +18,9 @@ def strict_decoder(sampling: Sampling, text: str) -> json.JSONDecoder:
 def flaw_in(sampling: Sampling, answer: str) -> str | None:
     try:
         if sampling.json_schema is not None:
-            strict_decoder(sampling, answer).decode(answer)
-    except (ValueError, RecursionError) as error:
-        return f"the answer cannot be read: {error}"
+            json_text.loads(answer, "the answer", strict_decoder(sampling, answer))
+    except InputError as error:
+        return str(error)
     return None
 
 

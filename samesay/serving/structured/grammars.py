@@ -15,11 +15,11 @@ from samesay.serving.structured.vocabulary import Vocabulary
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _EXACT, _WIDEST = 2**53, 9e18
 _BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
-_UNUSABLE = re.compile(r"^\s*[?!]?[\w-]+\s*\[[^\]\n]*\b(temperature|stop)\s*=", re.MULTILINE)
+_UNUSABLE = re.compile(r"^[^\S\n]*[?!]?[\w-]+\s*\[[^\]\n]*\b(temperature|stop)\s*=", re.MULTILINE)
 
 
 def of_answer(sampling: Sampling) -> tuple[str, str] | None:
-    """The setting's name, and its grammar."""
+    """The name of the setting that constrains the answer, and its grammar, if there is one."""
     import llguidance
 
     if sampling.json_schema is not None:
@@ -38,7 +38,7 @@ def of_answer(sampling: Sampling) -> tuple[str, str] | None:
 
 
 def of_calls(sampling: Sampling, vocabulary: Vocabulary) -> str:
-    """For what follows the opening."""
+    """The grammar of tool calls, from just after the marker that opens them."""
     form, functions = CALL_FORMATS[sampling.tool_format or ""], functions_of(sampling.tools)
     named = sampling.tool_choice not in (AUTO, REQUIRED)
 
@@ -63,9 +63,10 @@ def of_calls(sampling: Sampling, vocabulary: Vocabulary) -> str:
 
 
 def _prepared(schema: dict[str, Any], *, closed: bool = False) -> dict[str, Any]:
-    """An object gets only the properties that it lists, unless it says otherwise or schemas have to be merged.
+    """The schema as llguidance is to read it.
 
-    `closed` says that even an empty list of them, at the top, is to be taken so.
+    An object gets only the properties that it lists, unless it says otherwise or schemas have to be merged. `closed`
+    says that even an empty list of them, at the top, is to be taken so.
     """
     nodes = list(subschemas(schema))
     if not any(map(_merges, nodes)):
@@ -84,7 +85,7 @@ def _prepared(schema: dict[str, Any], *, closed: bool = False) -> dict[str, Any]
 
 
 def _keep_to_floats(node: dict[str, Any]) -> None:
-    """llguidance reads every number as a float, and a range as int64s. A bound can move inwards; a value cannot."""
+    """Moves bounds inwards to fit llguidance's floats and int64s, and refuses a value that it would round."""
 
     def exact(digits: str) -> None:
         if abs(int(digits)) > _EXACT:

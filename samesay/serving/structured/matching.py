@@ -1,129 +1,218 @@
-"""Compiled grammars, and a sample's way through one."""
+"""Compiled grammars, and a sample's state in one. Each state is held by a worker process, and copied by a fork."""
 
+import copy
+import os
+import socket
+import subprocess
+import sys
 import threading
-from collections import OrderedDict
-from collections.abc import Callable
-from typing import Any, Self
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 
-from samesay.errors import InputError
-from samesay.serving.answer import Answer
+from samesay.errors import EngineError, InputError
+from samesay.serving.structured import worker
 from samesay.serving.structured.vocabulary import Mask, Vocabulary
 
-# The compiler recurses along every chain of references, and one of the largest size allowed overflows a usual stack.
-_STACK_BYTES = 512 << 20
-_STACK_SIZE_LOCK = threading.Lock()  # the size is a setting of the process
+MAX_FORCED = 8192  # bytes in a row, all of which are tokenised again for each of their tokens
+MAX_MEMORY = 512 << 20
+# Processor time, as a last resort for work that llguidance does not count. What it counts takes far less.
+COMPILE_SECONDS, TOKEN_SECONDS = 4.0, 1.0
 _MOST_KEPT = 64
-_MOST_FAILURES = 4
+_QUICK_SECONDS = 0.05
+_LOOK_AHEAD = 16  # forced tokens
+_PLAINLY = {
+    "NoExtensionBias": "no token can continue it",
+    "recursion limit exceeded": "it is nested too deeply: the limit is 124 levels of lists and objects",
+    "maximum number of nested parentheses": "a pattern is nested too deeply: the limit is 250 levels",
+    "lark grammar too deeply nested": "it is nested too deeply: the limit is 28 levels of brackets",
+    "intersection stack level exceeded": "the parts to merge are nested too deeply: the limit is 128 levels",
+    "schema too large": "it is too large once its parts are merged: the limit is 50000 parts",
+}
+
+Outlook = tuple[Mask, bool] | str  # the tokens that may come next and whether the text may end, or else a failure
 
 
 class Stuck(Exception):
     """A constraint cannot say what may come next."""
 
 
-class Grammar:
-    """Its matches share one lexer, which learns as it goes, and which fails for all of them if it passes its limits."""
-
-    def __init__(self, vocabulary: Vocabulary, text: str) -> None:
-        self._vocabulary, self._text = vocabulary, text
-        self.spoiled, self.failures = False, 0
-        self.start = self.compiled()
-
-    def compiled(self) -> Any:
-        """With a lexer of its own."""
-        import llguidance
-
-        def compile_and_try() -> Any:
-            limits = llguidance.LLParserLimits(verbose_errors=False)
-            matcher = llguidance.LLMatcher(self._vocabulary.guided, self._text, log_level=0, limits=limits)
-            trial = matcher.deep_copy()
-            trial.compute_bitmask()
-            if complaint := trial.get_error() or "; ".join(matcher.get_grammar_warnings()):
-                raise Stuck(_briefly(complaint))
-            return matcher
-
-        return _on_a_deep_stack(compile_and_try)
-
-
-class Grammars:
-    """Compiles on the caller's time, and keeps those last used."""
+class _Process:
+    """The engine's end of a worker process, which exits when this is dropped."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary, self._lock = vocabulary, threading.Lock()
-        self._kept: OrderedDict[str, Grammar] = OrderedDict()
+        self.vocabulary = vocabulary
+        self.users: weakref.WeakSet[Match] = weakref.WeakSet()
+        self._channel, self.far_end = socket.socketpair()
+        for end in (self._channel, self.far_end):
+            end.setblocking(True)  # whatever socket.setdefaulttimeout says
+        self._hang_up = weakref.finalize(self, self._channel.close)
 
-    def get(self, what: str, text: str) -> Grammar:
-        with self._lock:
-            grammar = self._kept.get(text)
-        if grammar is None or grammar.spoiled:
-            try:
-                grammar = Grammar(self._vocabulary, text)
-            except Stuck as error:
-                raise InputError(f"the {what} cannot be used: {error}") from None
-        with self._lock:
-            self._kept[text] = grammar
-            self._kept.move_to_end(text)
-            if len(self._kept) > _MOST_KEPT:
-                self._kept.popitem(last=False)
-        return grammar
+    def is_alive(self) -> bool:
+        try:
+            return bool(self._channel.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT))
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+
+    def fork(self) -> "_Process":
+        try:
+            with (child := _Process(self.vocabulary)).far_end:
+                worker.send(self._channel, [], files=[child.far_end.fileno()])
+        except OSError as error:
+            raise Stuck(f"no process could be started for it: {error}") from None
+        return child
+
+    def call(self, name: str, seconds: float, *arguments: Any) -> tuple[list[Any], bytes]:
+        """Runs a method of the worker, and meanwhile tokenises what it asks."""
+        try:
+            worker.send(self._channel, [name, seconds, *arguments])
+            while not (answer := worker.receive(self._channel)[:2])[0]:
+                if len(forced := answer[1]) > MAX_FORCED:
+                    raise InputError(f"it forces too long a stretch of text: the limit is {MAX_FORCED} bytes")
+                worker.send(self._channel, self.vocabulary.spell(forced, special=False))
+            return answer
+        except InputError as error:
+            cause = str(error)
+        except (EOFError, OSError):
+            cause = f"its process ended; the limits are {MAX_MEMORY >> 20} MiB and {seconds:g} s of processor time"
+        self._hang_up()
+        raise Stuck(cause)
 
 
 class Match:
-    def __init__(self, grammar: Grammar) -> None:
-        self._grammar, self._matcher = grammar, grammar.start.deep_copy()
-        self._tokens: list[int] = []
-        self._is_shared = True
+    """A place in a grammar. Its process has seen the tokens that lead here and no others, so only they can fail it."""
 
-    def __copy__(self) -> Self:
-        copy = object.__new__(type(self))
-        vars(copy).update(vars(self), _matcher=self._matcher.deep_copy(), _tokens=list(self._tokens))
-        return copy
+    def __init__(self, process: _Process, forced: Iterable[int], then: Outlook) -> None:
+        self.process, self._forced = process, deque(forced)
+        self._then = then  # after the forced tokens
+        self._unsent: tuple[int, int] | None = None  # so that the work is done while the model runs
+        process.users.add(self)
 
-    def add(self, token: int) -> None:
-        self._tokens.append(token)
-        self._matcher.consume_token(token)
+    def __copy__(self) -> "Match":
+        self._catch_up()
+        return Match(self.process, self._forced, self._then)
+
+    def add(self, token: int, *, look_ahead: bool) -> None:
+        """Takes a token. After `look_ahead`, only tokens that `allowed` gives may follow."""
+        self._catch_up()
+        if not self._forced:
+            self._unsent = None if isinstance(self._then, str) else (token, _LOOK_AHEAD if look_ahead else 0)
+        elif self._forced.popleft() != token:
+            self._forced, self._then = deque(), f"the token {token} does not fit it"
 
     def takes(self, token: int) -> bool:
-        return self._matcher.validate_tokens([token]) > 0 or self._matcher.is_error()  # `allowed` sees to an error
+        """Whether the grammar has a place for this token's bytes. A failure is left for `allowed` to raise."""
+        self._catch_up()
+        try:
+            return isinstance(self._then, str) or self._call("takes", token)[0][0]
+        except Stuck as error:
+            self._then = str(error)
+            return True
 
     def allowed(self) -> tuple[Mask, bool]:
-        """The tokens that may come next, and whether it may end here."""
-        bits, grammar = self._matcher.compute_bitmask(), self._grammar
-        if self._matcher.is_error() and self._is_shared and grammar.failures < _MOST_FAILURES:
-            # It may have been another sample's doing. This holds the engine up, so a grammar gets few such chances.
-            grammar.spoiled, self._is_shared, self._matcher = True, False, grammar.compiled()
-            self._matcher.consume_tokens(self._tokens)
-            bits = self._matcher.compute_bitmask()
-        if self._matcher.is_error():
-            grammar.failures += 1
-            raise Stuck(_briefly(self._matcher.get_error()))
-        return np.frombuffer(bits, np.uint32), self._matcher.is_accepting()
+        """The tokens that may come next, and whether the text may end here."""
+        self._catch_up()
+        if self._forced:
+            return self.process.vocabulary.mask([self._forced[0]]), False
+        if isinstance(self._then, str):
+            raise Stuck(self._then)
+        return self._then
 
     def forced(self) -> list[int]:
-        """The tokens that have to come next."""
-        return self._matcher.deep_copy().compute_ff_tokens()
+        """Some of the tokens that have to come next."""
+        self._catch_up()
+        return list(self._forced)
+
+    def _catch_up(self) -> None:
+        if unsent := self._unsent:
+            self._unsent = None
+            try:
+                (forced, may_end, complaint), mask = self._call("advance", *unsent)
+                self._forced.extend(forced)
+                self._then = _outlook(mask, may_end, complaint)
+            except Stuck as error:
+                self._then = str(error)
+
+    def _call(self, name: str, *arguments: Any) -> tuple[list[Any], bytes]:
+        if len((shared := self.process).users) > 1:
+            self.process = shared.fork()
+            self.process.users.add(self)
+            shared.users.remove(self)
+        return self.process.call(name, TOKEN_SECONDS, *arguments)
 
 
-def _briefly(complaint: str) -> str:
-    if complaint.startswith("NoExtensionBias"):
-        return "no token can continue it"
-    return " ".join(complaint.partition("<backtrace>")[0].partition("<non-verbose")[0].split())[:400]
+Grammar = Callable[[], Match]  # gives a new match at the grammar's start
 
 
-def _on_a_deep_stack(work: Callable[[], Any]) -> Any:
-    answer: Answer[Any] = Answer()
+class Grammars:
+    """One model's compiled grammars.
 
-    def run() -> None:
+    One that is slow to compile lasts just as long as its requests. A quick one is among the last few kept, or else is
+    compiled again, so that a long queue of requests does not hold a process each.
+    """
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary, self._lock = vocabulary, threading.Lock()
+        self._root = _launched(vocabulary)
+        self._quick: dict[str, Match] = {}  # the one last used is last
+        self._slow: weakref.WeakValueDictionary[str, Match] = weakref.WeakValueDictionary()
+
+    def get(self, what: str, text: str) -> Grammar:
+        """Compiles a grammar on the caller's time. `what` names its setting in an InputError."""
         try:
-            answer.set(work())
-        except BaseException as error:  # a panic in the library is not an Exception
-            answer.set(error if isinstance(error, Stuck) else Stuck(_briefly(str(error))))
+            (start := self._start(text)).allowed()
+        except Stuck as error:
+            raise InputError(f"the {what} cannot be used: {error}") from None
+        held = start if text in self._slow else None
+        return lambda: copy.copy(held or self._start(text))
 
-    with _STACK_SIZE_LOCK:
-        usual = threading.stack_size(_STACK_BYTES)
+    def _start(self, text: str) -> Match:
+        with self._lock:
+            if start := self._quick.pop(text, None):
+                self._quick[text] = start
+            if (start := start or self._slow.get(text)) and start.process.is_alive():
+                return start
+            if not self._root.is_alive():
+                self._root = _launched(self._vocabulary)
         try:
-            threading.Thread(target=run, name="samesay-grammar", daemon=True).start()
-        finally:
-            threading.stack_size(usual)
-    return answer.wait()
+            (seconds, *then), mask = (process := self._root.fork()).call("compile", COMPILE_SECONDS, text)
+        except Stuck as error:
+            return Match(self._root, (), str(error))
+        start = Match(process, (), outlook := _outlook(mask, *then))
+        if not isinstance(outlook, str):
+            with self._lock:
+                self._quick.pop(text, None)
+                (self._quick if seconds < _QUICK_SECONDS else self._slow)[text] = start
+                if len(self._quick) > _MOST_KEPT:
+                    del self._quick[next(iter(self._quick))]
+        return start
+
+
+def _launched(vocabulary: Vocabulary) -> _Process:
+    """The process that the others are forked from. It has the vocabulary, and neither JAX nor threads."""
+    try:
+        with (root := _Process(vocabulary)).far_end:
+            program = subprocess.Popen(
+                [sys.executable, "-P", "-m", worker.__name__],
+                stdin=root.far_end.fileno(),
+                stdout=subprocess.DEVNULL,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "RUST_BACKTRACE": "0"},
+                start_new_session=True,  # out of reach of Ctrl-C
+            )
+        weakref.finalize(root, lambda: (program.kill(), program.wait()))
+        root.call("load", 0, [token.hex() for token in vocabulary.bytes], list(vocabulary.special), MAX_MEMORY)
+    except (OSError, Stuck) as error:
+        cause = error if isinstance(error, OSError) else "it ended at once; see stderr"
+        raise EngineError(f"the process for structured output could not start: {cause}") from None
+    return root
+
+
+def _outlook(mask: bytes, may_end: bool, complaint: str) -> Outlook:
+    if not complaint:
+        return np.frombuffer(mask, np.uint32), may_end
+    complaint = complaint.partition("<backtrace>")[0].partition("<non-verbose")[0]
+    plain = (words for sign, words in _PLAINLY.items() if sign in complaint)
+    return next(plain, " ".join(complaint.split())[:400])

@@ -47,7 +47,7 @@ class Outline:
     def of(
         cls, sampling: Sampling, prompt: Sequence[int], tokenizer: Tokenizer, end_tokens: Collection[int]
     ) -> "Outline | None":
-        """None if the whole reply is its answer. The settings name the model's markers and tool format."""
+        """A request's outline, or None if the whole reply is its answer. The settings name markers and tool format."""
         markers, form = sampling.thinking_markers or (), CALL_FORMATS.get(sampling.tool_format or "")
         if not markers and not form:
             return None
@@ -65,7 +65,7 @@ class Outline:
         return {self.thinking[0]: Phase.THINKING} | calls if phase is Phase.START and self.thinking else calls
 
     def read(self, place: Place, new: bytes) -> tuple[Place, Parts]:
-        """Takes one token's bytes."""
+        """Sorts one token's bytes into parts, and gives the place after them."""
         if len(new) <= place.gap and not new.strip(b"\n"):
             return place._replace(gap=place.gap - len(new)), Parts()
         phase, text, awaited = place.phase, place.held + new, self.awaited(place.phase)
@@ -84,7 +84,7 @@ class Outline:
         return Place(phase, text[cut:]), _within(phase, text[:cut])
 
     def rest(self, place: Place) -> Parts:
-        """What is still held when the reply ends."""
+        """The bytes that are still held when the reply ends."""
         return _within(place.phase, place.held)
 
 
@@ -95,7 +95,7 @@ def _within(phase: Phase, data: bytes) -> Parts:
 
 
 def _is_open(markers: Sequence[str], prompt: Sequence[int], tokenizer: Tokenizer, end_tokens: Collection[int]) -> bool:
-    """Whether the prompt ends inside a block. One before its last special token is in an earlier message."""
+    """Whether the prompt ends in reasoning. A marker before its last special token is an earlier message's."""
     breaks = {*tokenizer.special_tokens, *end_tokens} - set(map(tokenizer.id_of, markers))
     last = tokenizer.decode(list(itertools.takewhile(lambda token: token not in breaks, reversed(prompt)))[::-1])
     opening, closing = markers

@@ -1,4 +1,4 @@
-"""Which tokens a sample may draw next. That is a function of its request and its tokens so far, and of nothing else."""
+"""A sample's grammar state: which tokens it may draw next, as a function of its request and its tokens alone."""
 
 import copy
 import dataclasses
@@ -23,7 +23,7 @@ _PLAIN = Outline(Place(Phase.TEXT), (), None, calls_after_text=False)
 
 @dataclasses.dataclass(frozen=True)
 class Rules:
-    """What a request's samples have in common. All that is slow was done in making this."""
+    """A request's rules for structured output, which its samples share. All that is slow was done in making them."""
 
     vocabulary: Vocabulary
     outline: Outline
@@ -83,7 +83,7 @@ class GrammarCompiler:
 
 
 def _spelling(vocabulary: Vocabulary, marker: bytes) -> dict[bytes, int]:
-    """A marker that has a token of its own is never spelled out."""
+    """The token to go on with, for each start of a marker. One that has a token of its own is never spelled out."""
     whole = vocabulary.spell(marker, special=True)
     return {
         marker[:at]: whole[0] if len(whole) == 1 else vocabulary.spell(marker[at:], special=True)[0]
@@ -92,11 +92,15 @@ def _spelling(vocabulary: Vocabulary, marker: bytes) -> dict[bytes, int]:
 
 
 class GrammarState:
-    """One sample's way through its rules."""
+    """One sample's place in its rules. Once used, it may hold a process: drop it when the sample ends."""
 
     def __init__(self, rules: Rules) -> None:
         self._rules, self._place, self._thought = rules, rules.outline.start, 0
-        self._match = self._entering(self._place.phase)
+
+    @functools.cached_property
+    def _match(self) -> Match | None:
+        """The match that the sample starts with. It is made late, so that a waiting sample holds no process."""
+        return self._entering(self._rules.outline.start.phase)
 
     def __copy__(self) -> Self:
         other = object.__new__(type(self))
@@ -104,7 +108,7 @@ class GrammarState:
         return other
 
     def allowed(self) -> Mask | None:
-        """None allows all. Raises Stuck."""
+        """The tokens that may come next, or None for all of them. Raises Stuck."""
         rules, phase = self._rules, self._place.phase
         if phase is Phase.THINKING:
             return self._while_thinking()
@@ -120,7 +124,7 @@ class GrammarState:
         return self._unless_empty(mask)
 
     def add(self, token: int) -> None:
-        """Takes one that was allowed, and that does not end the reply."""
+        """Takes a token that was allowed, and that does not end the reply."""
         before, data = self._place, self._rules.vocabulary.bytes[token]
         self._place, _ = self._rules.outline.read(before, data)
         phase = self._place.phase
@@ -129,22 +133,23 @@ class GrammarState:
             self._match = self._entering(phase)
         elif self._match and not (phase is Phase.HEAD and not self._place.held):  # which is a gap's newline
             # Only at its start can an answer lose out to a marker.
-            if phase in (Phase.START, Phase.HEAD) and not self._match.takes(token):
+            undecided = phase in (Phase.START, Phase.HEAD)
+            if undecided and not self._match.takes(token):
                 self._match = None
             else:
-                self._match.add(token)
+                self._match.add(token, look_ahead=not undecided)
 
     def forced(self) -> list[int]:
         """Tokens that are sure to come next."""
         return self._match.forced() if self._match and self._place.phase in (Phase.TEXT, Phase.CALLS) else []
 
     def goes_on_with(self, token: int) -> bool:
-        """A draft may end the reply, or not be a token at all."""
+        """Whether the reply goes on after this draft, which may end it, or not be a token at all."""
         return 0 <= token < len(self._rules.vocabulary.bytes) and not allows(self._rules.endings, token)
 
     def _entering(self, phase: Phase) -> Match | None:
         grammar = {Phase.THINKING: None, Phase.CALLS: self._rules.calls}.get(phase, self._rules.answer)
-        return Match(grammar) if grammar else None
+        return grammar() if grammar else None
 
     def _of_grammar(self) -> Mask:
         if self._match is None:
@@ -170,7 +175,7 @@ class GrammarState:
         return mask
 
     def _without_overshoot(self) -> Mask | None:
-        """A grammar begins at the edge of a token, so none may finish a marker and go on."""
+        """The tokens that do not finish a marker and go on, since a grammar begins at the edge of a token."""
         phase, held, _ = self._place
         markers = [x for x, following in self._rules.outline.awaited(phase).items() if following is not Phase.THINKING]
         masks = [mask for x in markers for start, mask in self._rules.overshooting[x].items() if held.endswith(start)]

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Collection, Iterable
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +12,7 @@ Mask = np.ndarray
 
 
 def mask_words(vocabulary: int) -> int:
-    """With a bit to spare, for the end token that llguidance is told of."""
+    """The length of a mask, which has a bit to spare for the end token that llguidance is told of."""
     return vocabulary // 32 + 1
 
 
@@ -22,11 +21,9 @@ def allows(mask: Mask, token: int) -> bool:
 
 
 class Vocabulary:
-    """It takes a few tenths of a second to make."""
+    """A model's tokens, by their bytes. It takes a few tenths of a second to make."""
 
     def __init__(self, tokenizer: Tokenizer, size: int, end_tokens: Collection[int]) -> None:
-        import llguidance  # most requests do not need it
-
         self._tokenizer = tokenizer
         self.bytes = tokenizer.token_bytes(size)
         self.special = {token for token in (*tokenizer.special_tokens, *end_tokens) if token < size}
@@ -34,7 +31,6 @@ class Vocabulary:
         self._longest = max(map(len, self._ids))
         self.everything = np.packbits(np.arange(32 * mask_words(size)) < size, bitorder="little").view(np.uint32)
         self.overshooting = functools.lru_cache(64)(self._overshooting)
-        self.guided = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_ForGuidance(self)))
 
     def mask(self, tokens: Iterable[int]) -> Mask:
         mask = np.zeros(mask_words(len(self.bytes)), np.uint32)
@@ -44,7 +40,7 @@ class Vocabulary:
         return mask
 
     def spell(self, data: bytes, *, special: bool) -> list[int]:
-        """Tokens whose bytes are exactly these: the tokenizer's own choice, if that is so of it."""
+        """Tokens whose bytes are exactly these: the tokenizer's own choice if that is exact, else the longest."""
         for context in (b"", b"\n"):  # a tokenizer may add a space at the start of a text
             tokens, length = self._tokenizer.encode_plainly((context + data).decode(errors="replace")), 0
             start = len(tokens)
@@ -67,24 +63,8 @@ class Vocabulary:
         return tokens
 
     def _overshooting(self, marker: bytes) -> dict[bytes, Mask]:
-        """For each start of a marker, the tokens that would finish it and go on, if there are any."""
+        """The tokens that would finish a marker and go on, for each start of the marker that has any."""
         suspects = {token: data[:-1] for token, data in enumerate(self.bytes) if marker[-1] in data[:-1]}
         starts = (marker[:length] for length in range(len(marker)))
         found = {start: [token for token, data in suspects.items() if marker in start + data] for start in starts}
         return {start: self.mask(tokens) for start, tokens in found.items() if tokens}
-
-
-class _ForGuidance:
-    """Its end token is one past ours, so that which tokens end a reply is left to each request."""
-
-    bos_token_id = None
-
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._spell = vocabulary.spell
-        # To llguidance, a first byte of 0xFF marks a special token.
-        self.tokens = [*(b"" if data.startswith(b"\xff") else data for data in vocabulary.bytes), b"<the end>"]
-        self.eos_token_id = len(vocabulary.bytes)
-        self.special_token_ids = [*vocabulary.special, self.eos_token_id]
-
-    def __call__(self, data: Any) -> list[int]:
-        return self._spell(data if isinstance(data, bytes) else data.encode(), special=False)

@@ -2,7 +2,6 @@ import dataclasses
 import json
 import math
 import re
-import threading
 from typing import Literal
 
 import jsonschema
@@ -12,7 +11,6 @@ import pytest
 import samesay
 from samesay import InputError, Sampling
 from samesay.decode import constraints
-from samesay.serving.structured.matching import Grammar
 from tests import tiny
 from tests.schemas import SCHEMAS, SHORT, record
 from tests.serving.structured.helpers import ADD, THING, said
@@ -198,13 +196,6 @@ def test_the_longest_chains_of_references_do_not_overflow_the_stack(engine):
     rules = "start: r0\n" + "".join(f"r{i}:r{i + 1}\n" for i in range(2800)) + 'r2800: "1"'
     for settings in ({"json_schema": {"$ref": "#/$defs/0", "$defs": links}}, {"grammar": rules}):
         assert drawn(engine, 1, **settings)[0].text == "1"
-
-
-def test_a_grammar_is_compiled_once_and_not_on_the_engines_thread(engine, monkeypatch):
-    threads, compiled = [], Grammar.compiled
-    monkeypatch.setattr(Grammar, "compiled", lambda self: threads.append(threading.current_thread()) or compiled(self))
-    assert drawn(engine, regex="once|only") == drawn(engine, regex="once|only")
-    assert threads == [threading.current_thread()]
 
 
 def test_settings_survive_being_copied_and_keep_the_order_of_properties():

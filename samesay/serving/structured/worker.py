@@ -1,0 +1,137 @@
+"""The program that runs llguidance, in processes of its own.
+
+llguidance's copies of a matcher share a lexer, whose cache decides whether a limit is passed. Some of its work has no
+limit and cannot be interrupted, and it aborts when memory runs out. A fork is a true copy, and can die alone.
+"""
+
+import contextlib
+import json
+import os
+import resource
+import signal
+import socket
+import struct
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import psutil
+
+_LENGTHS = struct.Struct("II")
+_STACK_BYTES = 64 << 20  # the compiler recurses along every chain of references
+
+
+def send(channel: socket.socket, message: list[Any], data: bytes = b"", files: Sequence[int] = ()) -> None:
+    """Sends JSON, bytes and open files. A short message is a single write, so several threads may send one."""
+    text = json.dumps(message).encode()
+    whole = _LENGTHS.pack(len(text), len(data)) + text + data
+    if files:
+        whole = whole[socket.send_fds(channel, [whole], files) :]
+    if whole:
+        channel.sendall(whole)
+
+
+def receive(channel: socket.socket) -> tuple[list[Any], bytes, list[int]]:
+    """Waits for what `send` sent. Raises EOFError if the other end has gone."""
+    start, files, *_ = socket.recv_fds(channel, _LENGTHS.size, 1)
+    text_length, data_length = _LENGTHS.unpack(_completed(channel, start, _LENGTHS.size))
+    whole = _completed(channel, b"", text_length + data_length)
+    return json.loads(whole[:text_length]), whole[text_length:], files
+
+
+def _completed(channel: socket.socket, data: bytes, length: int) -> bytes:
+    while len(data) < length:
+        if not (more := channel.recv(length - len(data), socket.MSG_WAITALL)):
+            raise EOFError
+        data += more
+    return data
+
+
+class Worker:
+    """One process's tokenizer and matcher. A message names a method, and gets its result."""
+
+    bos_token_id = None
+
+    def __init__(self, channel: socket.socket) -> None:
+        self._channel = channel
+
+    def serve(self) -> None:
+        """Answers messages until the engine hangs up. One that brings a channel asks for a fork to serve that."""
+        while True:
+            message, _, files = receive(self._channel)
+            if files:
+                with socket.socket(fileno=files[0]) as channel, contextlib.suppress(OSError):
+                    if os.fork() == 0:
+                        os.dup2(channel.fileno(), self._channel.fileno())
+            else:
+                name, seconds, *arguments = message
+                signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal ends the process
+                result = getattr(self, name)(*arguments)
+                signal.setitimer(signal.ITIMER_PROF, 0)
+                send(self._channel, *result)
+
+    def __call__(self, data: bytes) -> list[int]:
+        """Tokenises forced text for llguidance, by asking the engine."""
+        send(self._channel, [], data)
+        return receive(self._channel)[0]
+
+    def load(self, tokens: list[str], special: list[int], memory: int) -> tuple[list[Any], bytes]:
+        """Takes the vocabulary, and limits the memory that may be used beyond it."""
+        import llguidance
+
+        # To llguidance, a first byte of 0xFF marks a special token. Its end token is one past ours, so that which
+        # tokens end a reply is left to each request.
+        self.tokens = [*(b"" if token.startswith("ff") else bytes.fromhex(token) for token in tokens), b"<the end>"]
+        self.eos_token_id, self.special_token_ids = len(tokens), [*special, len(tokens)]
+        self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self))
+        _limit(resource.RLIMIT_AS, psutil.Process().memory_info().vms + memory)
+        _limit(resource.RLIMIT_STACK, _STACK_BYTES)
+        _limit(resource.RLIMIT_CORE, 0)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # from here on, the engine reports a death
+        return [None], b""
+
+    def compile(self, grammar: str) -> tuple[list[Any], bytes]:
+        """Makes the matcher. The result is the processor time that it took, and any complaint."""
+        import llguidance
+
+        limits = llguidance.LLParserLimits(verbose_errors=False)
+        self._matcher = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+        mask = self._matcher.compute_bitmask()
+        complaint = self._matcher.get_error() or "; ".join(self._matcher.get_grammar_warnings())
+        return [time.process_time(), self._matcher.is_accepting(), complaint], mask
+
+    def takes(self, token: int) -> tuple[list[Any], bytes]:
+        return [self._matcher.validate_tokens([token]) > 0 or self._matcher.is_error()], b""
+
+    def advance(self, token: int, most_forced: int) -> tuple[list[Any], bytes]:
+        """Takes a token, and then those that are forced. The result is these, and what may follow them."""
+        forced: list[int] = []
+        while True:
+            self._matcher.consume_token(token)
+            mask, may_end = self._matcher.compute_bitmask(), self._matcher.is_accepting()
+            bits = int.from_bytes(mask, "little")
+            if may_end or self._matcher.is_error() or bits.bit_count() != 1 or len(forced) == most_forced:
+                return [forced, may_end, self._matcher.get_error()], mask
+            forced.append(token := bits.bit_length() - 1)
+
+
+def _limit(kind: int, value: int) -> None:
+    _, hard = resource.getrlimit(kind)
+    resource.setrlimit(kind, (value if hard == resource.RLIM_INFINITY else min(value, hard), hard))
+
+
+def main() -> None:
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+        score.write("1000")  # if the machine runs out of memory, Linux ends these before the engine
+    with contextlib.suppress(EOFError, OSError), socket.socket(fileno=sys.stdin.fileno()) as channel:
+        Worker(channel).serve()
+    with contextlib.suppress(ChildProcessError):
+        os.wait()  # for all its forks, since a container may have nobody to reap orphans
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()
