@@ -85,8 +85,9 @@ class Worker:
         self.tokens = [*(b"" if token.startswith("ff") else bytes.fromhex(token) for token in tokens), b"<the end>"]
         self.eos_token_id, self.special_token_ids = len(tokens), [*special, len(tokens)]
         self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self))
-        _limit(resource.RLIMIT_AS, psutil.Process().memory_info().vms + memory)
-        _limit(resource.RLIMIT_STACK, _STACK_BYTES)
+        if sys.platform == "linux":
+            _limit(resource.RLIMIT_AS, psutil.Process().memory_info().vms + memory)
+            _limit(resource.RLIMIT_STACK, _STACK_BYTES)
         _limit(resource.RLIMIT_CORE, 0)
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # from here on, the engine reports a death
         return [None], b""
@@ -102,6 +103,7 @@ class Worker:
         return [time.process_time(), self._matcher.is_accepting(), complaint], mask
 
     def takes(self, token: int) -> tuple[list[Any], bytes]:
+        """The result is whether the grammar has a place for this token, or has failed."""
         return [self._matcher.validate_tokens([token]) > 0 or self._matcher.is_error()], b""
 
     def advance(self, token: int, most_forced: int) -> tuple[list[Any], bytes]:

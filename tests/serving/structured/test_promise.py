@@ -1,4 +1,4 @@
-"""Steered replies are the same in any batch, under any drafter, and through every door."""
+"""Structured replies are the same in any batch, under any drafter, and from the library, gRPC and the commands."""
 
 import csv
 import json
@@ -18,7 +18,7 @@ from tests.serving.speculative.test_speculation import Scripted
 from tests.serving.structured.helpers import ADD, HI, MARKERS, NOW, THING
 
 THOUGHT = {"thinking_markers": MARKERS, "thinking_budget": 5}
-STEERS = [
+CONSTRAINTS = [
     {"json_schema": THING},
     {"regex": " ?[a-c]{9},none"},
     {"choices": ["yes", "no, é"]},
@@ -31,15 +31,15 @@ PROMPT = "Hi <think>"
 
 def workload(rng):
     for _ in range(24):
-        steer = rng.choice(
-            [*STEERS, {}, {}, THOUGHT, {"tools": [ADD]}, {"json_schema": rng.choice([*SCHEMAS.values()])}]
+        constraint = rng.choice(
+            [*CONSTRAINTS, {}, {}, THOUGHT, {"tools": [ADD]}, {"json_schema": rng.choice([*SCHEMAS.values()])}]
         )
         settings = rng.choice([{}, {"temperature": 0}, {"top_p": 0.8}, {"mirostat_tau": 4}, {"frequency_penalty": 1}])
         settings |= rng.choice([{}, {}, {"kv_budget": 33}]) | {
             "n": rng.choice([1, 2]),
             "max_tokens": rng.randint(9, 70),
         }
-        yield "x" * rng.choice([1, 15, 40]) + PROMPT, Sampling(seed=rng.getrandbits(64), **steer, **settings)
+        yield "x" * rng.choice([1, 15, 40]) + PROMPT, Sampling(seed=rng.getrandbits(64), **constraint, **settings)
 
 
 @pytest.mark.parametrize(
@@ -77,8 +77,8 @@ def test_what_a_constraint_forces_is_drafted(start, engine):
 
 
 def test_grpc_gives_the_librarys_replies(served, engine):  # noqa: F811
-    for steer in [*STEERS, {"thinking_markers": ()}]:
-        [expected] = engine.generate([PROMPT], sampling := Sampling(seed=1, max_tokens=90, **steer))
+    for constraint in [*CONSTRAINTS, {"thinking_markers": ()}]:
+        [expected] = engine.generate([PROMPT], sampling := Sampling(seed=1, max_tokens=90, **constraint))
         chunks = list(served.client.stream(PROMPT, sampling))
         assert served.client.generate([PROMPT], sampling) == [expected] == [chunks[-1].reply]
         assert "".join(chunk.reasoning for chunk in chunks) == expected.reasoning
@@ -97,7 +97,10 @@ def as_cell(value):
 
 @pytest.mark.parametrize("suffix", ["jsonl", "csv"])
 def test_a_batch_file_gives_them_too(run, engine, tmp_path, suffix):  # noqa: F811
-    rows, source = [{"prompt": PROMPT, **steer} for steer in [*STEERS, {"regex": "("}]], tmp_path / f"in.{suffix}"
+    rows, source = (
+        [{"prompt": PROMPT, **constraint} for constraint in [*CONSTRAINTS, {"regex": "("}]],
+        tmp_path / f"in.{suffix}",
+    )
     with source.open("w", newline="") as file:
         if suffix == "csv":
             writer = csv.DictWriter(file, list({name: None for row in rows for name in row}))
@@ -108,24 +111,24 @@ def test_a_batch_file_gives_them_too(run, engine, tmp_path, suffix):  # noqa: F8
     out = tmp_path / "out.jsonl"
     assert run("batch", source, out, "--seed=1", "--max-tokens=90", "--num-pages=64")[0] == 3
     *lines, failed = map(json.loads, out.read_text().splitlines())
-    expected = engine.generate([PROMPT] * len(STEERS), [Sampling(seed=1, max_tokens=90, **x) for x in STEERS])
+    expected = engine.generate([PROMPT] * len(CONSTRAINTS), [Sampling(seed=1, max_tokens=90, **x) for x in CONSTRAINTS])
     for line, reply in zip(lines, expected, strict=True):
         assert (line["record"], line["text"], line.get("reasoning", "")) == (reply.record, reply.text, reply.reasoning)
         assert line.get("tool_calls", []) == list(map(vars, reply.tool_calls))
     assert "regex cannot be used" in failed["error"]
 
 
-@pytest.mark.parametrize("steer", STEERS, ids=lambda steer: "+".join(steer))
-def test_and_so_does_the_command_line(run, engine, tmp_path, steer):  # noqa: F811
+@pytest.mark.parametrize("constraint", CONSTRAINTS, ids=lambda constraint: "+".join(constraint))
+def test_and_so_does_the_command_line(run, engine, tmp_path, constraint):  # noqa: F811
     flags = ["--raw", "--seed=1", "--max-tokens=90", "--num-pages=64"]
-    for name, value in steer.items():
+    for name, value in constraint.items():
         (path := tmp_path / name).write_text(as_cell(value), "utf-8-sig")
         in_file = name in ("json_schema", "tools", "grammar")
         flags += [
             f"--{name.replace('_', '-')}",
             *(value if value is MARKERS else [f"@{path}" if in_file else as_cell(value)]),
         ]
-    [reply] = engine.generate([PROMPT], Sampling(seed=1, max_tokens=90, **steer))
+    [reply] = engine.generate([PROMPT], Sampling(seed=1, max_tokens=90, **constraint))
     status, out, err = run("generate", PROMPT, *flags)
     assert (status, out) == (0, "".join([reply.text, *(json.dumps(vars(call)) for call in reply.tool_calls), "\n"]))
     assert reply.reasoning in err
@@ -133,7 +136,7 @@ def test_and_so_does_the_command_line(run, engine, tmp_path, steer):  # noqa: F8
     assert run("replay", "-", stdin=saved)[:2] == (0, out)
 
 
-def test_steered_records_of_version_1_still_open_whole_and_give_their_tokens(engine):
+def test_structured_records_of_version_1_still_open_whole_and_give_their_tokens(engine):
     for line in (Path(tiny.__file__).parent / "fixtures" / "steered-v1.jsonl").read_text().splitlines():
         stored = json.loads(line)
         assert Record.from_json(stored["record"]).to_json() == stored["record"]
