@@ -202,12 +202,17 @@ def _launched(vocabulary: Vocabulary) -> _Process:
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "RUST_BACKTRACE": "0"},
                 start_new_session=True,  # out of reach of Ctrl-C
             )
-        weakref.finalize(root, lambda: (program.kill(), program.wait()))
+        weakref.finalize(root, _end, program)
         root.call("load", 0, [token.hex() for token in vocabulary.bytes], list(vocabulary.special), MAX_MEMORY)
     except (OSError, Stuck) as error:
         cause = error if isinstance(error, OSError) else "it ended at once; see stderr"
         raise EngineError(f"the process for structured output could not start: {cause}") from None
     return root
+
+
+def _end(program: subprocess.Popen[bytes]) -> None:
+    program.kill()
+    program.wait()
 
 
 def _outlook(mask: bytes, may_end: bool, complaint: str) -> Outlook:
