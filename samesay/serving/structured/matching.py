@@ -1,5 +1,6 @@
 """Compiled grammars, and a sample's state in one. Each state is held by a worker process, and copied by a fork."""
 
+import contextlib
 import copy
 import os
 import socket
@@ -20,7 +21,7 @@ from samesay.serving.structured.vocabulary import Mask, Vocabulary
 MAX_FORCED = 8192  # bytes in a row, all of which are tokenised again for each of their tokens
 MAX_MEMORY = 512 << 20
 # Processor time, as a last resort for work that llguidance does not count. What it counts takes far less.
-COMPILE_SECONDS, TOKEN_SECONDS = 4.0, 1.0
+COMPILE_SECONDS, TOKEN_SECONDS = 4, 1
 _MOST_KEPT = 64
 _QUICK_SECONDS = 0.05
 _LOOK_AHEAD = 16  # forced tokens
@@ -65,10 +66,16 @@ class _Process:
             raise Stuck(f"no process could be started for it: {error}") from None
         return child
 
-    def call(self, name: str, seconds: float, *arguments: Any) -> tuple[list[Any], bytes]:
-        """Runs a method of the worker, and meanwhile tokenises what it asks."""
-        try:
+    def begin(self, name: str, seconds: float, *arguments: Any) -> "_Process":
+        """Starts a method of the worker, which may use so much processor time."""
+        self._seconds = seconds
+        with contextlib.suppress(OSError):  # `result` reports a process that has ended
             worker.send(self._channel, [name, seconds, *arguments])
+        return self
+
+    def result(self) -> tuple[list[Any], bytes]:
+        """Waits for that method's result, and meanwhile tokenises the forced text that the worker sends."""
+        try:
             while not (answer := worker.receive(self._channel)[:2])[0]:
                 if len(forced := answer[1]) > MAX_FORCED:
                     raise InputError(f"it forces too long a stretch of text: the limit is {MAX_FORCED} bytes")
@@ -77,7 +84,7 @@ class _Process:
         except InputError as error:
             cause = str(error)
         except (EOFError, OSError):
-            cause = f"its process ended; the limits are {MAX_MEMORY >> 20} MiB and {seconds:g} s of processor time"
+            cause = f"its process ended; the limits are {MAX_MEMORY >> 20} MiB and {self._seconds} s of processor time"
         self._hang_up()
         raise Stuck(cause)
 
@@ -88,7 +95,7 @@ class Match:
     def __init__(self, process: _Process, forced: Iterable[int], then: Outlook) -> None:
         self.process, self._forced = process, deque(forced)
         self._then = then  # after the forced tokens
-        self._unsent: tuple[int, int] | None = None  # so that the work is done while the model runs
+        self._is_behind = False  # the process is working on the last token
         process.users.add(self)
 
     def __copy__(self) -> "Match":
@@ -98,16 +105,21 @@ class Match:
     def add(self, token: int, *, look_ahead: bool) -> None:
         """Takes a token. After `look_ahead`, only tokens that `allowed` gives may follow."""
         self._catch_up()
-        if not self._forced:
-            self._unsent = None if isinstance(self._then, str) else (token, _LOOK_AHEAD if look_ahead else 0)
-        elif self._forced.popleft() != token:
-            self._forced, self._then = deque(), f"the token {token} does not fit it"
+        try:
+            if self._forced:
+                if self._forced.popleft() != token:
+                    raise Stuck(f"the token {token} does not fit it")
+            elif not isinstance(self._then, str):
+                self._begin("advance", token, _LOOK_AHEAD if look_ahead else 0)
+                self._is_behind = True
+        except Stuck as error:
+            self._forced, self._then = deque(), str(error)
 
     def takes(self, token: int) -> bool:
         """Whether the grammar has a place for this token's bytes. A failure is left for `allowed` to raise."""
         self._catch_up()
         try:
-            return isinstance(self._then, str) or self._call("takes", token)[0][0]
+            return isinstance(self._then, str) or self._begin("takes", token).result()[0][0]
         except Stuck as error:
             self._then = str(error)
             return True
@@ -126,22 +138,23 @@ class Match:
         self._catch_up()
         return list(self._forced)
 
-    def _catch_up(self) -> None:
-        if unsent := self._unsent:
-            self._unsent = None
-            try:
-                (forced, may_end, complaint), mask = self._call("advance", *unsent)
-                self._forced.extend(forced)
-                self._then = _outlook(mask, may_end, complaint)
-            except Stuck as error:
-                self._then = str(error)
-
-    def _call(self, name: str, *arguments: Any) -> tuple[list[Any], bytes]:
+    def _begin(self, name: str, *arguments: Any) -> _Process:
+        """Starts a call, in a fork if other matches still need the process as it is."""
         if len((shared := self.process).users) > 1:
             self.process = shared.fork()
             self.process.users.add(self)
             shared.users.remove(self)
-        return self.process.call(name, TOKEN_SECONDS, *arguments)
+        return self.process.begin(name, TOKEN_SECONDS, *arguments)
+
+    def _catch_up(self) -> None:
+        if self._is_behind:
+            self._is_behind = False
+            try:
+                (forced, may_end, complaint), mask = self.process.result()
+                self._forced.extend(forced)
+                self._then = _outlook(mask, may_end, complaint)
+            except Stuck as error:
+                self._then = str(error)
 
 
 Grammar = Callable[[], Match]  # gives a new match at the grammar's start
@@ -178,7 +191,8 @@ class Grammars:
             if not self._root.is_alive():
                 self._root = _launched(self._vocabulary)
         try:
-            (seconds, *then), mask = (process := self._root.fork()).call("compile", COMPILE_SECONDS, text)
+            process = self._root.fork().begin("compile", COMPILE_SECONDS, text)
+            (seconds, *then), mask = process.result()
         except Stuck as error:
             return Match(self._root, (), str(error))
         start = Match(process, (), outlook := _outlook(mask, *then))
@@ -203,7 +217,8 @@ def _launched(vocabulary: Vocabulary) -> _Process:
                 start_new_session=True,  # out of reach of Ctrl-C
             )
         weakref.finalize(root, _end, program)
-        root.call("load", 0, [token.hex() for token in vocabulary.bytes], list(vocabulary.special), MAX_MEMORY)
+        tokens = [token.hex() for token in vocabulary.bytes]
+        root.begin("load", 0, tokens, list(vocabulary.special), MAX_MEMORY).result()
     except (OSError, Stuck) as error:
         cause = error if isinstance(error, OSError) else "it ended at once; see stderr"
         raise EngineError(f"the process for structured output could not start: {cause}") from None

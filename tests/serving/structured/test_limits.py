@@ -60,13 +60,13 @@ def workers(compiler):
 @pytest.fixture
 def compilations(monkeypatch):
     """The thread that waited for each."""
-    threads, call = [], matching._Process.call
+    threads, begin = [], matching._Process.begin
 
     def noting(self, name, *arguments):
         threads.extend([threading.current_thread()] * (name == "compile"))
-        return call(self, name, *arguments)
+        return begin(self, name, *arguments)
 
-    monkeypatch.setattr(matching._Process, "call", noting)
+    monkeypatch.setattr(matching._Process, "begin", noting)
     monkeypatch.setattr(matching, "_QUICK_SECONDS", float("inf"))
     return threads
 
