@@ -1,6 +1,6 @@
 """Biases, penalties, min_tokens, users' processors and constraints, in that order.
 
-It is all elementwise, or counts in integers. No product feeds a sum directly, so there is no multiply-add to fuse.
+It is all elementwise, or counts in integers. Products and quotients are the backend's, so XLA cannot rewrite them.
 """
 
 import functools
@@ -12,19 +12,20 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from samesay.decode.draws import Edits
 from samesay.decode.processors import History, Processor, widths
-from samesay.kernels.interface import Count
+from samesay.kernels.interface import Count, Maths
 from samesay.kernels.padding import pad_axis
 from samesay.kernels.tiling import by_row
 
 
 def edit(
+    maths: Maths,
     logits: Float[Array, "rows vocabulary"],
     edits: Edits,
     lengths: Int[Array, " rows"],
     end_tokens: Sequence[int],
     live: Count,
 ) -> Float[Array, "rows vocabulary"]:
-    """A row with neutral settings comes out as it went in."""
+    """The edited logits. A row with neutral settings comes out as it went in."""
     row, vocabulary = jnp.arange(len(logits), dtype=jnp.int32)[:, None], logits.shape[1]
     biased = jnp.where(lengths[:, None] < edits.biased_until, edits.biased, vocabulary)
     logits = logits.at[row, biased].add(edits.bias, mode="drop")
@@ -34,10 +35,11 @@ def edit(
     in_reply = jnp.arange(tokens.shape[1], dtype=jnp.int32)[None] >= edits.prompt_length[:, None]
     seen = jnp.zeros(logits.shape, jnp.int32).at[row, jnp.where(in_reply, vocabulary, tokens)].set(1, mode="drop")
     seen = seen.at[row, jnp.where(in_reply, tokens, vocabulary)].add(2, mode="drop")
-    repetition = edits.repetition[:, None]
-    logits = jnp.where(seen > 0, jnp.where(logits < 0, logits * repetition, logits / repetition), logits)
-    for penalty in (edits.frequency[:, None] * (seen >> 1).astype(jnp.float32), edits.presence[:, None]):
-        logits -= jnp.where(seen > 1, penalty, 0)
+    own, seen = (x.at[row, tokens].get(mode="clip") for x in (logits, seen))
+    own = jnp.where(own < 0, maths.multiply(own, edits.repetition), maths.divide(own, edits.repetition))
+    for penalty in (maths.multiply((seen >> 1).astype(jnp.float32), edits.frequency), edits.presence[:, None]):
+        own -= jnp.where(seen > 1, penalty, 0)
+    logits = logits.at[row, tokens].set(own, mode="drop")  # a token that is there twice gets the same value twice
 
     for token in end_tokens:
         if token < vocabulary:

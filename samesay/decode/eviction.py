@@ -4,7 +4,7 @@ Tokens that attention has kept returning to tend to stay important. So when a se
 tokens run through the model once more, and each layer's each head keeps the recent slots and those that they attended
 to most. Keys are stored rotated, so a slot can move without its position changing.
 
-It takes one sequence at a time, in shapes that only its budget decides. That is why plain JAX keeps the promise here.
+It takes one sequence and one head at a time, in shapes that only its budget decides, whatever the batch and the mesh.
 """
 
 import dataclasses
@@ -21,12 +21,13 @@ from numpy.typing import ArrayLike
 from samesay.cache import Batch, KVCache, Span, make_batch
 from samesay.cache.batch import BatchShape
 from samesay.cache.budget import MAX_WINDOW, Budget
-from samesay.kernels import formulas, slots
+from samesay.kernels import slots
 from samesay.kernels.interface import Pages, Scores
 from samesay.kernels.padding import power_of_two
 from samesay.kernels.tiling import tree_sum
 from samesay.model import CausalLM
 from samesay.model.layers import Step
+from samesay.model.parallel.division import AXIS
 from samesay.model.parallel.sharding import on_mesh
 
 _NOWHERE = 2**31 - 1
@@ -72,7 +73,7 @@ def evict(model: CausalLM, cache: KVCache, eviction: Eviction) -> KVCache:
 
 
 def _evict(model: CausalLM, cache: KVCache, eviction: Eviction) -> tuple[None, KVCache]:
-    step = _Evicting(**vars(model.step_of(eviction.window)), eviction=eviction)
+    step = _Evicting(**vars(model.step_of(eviction.window)), eviction=eviction, copies=model.division.copies)
     return None, model.hidden(cache, eviction.window.tokens, step)[1]
 
 
@@ -80,6 +81,7 @@ def _evict(model: CausalLM, cache: KVCache, eviction: Eviction) -> tuple[None, K
 @dataclasses.dataclass(frozen=True)
 class _Evicting(Step):
     eviction: Eviction
+    copies: int = dataclasses.field(metadata={"static": True})  # devices that share out a key head's queries
 
     def in_group(self, group: int) -> Self:
         source, target = self.eviction.source[group], self.eviction.target[group]
@@ -92,7 +94,7 @@ class _Evicting(Step):
         stored = paged.reshape(-1, *paged.shape[2:])
         # The barrier hides the page size, which must not shape the arithmetic.
         keys = slots.read(lax.optimization_barrier(stored[: eviction.capacity, 0]))
-        importance = _importance(qkv[:, : -2 * keys.shape[1]] * scores.scale, keys, eviction.budget, scores.cap)
+        importance = self._importance(qkv[:, : -2 * keys.shape[1]] * scores.scale, keys, scores.cap)
         budget = eviction.budget
         if scores.window:  # a layer whose whole window fits keeps just that, and loses nothing
             fits = budget.kept >= scores.window
@@ -106,24 +108,29 @@ class _Evicting(Step):
         kept = kernels.to_pages(compact.reshape(paged.shape))
         return attended, jax.tree.map(lambda old, new: old.at[eviction.target].set(new, mode="drop"), pages, kept)
 
+    def _importance(
+        self,
+        queries: Float[Array, "window heads head_dim"],
+        keys: Float[Array, "capacity kv_heads head_dim"],
+        cap: float | None,
+    ) -> Float[Array, "kv_heads capacity"]:
+        """The attention that each slot gets from the window."""
+        (window, heads, _), (capacity, kv_heads, _) = queries.shape, keys.shape
+        maths, budget = self.kernels.maths, self.eviction.budget
+        token, slot = jnp.arange(window, dtype=jnp.int32)[:, None], jnp.arange(capacity, dtype=jnp.int32)[None]
 
-def _importance(
-    queries: Float[Array, "window heads head_dim"],
-    keys: Float[Array, "capacity kv_heads head_dim"],
-    budget: Budget,
-    cap: float | None,
-) -> Float[Array, "kv_heads capacity"]:
-    """The attention that each slot gets from the window."""
-    capacity, kv_heads, head_dim = keys.shape
-    grouped = queries.reshape(len(queries), kv_heads, -1, head_dim)
-    scores = jnp.einsum("thgd,shd->htgs", grouped, keys, precision=lax.Precision.HIGHEST)
-    scores = formulas.soft_cap(scores, cap) if cap else scores
-    token = jnp.arange(len(queries), dtype=jnp.int32)[None, :, None, None]
-    slot = jnp.arange(capacity, dtype=jnp.int32)[None, None, None]
-    scores = jnp.where(slot <= budget.slots - budget.window + token, scores, -jnp.inf)
-    weights = jnp.exp(scores - scores.max(axis=-1, keepdims=True))
-    shares = jnp.where(token < budget.window, weights / tree_sum(weights)[..., None], 0)
-    return tree_sum(shares.reshape(kv_heads, -1, capacity), axis=1)
+        def of_head(head: Array) -> Array:
+            scores = maths.dot(queries[:, head], keys[:, head // (heads // kv_heads)])
+            scores = self.kernels.soft_cap(scores, cap, jnp.int32(window)) if cap else scores
+            scores = jnp.where(slot <= budget.slots - budget.window + token, scores, -jnp.inf)
+            weights = maths.apply("exp", scores - scores.max(axis=1, keepdims=True))
+            return tree_sum(jnp.where(token < budget.window, maths.divide(weights, tree_sum(weights)), 0), axis=0)
+
+        by_head = lax.map(of_head, jnp.arange(heads, dtype=jnp.int32))
+        if self.copies > 1:
+            first = lax.axis_index(AXIS) // self.copies * self.copies
+            by_head = lax.dynamic_slice_in_dim(lax.all_gather(by_head, AXIS), first, self.copies)
+        return tree_sum(by_head.reshape(kv_heads, -1, capacity), axis=1)
 
 
 def _kept_first(importance: Float[Array, "kv_heads capacity"], budget: Budget) -> Int[Array, "kv_heads capacity"]:

@@ -12,7 +12,7 @@ from samesay.decode import keys
 from samesay.decode.draws import NAT, Drawn, Draws, Mirostat
 from samesay.decode.editing import edit, restrict
 from samesay.decode.sampling import MAX_TOP_LOGPROBS
-from samesay.kernels.interface import Count, Filters, Kernels
+from samesay.kernels.interface import Count, Filters, Kernels, Maths
 from samesay.model import CausalLM
 
 _MOST_ALLOWANCE = 1000 * NAT  # it runs away when the target cannot be reached
@@ -47,13 +47,13 @@ def sample(
     draws = lax.optimization_barrier(draws)  # XLA would rewrite arithmetic on settings that it knew to be constant
     mirostat, edits, drawable, edited = draws.mirostat, draws.edits, draws.given < 0, logits
     if edits is not None:
-        edited = edit(logits, edits, lengths, model.end_tokens, live)
+        edited = edit(model.kernels.maths, logits, edits, lengths, model.end_tokens, live)
     if allowed is not None:
         edited = restrict(edited, allowed)
     if edits is not None:
         drawable &= (edited < jnp.inf).all(axis=1) & (edited > -jnp.inf).any(axis=1)
     row_keys = keys.token_keys(draws.seed, draws.sample, draws.digest)
-    tokens, logprobs = model.kernels.draw(edited, row_keys, filters_of(draws), live)
+    tokens, logprobs = model.kernels.draw(edited, row_keys, filters_of(model.kernels.maths, draws), live)
     tokens = jnp.where(draws.given < 0, tokens, draws.given)
 
     mirostat = adapted(mirostat, logprobs)
@@ -68,14 +68,14 @@ def sample(
     return Drawn(tokens, own.chosen, logprobs, *own[1:], after.digest, mirostat.allowance), after
 
 
-def filters_of(draws: Draws) -> Filters:
-    """With Mirostat's cut-off among them."""
-    floor = jnp.exp(draws.mirostat.allowance.astype(jnp.float32) * (-1 / NAT))
+def filters_of(maths: Maths, draws: Draws) -> Filters:
+    """The filters, with Mirostat's cut-off among them."""
+    [floor] = maths.apply("exp", jnp.maximum(draws.mirostat.allowance, 0).astype(jnp.float32)[None] * (-1 / NAT))
     return dataclasses.replace(draws.filters, floor=jnp.where(draws.mirostat.gain > 0, floor, 0))
 
 
 def adapted(mirostat: Mirostat, logprobs: Float[Array, " rows"]) -> Mirostat:
-    """After a draw of these sampling logprobs."""
+    """Mirostat's state after a draw of these sampling logprobs."""
     change = jnp.round((mirostat.target + logprobs) * mirostat.gain).astype(jnp.int32)
     allowance = jnp.clip(mirostat.allowance + change, -_MOST_ALLOWANCE, _MOST_ALLOWANCE)
     return dataclasses.replace(mirostat, allowance=allowance)

@@ -21,6 +21,7 @@ from samesay.kernels.interface import (
     Weights,
 )
 from samesay.kernels.lookups import Use, layout_for
+from samesay.kernels.maths import PlainMaths
 from samesay.kernels.parts import ATTENTION, MATMULS, ROUTING, ROWS, SAMPLING
 from samesay.kernels.products import xla_matmul
 from samesay.kernels.segments import Segments
@@ -36,6 +37,8 @@ class Accelerated:
     fast: Kernels
     replaced: tuple[tuple[str, Kernels], ...] = ()  # each part that `Xla` does, or `fast` with tiles of one height
     invariant: bool = True  # if not, XLA multiplies by dense matrices. It would have to build the quantised ones first.
+    definition = None
+    maths = PlainMaths()
 
     @property
     def name(self) -> str:

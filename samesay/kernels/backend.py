@@ -40,9 +40,9 @@ def choose(device: Any, needs: Needs, *, invariant: bool = True) -> Kernels:
         if wanted not in native:
             offer = ", ".join([*native, "xla", "reference", *_INTERPRETED])
             raise InputError(f"SAMESAY_KERNELS is {wanted!r}, but the choices here are: {offer}. {obstacle}".strip())
-        return Native(wanted)
+        return Native(wanted, invariant)
     if native:
-        return Native(native[-1])
+        return Native(native[-1], invariant)
     _warn_once(f"samesay is running on its xla kernels. {obstacle} {_COST}")
     return _verified(stock, needs, device)
 

@@ -15,4 +15,15 @@ def round_rows(x: Float[Array, "*rows width"]) -> tuple[Int8[Array, "*rows width
     rounded = (exact.view(jnp.uint32) + jnp.uint32(0xFFFF)) & jnp.uint32(0xFFFF0000)
     scales = jnp.where(jnp.isfinite(exact), rounded.view(jnp.float32), jnp.nan)
     steps = jnp.where(scales > 0, scales, 1)
-    return jnp.round(x / steps[..., None]).astype(jnp.int8), scales.astype(jnp.bfloat16)
+    return nearest(x, steps[..., None]).astype(jnp.int8), scales.astype(jnp.bfloat16)
+
+
+def nearest(x: Array, step: Array) -> Array:
+    """The integer nearest to `x / step`, ties to even, held to about 200. `step` is above zero, with 15 bits at most.
+
+    Chips and compilers divide in ways of their own. So the quotient is only a guess, which exact products then check.
+    """
+    guess = jnp.round(jnp.clip(x / step, -200, 200))
+    is_odd, above, below = guess.astype(jnp.int32) & 1 == 1, (guess + 0.5) * step, (guess - 0.5) * step
+    is_low, is_high = jnp.where(is_odd, x >= above, x > above), jnp.where(is_odd, x <= below, x < below)
+    return jnp.where(is_low, guess + 1, jnp.where(is_high, guess - 1, guess))

@@ -8,7 +8,7 @@ unspecified values.
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -112,6 +112,9 @@ class Weights(NamedTuple):
     arrays: tuple[Array, ...]
     outputs: int
     widths: tuple[int, ...]  # of its rows, in each array of the format
+    whole_outputs: int | None = (
+        None  # of the matrix that this is one device's share of, which decides where sums are cut
+    )
 
     @property
     def group(self) -> int:
@@ -137,6 +140,21 @@ class Logprobs(NamedTuple):
     top_logprobs: Float[Array, "rows capacity"]
 
 
+class Maths(Protocol):
+    """Float32 arithmetic that is too small for a kernel of its own, and that XLA may not do alike in every version."""
+
+    def multiply(self, x: Float[Array, "rows width"], factors: Float[Array, " rows"]) -> Array:
+        """A product that a sum may follow."""
+
+    def divide(self, x: Float[Array, "rows width"], divisors: Float[Array, " rows"]) -> Array: ...
+
+    def apply(self, function: Literal["exp", "cos", "sin"], x: Float[Array, "rows width"]) -> Array:
+        """The function of each value. "exp" takes none above zero."""
+
+    def dot(self, a: Float[Array, "rows depth"], b: Float[Array, "columns depth"]) -> Float[Array, "rows columns"]:
+        """`a @ b.T`. It need not be row-invariant."""
+
+
 class Kernels(Protocol):
     """A backend. It is hashable, and models hold it as static data."""
 
@@ -144,7 +162,14 @@ class Kernels(Protocol):
 
     @property
     def name(self) -> str:
-        """Names the arithmetic, for records."""
+        """Names the code that runs, for records."""
+
+    @property
+    def definition(self) -> str | None:
+        """Names the written definition that they compute. None if their bits are up to a chip and its compiler."""
+
+    @property
+    def maths(self) -> Maths: ...
 
     @property
     def invariant(self) -> bool:
@@ -166,9 +191,9 @@ class Kernels(Protocol):
     ) -> Float[Array, "rows columns"]:
         """`x @ weights + residual`, without ever building the dequantised matrix.
 
-        A CPU may round `x` with scales of each row's own: to 16 bits for int8 and NF4, and to 8 bits in blocks of 32
-        for int4. It may hold NF4's levels to 11 bits. An accelerator rounds `x` to a dense matrix's type, and both
-        sides to bfloat16 for a quantised one.
+        A CPU may round `x`: to bfloat16 for such weights, to 16 bits with a scale for each row for int8 and NF4, and to
+        8 bits in blocks of 32 for int4. It may hold NF4's levels to 11 bits. An accelerator rounds `x` to a dense
+        matrix's type, and both sides to bfloat16 for a quantised one.
         """
 
     def grouped_matmul(

@@ -44,10 +44,11 @@ class Moment:
                 mirostat = sampler.adapted(mirostat, jnp.array([logprob], jnp.float32))
             self._row = self._row._replace(allowance=int(mirostat.allowance[0]))
         raw = logits = jnp.asarray(core.logits(known, request.sampling.kv_budget, request.sampling.adapter))[None]
+        maths, length = core.weights.pretrained.model.kernels.maths, jnp.array([len(known)], jnp.int32)
         self.stages = {"model": _normalised(raw[0])}
         for name, draws in self._in_turn(_EDITS):
             assert draws.edits is not None
-            logits = edit(raw, draws.edits, jnp.array([len(known)], jnp.int32), core.inputs.end_tokens, jnp.int32(1))
+            logits = edit(maths, raw, draws.edits, length, core.inputs.end_tokens, jnp.int32(1))
             self.stages[name] = _normalised(logits[0])
         if (allowed := _allowed(request, tokens)) is not None:
             self.stages["constraint"] = _normalised((logits := restrict(logits, jnp.asarray(allowed)[None]))[0])
@@ -56,7 +57,7 @@ class Moment:
             self.stages["greedy"] = np.where(np.arange(len(self.scores)) == self.scores.argmax(), 0, -np.inf)
             return
         for name, draws in self._in_turn(_FILTERS):
-            [scaled], [weights] = _filtered(logits, sampler.filters_of(draws))
+            [scaled], [weights] = _filtered(logits, sampler.filters_of(maths, draws))
             self.stages[name] = self.scores = _normalised(jnp.where(weights > 0, scaled, -jnp.inf))
         draws = self._draws(sampling)
         noise = _gumbel(keys.token_keys(draws.seed, draws.sample, draws.digest)[0], len(self.scores))

@@ -95,7 +95,10 @@ class CausalLM(nnx.Module):
         return logits if cap is None else step.kernels.soft_cap(logits, cap, step.live)
 
     def step_of(self, batch: Batch) -> Step:
-        ragged, angles = batch.ragged, tuple(rope.angles(batch.positions) for rope in self.config.ropes)
+        ragged, angles = (
+            batch.ragged,
+            tuple(rope.angles(self.kernels.maths, batch.positions) for rope in self.config.ropes),
+        )
         if batch.adapters is None:
             adapters = Segments(jnp.stack([ragged.starts[0], batch.live_tokens]), jnp.zeros(1, jnp.int32))
         else:

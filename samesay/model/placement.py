@@ -36,7 +36,7 @@ def place(model: CausalLM, slot: Slot, value: Any, rounding: Rounding | None = N
         value = jax.tree.map(functools.partial(replicate, mesh=model.mesh), value)
     elif model.mesh is not None and slot.split.kind != "whole":
         cuts = tuple(map(model.division.cut, slot.split.axes))
-        value = Sharded.scatter(value, Share(model.mesh, slot.split.kind, cuts))
+        value = Sharded.scatter(value, Share(model.mesh, slot.split.kind, cuts), invariant=model.kernels.invariant)
     rounding = rounding and rounding.of(slot.split)
     use = embedding_use(model) if f"{model.embedding_name}.weight" in slot.tensors else "multiplied"
     return jax.block_until_ready(finish(value, model.dtype, rounding, model.kernels.layout, use))

@@ -9,7 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from samesay import decimals
 from samesay.errors import CheckpointError
+from samesay.kernels.interface import Maths
 from samesay.model.files.fields import Fields
 
 
@@ -17,7 +19,7 @@ from samesay.model.files.fields import Fields
 class Rope:
     frequencies: tuple[float, ...]  # radians a position, for each pair of a head's features
     magnitude: float
-    settings: str  # what they were computed from, which unlike them is the same on every machine
+    settings: str  # what they were computed from
 
     @classmethod
     def read(cls, config: Fields, head_dim: int, context: int) -> "Rope":
@@ -37,7 +39,7 @@ class Rope:
             raise CheckpointError(f"{config.source}: rope_theta must be above 1, but is {theta}")
         # Rounded to float32 at the same points as in training: a late position multiplies any difference.
         exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
-        base = 1 / np.array([theta ** float(exponent) for exponent in exponents], np.float32)
+        base = 1 / np.array([decimals.power(theta, float(exponent)) for exponent in exponents], np.float32)
         original = "original_max_position_embeddings"
         trained = config.count(original, rope.count(original, context))
         frequencies, magnitude = _SCALINGS[kind](_Unscaled(base, theta, trained, context), rope)
@@ -47,11 +49,11 @@ class Rope:
         return cls(tuple(frequencies.astype(np.float32).tolist()), magnitude, settings)
 
     def angles(
-        self, positions: Int[Array, " tokens"]
+        self, maths: Maths, positions: Int[Array, " tokens"]
     ) -> tuple[Float[Array, "tokens half"], Float[Array, "tokens half"]]:
         """The cosines and the sines of each position's angles."""
         angles = positions.astype(jnp.float32)[:, None] * jnp.array([self.frequencies], jnp.float32)
-        return jnp.cos(angles) * self.magnitude, jnp.sin(angles) * self.magnitude
+        return maths.apply("cos", angles) * self.magnitude, maths.apply("sin", angles) * self.magnitude
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,10 +79,10 @@ def _yarn(base: _Unscaled, rope: Fields) -> tuple[np.ndarray, float]:
     factor, pairs = rope.number("factor", base.context / base.trained_context), len(base.frequencies)
 
     def pair_that_turns(times: float) -> float:
-        return pairs * math.log(base.trained_context / (2 * math.pi * times), base.theta)
+        return pairs * (decimals.log(base.trained_context / (2 * math.pi * times)) / decimals.log(base.theta))
 
     def gain(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(factor, 1))
+        return 1 + 0.1 * strength * decimals.log(max(factor, 1))
 
     first, last = pair_that_turns(rope.number("beta_fast", 32)), pair_that_turns(rope.number("beta_slow", 1))
     if rope.flag("truncate", True):

@@ -127,7 +127,7 @@ def _hidden(model: CausalLM, tokens: Array, storage: str, dropout: Dropout | Non
     x = model.embed(batch.tokens, step)
     if dropout is not None:
         dropout = dropout.folded(batch.positions).folded(batch.tokens)
-        x = dropout(x, "embedding")
+        x = dataclasses.replace(step, dropout=dropout).dropped(x, "embedding")
     for index, block in enumerate(model.blocks):
         x = _rematerialised(block, x, dataclasses.replace(step, dropout=dropout and dropout.folded(index)))
     return x, step

@@ -18,7 +18,7 @@ from samesay.kernels.segments import Segments
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Matrix:
-    """Its `form` and `arrays` are one of these, each array with a row for every output:
+    """A matrix whose `form` and `arrays` are one of these, each array with a row for every output:
 
     - "dense": float32, bfloat16 or float16 values.
     - "int8": values, and a bfloat16 scale for every 64.
@@ -38,6 +38,7 @@ class Matrix:
     widths: tuple[int, ...] = dataclasses.field(metadata={"static": True})  # of the rows of each array
     layout: Layout | None = dataclasses.field(default=None, metadata={"static": True})
     stack: int | None = dataclasses.field(default=None, metadata={"static": True})
+    whole_outputs: int | None = dataclasses.field(default=None, metadata={"static": True})  # as for `Weights`
 
     @classmethod
     def from_rows(cls, form: str, rows: Sequence[Array], inputs: int, order: Array | None = None) -> Self:
@@ -57,7 +58,7 @@ class Matrix:
         return [array.reshape(self.shape[0], -1) for array in jax.vmap(unpacked)(self._weights.arrays)]
 
     def laid_out(self, layout: Layout | None) -> Self:
-        """For the kernels that have this `layout`; or for none, in plain rows."""
+        """The matrix for kernels that have this `layout`; or for none, in plain rows."""
         arrays: Sequence[Array] = self.to_rows()
         if layout is not None and self.stack is None:
             arrays = layout.pack(self.form, arrays)
@@ -81,11 +82,11 @@ class Matrix:
         return kernels.matmul(self._inputs(kernels, x), self._weights, live, residual)
 
     def multiply_by(self, kernels: Kernels, x: Float[Array, "rows inputs"], segments: Segments) -> Array:
-        """Each row by its own matrix of the stack. On a mesh the result may be one part of a sum: see `summed`."""
+        """Each row by its own matrix of the stack. On a mesh the result is only this device's part: see `joined`."""
         return kernels.grouped_matmul(self._inputs(kernels, x), self._weights, segments)
 
-    def summed(self, kernels: Kernels, parts: Array) -> Array:
-        """Finishes `multiply_by`. Anything linear may come between the two."""
+    def joined(self, parts: Array) -> Array:
+        """Finishes `multiply_by`. Sums of rows may come between the two."""
         return parts
 
     def take(self, outputs: Int[Array, " count"]) -> Float[Array, "count inputs"]:
@@ -101,7 +102,7 @@ class Matrix:
         return values
 
     def whole_inputs(self, x: Array) -> Float[Array, "rows inputs"]:
-        """From what `multiply` takes on this device."""
+        """The whole inputs, from what `multiply` takes on this device."""
         return x
 
     def _inputs(self, kernels: Kernels, x: Array) -> Array:
@@ -115,4 +116,4 @@ class Matrix:
 
     @property
     def _weights(self) -> Weights:
-        return Weights(self.form, self.arrays, self.shape[0] // (self.stack or 1), self.widths)
+        return Weights(self.form, self.arrays, self.shape[0] // (self.stack or 1), self.widths, self.whole_outputs)

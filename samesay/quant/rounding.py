@@ -1,13 +1,17 @@
-"""Plain rounding: each group of weights goes to the nearest points of a grid, whose scale a short search picks."""
+"""Plain rounding: each group of weights goes to the nearest points of a grid, whose scale a short search picks.
 
-from collections.abc import Callable, Sequence
+The search is in integers, so that the same weights give the same result on every chip and under every compiler.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Shaped
 
 from samesay import checks
 from samesay.errors import InputError
@@ -18,13 +22,14 @@ from samesay.quant.matrix import Matrix
 
 GROUP_SIZES = {"int8": GROUP, "int4": BLOCK, "nf4": GROUP}
 
-# How much of a group's range the trial grids span. Clipping its extremes a little gives the rest a finer grid.
-_INT4_SPANS = (1.0, 0.96, 0.92, 0.88)
-_NF4_SPANS = (1.0, 0.9)
+# How much of a group's range the trial grids span, in parts of the first. Clipping a little gives the rest a finer grid.
+_INT4_SPANS, _NF4_SPANS = (25, 24, 23, 22), (10, 9)
+_NF4_UNIT = 1023  # its levels are searched in these parts
+_POINT = 22  # the binary places of a reciprocal
 # Groups that are searched side by side: few enough to stay in a CPU's cache, or enough to fill an accelerator.
 _CPU_LANES, _LANES = 512, 1 << 16
 
-Groups = Float[Array, "group lanes"]
+Groups = Shaped[Array, "group lanes"]
 
 
 class Grid(NamedTuple):
@@ -34,7 +39,7 @@ class Grid(NamedTuple):
     zero: Array
 
     def codes(self, weights: Array, bits: int) -> Array:
-        return jnp.clip(jnp.round(weights / jnp.where(self.scale > 0, self.scale, 1)) + self.zero, 0, 2**bits - 1)
+        return jnp.clip(int8.nearest(weights, jnp.where(self.scale > 0, self.scale, 1)) + self.zero, 0, 2**bits - 1)
 
 
 def quantize(matrix: Float[Array, "outputs inputs"], form: str | None, *, bits: int = 4) -> Matrix:
@@ -54,7 +59,9 @@ def quantize(matrix: Float[Array, "outputs inputs"], form: str | None, *, bits: 
         values, scales = int8.round_rows(groups)
         return Matrix.from_rows(form, [values.reshape(outputs, -1), scales], inputs)
     scales = _each_group(_search_nf4, groups).astype(jnp.bfloat16)
-    codes = _nf4_steps(groups, scales.astype(jnp.float32)[..., None], np.arange(16, dtype=np.float32))
+    wide = jnp.where(scales == 0, 1, scales.astype(jnp.float32))[..., None]
+    edges = [edge * jnp.abs(wide) for edge in (nibbles.NF4_LEVELS[:-1] + nibbles.NF4_LEVELS[1:]) / 2]
+    codes = _steps(jnp.where(wide < 0, -groups, groups), edges, range(16))
     return Matrix.from_rows(form, [nibbles.pack(codes.reshape(outputs, -1)), scales], inputs)
 
 
@@ -76,47 +83,63 @@ def pack_int4(codes: Array, grid: Grid, inputs: int) -> Matrix:
 
 
 def _search_int4(bits: int, weights: Groups, importance: Groups | None = None) -> Grid:
-    if importance is None:  # large weights matter more than their squared error says
-        importance = weights * weights
-    top = 2**bits - 1
-    low, high = jnp.minimum(weights.min(axis=0), 0), jnp.maximum(weights.max(axis=0), 0)
+    (whole, unit), top = _in_units(weights), 2**bits - 1
+    # By default large weights matter more than their squared error says.
+    importance = (whole * whole + 4095) >> 12 if importance is None else (_in_units(importance)[0] >> 1) + 1
+    low, high = jnp.minimum(whole.min(axis=0), 0), jnp.maximum(whole.max(axis=0), 0)
     trials = []
     for span in _INT4_SPANS:
-        scale = jnp.maximum((high - low) * (span / top), 1e-30)
-        zero = jnp.clip(jnp.round(top / 2 - (high + low) / (2 * scale)), 0, top)
-        points = jnp.clip(jnp.round(weights * (1 / scale)[None]), -zero[None], top - zero[None])
-        trials.append((*_refit(weights, points, importance), zero))
+        inverse = lax.div(jnp.full_like(low, top * _INT4_SPANS[0] << _POINT), jnp.maximum((high - low) * span, 1))
+        zero = jnp.clip(((top + 1 << _POINT) - (high + low) * inverse) >> _POINT + 1, 0, top)
+        points = jnp.clip((whole * inverse[None] + (1 << _POINT - 1)) >> _POINT, -zero[None], top - zero[None])
+        trials.append((*_refit(*_sums(importance * points, whole, points)), zero))
     scale, zero = _best(trials)
-    return Grid(_stored(scale, jnp.float16), zero)
+    return Grid(_stored(scale * unit, jnp.float16), zero.astype(jnp.float32))
 
 
 def _search_nf4(weights: Groups) -> Array:
-    """The scale takes the sign of the largest weight, since NF4 has one more level above zero than below."""
-    low, high = weights.min(axis=0), weights.max(axis=0)
-    peak = jnp.where(high >= -low, high, low)
-    trials = [_refit(weights, _nf4_steps(weights, span * peak[None], nibbles.NF4_LEVELS), 1) for span in _NF4_SPANS]
-    return _stored(_best(trials)[0], jnp.bfloat16)
+    """Each group's scale. It takes the sign of the largest weight, since NF4 has one more level above zero."""
+    (whole, unit), levels = _in_units(weights), np.round(nibbles.NF4_LEVELS * _NF4_UNIT).astype(int).tolist()
+    low, high = whole.min(axis=0), whole.max(axis=0)
+    whole, peak = jnp.where((high >= -low)[None], whole, -whole), jnp.maximum(high, -low)[None]
+    trials = []
+    for span in _NF4_SPANS:
+        edges = [(a + b) * span * peak for a, b in itertools.pairwise(levels)]
+        points = _steps(whole * (2 * _NF4_UNIT * _NF4_SPANS[0]), edges, levels)
+        along, norm = _sums(points, whole, points)
+        trials.append(_refit(along, norm >> 4))
+    return _stored(_best(trials)[0] * jnp.where(high >= -low, unit, -unit) * (_NF4_UNIT / 16), jnp.bfloat16)
 
 
-def _nf4_steps(weights: Array, scale: Array, values: np.ndarray) -> Array:
-    """For each weight, the one of `values` that belongs to its nearest level."""
-    ratio = weights * (1 / jnp.where(scale == 0, 1, scale))
-    result = jnp.full_like(ratio, values[0])
-    for edge, value in zip((nibbles.NF4_LEVELS[:-1] + nibbles.NF4_LEVELS[1:]) / 2, values[1:], strict=True):
-        result = jnp.where(ratio > edge, value, result)
+def _in_units(values: Groups) -> tuple[Groups, Array]:
+    """Each group in whole units, and its unit: the power of two that gives its largest 11 bits, or NaN."""
+    exponent = jnp.maximum((values.view(jnp.int32) & 0x7FFFFFFF).max(axis=0) >> 23, 32)
+    unit, inverse = (((power + 127) << 23).view(jnp.float32) for power in (exponent - 137, 137 - exponent))
+    whole = jnp.where(exponent[None] < 255, jnp.round(values * inverse[None]), 0).astype(jnp.int32)
+    return whole, jnp.where(exponent < 255, unit, jnp.nan)
+
+
+def _steps(x: Array, edges: Sequence[Array], values: Iterable[int]) -> Array:
+    """For each of `x`, the value that follows the last of the rising `edges` that it is above."""
+    first, *others = values
+    result = jnp.full(x.shape, first, jnp.int32)
+    for edge, value in zip(edges, others, strict=True):
+        result = jnp.where(x > edge, value, result)
     return result
 
 
-def _refit(weights: Groups, points: Groups, importance: Groups | float) -> tuple[Array, Array]:
-    """How much squared error these grid points take away at their least-squares scale, and that scale."""
-    along, norm = lax.reduce(
-        (importance * weights * points, importance * points * points),
-        (np.float32(0), np.float32(0)),
-        lambda a, b: (a[0] + b[0], a[1] + b[1]),
-        [0],
+def _sums(common: Groups, first: Groups, second: Groups) -> tuple[Array, Array]:
+    """Each group's sums of `common` times the other two, in one pass."""
+    return lax.reduce(
+        (common * first, common * second), (np.int32(0),) * 2, lambda a, b: (a[0] + b[0], a[1] + b[1]), [0]
     )
-    scale = along / jnp.maximum(norm, 1e-30)  # NaN if a weight is not finite, and so is all that it multiplies
-    return scale * along, scale
+
+
+def _refit(along: Array, norm: Array) -> tuple[Array, Array]:
+    """How much squared error some grid points take away at their least-squares scale, and that scale."""
+    whole = lax.div(along, norm := jnp.maximum(norm, 1))
+    scale = ((whole << 8) + lax.div(along - whole * norm << 8, norm)).astype(jnp.float32) * 2**-8
+    return scale * along.astype(jnp.float32), scale
 
 
 def _best(trials: Sequence[tuple[Array, ...]]) -> tuple[Array, ...]:
@@ -127,7 +150,7 @@ def _best(trials: Sequence[tuple[Array, ...]]) -> tuple[Array, ...]:
 
 
 def _stored(scale: Array, dtype: Any) -> Array:
-    """Rounded as it will be stored, behind a barrier so that the compiler cannot skip the rounding."""
+    """A scale, rounded as it will be stored, behind a barrier so that the compiler cannot skip the rounding."""
     return lax.optimization_barrier(scale.astype(dtype)).astype(jnp.float32)
 
 

@@ -57,13 +57,13 @@ def test_the_edits_apply_in_their_order(engine):
 
 
 @pytest.mark.fused
-def test_an_edited_row_keeps_its_bits_in_any_batch_and_a_neutral_one_is_untouched():
+def test_an_edited_row_keeps_its_bits_in_any_batch_and_a_neutral_one_is_untouched(kernels):
     rng = np.random.default_rng(0)
     choices = [PLAIN, with_(repetition_penalty=1.3, frequency_penalty=0.37, presence_penalty=0.11, logit_bias={3: 0.1})]
     rows = [Row(choices[i % 2], 0, (0, 0), -1, rng.integers(0, 30, 200).tolist(), 20) for i in range(21)]
     logits, edits, lengths = 9 * normal(21, 1003), make_draws(rows).edits, np.full(21, 200, np.int32)
-    assert_row_invariant(lambda live, *arrays: edit(*arrays, (), live), logits, edits, lengths)
-    assert_same_bits(jax.jit(edit)(logits, edits, lengths, (), 21)[::2], logits[::2])
+    assert_row_invariant(lambda live, *arrays: edit(kernels.maths, *arrays, (), live), logits, edits, lengths)
+    assert_same_bits(jax.jit(edit, static_argnums=0)(kernels.maths, logits, edits, lengths, (), 21)[::2], logits[::2])
 
 
 @pytest.mark.slow

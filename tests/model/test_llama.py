@@ -51,9 +51,11 @@ def test_smaller_formats_stay_close(pretrained, options, most):
 
 
 @pytest.mark.fused
-def test_angles_do_not_depend_on_the_batch(pretrained):
+def test_angles_do_not_depend_on_the_batch(pretrained, kernels):
     rope = pretrained().model.config.rope
-    assert_row_invariant(lambda _, positions: rope.angles(positions), np.arange(0, 130_000, 1300, dtype=np.int32))
+    assert_row_invariant(
+        lambda _, positions: rope.angles(kernels.maths, positions), np.arange(0, 130_000, 1300, dtype=np.int32)
+    )
 
 
 def test_a_model_splits_and_merges_as_any_flax_module(pretrained):

@@ -1,8 +1,9 @@
 """The native kernels as JAX functions."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +14,12 @@ from samesay.kernels import slots
 from samesay.kernels.cpu.build import INSTRUCTION_SETS
 from samesay.kernels.formulas import Activation, width_after
 from samesay.kernels.interface import Count, Filters, Logprobs, Ragged, Routes, Routing, Scores, Weights
-from samesay.kernels.panels import Panels
+from samesay.kernels.maths import PlainMaths
+from samesay.kernels.panels import Panels, in_own_type, pack
 from samesay.kernels.segments import Segments
 
 _CURVES = "swiglu", "geglu", "gelu", "soft_cap"  # as in api.h
+_FUNCTIONS = "multiply", "divide", "exp", "cos", "sin"
 
 
 def _floats(*shape: int) -> jax.ShapeDtypeStruct:
@@ -32,13 +35,18 @@ class Native:
     """Implements `interface.Kernels`. `isa` is one of `library.instruction_sets()`."""
 
     isa: str
-    invariant = True
+    invariant: bool = True  # if not, a mesh uses its cheaper exchange
+    definition = "cpu-1"
     tunable = False
     layout = Panels()
 
     @property
     def name(self) -> str:
         return f"cpu-{self.isa}"
+
+    @property
+    def maths(self) -> "NativeMaths":
+        return NativeMaths(self)
 
     def _call(self, kernel: str, results: Any, aliases: dict[int, int] | None = None) -> Callable[..., Any]:
         call = jax.ffi.ffi_call(f"samesay_{kernel}", results, input_output_aliases=aliases, vmap_method="sequential")
@@ -47,14 +55,15 @@ class Native:
 
     def matmul(self, x: Array, weights: Weights, live: Count, residual: Array | None = None) -> Array:
         call = self._call("matmul", _floats(len(x), weights.outputs))
-        return call(live, x, *weights.arrays, residual, group=np.int32(0 if weights.form == "dense" else weights.group))
+        group = np.int32(0 if weights.form == "dense" else weights.group)
+        return call(live, x, *in_own_type(weights).arrays, residual, group=group)
 
     def grouped_matmul(self, x: Array, stack: Weights, segments: Segments) -> Array:
         call, group = (
             self._call("grouped_matmul", _floats(len(x), stack.outputs)),
             0 if stack.form == "dense" else stack.group,
         )
-        return call(segments.starts, segments.chosen, x, *stack.arrays, group=np.int32(group))
+        return call(segments.starts, segments.chosen, x, *in_own_type(stack).arrays, group=np.int32(group))
 
     def rms_norm(self, x: Array, weight: Array, epsilon: float, live: Count, centred: bool = False) -> Array:
         return self._call("rms_norm", _floats(*x.shape))(live, x, weight, epsilon=np.float32(epsilon), centred=centred)
@@ -105,3 +114,35 @@ class Native:
         rows = len(logits)
         call = self._call("logprobs", (_floats(rows), _ints(rows, capacity), _floats(rows, capacity)))
         return Logprobs(*call(live, logits, tokens, wanted))
+
+
+@dataclasses.dataclass(frozen=True)
+class NativeMaths:
+    """Implements `interface.Maths`."""
+
+    kernels: Native
+
+    def multiply(self, x: Array, factors: Array) -> Array:
+        return _multiply(self, x, factors)
+
+    def divide(self, x: Array, divisors: Array) -> Array:
+        return self._each("divide", x, divisors)
+
+    def apply(self, function: Literal["exp", "cos", "sin"], x: Array) -> Array:
+        return self._each(function, x, jnp.zeros(len(x), jnp.float32))
+
+    def dot(self, a: Array, b: Array) -> Array:
+        return self.kernels.matmul(a, Weights("dense", (pack(b),), len(b), b.shape[1:]), jnp.int32(len(a)))
+
+    def _each(self, function: str, x: Array, y: Array) -> Array:
+        return self.kernels._call("maths", _floats(*x.shape))(x, y, function=np.int32(_FUNCTIONS.index(function)))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _multiply(maths: NativeMaths, x: Array, factors: Array) -> Array:
+    return maths._each("multiply", x, factors)
+
+
+@_multiply.defjvp
+def _(maths: NativeMaths, values: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    return _multiply(maths, *values), jax.jvp(PlainMaths().multiply, values, tangents)[1]

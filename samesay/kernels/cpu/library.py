@@ -19,7 +19,7 @@ from samesay.storage import cache_folder
 
 logger = logging.getLogger(__name__)
 
-_KERNELS = ("matmul", "grouped_matmul", "attention", "rms_norm", "rotate", "pointwise", "route", "draw", "logprobs")
+_KERNELS = "matmul grouped_matmul attention rms_norm rotate pointwise maths route draw logprobs"
 
 
 def instruction_sets() -> list[str]:
@@ -45,7 +45,7 @@ def default_threads() -> int:
 def _library() -> ctypes.CDLL:
     threads = default_threads()
     library = _open()
-    for name in _KERNELS:
+    for name in _KERNELS.split():
         jax.ffi.register_ffi_target(f"samesay_{name}", jax.ffi.pycapsule(library[f"samesay_{name}"]), platform="cpu")
     library.samesay_set_threads(threads)
     return library

@@ -8,6 +8,7 @@ from samesay.kernels import parts
 from samesay.kernels.formulas import Activation
 from samesay.kernels.gpu import attention, matmul, rows, sampling
 from samesay.kernels.interface import Count, Filters, Logprobs, Needs, Ragged, Routes, Routing, Scores, Weights
+from samesay.kernels.maths import PlainMaths
 from samesay.kernels.pallas import pointwise
 from samesay.kernels.segments import Segments
 
@@ -22,6 +23,8 @@ class Gpu:
     one_height: bool = False  # of tiles, for a chip on which tiles of different heights give a row different bits
     invariant = True
     tunable = False
+    definition = None
+    maths = PlainMaths()
     tiled_by_height = tuple(parts.MATMULS.values())  # the parts that `one_height` changes
     layout = matmul.Steps()
 

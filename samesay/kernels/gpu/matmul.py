@@ -3,8 +3,8 @@
 The weights are the left operand. So a tile always has the 64 lines that Hopper's tensor cores want, even for one
 token, and widened weights go to them straight from registers.
 
-A narrow matrix has too few tiles to fill the chip, so its depth is cut into parts, at places that its shape alone
-decides. With few rows each part gets a program of its own, and with many one program does them in turn. Either way
+A narrow matrix has too few tiles to fill the chip, so its depth is cut into parts, at places that the shape of the
+whole matrix decides, on any mesh. With few rows each part gets a program of its own, and with many one program does them in turn. Either way
 each part is summed from zero, and the parts are added in order.
 """
 
@@ -22,7 +22,7 @@ from jaxtyping import Array
 
 from samesay.kernels.gpu.launch import across, down, launch
 from samesay.kernels.interface import Count, Weights
-from samesay.kernels.padding import pad_axis, power_of_two
+from samesay.kernels.padding import pad_axis, power_of_two, round_up
 from samesay.kernels.pallas import words
 from samesay.kernels.products import dot, operand_type
 from samesay.kernels.segments import Segments
@@ -74,9 +74,10 @@ class _Tiling:
         values = weights.arrays[0]
         if weights.form == "dense":
             step = _DENSE_STEP_BYTES // values.dtype.itemsize
-            width, steps, programs = values.shape[0], values.shape[1] // step, 256
+            steps, programs = values.shape[1] // step, 256
         else:  # widening needs more warps at work than copying does
-            step, (steps, width, _), programs = words.STEP, values.shape, 512
+            step, steps, programs = words.STEP, len(values), 512
+        width = round_up(weights.whole_outputs or weights.outputs, _COLUMNS)
         choices = [n for n in range(1, 9) if n == 1 or (steps % n == 0 and steps // n * step >= _LEAST_PART)]
         parts = next((n for n in choices if n * width // 64 >= programs), choices[-1])
         height = _ONE_HEIGHT if one_height else min(128, max(16, power_of_two(together)))

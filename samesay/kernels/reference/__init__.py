@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from samesay.kernels.maths import PlainMaths
 from samesay.kernels.panels import Panels
 from samesay.kernels.reference import attention, matmul, routing, rows, sampling
 
@@ -11,6 +12,8 @@ class Reference:
     """Implements `interface.Kernels`."""
 
     name = "reference"
+    definition = None
+    maths = PlainMaths()
     invariant = True
     tunable = False
     layout = Panels()

@@ -18,6 +18,8 @@ _PIECE = 64  # of depth
 def matmul(x: Array, weights: Weights, live: Count, residual: Array | None = None) -> Array:
     """Widens one strip of columns at a time, so that the whole matrix is never built."""
     x, columns = x.astype(jnp.float32), weights.outputs
+    if weights.arrays[0].dtype == jnp.bfloat16:
+        x = lax.reduce_precision(x, 8, 7)
 
     def one_strip(strip: Array) -> Array:
         rows = [unpack(_sliced(array, strip, STRIP // PANEL, 0)) for array in weights.arrays]
@@ -36,10 +38,11 @@ def grouped_matmul(x: Array, stack: Weights, segments: Segments) -> Array:
         own = stack._replace(arrays=tuple(_sliced(array, chosen[0], 1, 0)[0] for array in stack.arrays))
         if own.form != "dense":
             return matmul(x, own, all_rows)
-        x, panels = pad_axis(x, 1, _PIECE), pad_axis(own.arrays[0], 1, _PIECE)
+        steps = _PIECE * PANEL // own.arrays[0].shape[2]
+        x, panels = pad_axis(x, 1, _PIECE), pad_axis(own.arrays[0], 1, steps)
 
         def add(piece: Array, sums: Array) -> Array:
-            part = own._replace(arrays=(_sliced(panels, piece, _PIECE, 1),))
+            part = own._replace(arrays=(_sliced(panels, piece, steps, 1),))
             return matmul(_sliced(x, piece, _PIECE, 1), part, all_rows, sums)
 
         pieces = lax.optimization_barrier(jnp.int32(x.shape[1] // _PIECE))

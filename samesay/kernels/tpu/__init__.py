@@ -8,6 +8,7 @@ from jaxtyping import Array
 from samesay.kernels import parts
 from samesay.kernels.formulas import Activation
 from samesay.kernels.interface import Count, Filters, Logprobs, Needs, Ragged, Routes, Routing, Scores, Weights
+from samesay.kernels.maths import PlainMaths
 from samesay.kernels.pallas import pointwise
 from samesay.kernels.segments import Segments
 from samesay.kernels.tpu import attention, layouts, matmul, paging, rows, sampling
@@ -23,6 +24,8 @@ class Tpu:
     one_height: bool = False  # of tiles, for a chip on which tiles of different heights give a row different bits
     invariant = True
     tunable = False
+    definition = None
+    maths = PlainMaths()
     tiled_by_height = (*parts.MATMULS.values(), parts.ATTENTION)  # the parts that `one_height` changes
     layout = layouts.Columns()
 

@@ -16,6 +16,7 @@ from jaxtyping import Array
 
 from samesay.kernels import formulas
 from samesay.kernels.interface import Count, Filters, Logprobs, Ragged, Routes, Routing, Scores, Weights
+from samesay.kernels.maths import PlainMaths
 from samesay.kernels.routing import routes
 from samesay.kernels.segments import Segments
 from samesay.kernels.tiling import Result
@@ -32,6 +33,8 @@ class Xla:
     chip: str  # as `shapes.chip_of` names it
     invariant: bool = True  # if not, a matmul takes all its rows as one tile
     name = "xla"
+    definition = None
+    maths = PlainMaths()
     layout = matmul.Rows()
 
     @property

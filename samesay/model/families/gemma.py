@@ -9,6 +9,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
+from samesay import decimals
 from samesay.kernels.interface import Pages
 from samesay.model.causal import CausalLM
 from samesay.model.config import Config
@@ -50,7 +51,9 @@ class Gemma2(CausalLM):
         super().__init__(config, blocks, Norm("model.norm", config.hidden, config.norm_epsilon, offset=1))
 
     def embed(self, tokens: Array, step: Step) -> Array:
-        scale = float(np.asarray(self.config.hidden**0.5, jnp.dtype(self.dtype)))  # rounded, as it was in training
+        scale = float(
+            np.asarray(decimals.power(self.config.hidden, 0.5), jnp.dtype(self.dtype))
+        )  # rounded, as it was in training
         return step.scale(super().embed(tokens, step), scale)
 
 
@@ -93,5 +96,5 @@ def _read(fields: Fields, every: int) -> Config:
         for name in ("attn_logit_softcapping", "final_logit_softcapping")
     )
     config = Config.read(fields).with_windows(fields, lambda layer: bool((layer + 1) % every))
-    scale = fields.number("query_pre_attn_scalar") ** -0.5
+    scale = decimals.power(fields.number("query_pre_attn_scalar"), -0.5)
     return dataclasses.replace(config, query_scale=scale, attention_cap=attention_cap, logit_cap=logit_cap)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array
 
+from samesay import decimals
 from samesay.cache.spec import Spec
 from samesay.kernels.interface import Pages, Scores
 from samesay.model.config import Config
@@ -29,7 +30,7 @@ class Attention(nnx.Module):
     ) -> None:
         window = config.windows[layer] if config.windows else None
         self.head_dim = config.head_dim
-        self.scores = Scores(config.query_scale or config.head_dim**-0.5, window, config.attention_cap)
+        self.scores = Scores(config.query_scale or decimals.power(config.head_dim, -0.5), window, config.attention_cap)
         rotates = config.rope is not None and layer not in config.unrotated_layers
         self.rope = int(window is not None and config.local_rope is not None) if rotates else None
         self.qkv, self.out = qkv, out

@@ -68,5 +68,5 @@ class Experts(nnx.Module):
         # Scaled before the last product, so that nothing but sums comes after it.
         wide = kernels.activate(wide, "swiglu", segments.starts[-1]).astype(jnp.float32) * shares.reshape(-1, 1)[order]
         results = self.down.matrix.multiply_by(kernels, wide, segments)[places.reshape(-1, used).T]
-        y = self.down.matrix.summed(kernels, functools.reduce(jnp.add, results))
+        y = self.down.matrix.joined(functools.reduce(jnp.add, results))
         return y if residual is None else step.add(residual, y, "experts")

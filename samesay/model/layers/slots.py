@@ -37,9 +37,10 @@ class Slot:
         return sum(shape[0] for shape in shapes), *shapes[0][1:]
 
     def own_shape(self, division: Division) -> tuple[int, int]:
-        """Of what one device holds of the matrix, or of each in a stack."""
-        outputs, inputs = self.shape
-        if self.split and self.split.kind != "whole" and division.devices > 1:
-            each = sum(division.cut(axis).each for axis in self.split.axes)
-            outputs, inputs = (outputs, each) if self.split.kind == "inputs" else (each, inputs)
-        return outputs // (self.stack or 1), inputs
+        """The shape of what one device holds of the matrix, or of each in a stack, unless `invariant=False`."""
+        (outputs, inputs), stack = self.shape, self.stack or 1
+        if self.split is None or self.split.kind == "whole" or division.devices == 1:
+            return outputs // stack, inputs
+        if self.split.kind == "inputs":
+            return -(-outputs // stack // division.devices), inputs
+        return sum(division.cut(axis).each for axis in self.split.axes) // stack, inputs

@@ -6,7 +6,7 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, UInt32
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from samesay.kernels.interface import Count, Kernels, Pages, Ragged, Scores
 from samesay.kernels.segments import Segments
@@ -21,7 +21,7 @@ class Dropout:
     rate: float = dataclasses.field(metadata={"static": True})
 
     def folded(self, numbers: Array | int) -> Self:
-        """By one number, or by one for each token."""
+        """The keys with one number folded in, or one for each token."""
 
         def fold(key: Array, number: Array) -> Array:
             return jax.random.key_data(jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), number))
@@ -29,18 +29,17 @@ class Dropout:
         spread = jnp.broadcast_to(jnp.asarray(numbers, jnp.uint32), len(self.keys))
         return dataclasses.replace(self, keys=jax.vmap(fold)(self.keys, spread))
 
-    def __call__(self, x: Float[Array, "tokens width"], site: str) -> Array:
+    def kept(self, width: int, site: str) -> Bool[Array, "tokens width"]:
         keys = jax.random.wrap_key_data(self.folded(zlib.crc32(site.encode()) >> 1).keys, impl="threefry2x32")
         with jax.threefry_partitionable(True):  # so that the flag cannot change a mask
-            draws = jax.vmap(lambda key: jax.random.bits(key, x.shape[1:], jnp.uint32))(keys)
-        kept = draws >= jnp.uint32(int(self.rate * 2**32))
-        return jnp.where(kept, x * (1 / (1 - self.rate)), 0)
+            draws = jax.vmap(lambda key: jax.random.bits(key, (width,), jnp.uint32))(keys)
+        return draws >= jnp.uint32(int(self.rate * 2**32))
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """A layer does all its arithmetic through `kernels`, `scale` and `add`.
+    """A step's batch, and its kernels. A layer does all its arithmetic through `kernels`, `scale` and `add`.
 
     XLA would pick the order of a reduction, and whether to fuse a product into a sum, by the size of the batch.
     """
@@ -65,9 +64,14 @@ class Step:
 
     def scale(self, x: Float[Array, "tokens width"], factor: float) -> Array:
         """A product that is rounded before any sum. A barrier would not do: XLA fuses across one on some CPUs."""
-        return jnp.where(jnp.arange(len(x), dtype=jnp.int32)[:, None] < self.live, x.astype(jnp.float32) * factor, 0)
+        product = self.kernels.maths.multiply(x.astype(jnp.float32), jnp.full(len(x), factor, jnp.float32))
+        return jnp.where(jnp.arange(len(x), dtype=jnp.int32)[:, None] < self.live, product, 0)
+
+    def dropped(self, x: Float[Array, "tokens width"], site: str) -> Array:
+        """`x` after any dropout. `site` tells apart the places in a block where that applies."""
+        if self.dropout is None:
+            return x
+        return jnp.where(self.dropout.kept(x.shape[1], site), self.scale(x, 1 / (1 - self.dropout.rate)), 0)
 
     def add(self, residual: Array, branch: Array, site: str) -> Array:
-        """`site` tells apart the places in a block where dropout applies."""
-        branch = branch.astype(jnp.float32)
-        return residual + (branch if self.dropout is None else self.dropout(branch, site))
+        return residual + self.dropped(branch.astype(jnp.float32), site)

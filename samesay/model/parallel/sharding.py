@@ -5,7 +5,6 @@ a `Sharded` matrix or of the cache is the devices' own arrays end to end, each i
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, Self, TypeVar
 
@@ -16,7 +15,7 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
-from samesay.errors import CheckpointError, InputError
+from samesay.errors import InputError
 from samesay.kernels.interface import Count, Kernels, Layout
 from samesay.kernels.quantised import GROUP
 from samesay.kernels.segments import Segments
@@ -24,7 +23,6 @@ from samesay.model.parallel.division import AXIS, Cut
 from samesay.quant import Matrix
 
 SHARED_OUT, EVERYWHERE = PartitionSpec(AXIS), PartitionSpec()
-_FEW_ROWS = 16  # up to here, the number of exchanges matters more than their size
 Result = TypeVar("Result")
 
 
@@ -48,10 +46,10 @@ class Share(NamedTuple):
     """How a matrix is cut, and how `multiply` takes and gives its rows.
 
     - "outputs": takes a whole input, and gives the device's own outputs.
-    - "inputs": takes the device's own inputs, and gives the sum over the devices.
     - "gathered": is cut by outputs, takes a whole input and gives a whole output.
-    - "between": stands in for "inputs" where that would cut a group of quantised weights. It gathers the input, and
-      goes on as "gathered".
+    - "between": is cut by outputs, takes the device's own inputs, gathers them, and goes on as "gathered".
+    - "inputs": takes the device's own inputs, and gives the sum over the devices. That is one exchange where "between"
+      has two, but it alone cuts a sum, and so only `invariant=False` uses it.
     """
 
     mesh: Mesh
@@ -81,16 +79,14 @@ class Sharded(Matrix):
     share: Share = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def scatter(cls, matrix: Matrix, share: Share) -> Self:
+    def scatter(cls, matrix: Matrix, share: Share, *, invariant: bool) -> Self:
         """Shards a matrix of plain rows, on the host or in storage. Only this process's shares are read."""
         [outputs, inputs], each = matrix.shape, share.cuts[0].each
         group = GROUP if matrix.form == "dense" else matrix.group  # a dense one may yet be quantised
-        if share.kind == "inputs" and (matrix.order is not None or each % group):
-            if matrix.stack:
-                raise CheckpointError(
-                    f"experts that are quantised in groups of {group}, or out of order, cannot be sharded"
-                )
-            share = Share(share.mesh, "between", (Cut(outputs, -(-outputs // share.devices)),))
+        if share.kind == "inputs" and (invariant or matrix.order is not None or each % group):
+            outputs_each = outputs // (matrix.stack or 1)
+            cut = Cut(outputs_each, -(-outputs_each // share.devices))
+            share = Share(share.mesh, "between", (cut,) * (matrix.stack or 1))
         indices = share.indices
 
         def scattered(array: Any) -> Array:
@@ -134,22 +130,18 @@ class Sharded(Matrix):
         return _shard_map(lambda sharded: [*map(whole, sharded._own.to_rows())], self.share.mesh, EVERYWHERE, self)
 
     def multiply(self, kernels: Kernels, x: Array, live: Count, residual: Array | None = None) -> Array:
-        kind = self.share.kind
-        if kind == "outputs":
+        if self.share.kind == "outputs":
             return self._own.multiply(kernels, x, live, residual)
-        y = self._own.multiply(kernels, self.whole_inputs(x) if kind == "between" else x, live)
-        y = (
-            self.summed(kernels, y)
-            if kind == "inputs"
-            else lax.all_gather(y, AXIS, axis=1, tiled=True)[:, : self.shape[0]]
-        )
+        y = self.joined(self._own.multiply(kernels, self._own_inputs(x), live))
         return y if residual is None else y + residual
 
     def multiply_by(self, kernels: Kernels, x: Array, segments: Segments) -> Array:
-        return self._own.multiply_by(kernels, x, segments)
+        return self._own.multiply_by(kernels, self._own_inputs(x), segments)
 
-    def summed(self, kernels: Kernels, parts: Array) -> Array:
-        return _sum_in_order(parts, self.share.devices) if kernels.invariant else lax.psum(parts, AXIS)
+    def joined(self, parts: Array) -> Array:
+        if self.share.kind == "inputs":
+            return lax.psum(parts, AXIS)
+        return lax.all_gather(parts, AXIS, axis=1, tiled=True)[:, : self.share.cuts[0].size]
 
     def take(self, outputs: Array) -> Array:
         """The rows at `outputs`. One device has each and the others add zeros, so the sum's order cannot matter."""
@@ -168,11 +160,15 @@ class Sharded(Matrix):
         is_cut = self.share.kind in ("inputs", "between")
         return lax.all_gather(x, AXIS, axis=1, tiled=True)[:, : self.shape[1]] if is_cut else x
 
+    def _own_inputs(self, x: Array) -> Array:
+        return self.whole_inputs(x) if self.share.kind == "between" else x
+
     @property
     def _own(self) -> Matrix:
         each = sum(cut.each for cut in self.share.cuts)
         shape = (self.shape[0], each) if self.share.kind == "inputs" else (each, self.shape[1])
-        return Matrix(self.arrays, self.order, self.form, shape, self.widths, self.layout, self.stack)
+        whole = self.shape[0] // (self.stack or 1)
+        return Matrix(self.arrays, self.order, self.form, shape, self.widths, self.layout, self.stack, whole)
 
 
 def on_mesh(function: Callable[..., tuple[Result, Any]], model: Any, cache: Any, *others: Any) -> tuple[Result, Any]:
@@ -231,11 +227,3 @@ def _rows_or_zeros(array: np.ndarray, indices: np.ndarray) -> np.ndarray:
     rows = np.zeros((len(indices), array.shape[1]), array.dtype)
     rows[indices >= 0] = array[indices[indices >= 0]]
     return rows
-
-
-def _sum_in_order(x: Array, devices: int) -> Array:
-    """Sums over the devices, always in their order. An all-reduce would pick its order by the size of its input."""
-    if len(x) <= _FEW_ROWS or len(x) % devices:
-        return functools.reduce(jnp.add, lax.all_gather(x, AXIS))
-    parts = lax.all_to_all(x.reshape(devices, -1, x.shape[1]), AXIS, 0, 0)
-    return lax.all_gather(functools.reduce(jnp.add, parts), AXIS, tiled=True)

@@ -12,7 +12,8 @@ using Index = int64_t;
 constexpr Index kPanel = 16;  // output columns stored side by side
 constexpr Index kStrip = 64;  // output columns are padded to a multiple of this
 constexpr Index kGroup = 64;  // int8 or NF4 weights that share one scale
-constexpr Index kBlock = 32;  // an int4 group is a multiple of this
+constexpr Index kBlock = 32;  // an int4 group is a multiple of this, and bf16 products are summed this many at a time
+constexpr Index kQuad = 4;    // the depth of bf16 weights is padded to a multiple of this
 constexpr Index kStripPanels = kStrip / kPanel;
 
 enum class Type { f32, bf16, f16, int8, int4, nf4 };
@@ -20,7 +21,7 @@ enum class Type { f32, bf16, f16, int8, int4, nf4 };
 struct Matmul {
   const float* x;  // [rows, depth]
   Type type;
-  const void* weights;    // [panels, padded depth, kPanel], with a few depths in each lane if quantised
+  const void* weights;    // [panels, padded depth, kPanel], with a few depths in each lane if bf16 or quantised
   const void* scales;     // [panels, groups, kPanel]: bf16 for int8 and NF4, f16 for int4
   const float* residual;  // [rows, columns], or null
   float* out;             // [rows, columns]
@@ -71,6 +72,16 @@ struct Pointwise {
   float cap = 0;
 };
 
+enum class Function { multiply, divide, exp, cos, sin };
+
+struct Maths {
+  const float* x;  // [rows, width]
+  const float* y;  // [rows], for the first two functions
+  float* out;
+  Index rows, width;
+  Function function;
+};
+
 struct Route {
   const float* logits;  // [rows, experts]
   const float* bias;    // [experts], or null
@@ -107,6 +118,7 @@ struct Kernels {
   void (*rms_norm)(const RmsNorm&);
   void (*rotate)(const Rotate&);
   void (*pointwise)(const Pointwise&);
+  void (*maths)(const Maths&);
   void (*route)(const Route&);
   void (*draw)(const Draw&);
   void (*logprobs)(const Logprobs&);

@@ -26,8 +26,8 @@ INLINE void store_head(const float* x, Index count, int8_t* to, Index stride) {
   const float exact = peak_magnitude(x, count) * (1.f / 127);
   const Bf16 scale{
       static_cast<uint16_t>(__builtin_isfinite(exact) ? (bits_as<uint32_t>(exact) + 0xffff) >> 16 : 0x7fc0)};
-  const float step = widen(scale) > 0 ? widen(scale) : 1;
-  for (Index d = 0; d < count; ++d) to[d * stride] = bits_as<int32_t>(x[d] / step + kRounder);
+  const double step = widen(scale) > 0 ? widen(scale) : 1;  // in floats, a quotient could round to a tie
+  for (Index d = 0; d < count; ++d) to[d * stride] = bits_as<int64_t>(x[d] / step + kWideRounder);
   to[count * stride] = scale.bits, to[(count + 1) * stride] = scale.bits >> 8;
 }
 

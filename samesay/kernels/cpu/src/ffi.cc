@@ -94,7 +94,9 @@ ffi::Error read_weights(Matmul& m, Index group, bool stacked, const Any& weights
   REQUIRE(m.depth > 0, "the input has no columns");
   m.weights = weights.untyped_data();
   if (const auto type = float_type(weights)) {
-    REQUIRE(fits(weights, m.depth, kPanel), "the weights do not fit the input");
+    const Index pairs = (m.depth + kQuad - 1) / kQuad * kQuad / 2;
+    REQUIRE(type == Type::bf16 ? fits(weights, pairs, 2 * kPanel) : fits(weights, m.depth, kPanel),
+            "the weights do not fit the input");
     m.type = *type;
     return ffi::Error::Success();
   }
@@ -220,6 +222,12 @@ ffi::Error pointwise(int32_t isa, int32_t curve, float cap, Ints<0> live, Floats
              Pointwise{x.typed_data(), out->typed_data(), rows, dim(*out, 1), Curve(curve), cap});
 }
 
+ffi::Error maths(int32_t isa, int32_t function, Floats<2> x, Floats<1> y, Out<Floats<2>> out) {
+  REQUIRE(dim(x, 1) > 0 && shaped(y, {dim(x, 0)}), "every row needs one operand");
+  return run(isa, &Kernels::maths,
+             Maths{x.typed_data(), y.typed_data(), out->typed_data(), dim(x, 0), dim(x, 1), Function(function)});
+}
+
 ffi::Error route(int32_t isa, bool normalised, bool sigmoid, int32_t groups, int32_t groups_used, Ints<0> live,
                  Floats<2> logits, ffi::RemainingArgs others, Out<Ints<2>> chosen, Out<Floats<2>> shares) {
   const Index experts = dim(logits, 1), used = dim(*chosen, 1);
@@ -288,6 +296,7 @@ HANDLER(rms_norm, .Attr<float>("epsilon").Attr<bool>("centred").Arg<Ints<0>>().A
 HANDLER(rotate, .Attr<int32_t>("rotated").Arg<Ints<0>>().Arg<Floats<3>>().Arg<Floats<2>>().Arg<Floats<2>>()
                 .Ret<Floats<3>>())
 HANDLER(pointwise, .Attr<int32_t>("curve").Attr<float>("cap").Arg<Ints<0>>().Arg<Floats<2>>().Ret<Floats<2>>())
+HANDLER(maths, .Attr<int32_t>("function").Arg<Floats<2>>().Arg<Floats<1>>().Ret<Floats<2>>())
 HANDLER(route, .Attr<bool>("normalised").Attr<bool>("sigmoid").Attr<int32_t>("groups").Attr<int32_t>("groups_used")
                .Arg<Ints<0>>().Arg<Floats<2>>().RemainingArgs().Ret<Ints<2>>().Ret<Floats<2>>())
 HANDLER(draw, .Arg<Ints<0>>().Arg<Floats<2>>().Arg<ffi::BufferR2<ffi::U32>>().Arg<Floats<1>>().Arg<Ints<1>>()

@@ -18,6 +18,7 @@ namespace {
 // clang-format off
 #include "simd.h"
 #include "vectors.h"
+#include "maths.h"
 #include "tiles.h"
 #include "slices.h"
 #include "matmul.h"
@@ -28,6 +29,6 @@ namespace {
 // clang-format on
 }  // namespace
 
-const Kernels SAMESAY_ISA = {matmul, attention, rms_norm, rotate, pointwise, route, draw, logprobs};
+const Kernels SAMESAY_ISA = {matmul, attention, rms_norm, rotate, pointwise, maths, route, draw, logprobs};
 
 }  // namespace samesay

@@ -25,6 +25,36 @@ void multiply_floats(const Matmul& m) {
   });
 }
 
+INLINE Floats rounded_to_bf16(Floats x) {
+  const Words bits = Words(x);
+  return x == x ? Floats((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000) : x;
+}
+
+inline void multiply_bf16(const Matmul& m) {
+  constexpr Index kDepth = kSlice<float>;
+  const Inputs<float> x(m.rows, round_up(m.depth, kQuad));
+  each_row(m.rows, x.depth, [&](Index r) {
+    for (Index at = 0; at < x.depth; at += kLanes)
+      store(x.at(r, at) + at % kDepth, rounded_to_bf16(load_up_to(m.x + r * m.depth + at, m.depth - at)));
+  });
+  const Stored<Halves<0>> weights(m.weights, x.depth, 2);
+  each_slice(m, x, nullptr, [&](const float* inputs, Index rows, const Slice& s, const Slice& next, float* sums) {
+    const Halves<0>* w = weights.at(s);
+    const Ahead ahead = weights.ahead(next);
+    if (rows < kManyRows)
+      return multiply(HalvedStrip<Halves>{inputs, w, weights.panel_stride, sums, s.depth, ahead}, 0, rows);
+    alignas(64) Widened<0> wide[kDepth * kStrip];
+    for (Index p = 0; p < kStripPanels; ++p)
+      for (Index pair = 0; pair < s.depth / 2; ++pair) UNROLLED for (int v = 0; v < kPanelVectors; ++v) {
+          const Halves<0>* from = w + p * weights.panel_stride + pair * kPanel;
+          float* to = &wide[(p * kDepth + 2 * pair) * kPanel + v * kLanes].value;
+          store(to, weights_at(from, v).values);
+          store(to + kPanel, weights_at(reinterpret_cast<const Halves<1>*>(from), v).values);
+        }
+    multiply(HalvedStrip<Widened>{inputs, wide, kDepth * kPanel, sums, s.depth, ahead}, 0, rows);
+  });
+}
+
 // What rounds some inputs to integers within a limit. Its scale is NaN if any of them is not finite.
 struct Rounder {
   float scale, inverse;
@@ -145,7 +175,7 @@ inline void look_up_nf4(const uint32_t* words, Index depth, int16_t* to) {
 inline void matmul(const Matmul& m) {
   switch (m.type) {
     case Type::f32: return multiply_floats<float>(m);
-    case Type::bf16: return multiply_floats<Bf16>(m);
+    case Type::bf16: return multiply_bf16(m);
     case Type::f16: return multiply_floats<F16>(m);
     case Type::int8: return multiply_int8(m);
     case Type::int4: return multiply_int4(m);

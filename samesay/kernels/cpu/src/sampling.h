@@ -45,8 +45,6 @@ inline float mass_from(const float* weights, Index count, float least) {
   });
 }
 
-inline float log_of(float mass) { return static_cast<float>(__builtin_log(mass)); }
-
 inline float log_mass_of(const float* logits, Index n, float peak) {
   return log_of(sum_of(n, [&](Index i) { return exp_of_negative(load_up_to(logits + i, n - i, -kInfinity) - peak); }));
 }
@@ -84,7 +82,7 @@ inline int32_t race(const Candidates& c, float least, const uint32_t* key) {
     for (Index lane = 0; lane < lesser<Index>(kLanes, c.count - i); ++lane) {
       const double weight = c.weights[i + lane];
       if (weight <= best * uniform[lane] || weight < least) continue;
-      const double speed = weight / -__builtin_log1p(-double{uniform[lane]});
+      const double speed = weight / -log_of(1 - double{uniform[lane]});
       if (speed > best) best = speed, winner = c.ids[i + lane];
     }
   }
@@ -147,7 +145,7 @@ inline void draw_row(const Draw& d, Index r) {
   }
   const int32_t token = race(candidates, least, d.keys + 2 * r);
   d.tokens[r] = token;
-  d.logprobs[r] = (logits[token] - peak) / temperature - log_of(mass);
+  d.logprobs[r] = (logits[token] - peak) / temperature - float(log_of(mass));
 }
 
 inline void draw(const Draw& d) {

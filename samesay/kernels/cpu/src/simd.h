@@ -14,6 +14,12 @@ constexpr int kLanes = 4, kRegisters = 32, kTileRows = 5;
 constexpr int kLanes = 4, kRegisters = 16, kTileRows = 2;
 #endif
 
+#if defined(SAMESAY_portable) && !defined(__FP_FAST_FMAF)
+constexpr bool kFusesQuickly = false;
+#else
+constexpr bool kFusesQuickly = true;
+#endif
+
 constexpr int kPanelVectors = kPanel / kLanes;
 constexpr float kInfinity = __builtin_inff();
 
@@ -98,7 +104,7 @@ INLINE void store(float* to, Floats x) { memcpy(to, &x, sizeof x); }
 INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 
 // Each instruction set gives:
-// - a * b + c, and loads that widen to f32;
+// - a * b + c with one rounding, and loads that widen to f32;
 // - Pairs, two 16-bit integers a lane, with sum + a.first * b.first + a.second * b.second;
 // - the same for Words that hold four signed bytes and four 4-bit codes a lane. Up to eight such
 //   steps make a sum, which has a form of its own until settle();
@@ -193,7 +199,33 @@ INLINE bool any(Ints held) { return vmaxvq_u32(uint32x4_t(held)); }
 struct Pairs {
   Ints first, second;
 };
-INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+#if defined(__FP_FAST_FMAF)
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+  UNROLLED for (int i = 0; i < kLanes; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+  return c;
+}
+#else
+// In doubles the product is exact. Rounding the sum twice goes wrong only if the first lands halfway between two
+// floats, and then what it lost says which way to go.
+typedef double Doubles __attribute__((vector_size(8 * kLanes)));
+RARE float rounded_once(double product, double c) {
+  const double sum = product + c, part = sum - product, lost = (product - (sum - part)) + (c - part);
+  const uint64_t bits = bits_as<uint64_t>(sum);
+  return lost == 0 || uint32_t(bits << 3) != 1u << 31 ? sum
+                                                      : bits_as<double>(bits + ((lost > 0) == (sum > 0) ? 1 : -1));
+}
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+  const Doubles product = __builtin_convertvector(a, Doubles) * __builtin_convertvector(b, Doubles);
+  const Doubles sum = product + __builtin_convertvector(c, Doubles);
+  typedef uint64_t Longs __attribute__((vector_size(8 * kLanes)));
+  const Ints halfway = __builtin_convertvector(Longs(sum), Words) << 3 == 1u << 31;
+  uint64_t halves[2];
+  memcpy(halves, &halfway, sizeof halves);
+  if (!(halves[0] | halves[1])) return __builtin_convertvector(sum, Floats);
+  UNROLLED for (int i = 0; i < kLanes; ++i) c[i] = rounded_once(product[i], c[i]);
+  return c;
+}
+#endif
 template <class T>
 INLINE Floats load(const T* p) {
   return Floats{widen(p[0]), widen(p[1]), widen(p[2]), widen(p[3])};

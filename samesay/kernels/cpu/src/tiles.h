@@ -1,6 +1,6 @@
 // The register tiles under every matrix product, attention's too.
 //
-// Each output is one chain of multiply-adds in order of depth. Rows and columns are tiled as the
+// docs/arithmetic.md defines the order of each output's sum. Rows and columns are tiled as the
 // registers allow, which changes no bit.
 #pragma once
 
@@ -56,6 +56,19 @@ struct ScaledStrip {
   Index group = 0, into_group = 0;
 };
 
+// And for bf16 weights, as they are stored or once widened.
+template <template <int> class W>
+struct HalvedStrip {
+  using Weight = W<0>;
+  static constexpr Index x_stride = kSlice<float>, out_stride = kStrip;
+  const float* x;
+  const W<0>* w;
+  Index panel_stride;
+  float* out;
+  Index depth;
+  Ahead ahead;
+};
+
 template <class W>
 INLINE Floats weights_at(const W* panel, int vector) {
   return load(panel + vector * kLanes);
@@ -75,6 +88,35 @@ INLINE Words weights_at(const Codes<Half>* panel, int vector) {
   return read<Words>(panel + vector * kLanes) >> 4 * Half & 0x0f0f0f0f;
 }
 INLINE Words input_at(const int8_t* x) { return Words{} + read<uint32_t>(x); }
+
+// A word holds two depths of one column: the even one in its low half. Widened, a panel has one after the other.
+template <int Odd>
+struct Halves {
+  static constexpr Index kPair = kPanel;
+  uint32_t word;
+};
+template <int Odd>
+struct Widened {
+  static constexpr Index kPair = 2 * kPanel;
+  float value;
+};
+
+// Floats that hold bf16 values. The product of two is exact, so it need not be fused with a sum.
+struct Short {
+  Floats values;
+};
+template <int Odd>
+INLINE Short weights_at(const Halves<Odd>* panel, int vector) {
+  const Words both = read<Words>(panel + vector * kLanes);
+  return {Floats(Odd ? both & 0xffff0000 : both << 16)};
+}
+template <int Odd>
+INLINE Short weights_at(const Widened<Odd>* panel, int vector) {
+  return {read<Floats>(panel + Odd * kPanel + vector * kLanes)};
+}
+INLINE Floats multiply_add(Floats a, Short b, Floats c) {
+  return kFusesQuickly ? multiply_add(a, b.values, c) : a * b.values + c;
+}
 
 // One step in depth. The shorter side of the tile stays in registers while the other streams by.
 template <int Rows, int Vectors, class X, class W, class Sum>
@@ -124,6 +166,37 @@ void tile(const Strip<W>& s, Index row, Index panel) {
   }
   UNROLLED for (int r = 0; r < Rows; ++r) UNROLLED for (int v = 0; v < kVectors; ++v)
       store(out + r * s.out_stride + v * kLanes, sums[r][v]);
+}
+
+// bf16, in the order of AMX's tiles: each block has a chain from zero over its even depths, and one over its odd
+// depths.
+template <int Rows, int Panels, template <int> class W>
+void tile(const HalvedStrip<W>& s, Index row, Index panel) {
+  constexpr int kVectors = Panels * kPanelVectors;
+  float* out = s.out + row * s.out_stride + panel * kPanel;
+  Fetcher<Panels, 2> fetcher(s.ahead, panel);
+  for (Index block = 0; block < s.depth; block += kBlock) {
+    const Index size = lesser(kBlock, s.depth - block);
+    const auto chain = [&](const float* x, const auto* w, Floats(&sums)[Rows][kVectors])
+        __attribute__((always_inline)) {
+      _Pragma("GCC unroll 1") for (const float* end = x + size; x < end; x += 4, w += 2 * w->kPair) {
+        fetcher.next();
+        advance(x, s.x_stride, w, s.panel_stride, sums);
+        advance(x + 2, s.x_stride, w + w->kPair, s.panel_stride, sums);
+      }
+    };
+    const float* x = s.x + row * s.x_stride + block;
+    const W<0>* w = s.w + panel * s.panel_stride + block / 2 * W<0>::kPair;
+    Floats even[Rows][kVectors] = {}, odd[Rows][kVectors] = {}, kept[Rows][kVectors];
+    chain(x, w, even);
+    UNROLLED for (int r = 0; r < Rows; ++r) UNROLLED for (int v = 0; v < kVectors; ++v) kept[r][v] = even[r][v];
+    if constexpr (2 * Rows * kVectors + 4 > kRegisters) asm("" : "+m"(kept));  // the odd chain needs the registers
+    chain(x + 1, reinterpret_cast<const W<1>*>(w), odd);
+    UNROLLED for (int r = 0; r < Rows; ++r) UNROLLED for (int v = 0; v < kVectors; ++v) {
+      float* to = out + r * s.out_stride + v * kLanes;
+      store(to, load(to) + (kept[r][v] + odd[r][v]));
+    }
+  }
 }
 
 // int8, and NF4 once looked up: a group's sum is an exact integer. Groups are scaled and added in order.
@@ -189,6 +262,11 @@ void tile(const ScaledStrip<Rounded, Codes<0>>& s, Index row, Index panel) {
 template <class W>
 constexpr bool fits(int rows, int vectors) {
   return rows * vectors + (rows < vectors ? rows : vectors) + (sizeof(W) == 4 ? 1 : 2) <= kRegisters;
+}
+
+template <>
+constexpr bool fits<Halves<0>>(int rows, int vectors) {
+  return fits<Bf16>(rows, vectors);
 }
 
 // With one or two rows int4 waits on memory, so the width of its tile is measured and not worked out.

@@ -26,6 +26,7 @@ INLINE Floats magnitude(Floats x) { return Floats(Ints(x) & 0x7fffffff); }
 
 // Adding this leaves a small number's nearest integer in the low bits of the sum.
 constexpr float kRounder = 0x1.8p23f;
+constexpr double kWideRounder = 0x1.8p52;
 
 // e^x for x <= 0, to about one unit in the last place. Exactly 1 at 0, and 0 below -87.
 INLINE Floats exp_of_negative(Floats x) {
