@@ -275,7 +275,7 @@ INTERNAL = {
     "Linear": "lora site weight",
     "Matrix": "__init__ arrays beside_outputs group layout mapped multiply_by order stack summed whole_inputs widths",
     "Norm": "bias weight",
-    "Pretrained": "__init__ companions",
+    "Pretrained": "__init__ companions first_provenance provenance",
     "Sampling": "changed check_vocabulary",
     "Split": "sensitive",
     "Step": "__init__ adapters angles attend dropout kv_heads ragged",

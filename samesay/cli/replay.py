@@ -51,6 +51,6 @@ def _source(options: argparse.Namespace, entry: Any, record: Record) -> argparse
     stored |= {name: record.origin.model.get(name) for name in ("dtype", "quant", "kv_quant")}
     stored["invariant"], stored["mesh"] = map(record.origin.setup.get, ("invariant", "mesh"))
     if not isinstance(stored["mesh"], int) or stored["mesh"] > jax.device_count():
-        stored["mesh"] = None  # it runs all the same, and says that the set-up differs
+        stored["mesh"] = None  # one device gives the same bits, or else the error names the mesh
     flagged = {name: value for name in stored if (value := getattr(options, name)) is not None}
     return argparse.Namespace(**stored | flagged)

@@ -1,17 +1,19 @@
 """Finds or loads the engine that a record needs."""
 
+import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from samesay.errors import Error, InputError, ReplayError
-from samesay.lab.differences import FORMATS
+from samesay.lab.differences import ROUNDING
 from samesay.model import Adapter
 from samesay.serving.engine import Engine, core_of, load
-from samesay.serving.outputs.records import differences
+from samesay.serving.outputs.records import Origin
 
 Source = str | os.PathLike[str]
 Model = Engine | Source | tuple[Source, str | None]  # the last has a revision
+_Named = tuple[Source, str | None]
 
 
 class Bench:
@@ -24,7 +26,7 @@ class Bench:
         self._sources = [x if isinstance(x, tuple) else (x, None) for x in models if not isinstance(x, Engine)]
         self._adapters = list(map(Adapter.load, adapters))
         self._own: Engine | None = None
-        self._known: dict[object, str] = {}  # each source's weights, once it has been loaded
+        self._known: dict[object, Origin] = {}  # what each source has given, in each format that it was loaded in
 
     def engine_for(self, model: Mapping[str, Any]) -> tuple[Engine, str | None]:
         """The engine for a record's model, and its adapter's name there. Raises ReplayError if there is none."""
@@ -40,6 +42,21 @@ class Bench:
                 return engine, name
         raise ReplayError(f"the adapter {adapter} is not at hand")
 
+    def renamed(self, model: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A record's model, with the name that its weights have today if they have been found."""
+        origins = [*map(_origin, self._given), *self._known.values()]
+        return next((named for x in origins if (named := x.recognised(model)) != model), model)
+
+    def converted(self, model: Mapping[str, Any], like: Mapping[str, Any]) -> str | None:
+        """The name that a record's weights get in the formats of another. None if no source here can tell."""
+        for source in dict.fromkeys(self._sources):
+            with contextlib.suppress(Error):
+                if _holds(self._seen(source, model), model):
+                    made = self._seen(source, like).model
+                    if all(made[name] == like.get(name) for name in ROUNDING):
+                        return made["weights"]
+        return None
+
     def close(self) -> None:
         if self._own:
             self._own.close()
@@ -47,22 +64,41 @@ class Bench:
 
     def _loaded(self, wanted: Mapping[str, Any]) -> Engine:
         reason = _differences(self._given[0], wanted) if self._given else "no model was given"
-        formats: dict[str, Any] = {name: wanted.get(name) for name in FORMATS if name != "recipe"}
-        for source, revision in dict.fromkeys(self._sources):
-            if self._known.get((source, revision), wanted.get("weights")) != wanted.get("weights"):
-                reason = f"{source} has other weights"
+        for source in dict.fromkeys(self._sources):
+            if (known := self._known.get(_key(source, wanted))) and not _holds(known, wanted):
+                reason = f"{source[0]} has other weights"
                 continue
-            self.close()
             try:
-                self._own = load(source, revision=revision, **formats)
+                engine = self._load(source, wanted)
             except Error as error:
                 reason = str(error)
                 continue
-            self._known[source, revision] = core_of(self._own).weights.origin.model["weights"]
-            if not (reason := _differences(self._own, wanted)):
-                return self._own
+            if not (reason := _differences(engine, wanted)):
+                return engine
         raise ReplayError(f"its model is not at hand: {reason}")
+
+    def _seen(self, source: _Named, like: Mapping[str, Any]) -> Origin:
+        return self._known.get(_key(source, like)) or _origin(self._load(source, like))
+
+    def _load(self, source: _Named, like: Mapping[str, Any]) -> Engine:
+        self.close()
+        formats: dict[str, Any] = {name: like.get(name) for name in ("dtype", "quant", "kv_quant")}
+        self._own = load(source[0], revision=source[1], **formats)
+        self._known[_key(source, like)] = _origin(self._own)
+        return self._own
+
+
+def _key(source: _Named, like: Mapping[str, Any]) -> object:
+    return source, str(like.get("dtype")), str(like.get("quant"))
+
+
+def _origin(engine: Engine) -> Origin:
+    return core_of(engine).weights.origin
+
+
+def _holds(origin: Origin, model: Mapping[str, Any]) -> bool:
+    return origin.recognised(model).get("weights") == origin.model["weights"]
 
 
 def _differences(engine: Engine, wanted: Mapping[str, Any]) -> str:
-    return differences(wanted, core_of(engine).weights.origin.model)
+    return _origin(engine).other_model(wanted)

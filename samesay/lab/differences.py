@@ -7,15 +7,16 @@ from typing import Any, NamedTuple
 
 from samesay.decode.sampling import CONSTRAINTS, Sampling
 from samesay.lab.wording import quoted, visible
+from samesay.model.checkpoints.fingerprints import unrounded_part
+from samesay.serving.outputs import setups
 from samesay.serving.outputs.records import Record
 
-FORMATS = "dtype", "quant", "recipe", "kv_quant"
-_OF_THE_MODEL: dict[str, tuple[str, ...]] = {
-    "weights": ("weights", "tokenizer", "end_tokens"),
-    "quantisation": FORMATS,
-    "adapter": ("adapter",),
-}
-_BACKEND = "kernels", "device", "system", "mesh", "invariant"
+Model = Mapping[str, Any]  # as in a record
+Convert = Callable[[Model, Model], str | None]  # names the first's weights in the second's formats, if it can
+
+ROUNDING = "dtype", "quant", "recipe"  # what turns a checkpoint into the weights that a model holds
+_WEIGHTS = "weights", "tokenizer", "end_tokens"
+_BACKEND = "kernels", "device", "system", "mesh"
 _TOOLS = "tools", "tool_choice", "tool_format"
 # A setting that means nothing without another goes with it.
 _TOGETHER: tuple[tuple[str, ...], ...] = (
@@ -57,7 +58,7 @@ def recipes(a: Record, b: Record) -> tuple[Recipe, Recipe]:
     return Recipe.of(a, in_parts=in_parts), Recipe.of(b, in_parts=in_parts)
 
 
-def changes(a: Record, b: Record, decode: Callable[[Any], str] | None) -> Iterator[Change]:
+def changes(a: Record, b: Record, decode: Callable[[Any], str] | None, convert: Convert) -> Iterator[Change]:
     first, second = recipes(a, b)
     groups: list[tuple[str, tuple[str, ...]]] = [("seed", ("seed", "first_sample"))]
     groups += [("settings", names) for names in _TOGETHER]
@@ -70,14 +71,60 @@ def changes(a: Record, b: Record, decode: Callable[[Any], str] | None) -> Iterat
         yield Change("settings", detail, None)
     if a.origin.model.get("tokenizer") == b.origin.model.get("tokenizer"):  # or the tokens cannot be compared
         yield from _of_the_prompt(a, b, decode)
-    for kind, names in _OF_THE_MODEL.items():
-        if detail := _told(names, first.model, second.model):
-            made = first._replace(model=_taking(names, first.model, second.model))
-            yield Change(kind, detail, made._replace(parts=second.parts) if "tokenizer" in detail else made)
-    setups = a.origin.setup, b.origin.setup
-    versions = [name for name in setups[0] if name in setups[1] and name not in _BACKEND]
-    for kind, names in (("backend", _BACKEND), ("versions", tuple(versions))):
-        if detail := _told(names, *setups):
+    yield from _of_the_model(first, second, convert)
+    yield from _of_the_setup(a.origin.setup, b.origin.setup)
+
+
+def noted(a: Record, b: Record) -> str:
+    """Says how the set-ups differ in what does not decide the bits."""
+    first, second = setups.noted(a.origin.setup, b.origin.setup)
+    return _told(tuple(first), first, second)
+
+
+def _of_the_model(first: Recipe, second: Recipe, convert: Convert) -> Iterator[Change]:
+    a, b = first.model, second.model
+    a_as_b, b_as_a = _exchanged(a, b, convert)
+
+    def made(names: tuple[str, ...], weights: str | None) -> Recipe | None:
+        return None if weights is None else first._replace(model=_taking(names, a, b) | {"weights": weights})
+
+    if detail := _told(_WEIGHTS[1:] if b_as_a == a.get("weights") else _WEIGHTS, a, b):
+        if (unrounded_part(a.get("weights")) is None) != (unrounded_part(b.get("weights")) is None):
+            detail += "; samesay 0.1.0 named weights in another way, so only their model can tell if they are the same"
+        if (other := made(_WEIGHTS, b_as_a)) and "tokenizer" in detail:
+            other = other._replace(parts=second.parts)
+        yield Change("weights", detail, other)
+    described = a.get("weights") == b.get("weights") and unrounded_part(a.get("weights")) is not None
+    formats = (*(name for name in ROUNDING if name != "recipe" or not described), "kv_quant")
+    if detail := _told(formats, a, b):
+        yield Change("quantisation", detail, made(formats, a_as_b))
+    if detail := _told(("adapter",), a, b):
+        yield Change("adapter", detail, made(("adapter",), a.get("weights")))
+
+
+def _exchanged(a: Model, b: Model, convert: Convert) -> tuple[str | None, str | None]:
+    """The name of each one's weights in the other's formats, or None where that cannot be found out.
+
+    If no checkpoint is at hand, weights with the same config and vectors are taken for one model in two formats.
+    """
+    first, second = a.get("weights"), b.get("weights")
+    if first == second or not _told(ROUNDING, a, b):
+        return first, second
+    if (a_as_b := convert(a, b)) == second or (b_as_a := convert(b, a)) == first:
+        return second, first
+    alike = unrounded_part(first) is not None and unrounded_part(first) == unrounded_part(second)
+    return (second, first) if alike and a_as_b is None and b_as_a is None else (a_as_b, b_as_a)
+
+
+def _of_the_setup(a: Mapping[str, Any], b: Mapping[str, Any]) -> Iterator[Change]:
+    """The differences that decide bits. Other numerics are laid to the versions, unless the backend is another."""
+    first, second = setups.deciding(a), setups.deciding(b)
+    backend = ["invariant", "mesh"]
+    if setups.is_undefined(a) == setups.is_undefined(b) and _told(_BACKEND, a, b):
+        backend.insert(0, "numerics")
+    versions = [name for name in first if name in second and name not in backend]
+    for kind, names in (("backend", backend), ("versions", versions)):
+        if detail := _told(tuple(names), first, second):
             yield Change(kind, detail, None)
 
 
@@ -125,6 +172,8 @@ def _told(names: tuple[str, ...], a: Mapping[str, Any], b: Mapping[str, Any]) ->
     def shown(name: str, value: Any) -> str:
         if name == "tools":
             return visible(f"[{', '.join(json.loads(tool)['function']['name'] for tool in value)}]")
+        if name in ("numerics", "weights"):  # which may differ only at their ends
+            return visible(f"{json.dumps(value):.200}")
         return quoted(value, 44) if isinstance(value, str) else visible(f"{json.dumps(value):.60}")
 
     def one(name: str) -> str:

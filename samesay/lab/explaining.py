@@ -10,11 +10,13 @@ from samesay import json_text
 from samesay.decode.sampling import Sampling
 from samesay.errors import InputError, ReplayError
 from samesay.lab.bench import Bench, Model, Source
-from samesay.lab.differences import Change, Recipe, changes, common_length, recipes
+from samesay.lab.differences import Change, Recipe, changes, common_length, noted, recipes
 from samesay.lab.stages import Moment
 from samesay.lab.wording import token_texts
+from samesay.model.checkpoints.fingerprints import unrounded_part
 from samesay.serving.engine import Engine, core_of
-from samesay.serving.outputs.records import Record, differences
+from samesay.serving.outputs import setups
+from samesay.serving.outputs.records import Record
 from samesay.serving.outputs.replies import Reply
 
 
@@ -67,7 +69,7 @@ class Explanation:
         position: The index of the first token at which they part, if that is known and they do.
         shared: The text before it.
         causes: The kinds of difference that the verdict names.
-        notes: What stood in the way.
+        notes: What stood in the way, and how the set-ups differ in what does not decide the bits.
     """
 
     same: bool
@@ -103,6 +105,11 @@ class _Inquiry:
         self._recipes, self._notes = recipes(*self._records), list[str]()
         self._decode: Any = None
         self._reruns = [self._rerun(index) for index in range(2)]
+        if len({unrounded_part(x.origin.model.get("weights")) is None for x in self._records}) > 1:
+            self._records = self._renamed(self._records[0]), self._renamed(self._records[1])
+            self._recipes = recipes(*self._records)
+        if aside := noted(*self._records):
+            self._notes.append(f"Noted, but not a cause in itself: {aside}.")
         self._sides = [_side(*pair) for pair in zip(said, self._reruns, strict=True)]
         self._alike = len({x.origin.model.get("tokenizer") for x in self._records}) == 1
 
@@ -113,7 +120,7 @@ class _Inquiry:
         outcomes = [record.outcome for record in self._records]
         same = None not in outcomes and outcomes[0] == outcomes[1]
         sides = self._sides if position is None else [self._at(position, index) for index in (1, 0)][::-1]
-        listed = list(changes(*self._records, self._decode))
+        listed = list(changes(*self._records, self._decode, self._bench.converted))
         found = [Difference(kind=x.kind, detail=x.detail) if same else self._tried(x) for x in listed]
         causes, verdict = self._sameness() if same else self._verdict(found)
         return Explanation(
@@ -126,6 +133,10 @@ class _Inquiry:
             verdict=verdict,
             notes=self._notes,
         )
+
+    def _renamed(self, record: Record) -> Record:
+        origin = dataclasses.replace(record.origin, model=self._bench.renamed(record.origin.model))
+        return dataclasses.replace(record, origin=origin)
 
     def _sameness(self) -> tuple[list[str], str]:
         first, second = (recipe.settings for recipe in self._recipes)
@@ -149,7 +160,7 @@ class _Inquiry:
             self._notes.append(f"The {name} record was not run: {error}.")
             return None
         if record.outcome not in (None, reply.record["outcome"]):
-            here = differences(record.origin.setup, reply.record["setup"]) or "the set-up is the same"
+            here = setups.other_arithmetic(record.origin.setup, reply.record["setup"]) or "the arithmetic is the same"
             self._notes.append(f"The {name} record gives other bits here: {here}.")
         return reply
 
@@ -252,6 +263,9 @@ class _Inquiry:
             return "Nothing in the records accounts for it, so a processor or guard has changed or is not pure."
         if any(record.origin.setup.get("invariant") is False for record in self._records):
             return "With invariant=False, a reply depends on the batch that it was in."
+        if setups.is_undefined(setup := self._records[0].origin.setup):
+            maker = f"samesay {setup.get('samesay')} with JAX {setup.get('jax')}"
+            return f"Nothing in the records accounts for it, and only {maker}, which made them, can check them."
         return "Nothing in the records accounts for it, so one was edited or samesay has a fault."
 
 

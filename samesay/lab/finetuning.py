@@ -147,7 +147,8 @@ def finetune(
             raise InputError(f"the data has token {largest}, which the tokenizer knows but the model does not")
 
         pretrained = loading.open_model(model, revision=revision, dtype=dtype, quant=quant)
-        sections["model"] = dict(Origin.of(pretrained, None).model)
+        run.recognise(origin := Origin.of(pretrained, None))
+        sections["model"] = dict(origin.model)
         frozen = jax.tree.map(_compacted, pretrained.model, is_leaf=is_matrix)
         del pretrained
         trainer = _Trainer(frozen, training, seed, examples)

@@ -103,7 +103,7 @@ def quantize(
         digest = hashlib.sha256(windows.astype("<i4").tobytes()).hexdigest()[:32]
         calibration = {"windows": len(windows), "window": windows.shape[1], "tokens": digest}
         recipe |= {"method": "gptq", "damping": gptq.damping, "act_order": gptq.act_order, "calibration": calibration}
-    return checkpoint.pretrained(filled, stored.pinned(recipe, filled), weights.fingerprint())
+    return checkpoint.pretrained(filled, recipe, weights.former_names())
 
 
 @dataclasses.dataclass

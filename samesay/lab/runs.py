@@ -19,10 +19,12 @@ from samesay.model.files import buckets
 from samesay.model.files.buckets import AnyPath
 from samesay.model.files.fields import Fields
 from samesay.model.lora.adapter import WEIGHTS
-from samesay.serving.outputs.records import differences
+from samesay.serving.outputs.records import Origin
+from samesay.serving.outputs.setups import differences
+from samesay.serving.outputs.upgrades import upgrade
 
 logger = logging.getLogger(__name__)
-VERSION = 1
+VERSION = 2
 _RUN, _CHECKPOINTS = "run.json", "checkpoints"
 _COMMITTED, _METADATA = "commit_success.txt", "_CHECKPOINT_METADATA"  # Orbax's, in the folder of a step
 _CHECKSUM = "checksum"  # the name of one more array beside the state's, since Orbax does not check their values
@@ -37,7 +39,7 @@ class Run:
     def __init__(self, out: str | os.PathLike[str], defaults: Mapping[str, Any]) -> None:
         self._defaults = defaults  # of the settings, for messages
         self.folder = destinations.locate(out)
-        self.earlier: Mapping[str, Any] = {}
+        self.earlier: dict[str, Any] = {}
         self._stack = contextlib.ExitStack()
         try:
             with self._writing():
@@ -47,6 +49,11 @@ class Run:
         except BaseException:
             self.close()
             raise
+
+    def recognise(self, origin: Origin) -> None:
+        """Gives the earlier run's weights the name that they have now, if they are those of `origin`."""
+        if self.earlier:
+            self.earlier["model"] = origin.recognised(self.earlier["model"])
 
     def check(self, sections: Mapping[str, Any]) -> None:
         given = json.loads(json.dumps(sections)) if self.earlier else {}
@@ -123,10 +130,13 @@ class Run:
         names = {entry.name for entry in buckets.entries(self.folder)}
         if _RUN in names:
             fields = Fields.read(path := self.folder / _RUN)
-            if (version := fields.count("version")) != VERSION:
+            if (version := fields.count("version")) > VERSION:
                 raise CheckpointError(f"{path} has version {version}, and this samesay reads {VERSION}; upgrade it")
             if WEIGHTS in names or self._finished_steps():
                 self.earlier = {name: fields.section(name).values for name in ("settings", "model", "data")}
+                if version == 1:  # its model is described as in a record of that version
+                    record = upgrade({"version": 1, "model": self.earlier["model"], "setup": {}})
+                    self.earlier["model"] = record["model"]
         elif any(name != f"{_RUN}.new" and not name.startswith(destinations.TRIAL) for name in names):
             raise InputError(f"{self.folder} is not empty, and holds no run to resume; choose another folder")
 

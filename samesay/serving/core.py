@@ -31,6 +31,7 @@ from samesay.serving.execution.loop import StepLoop
 from samesay.serving.execution.sizing import resolve
 from samesay.serving.execution.weights import WeightsVersion
 from samesay.serving.inputs.processor import InputProcessor, Request
+from samesay.serving.outputs import setups
 from samesay.serving.outputs.guards import Watch
 from samesay.serving.outputs.outlet import Outlet
 from samesay.serving.outputs.processor import OutputContext
@@ -115,7 +116,7 @@ class Core:
 
     @property
     def identity(self) -> dict[str, Any]:
-        """All that decides a reply, beside its request. A record needs less, since its prompt is already tokens."""
+        """All that decides a reply beside its request, and what is only noted. A record needs less than this."""
         weights = self.weights
         own: dict[str, Any] = {
             "chat_template": self.inputs.tokenizer.chat_fingerprint,
@@ -127,7 +128,9 @@ class Core:
 
     @property
     def fingerprint(self) -> str:
-        return hashlib.sha256(json.dumps(self.identity, sort_keys=True).encode()).hexdigest()[:32]
+        """A hash of the part of the identity that decides a reply."""
+        binding = {name: value for name, value in setups.binding(self.identity).items() if name != "recipe"}
+        return hashlib.sha256(json.dumps(binding, sort_keys=True).encode()).hexdigest()[:32]
 
     def generation(
         self,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 import os
 import warnings
 from collections.abc import Generator, Iterable, Mapping, Sequence
@@ -24,15 +25,17 @@ from samesay.serving.core import Call, Core
 from samesay.serving.execution.stats import Stats
 from samesay.serving.inputs.processor import Request
 from samesay.serving.inputs.prompts import Prompt, as_prompts, check_each, with_settings
+from samesay.serving.outputs import setups
 from samesay.serving.outputs.handle import Handle
 from samesay.serving.outputs.outlet import Outlet
-from samesay.serving.outputs.records import Record, callbacks, differences
+from samesay.serving.outputs.records import Record, callbacks
 from samesay.serving.outputs.replies import Chunk, Reply
 from samesay.serving.speculative.drafters import Drafter
 from samesay.serving.speculative.loading import check_draft, load_draft
 
-_UNEXPLAINED = "the set-up is the same, so the record was edited or samesay has a fault"
-_OTHER_PROCESSOR = "the set-up is the same, so a processor or guard has changed or is not pure"
+logger = logging.getLogger(__name__)
+_UNEXPLAINED = "the arithmetic is the same, so the record was edited or samesay has a fault"
+_OTHER_PROCESSOR = "the arithmetic is the same, so a processor or guard has changed or is not pure"
 _NOT_INVARIANT = "with invariant=False, they depend on the batch that the reply was in"
 
 
@@ -160,7 +163,7 @@ class Engine:
         if (wanted := past.origin.model.get("adapter")) is not None and str(wanted) not in names:
             raise ReplayError(f"the record needs the adapter whose fingerprint is {wanted}; load it first")
         origin = weights.origin_with(adapter := names.get(str(wanted)))
-        if changed := differences(past.origin.model, origin.model):
+        if changed := origin.other_model(past.origin.model):
             raise ReplayError(f"the record is of another model: {changed}")
         sampling = dataclasses.replace(past.request.sampling, processors=processors, guard=guard, adapter=adapter)
         given, given_guard = callbacks(sampling)
@@ -177,21 +180,9 @@ class Engine:
         # On this very version of the weights, since an adapter's folder may have changed since it was read.
         request = dataclasses.replace(request, dropped=past.request.dropped, chat=past.request.chat)
         [reply] = self._complete(self._core.generation([request], weights=weights))
-        changed = differences(past.origin.setup, reply.record["setup"])
         if reply.record["outcome"] is None:
             raise EngineError(f"the replay did not finish: {reply.error or 'the engine was closed'}")
-        if past.outcome is None:
-            unchecked = "the recorded reply did not finish, so there are no bits to check this one against"
-            warnings.warn(f"{unchecked}; {changed}" if changed else unchecked, stacklevel=2)
-        elif reply.record["outcome"] != past.outcome:
-            cause = (
-                changed
-                or (_OTHER_PROCESSOR if processors or guard else None)
-                or (_UNEXPLAINED if origin.setup.get("invariant", True) else _NOT_INVARIANT)
-            )
-            raise ReplayError(f"the reply's tokens or logprob bits are not the recorded ones: {cause}")
-        elif changed:
-            warnings.warn(f"the reply is the recorded one, although {changed}", stacklevel=2)
+        _check_bits(past, reply.record)
         return reply
 
     def update_weights(self, params: CausalLM) -> None:
@@ -252,6 +243,26 @@ class Engine:
     def _stream(self, request: Request) -> Generator[Chunk, None, None]:
         with self._core.running(call := self._generation([request], streamed=True)):
             yield from iter(call.results[0].chunks.get, None)
+
+
+def _check_bits(past: Record, again: Mapping[str, Any]) -> None:
+    """Raises if a replay, whose record is `again`, gave other bits. Otherwise it reports how the set-ups differ."""
+    then, now = past.origin.setup, again["setup"]
+    changed = setups.differences(setups.deciding(then), setups.deciding(now))
+    if noted := setups.differences(*setups.noted(then, now)):
+        logger.info("Replayed on another set-up: %s", noted)
+    if past.outcome is None:
+        unchecked = "the recorded reply did not finish, so there are no bits to check this one against"
+        warnings.warn(f"{unchecked}; {changed}" if changed else unchecked, stacklevel=3)
+    elif again["outcome"] != past.outcome:
+        cause = (
+            setups.other_arithmetic(then, now)
+            or (_OTHER_PROCESSOR if past.processors or past.guard else None)
+            or (_UNEXPLAINED if now.get("invariant", True) else _NOT_INVARIANT)
+        )
+        raise ReplayError(f"the reply's tokens or logprob bits are not the recorded ones: {cause}")
+    elif changed and not setups.is_undefined(then):
+        warnings.warn(f"the reply is the recorded one, although {changed}", stacklevel=3)
 
 
 def core_of(engine: Engine) -> Core:

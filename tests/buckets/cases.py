@@ -21,9 +21,9 @@ from samesay.cli.main import main
 from samesay.lab import finetuning
 from samesay.lab.runs import Run
 from samesay.model import Adapter, load, save
-from samesay.model.checkpoints import stored
 from tests import families
 from tests.buckets.mock import Bucket
+from tests.digests import CHECKPOINT_V1, weights_digest
 from tests.kernels.helpers import assert_same_bits
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -99,7 +99,7 @@ def test_quantize_reads_one_folder_of_a_bucket_and_writes_another(bucket, folder
 def test_an_earlier_checkpoint_opens_from_a_bucket(bucket):
     upload(bucket, FIXTURES / "checkpoint-v1", "old")
     loaded = load("gs://bucket/old")
-    assert stored.weights_digest(loaded.model) == loaded.recipe["result"]
+    assert weights_digest(loaded.model) == CHECKPOINT_V1
 
 
 @pytest.mark.parametrize(

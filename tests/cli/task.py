@@ -10,6 +10,7 @@ import tensorstore
 from samesay.cli import gpus, processes
 from samesay.model import load
 from samesay.model.checkpoints import stored
+from tests.digests import weights_digest
 
 
 def main(folder):
@@ -20,7 +21,7 @@ def main(folder):
     model = load(folder, mesh=processes.mesh_of(2)).model
     [metric] = tensorstore.experimental_collect_matching_metrics("/tensorstore/kvstore/file/bytes_read")
     read = sum(hashed) + metric["values"][0]["value"]
-    return {"gpus": jax.config.values["jax_cuda_visible_devices"], "read": read, "digest": stored.weights_digest(model)}
+    return {"gpus": jax.config.values["jax_cuda_visible_devices"], "read": read, "digest": weights_digest(model)}
 
 
 if __name__ == "__main__":

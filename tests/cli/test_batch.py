@@ -18,6 +18,8 @@ from samesay.cli import processes
 from samesay.serving.batches.output import Output
 from samesay.serving.core import Core
 from samesay.serving.device.runner import Runner
+from samesay.serving.outputs.records import llguidance_version
+from samesay.version import __version__
 from tests import families, tiny
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -246,12 +248,29 @@ def test_an_input_that_changes_under_the_job_stops_it(batch, source, monkeypatch
 def test_a_job_of_format_1_resumes(run, tmp_path):
     shutil.copytree(FIXTURES / "batch-v1", job := tmp_path / "job")
     before = (job / "out.jsonl").read_bytes()
-    status, _, errors = run("batch", job / "in.csv", job / "out.jsonl", *FLAGS, "--force")  # the set-up has moved on
+    status, _, errors = run("batch", job / "in.csv", job / "out.jsonl", *FLAGS)
+    assert (status, "samesay was 0.1.0" in errors, "--force" in errors, "weights" in errors) == (2, True, True, False)
+    status, _, errors = run("batch", job / "in.csv", job / "out.jsonl", *FLAGS, "--force")
     assert (status, "Resuming after line 4" in errors) == (3, True)
     assert (job / "out.jsonl").read_bytes().startswith(before)
     lines = lines_of(job / "out.jsonl")
     assert [(x["line"], x.get("sample")) for x in lines] == [(2, 0), (3, None), (4, 0), (4, 1), (5, 0)]
     assert {x["record"]["sampling"]["seed"] for x in lines if "record" in x} == {3}
+
+
+@pytest.mark.parametrize(
+    ("changes", "status"),
+    [({"jax": "0.1", "kernels": "cpu-neon", "mesh": 4, "recipe": {}}, 3), ({"numerics": "cpu-0"}, 2)],
+    ids=["noted", "deciding"],
+)
+def test_a_job_of_format_2_resumes_unless_its_bits_would_change(run, tmp_path, changes, status):
+    shutil.copytree(FIXTURES / "batch-v2", job := tmp_path / "job")
+    stored = json.loads((job / "out.jsonl.job").read_text())
+    stored["setup"] |= {"samesay": __version__, "llguidance": llguidance_version(), **changes}
+    tiny.write_json(job / "out.jsonl.job", stored)
+    found, _, errors = run("batch", job / "in.csv", job / "out.jsonl", *FLAGS)
+    assert (stored["version"], found, f"{next(iter(changes))} was" in errors) == (2, status, True)
+    assert len(lines_of(job / "out.jsonl")) == (5 if status == 3 else 3)
 
 
 @pytest.mark.slow

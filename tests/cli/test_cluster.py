@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from samesay.model import load, save
-from samesay.model.checkpoints import stored
 from tests import tiny
+from tests.digests import weights_digest
 
 
 @pytest.mark.slow
@@ -32,6 +32,6 @@ def test_two_slurm_tasks_share_out_a_nodes_gpus_and_each_reads_half_of_a_checkpo
         for task in tasks:
             task.kill()
     assert sorted(result["gpus"] for result in results) == ["0,1", "2,3"]
-    assert [result["digest"] for result in results] == [stored.weights_digest(whole.model)] * 2
+    assert [result["digest"] for result in results] == [weights_digest(whole.model)] * 2
     size = sum(path.stat().st_size for path in saved.rglob("*") if path.is_file())
     assert [result["read"] / size for result in results] == pytest.approx([0.5, 0.5], abs=0.03)

@@ -99,8 +99,30 @@ def test_the_backend(engine, folder, monkeypatch):
 
 def test_versions(engine):
     old = copy.deepcopy((new := reply(engine)).record) | {"outcome": "0" * 32}
-    old["setup"]["jax"] = "0.1"
+    old["setup"]["numerics"] = "cpu-0"
     assert lab.explain(old, new, [engine]).causes == ["versions"]
+
+
+def test_a_difference_that_is_only_noted_is_not_blamed(engine):
+    other = copy.deepcopy((own := reply(engine)).record) | {"outcome": "0" * 32}
+    other["setup"] |= {"jax": "0.1", "kernels": "cpu-neon", "mesh": 4}
+    for models in ([engine], []):
+        found = lab.explain(other, own, models)
+        assert (found.causes, found.differences) == ([], [])
+        assert all(text in found.notes[-1] for text in ("Noted", '"0.1" against', "cpu-neon", "mesh 4"))
+
+
+def test_other_weights_are_told_from_another_quantisation_of_the_same(start, engine, folder, tmp_path):
+    a, rounded = reply(engine), reply(start(quant="int4"))
+    weights = tiny.weights()
+    weights["lm_head.weight"] *= -1  # as after merging an adapter, the vectors are the same
+    with samesay.load(tiny.write(tmp_path, weights), quant="int4", num_pages=64) as other:
+        b = reply(other)
+    assert effects(lab.explain(a, rounded)) == [("quantisation", None)]
+    found = lab.explain(a, b, [folder, tmp_path])
+    assert [(x.kind, x.untried) for x in found.differences] == [("weights", None), ("quantisation", None)]
+    with samesay.load(tiny.write(tmp_path, tiny.weights(seed=1)), quant="int4", num_pages=64) as other:
+        assert lab.explain(a, reply(other)).causes == ["weights", "quantisation"]
 
 
 def test_the_cause_is_told_from_differences_that_do_nothing(engine):

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import pytest
 
+import samesay
 from samesay import InputError
 from samesay.cli.main import main
 from samesay.kernels.gpu import Gpu
@@ -22,6 +23,7 @@ from samesay.model.files.folder import Files
 from samesay.model.text.chat import Template
 from samesay.quant import Matrix
 from samesay.quant.double import DoubleQuantised
+from samesay.serving.outputs.records import Origin
 from tests import tiny
 from tests.kernels.helpers import normal, packed
 
@@ -173,7 +175,7 @@ def test_qlora_learns_and_a_run_that_is_stopped_resumes_to_the_same_bytes(folder
 
     finetune(folder, data, tmp_path / "whole", Training(**vars(TRAINING) | {"seed": resumed.seed}), quant="nf4")
     assert len({(x / "adapter_model.safetensors").read_bytes() for x in (out, tmp_path / "whole")}) == 1
-    with pytest.raises(InputError, match="another run: quant was nf4 and is None"):
+    with pytest.raises(InputError, match=r"another run: .*quant was nf4 and is None"):
         finetune(folder, data, out, TRAINING)
 
 
@@ -190,6 +192,19 @@ def test_a_folder_of_another_run_or_of_the_users_is_left_alone(folder, tmp_path)
         assert run.earlier == {}
 
 
+@pytest.mark.parametrize("fixture", ["run-v1", "run-v2"])
+def test_a_run_of_any_format_knows_its_own_weights_from_others(pretrained, tmp_path, fixture):
+    def check(loaded):
+        with contextlib.closing(Run(out, {})) as run:
+            run.recognise(origin := Origin.of(loaded, None))
+            run.check({"model": origin.model})
+
+    out = shutil.copytree(FIXTURES / fixture, tmp_path / "run")
+    check(samesay.model.load(FIXTURES / "checkpoint-v1"))
+    with pytest.raises(InputError, match="another run: weights was"):
+        check(pretrained(quant="int4"))
+
+
 def test_two_runs_cannot_share_a_folder_and_one_that_cannot_be_locked_warns(tmp_path, monkeypatch, caplog):
     with contextlib.closing(Run(tmp_path, {})), pytest.raises(InputError, match="another run is writing"):
         Run(tmp_path, {})
@@ -203,8 +218,9 @@ def test_two_runs_cannot_share_a_folder_and_one_that_cannot_be_locked_warns(tmp_
 
 
 @pytest.mark.slow
-def test_a_run_of_format_1_resumes_from_the_command_line(tmp_path, capsys):
-    out, data = shutil.copytree(FIXTURES / "run-v1", tmp_path / "run"), str(write_rows(tmp_path / "data.jsonl", ROWS))
+@pytest.mark.parametrize("fixture", ["run-v1", "run-v2"])
+def test_a_run_of_any_format_resumes_from_the_command_line(tmp_path, capsys, fixture):
+    out, data = shutil.copytree(FIXTURES / fixture, tmp_path / "run"), str(write_rows(tmp_path / "data.jsonl", ROWS))
     flags = [
         f"--model={FIXTURES / 'checkpoint-v1'}",
         "--rank=1",
@@ -216,6 +232,6 @@ def test_a_run_of_format_1_resumes_from_the_command_line(tmp_path, capsys):
     printed = capsys.readouterr()
     assert ("1/2" in printed.err, "0/2" in printed.err, "Held-out loss" in printed.out) == (True, False, True)
     [(ours, stored)] = zip(
-        Adapter.load(out).weights.values(), Adapter.load(FIXTURES / "run-v1").weights.values(), strict=True
+        Adapter.load(out).weights.values(), Adapter.load(FIXTURES / fixture).weights.values(), strict=True
     )
     np.testing.assert_allclose(ours[1], stored[1], atol=1e-2)

@@ -10,6 +10,7 @@ from samesay import InputError
 from samesay.lab import Gptq, quantize
 from samesay.lab.evaluation import window_logits
 from samesay.lab.windows import cut_windows
+from samesay.model.checkpoints.fingerprints import unrounded_part
 from samesay.model.files import tensors
 from tests import tiny
 
@@ -25,16 +26,14 @@ def divergence(exact, rounded):
     return (np.exp(p) * (p - q)).sum(axis=1).mean()
 
 
-def test_gptq_beats_rounding_on_held_out_text_and_its_recipe_pins_its_result(folder, pretrained, capsys):
+def test_gptq_beats_rounding_on_held_out_text_and_its_fingerprint_names_its_result(folder, pretrained, capsys):
     solved = quantize(folder, gptq=SETTINGS)
     assert "8/8" in capsys.readouterr().err
     assert divergence(pretrained(), solved) < 0.6 * divergence(pretrained(), pretrained(quant="int4"))
-    assert solved.fingerprint == pretrained().fingerprint
+    assert unrounded_part(solved.fingerprint) == unrounded_part(pretrained().fingerprint)
     assert solved.recipe["calibration"].items() >= {"windows": 40, "window": 64}.items()
-    assert quantize(folder, gptq=SETTINGS).recipe == solved.recipe
-    assert (
-        quantize(folder, gptq=Gptq(text=TEXT[1000:], window=64, windows=40)).recipe["result"] != solved.recipe["result"]
-    )
+    assert quantize(folder, gptq=SETTINGS).provenance == solved.provenance
+    assert quantize(folder, gptq=Gptq(text=TEXT[1000:], window=64, windows=40)).fingerprint != solved.fingerprint
 
 
 @pytest.mark.slow

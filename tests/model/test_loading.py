@@ -17,7 +17,6 @@ MIXTRAL = {"model_type": "mixtral", "architectures": None}
 def test_the_fingerprint_follows_content_not_files(tmp_path, pretrained):
     fingerprint = pretrained().fingerprint
     assert load(tiny.write(tmp_path / "sharded", shards=3)).fingerprint == fingerprint
-    assert pretrained(quant="int8").fingerprint == fingerprint
     weights = tiny.weights()
     weights[UP][-1, -1] = np.nextafter(weights[UP][-1, -1], 9)
     assert load(tiny.write(tmp_path / "nudged", weights)).fingerprint != fingerprint

@@ -9,9 +9,9 @@ import samesay
 from samesay import InputError, Sampling
 from samesay.cache import Span, make_batch
 from samesay.model import forward
-from samesay.model.checkpoints import stored
 from samesay.model.parallel.sharding import Sharded
 from tests import oracle, tiny
+from tests.digests import weights_digest
 from tests.kernels.helpers import assert_same_bits
 
 TOKENS = tiny.tokens(40)
@@ -78,14 +78,14 @@ def test_a_device_is_sent_its_share_and_no_more(tmp_path, monkeypatch):
 def test_quantised_shards_are_the_same_weights_however_they_are_made(load, tmp_path, monkeypatch, quant):
     whole, sharded = load(quant=quant), load(quant=quant, mesh=mesh())
     assert (sharded.recipe, sharded.fingerprint) == (whole.recipe, whole.fingerprint)
-    assert stored.weights_digest(sharded.model) == stored.weights_digest(whole.model)
+    assert weights_digest(sharded.model) == weights_digest(whole.model)
     samesay.model.save(sharded, tmp_path / "saved")
     expected = logprobs(sharded.model)
     for other in (
         samesay.model.load(tmp_path / "saved", mesh=mesh()).model,
         jax.jit(samesay.model.quantize, static_argnums=1)(load(mesh=mesh()).model, quant),
     ):
-        assert stored.weights_digest(other) == stored.weights_digest(whole.model)
+        assert weights_digest(other) == weights_digest(whole.model)
         assert_same_bits(logprobs(other), expected)
     monkeypatch.setenv("SAMESAY_KERNELS", "reference")  # these do not round the activations
     one, four = (samesay.model.load(tmp_path / "saved", mesh=m).model for m in (None, mesh()))

@@ -12,6 +12,7 @@ from samesay.model.checkpoints import stored
 from samesay.model.checkpoints.loading import Source
 from samesay.model.files.folder import Files
 from tests import tiny
+from tests.digests import CHECKPOINT_V1, weights_digest
 from tests.kernels.helpers import assert_same_bits
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -52,10 +53,19 @@ def test_a_version_1_checkpoint_still_opens_whole():
     """The fixture is a toy of random numbers. Its recipe holds a hash of its parameters, from when it was made."""
     fixtures = Path(__file__).parents[1] / "fixtures"
     loaded = load(fixtures / "checkpoint-v1")
-    assert stored.weights_digest(loaded.model) == loaded.recipe["result"]
+    assert (weights_digest(loaded.model), "result" in loaded.recipe) == (CHECKPOINT_V1, False)
     expected = json.loads((fixtures / "checkpoint-v1-scores.json").read_text())
     [scores] = samesay.load(fixtures / "checkpoint-v1").score([expected["tokens"]])
     assert scores == pytest.approx(expected["logprobs"], abs=0.05)  # instruction sets round activations differently
+
+
+def test_a_version_2_checkpoint_opens_under_the_name_that_it_was_saved_with():
+    """The fixture is that of version 1, saved again."""
+    fixtures = Path(__file__).parents[1] / "fixtures"
+    old, new = (load(fixtures / f"checkpoint-v{version}") for version in (1, 2))
+    manifest = json.loads((fixtures / "checkpoint-v2" / "samesay.json").read_text())
+    assert (weights_digest(new.model), new.provenance) == (CHECKPOINT_V1, old.provenance)
+    assert (manifest["version"], manifest["fingerprint"]) == (2, new.fingerprint)
 
 
 def test_a_checkpoint_does_not_tell_where_it_was_written(original):
@@ -132,7 +142,7 @@ def test_an_added_template_counts_as_an_alteration(saved):
 
 
 @pytest.mark.parametrize(
-    ("changes", "message"), [({"version": 2}, "format version 2.*upgrade"), ({"dtype": "float16"}, "altered")]
+    ("changes", "message"), [({"version": 3}, "format version 3.*upgrade"), ({"dtype": "float16"}, "altered")]
 )
 def test_a_newer_or_edited_manifest_is_refused(saved, changes, message):
     tiny.write_json(saved / "samesay.json", json.loads((saved / "samesay.json").read_text()) | changes)

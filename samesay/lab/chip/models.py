@@ -45,7 +45,7 @@ def random_model(config: dict[str, Any], quant: str | None, target: Target) -> P
             empty, slot, Matrix.from_rows("dense", [values], slot.shape[1]), Rounding(quant) if quant else None
         )
 
-    return source.pretrained(fill(empty, value_of), recipes.rounding(quant) if quant else None, "random")
+    return source.pretrained(fill(empty, value_of), recipes.rounding(quant) if quant else None, [])
 
 
 @functools.partial(jax.jit, static_argnums=1)

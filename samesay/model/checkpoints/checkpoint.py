@@ -1,8 +1,8 @@
 """What a checkpoint holds beside its weights, and the loaded whole."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import Mesh
@@ -11,6 +11,7 @@ from samesay.kernels import backend
 from samesay.kernels.interface import Needs
 from samesay.model import families
 from samesay.model.causal import CausalLM
+from samesay.model.checkpoints.fingerprints import fingerprints
 from samesay.model.config import Config
 from samesay.model.files.fields import Fields, read_bytes, read_text
 from samesay.model.files.folder import Files
@@ -29,18 +30,41 @@ COMPANIONS = (
 )
 
 
+class Provenance(NamedTuple):
+    """What is known of some weights: their name, and what their values cannot tell."""
+
+    fingerprint: str
+    recipe: Mapping[str, Any] | None
+    former_names: tuple[str, ...]  # what samesay 0.1.0 called them, by which its records are matched and nothing else
+
+    @classmethod
+    def of(cls, model: CausalLM, recipe: Mapping[str, Any] | None, former_names: Sequence[str]) -> "Provenance":
+        found = fingerprints(model)
+        return cls(found.current, recipe, tuple(sorted({*former_names, found.former})))
+
+
 @dataclasses.dataclass(frozen=True)
 class Pretrained:
     model: CausalLM
     tokenizer: Tokenizer
     end_tokens: tuple[int, ...]
     generation_config: Mapping[str, Any]  # as the checkpoint has it; nothing applies it unasked
-    recipe: Mapping[str, Any] | None  # how the weights were quantised
-    fingerprint: str  # of the config and the weights before that, however they were split into files
+    provenance: Provenance
+    first_provenance: Provenance  # that of the weights that were loaded, in case they are swapped back in
     companions: Mapping[str, bytes] = dataclasses.field(repr=False)  # the small files, as they were when loaded
 
     def __repr__(self) -> str:
         return f"Pretrained({self.model!r}, dtype={self.model.dtype!r}, quant={self.quant!r})"
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of the config and of the values that the model holds, however they came there."""
+        return self.provenance.fingerprint
+
+    @property
+    def recipe(self) -> Mapping[str, Any] | None:
+        """How the weights were quantised, if they were."""
+        return self.provenance.recipe
 
     @property
     def quant(self) -> str | None:
@@ -98,7 +122,6 @@ class Checkpoint:
         model.end_tokens = self._end_tokens
         return model
 
-    def pretrained(self, model: CausalLM, recipe: Mapping[str, Any] | None, fingerprint: str) -> Pretrained:
-        return Pretrained(
-            model, self.tokenizer, self._end_tokens, self._generation.values, recipe, fingerprint, self._companions
-        )
+    def pretrained(self, model: CausalLM, recipe: Mapping[str, Any] | None, former_names: Sequence[str]) -> Pretrained:
+        known, generation = Provenance.of(model, recipe, former_names), self._generation.values
+        return Pretrained(model, self.tokenizer, self._end_tokens, generation, known, known, self._companions)

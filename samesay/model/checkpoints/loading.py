@@ -15,7 +15,7 @@ from samesay.model.checkpoints.weights import Weights, fill
 from samesay.model.files.folder import Files
 from samesay.model.files.tensors import FLOAT_TYPES
 from samesay.model.parallel.sharding import check_mesh
-from samesay.model.parameters import check_for_any_jit, content_hash
+from samesay.model.parameters import check_for_any_jit
 from samesay.quant import recipes
 from samesay.quant.rounding import check_format
 
@@ -58,11 +58,7 @@ def open_model(
     weights, quant = source.weights(wanted), None if source.recipe else quant
     filled = fill(weights.empty, lambda slot: weights.convert(slot, quant))
     recipe = recipes.rounding(quant) if quant else source.recipe
-    if recipe and "result" not in recipe:
-        recipe = stored.pinned(recipe, filled)
-    # A saved model that has been cast is named as the same weights would be if they were swapped into an engine.
-    recast = recipe is None and isinstance(weights, stored.Restored) and wanted is not None
-    return source.checkpoint.pretrained(filled, recipe, content_hash(filled) if recast else weights.fingerprint())
+    return source.checkpoint.pretrained(filled, recipe, weights.former_names())
 
 
 class Source:

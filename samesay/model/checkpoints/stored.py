@@ -14,7 +14,6 @@ import xxhash
 
 from samesay.errors import CheckpointError, InputError
 from samesay.kernels.padding import round_up
-from samesay.model.causal import CausalLM
 from samesay.model.checkpoints import destinations, slabs
 from samesay.model.checkpoints.checkpoint import COMPANIONS, Checkpoint, Pretrained
 from samesay.model.checkpoints.slabs import Slabs
@@ -22,11 +21,11 @@ from samesay.model.files import buckets
 from samesay.model.files.buckets import AnyPath
 from samesay.model.files.folder import Files
 from samesay.model.layers.slots import Slot
-from samesay.model.parameters import check_plain, content_hash, parameters, plain_rows
+from samesay.model.parameters import check_plain, parameters, plain_rows
 from samesay.model.placement import Rounding, place
-from samesay.quant import Matrix
+from samesay.quant import Matrix, recipes
 
-VERSION = 1
+VERSION = 2
 MANIFEST, SLABS, WEIGHTS = "samesay.json", "slabs.json", "weights"
 _ARRAYS = ("values", "scales", "zeros")
 _SLAB, _MOST_SLABS = 128, 32  # a slab is a multiple of so many outputs or inputs, and a tensor has at most so many
@@ -37,7 +36,8 @@ _SMALL_FILE = 1 << 20  # bytes
 class Manifest:
     version: int
     recipe: dict[str, Any] | None  # None at full precision
-    fingerprint: str
+    fingerprint: str | None  # None in version 1
+    former_names: list[str]  # as in `Provenance`
     dtype: str
     tied: bool
     formats: dict[str, str]  # of each matrix
@@ -58,6 +58,9 @@ class Manifest:
         values = dict(fields.values)
         if values.pop("checksum", None) != _checksum(values):
             raise CheckpointError(f"{fields.source} has been altered: its checksum does not match")
+        if version == 1:
+            recipe, former = recipes.upgraded(values["recipe"]), values["fingerprint"]
+            values |= {"recipe": recipe, "fingerprint": None, "former_names": [former]}
         return cls(**values)
 
     def write(self, folder: AnyPath) -> None:
@@ -137,22 +140,8 @@ class Restored:
     def read(self, slot: Slot) -> Any:
         return np.asarray(self._stored.pop(self._names[id(slot)])["values"])
 
-    def fingerprint(self) -> str:
-        return self._manifest.fingerprint
-
-
-def pinned(recipe: dict[str, Any], model: CausalLM) -> dict[str, Any]:
-    """The recipe with a hash of what it made. Only int8's rounding is exact enough to be the same on every machine."""
-    return recipe if recipe["format"] == "int8" else recipe | {"result": weights_digest(model)}
-
-
-def weights_digest(model: CausalLM) -> str:
-    """A hash of the parameters as they would be stored."""
-    digest = xxhash.xxh3_128()
-    for _, value in parameters(model):
-        for array in _stored_arrays(value).values():
-            digest.update(np.ascontiguousarray(array).view(np.uint8).data)
-    return f"xxh3:{digest.hexdigest()}"
+    def former_names(self) -> list[str]:
+        return self._manifest.former_names
 
 
 def _write(pretrained: Pretrained, folder: AnyPath) -> None:
@@ -172,9 +161,8 @@ def _write(pretrained: Pretrained, folder: AnyPath) -> None:
     files = {path.relative_to(folder).as_posix(): [buckets.size(path), _file_digest(path)] for path in paths}
     formats = {name: value.form for name, value in named.items() if isinstance(value, Matrix)}
     recipe = None if pretrained.recipe is None else dict(pretrained.recipe)
-    # At full precision these are the weights from now on, whatever they were cast or trained from.
-    fingerprint = content_hash(model) if recipe is None else pretrained.fingerprint
-    Manifest(VERSION, recipe, fingerprint, model.dtype, model.config.tied, formats, files).write(folder)
+    names = pretrained.fingerprint, list(pretrained.provenance.former_names)
+    Manifest(VERSION, recipe, *names, model.dtype, model.config.tied, formats, files).write(folder)
 
 
 def _stored_arrays(value: Any) -> dict[str, np.ndarray]:

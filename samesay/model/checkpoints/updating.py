@@ -8,17 +8,17 @@ import jax.numpy as jnp
 
 from samesay.errors import InputError
 from samesay.model.causal import CausalLM
-from samesay.model.checkpoints import stored
-from samesay.model.checkpoints.checkpoint import Pretrained
+from samesay.model.checkpoints.checkpoint import Pretrained, Provenance
+from samesay.model.checkpoints.fingerprints import fingerprints
 from samesay.model.checkpoints.weights import fill
 from samesay.model.layers.slots import Slot
-from samesay.model.parameters import check_plain, content_hash, is_matrix, parameters, plain_rows
+from samesay.model.parameters import check_plain, is_matrix, parameters, plain_rows
 from samesay.model.placement import Rounding, place
 from samesay.quant import Matrix, recipes
 
 
 def with_weights(pretrained: Pretrained, params: CausalLM) -> Pretrained:
-    """The model with a copy of these weights, in its own formats and on its own devices, under a new fingerprint.
+    """The model with a copy of these weights, in its own formats and on its own devices, under their fingerprint.
 
     `params` is a model of the same shape: one from `load`, or what an optimiser made of it.
     """
@@ -42,12 +42,13 @@ def with_weights(pretrained: Pretrained, params: CausalLM) -> Pretrained:
         return placed
 
     model = jax.block_until_ready(fill(blank, value_of))
-    if recipe is None:
-        return dataclasses.replace(pretrained, model=model, fingerprint=content_hash(model))
+    former_names = []
     if rounding and any(is_matrix(value) and value.form != old[name].form for name, value in given.items()):
-        recipe = recipes.rounding(*rounding)
-    pinned = stored.pinned({name: value for name, value in recipe.items() if name != "result"}, model)
-    return dataclasses.replace(pretrained, model=model, recipe=pinned, fingerprint=content_hash(params))
+        recipe, former_names = recipes.rounding(*rounding), [fingerprints(params).former]
+    known, first = Provenance.of(model, recipe, former_names), pretrained.first_provenance
+    if known.fingerprint == first.fingerprint:
+        known = first._replace(former_names=tuple(sorted({*first.former_names, *known.former_names})))
+    return dataclasses.replace(pretrained, model=model, provenance=known)
 
 
 def _checked(pretrained: Pretrained, params: Any) -> dict[str, Any]:

@@ -58,11 +58,11 @@ class Weights:
         mixed = any(other.dtype != first.dtype for other in others)
         return np.concatenate([x.astype(np.float32) for x in parts] if mixed else parts) if others else first
 
-    def fingerprint(self) -> str:
-        """A hash of the config and the tensors. Every slot must have been read."""
+    def former_names(self) -> list[str]:
+        """The name that samesay 0.1.0 gave these weights, from their files. Every slot must have been read."""
         digests = {name: self._tensors.digests[name] for name in self._needed}
         content = json.dumps([self.empty.config.identity(), digests], sort_keys=True)
-        return f"xxh3:{xxhash.xxh3_128_hexdigest(content.encode())}"
+        return [f"xxh3:{xxhash.xxh3_128_hexdigest(content.encode())}"]
 
     def _require(self, slot: Slot) -> list[str]:
         if self._layout and self._layout.holds(self._tensors, slot):

@@ -4,6 +4,7 @@ import dataclasses
 import datetime
 import itertools
 import json
+import logging
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -17,8 +18,10 @@ from samesay.serving.batches.rows import Defaults, error_line, read_row, reply_l
 from samesay.serving.batches.source import Source
 from samesay.serving.core import Call, Core
 from samesay.serving.inputs.processor import PoolTooSmall
+from samesay.serving.outputs import setups
 from samesay.serving.outputs.outlet import Outlet
 
+logger = logging.getLogger(__name__)
 _BATCHES_AHEAD = 16  # of the row that is to be written next, so that one long reply does not leave the batch empty
 _TICK = 0.5  # seconds
 
@@ -55,7 +58,8 @@ class Job:
             "settings": json.loads(json.dumps({**settings, "chat": defaults.chat, "system": defaults.system})),
             "missing_rows": self._rows_before - output.rows,  # after an edit to either file
         }
-        self._check()
+        if output.job:
+            self._check(**{x: setups.differences(output.job[x], self._sections[x]) for x in ("input", "settings")})
 
     @property
     def rows_left(self) -> int:
@@ -67,7 +71,11 @@ class Job:
         if core.inputs.tokenizer.shows_date and self._source.shard.count > 1 and not self._defaults.date:
             raise InputError("this model's chat template shows the date, so shards need a --date")
         self._sections["setup"] = core.identity
-        self._check()
+        if self._output.job:
+            earlier = core.weights.origin.recognised(self._output.job["setup"])
+            self._check(setup=setups.differences(setups.binding(earlier), setups.binding(core.identity)))
+            if noted := setups.differences(*setups.noted(earlier, core.identity)):
+                logger.info("Going on with another set-up: %s", noted)
         self._output.begin(self._sections)
         window: deque[_Pending] = deque()
         held, room = 0, _BATCHES_AHEAD * core.inputs.config.max_batch * len(cores)
@@ -82,9 +90,10 @@ class Job:
             self._write(window.popleft(), tick)
         self._output.sync()
 
-    def _check(self) -> None:
-        output, changes = self._output, self._output.changes(self._sections)
-        if not changes and output.job and self._sections["missing_rows"] != output.job.get("missing_rows"):
+    def _check(self, **found: str) -> None:
+        """Refuses to resume if `found` says that a section has changed, or if rows are missing."""
+        output, changes = self._output, [f"in the {name}, {text}" for name, text in found.items() if text]
+        if not changes and self._sections["missing_rows"] != output.job.get("missing_rows"):
             changes = [f"it has {output.rows} rows, where the input has {self._rows_before} up to the same line"]
         if changes and not self._force:
             raise InputError(

@@ -13,8 +13,9 @@ from samesay.errors import EngineError, InputError
 from samesay.model.files.buckets import failing_as
 from samesay.serving.batches.rows import VERSION, as_json
 from samesay.serving.lines import LineFile
-from samesay.serving.outputs.records import differences
+from samesay.serving.outputs.upgrades import upgrade
 
+_JOB_VERSION = 2  # of the small file. The rows have their own.
 _SYNC_SECONDS = 5
 _SECTIONS = "input", "settings", "setup"
 
@@ -47,16 +48,11 @@ class Output:
             self._file.close()
             raise
 
-    def changes(self, job: Mapping[str, Any]) -> list[str]:
-        """How the sections that are given differ from those of the earlier runs."""
-        found = {name: differences(self.job[name], job[name]) for name in _SECTIONS if self.job and name in job}
-        return [f"in the {name}, {text}" for name, text in found.items() if text]
-
     def begin(self, job: Mapping[str, Any]) -> None:
         """Drops a broken last line and writes the job's file. Nothing on disk changes before this."""
         with self._writing():
             os.ftruncate(self._file.descriptor, self._whole)
-            if (job := {"version": VERSION, **job}) != self.job:
+            if (job := {"version": _JOB_VERSION, **job}) != self.job:
                 scratch = self._job_path.with_name(f"{self._job_path.name}.new")
                 with scratch.open("w") as file:
                     json.dump(job, file, indent=1)
@@ -86,8 +82,8 @@ class Output:
     def _read_job(self) -> dict[str, Any]:
         try:
             job = json_text.loads(self._job_path.read_bytes(), "it")
-            if job["version"] != VERSION:
-                raise InputError(f"it has version {job['version']}, and this samesay reads {VERSION}; upgrade it")
+            if (version := job["version"]) not in range(1, _JOB_VERSION + 1):
+                raise InputError(f"it has version {version}, and this samesay reads 1 to {_JOB_VERSION}; upgrade it")
             if not all(isinstance(job[name], dict) for name in _SECTIONS):
                 raise ValueError("it is damaged")
         except FileNotFoundError:
@@ -97,6 +93,9 @@ class Output:
             ) from None
         except (OSError, ValueError, LookupError, TypeError) as error:
             raise InputError(f"cannot resume by {self._job_path}: {error}") from error
+        if version == 1:  # its setup holds what a record of that version has under "model" and "setup"
+            record = upgrade({"version": 1, "model": job["setup"], "setup": job["setup"]})
+            job["setup"] = {**record["setup"], **record["model"]}
         return job
 
     def _scan(self) -> int:

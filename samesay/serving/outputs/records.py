@@ -5,12 +5,9 @@ import functools
 import hashlib
 import importlib.metadata
 import json
-import platform
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
-import jaxlib.version
 import numpy as np
 
 from samesay import checks, json_text
@@ -19,13 +16,11 @@ from samesay.decode.processors import name_of
 from samesay.decode.sampling import Sampling, is_constrained
 from samesay.errors import InputError
 from samesay.model import Pretrained
-from samesay.model.parallel.sharding import first_device
 from samesay.serving.inputs.chats import Layout
 from samesay.serving.inputs.processor import Request
+from samesay.serving.outputs import setups
 from samesay.serving.outputs.replies import TopLogprobs
-from samesay.version import __version__
-
-VERSION = 1
+from samesay.serving.outputs.upgrades import VERSION, upgrade
 
 # A record is of one sample, and of the prompt as it was after truncation. It names an adapter by its content.
 _SETTINGS = [
@@ -42,8 +37,9 @@ _ALWAYS |= {"top_logprobs", "kv_budget"}
 class Origin:
     """The part of a record that an engine's replies have in common."""
 
-    model: Mapping[str, Any]  # under another of these, a reply is another reply
-    setup: Mapping[str, Any]  # under another of these, the bits may differ
+    model: Mapping[str, Any]  # under another of these, a reply is another reply; but the recipe only describes
+    setup: Mapping[str, Any]  # `setups` says which of these decide the bits
+    former_names: tuple[str, ...] = ()  # of the weights, in records of version 1. They are not written.
 
     @classmethod
     def of(cls, pretrained: Pretrained, kv_quant: str | None) -> "Origin":
@@ -56,19 +52,20 @@ class Origin:
             "recipe": pretrained.recipe,
             "kv_quant": kv_quant,
         }
-        setup: dict[str, Any] = {
-            "kernels": pretrained.model.kernels.name,
-            "device": first_device(pretrained.model.mesh).device_kind,
-            "system": f"{platform.system()}-{platform.machine()}".lower(),
-            "samesay": __version__,
-            "jax": jax.__version__,
-            "jaxlib": jaxlib.version.__version__,
-        }
-        if pretrained.model.mesh is not None:
-            setup["mesh"] = pretrained.model.division.devices
-        if not pretrained.model.kernels.invariant:
-            setup["invariant"] = False
-        return cls(model, setup)
+        return cls(model, setups.describe(pretrained.model), pretrained.provenance.former_names)
+
+    def recognised(self, recorded: Mapping[str, Any]) -> dict[str, Any]:
+        """Stored fields, with the name and the recipe that their weights have here, if they are these weights.
+
+        A former name is that of the weights before they were quantised, so it takes the recipe to complete it.
+        """
+        name, own = recorded.get("weights"), {x: self.model[x] for x in ("weights", "recipe")}
+        same = name == own["weights"] or (name in self.former_names and recorded.get("recipe") == own["recipe"])
+        return {**recorded, **own} if same else dict(recorded)
+
+    def other_model(self, recorded: Mapping[str, Any]) -> str:
+        """Says how a record's model differs from this one. Empty if it is the same."""
+        return setups.differences(self.recognised(recorded), self.model)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,8 +106,8 @@ class Record:
         fields = json_text.loads(record, "the record") if isinstance(record, str | bytes) else record
         if not isinstance(json_text.check_depth(fields, "the record"), Mapping):
             raise InputError(f"a record is a JSON object, as in reply.record, but this is {record!r:.80}")
-        if (version := _field(fields, "version", int)) != VERSION:
-            raise InputError(f"the record has version {version}, and this samesay reads version {VERSION}; upgrade it")
+        _field(fields, "version", int)
+        fields = upgrade(fields)
         settings = _field(fields, "sampling", Mapping)
         if unknown := sorted(settings.keys() - _SETTINGS):
             raise InputError(f"the record's setting {unknown[0]!r} is unknown to this samesay; upgrade it")
@@ -159,12 +156,6 @@ def outcome(
     ids = np.array([*tokens, *(token for position in top for token in position)], "<i4")
     values = np.array([*logprobs, *sampling_logprobs, *(x for position in top for x in position.values())], "<f4")
     return hashlib.sha256(ids.tobytes() + values.tobytes()).hexdigest()[:32]
-
-
-def differences(recorded: Mapping[str, Any], here: Mapping[str, Any]) -> str:
-    """In words; empty if there are none."""
-    names = [name for name in {**recorded, **here} if recorded.get(name) != here.get(name)]
-    return "; ".join(f"{name} was {recorded.get(name)} and is {here.get(name)} here" for name in names)
 
 
 def _fresh(fields: Mapping[str, Any]) -> dict[str, Any]:

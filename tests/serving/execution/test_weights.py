@@ -5,6 +5,7 @@ import gc
 import json
 import threading
 import weakref
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -172,9 +173,31 @@ def test_after_a_swap_nothing_compiles_and_the_reply_is_a_fresh_engines(start, o
     with samesay.load(tmp_path / "saved", num_pages=64, **form) as fresh:
         assert fresh.generate([PROMPT], SAMPLING) == [after]
     with samesay.load(other, num_pages=64, **form) as original:
-        assert original.generate([PROMPT], SAMPLING)[0].logprobs == after.logprobs != before.logprobs
+        assert original.generate([PROMPT], SAMPLING) == [after]
+    assert after.logprobs != before.logprobs
     with pytest.raises(ReplayError, match="weights was"):
         engine.replay(before.record)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [{}, {"quant": "int8"}]
+    + [pytest.param({"dtype": "bfloat16", "quant": x}, marks=pytest.mark.slow) for x in (None, "int4", "nf4")],
+    ids=str,
+)
+def test_weights_that_are_swapped_back_replay_their_own_records(start, pretrained, other, form):
+    [before] = (engine := start(**form)).generate([PROMPT], SAMPLING)
+    for params in (pretrained().model, pretrained(**form).model):
+        engine.update_weights(load(other).model)
+        engine.update_weights(params)
+        assert engine.replay(before.record) == before
+
+
+def test_weights_that_are_swapped_back_get_their_recipe_and_former_names_back():
+    solved = load(Path(tiny.__file__).parent / "fixtures" / "checkpoint-v1")
+    away = with_weights(solved, jax.tree.map(lambda x: x * 2 if x.dtype == np.float32 else x, solved.model))
+    assert away.fingerprint != solved.fingerprint
+    assert with_weights(away, solved.model).provenance == solved.provenance
 
 
 def test_requests_keep_the_weights_that_they_came_to(start, other, monkeypatch):

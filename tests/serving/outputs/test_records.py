@@ -1,12 +1,10 @@
 import copy
 import json
-from pathlib import Path
 
 import pytest
 
 import samesay
 from samesay import InputError, ReplayError, Sampling
-from samesay.serving.outputs.records import Record
 from tests import tiny
 
 SAMPLING = Sampling(temperature=0.8, top_p=0.9, seed=2**63 + 1, n=2, max_tokens=12, stop="never", top_logprobs=2)
@@ -29,15 +27,6 @@ def test_a_record_survives_json_and_replays_on_other_limits(start, reply):
     assert start(page_size=3, num_pages=50, max_step_tokens=4).replay(text) == reply
 
 
-def test_a_version_1_record_still_opens_whole_and_gives_its_tokens(engine):
-    stored = json.loads((Path(__file__).parents[2] / "fixtures" / "reply-v1.json").read_text())
-    assert Record.from_json(stored["record"]).to_json() == stored["record"]
-    with pytest.warns(UserWarning, match="no bits to check this one against; .*device was another"):
-        reply = engine.replay(edited(edited(stored["record"], None, outcome=None), "setup", device="another"))
-    assert reply.tokens == stored["tokens"]
-    assert reply.logprobs == pytest.approx(stored["logprobs"], abs=1e-4)
-
-
 def test_replay_names_what_differs_in_the_model(start, tmp_path, reply):
     with pytest.raises(
         ReplayError, match="dtype was float32 and is bfloat16 here; quant was None and is int8 here; recipe was"
@@ -47,7 +36,7 @@ def test_replay_names_what_differs_in_the_model(start, tmp_path, reply):
         start(kv_quant="int8").replay(reply.record)
     with pytest.raises(ReplayError, match="needs a max_context of 17, and it is 16"):
         start(max_context=16).replay(reply.record)
-    with pytest.raises(ReplayError, match="weights was xxh3:"):
+    with pytest.raises(ReplayError, match="weights was values:"):
         samesay.load(tiny.write(tmp_path, tiny.weights(seed=1))).replay(reply.record)
     tiny.piece_tokenizer().save(str(tiny.write(tmp_path) / "tokenizer.json"))
     with pytest.raises(ReplayError, match="tokenizer was xxh3:"):
@@ -56,13 +45,30 @@ def test_replay_names_what_differs_in_the_model(start, tmp_path, reply):
 
 def test_replay_on_other_kernels_says_so(folder, reply, monkeypatch):
     monkeypatch.setenv("SAMESAY_KERNELS", "reference")
-    with pytest.raises(ReplayError, match=r"not the recorded ones: kernels was cpu-\w+ and is reference here"):
+    with pytest.raises(ReplayError, match=r"not the recorded ones: numerics was cpu-1 and is reference on cpu, jaxlib"):
         samesay.load(folder, max_step_tokens=1).replay(reply.record)
 
 
-def test_the_same_bits_under_another_setup_come_with_a_warning(engine, reply):
-    with pytest.warns(UserWarning, match=r"is the recorded one, although jax was 0\.1 and is"):
-        assert engine.replay(edited(reply.record, "setup", jax="0.1")) == reply
+@pytest.mark.parametrize("changes", [{"numerics": "cpu-0"}, {"invariant": False}, {"llguidance": "0.1"}], ids=str)
+def test_the_same_bits_under_another_arithmetic_come_with_a_warning(engine, reply, changes):
+    with pytest.warns(UserWarning, match=f"is the recorded one, although {next(iter(changes))} was"):
+        assert engine.replay(edited(reply.record, "setup", **changes)) == reply
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["kernels", "device", "system", "jax", "jaxlib", "mesh", "samesay"])
+def test_any_other_difference_of_setup_is_noted_and_never_blamed(engine, reply, caplog, name):
+    record = edited(reply.record, "setup", **{name: 7})
+    with caplog.at_level("INFO", "samesay"):
+        assert engine.replay(record) == reply
+    assert [x.levelname for x in caplog.records if f"{name} was 7" in x.getMessage()] == ["INFO"]
+    with pytest.raises(ReplayError, match="ones: the arithmetic is the same, so the record was edited"):
+        engine.replay(edited(record, "sampling", seed=1))
+
+
+def test_a_recipe_refuses_no_replay(start):
+    [reply] = (engine := start(quant="int8")).generate(["Once"], Sampling(seed=1, max_tokens=3))
+    assert engine.replay(edited(reply.record, "model", recipe={"method": "another"})) == reply
 
 
 def test_a_replay_that_fails_is_an_error(tmp_path):
@@ -82,7 +88,9 @@ def test_an_edited_record_does_not_pass(engine, reply):
 @pytest.mark.parametrize(
     ("section", "changes", "message"),
     [
-        (None, {"version": 2}, "has version 2"),
+        (None, {"version": 3}, "has version 3.*upgrade it"),
+        (None, {"version": 0}, "has version 0"),
+        (None, {"version": 1, "setup": []}, "its setup is missing"),
         (None, {"strategy": "oracle"}, "strategy 'oracle'"),
         (None, {"prompt_tokens": "Once"}, "prompt_tokens"),
         (None, {"prompt_tokens": [999]}, "out of range"),

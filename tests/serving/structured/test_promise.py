@@ -13,6 +13,7 @@ from samesay.serving.speculative.drafters import Lookup
 from tests import tiny
 from tests.cli.conftest import run  # noqa: F401
 from tests.schemas import SCHEMAS
+from tests.serving.outputs.test_upgrades import as_version_1
 from tests.serving.server.conftest import refusal, serve, served  # noqa: F401
 from tests.serving.speculative.test_speculation import Scripted
 from tests.serving.structured.helpers import ADD, HI, MARKERS, NOW, THING
@@ -139,6 +140,6 @@ def test_and_so_does_the_command_line(run, engine, tmp_path, constraint):  # noq
 def test_structured_records_of_version_1_still_open_whole_and_give_their_tokens(engine):
     for line in (Path(tiny.__file__).parent / "fixtures" / "steered-v1.jsonl").read_text().splitlines():
         stored = json.loads(line)
-        assert Record.from_json(stored["record"]).to_json() == stored["record"]
+        assert as_version_1(Record.from_json(stored["record"]).to_json()) == stored["record"]
         with pytest.warns(UserWarning, match="no bits to check"):
             assert engine.replay(stored["record"] | {"outcome": None}).tokens == stored["tokens"]

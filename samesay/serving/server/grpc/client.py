@@ -29,7 +29,7 @@ _IN_FLIGHT = 128  # sequences, for one call: enough to fill a batch, and far fro
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelInfo:
-    """What a server runs. Servers with the same `fingerprint` give the same replies; `identity` is what it hashes."""
+    """What a server runs. Servers with the same `fingerprint` give the same replies; `identity` spells it out."""
 
     model: str
     fingerprint: str

@@ -1,0 +1,17 @@
+"""A hash of every stored byte of a model, independent of its fingerprint."""
+
+import jax
+import numpy as np
+import xxhash
+
+from samesay.model.parameters import is_matrix, parameters, plain_rows
+
+CHECKPOINT_V1 = "xxh3:98642cce984013ff37535f82fc721913"  # the fixture's, as its manifest has it
+
+
+def weights_digest(model):
+    digest = xxhash.xxh3_128()
+    for _, value in parameters(model):
+        for array in [*plain_rows(value), *jax.tree.leaves(value.order)] if is_matrix(value) else [value]:
+            digest.update(np.ascontiguousarray(array).view(np.uint8).data)
+    return f"xxh3:{digest.hexdigest()}"

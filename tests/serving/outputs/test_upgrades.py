@@ -1,0 +1,89 @@
+"""Stored records. Those of version 1 were made by samesay 0.1.0."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import samesay
+from samesay import ReplayError, lab
+from samesay.model import load, save
+from samesay.serving.outputs.records import Record
+from tests import tiny
+
+FIXTURES = Path(__file__).parents[2] / "fixtures"
+OLD, NEW = (json.loads((FIXTURES / f"reply-v{version}.json").read_text()) for version in (1, 2))
+# Records of the tiny model, by how their weights came into the engine.
+NAMED = json.loads((FIXTURES / "weights-v1.json").read_text())
+MAKER = r"made by samesay 0\.1\.0 with JAX 0\.10\.2"
+
+
+def as_version_1(record):
+    return record | {"version": 1, "setup": {name: x for name, x in record["setup"].items() if name != "numerics"}}
+
+
+def rerun(engine, record):
+    with pytest.warns(UserWarning, match="no bits to check this one against; numerics was before 0.2.0"):
+        return engine.replay(record | {"outcome": None})
+
+
+def test_a_version_1_record_still_opens_whole_and_gives_its_tokens(engine):
+    upgraded = Record.from_json(OLD["record"]).to_json()
+    assert (upgraded["version"], as_version_1(upgraded)) == (2, OLD["record"])
+    assert Record.from_json(upgraded).to_json() == upgraded
+    reply = rerun(engine, OLD["record"])
+    assert reply.tokens == OLD["tokens"]
+    assert reply.logprobs == pytest.approx(OLD["logprobs"], abs=1e-4)
+
+
+def test_a_version_2_record_opens_whole_and_names_the_same_model(engine):
+    assert Record.from_json(NEW["record"]).to_json() == NEW["record"]
+    with pytest.warns(UserWarning, match="no bits to check this one against$"):
+        reply = engine.replay(NEW["record"] | {"outcome": None})
+    assert (reply.tokens, reply.record["model"]) == (NEW["tokens"], NEW["record"]["model"])
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_old_record_whose_bits_still_hold_replays(engine):
+    reply = rerun(engine, OLD["record"])
+    assert engine.replay(OLD["record"] | {"outcome": reply.record["outcome"]}) == reply
+
+
+def test_an_old_record_whose_bits_have_changed_names_what_made_it(engine):
+    with pytest.raises(ReplayError, match=f"{MAKER}.*install those two and use the cpu-avx2 kernels") as raised:
+        engine.replay(OLD["record"] | {"outcome": "0" * 32})
+    assert "edit" not in str(raised.value)
+
+
+@pytest.mark.parametrize(("quant", "how"), [(x, how) for x in (None, "int4") for how in ("loaded", "swapped", "saved")])
+def test_an_old_record_knows_its_own_weights_from_others(start, pretrained, tmp_path, quant, how):
+    engine, record = start(quant=quant), NAMED[f"{how} {quant}"]
+    engine.update_weights(load(tiny.write(tmp_path, tiny.weights(seed=1))).model)
+    with pytest.raises(ReplayError, match="of another model: weights was"):
+        engine.replay(record)
+    engine.update_weights(pretrained().model)
+    assert rerun(engine, record).record["model"]["weights"] == pretrained(quant=quant).fingerprint
+
+
+def test_a_checkpoint_that_is_saved_now_knows_the_old_records_of_its_source(pretrained, tmp_path):
+    save(pretrained(quant="int4"), tmp_path / "saved")
+    record = NAMED["loaded int4"]
+    with samesay.load(tmp_path / "saved", num_pages=64) as engine:
+        assert "result" not in rerun(engine, record).record["model"]["recipe"]
+        solved = record["model"] | {"recipe": record["model"]["recipe"] | {"method": "gptq"}}
+        with pytest.raises(ReplayError, match=r"of another model: .*gptq"):
+            engine.replay(record | {"model": solved})
+
+
+def test_explain_lays_an_old_records_other_bits_to_the_versions(engine, folder):
+    old, new = OLD["record"] | {"outcome": "0" * 32}, rerun(engine, OLD["record"])
+    found = lab.explain(old, new, [folder])
+    assert (found.causes, [x.kind for x in found.differences]) == (["versions"], ["versions"])
+    assert "made by samesay 0.1.0 with JAX 0.10.2" in found.notes[0]
+    assert "only their model can tell" in lab.explain(old, new).differences[0].detail
+    assert "only samesay 0.1.0 with JAX 0.10.2" in lab.explain(old, OLD, [engine]).verdict
+
+
+def test_explain_finds_the_cause_between_two_old_records(folder):
+    found = lab.explain(NAMED["loaded None"], NAMED["loaded int4"], [folder])
+    assert [(x.kind, x.effect) for x in found.differences] == [("quantisation", "gives the second")]
