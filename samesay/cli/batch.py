@@ -86,6 +86,7 @@ def _run(options: argparse.Namespace, defaults: Defaults, config: EngineConfig, 
             if options.chat:
                 prompts.check_chats(core.inputs.tokenizer, options)
             Sampling(**defaults.sampling).check_vocabulary(core.inputs.vocabulary)
+            job.begin(core)
             if output.rows:
                 terminal.note(f"Resuming after line {output.last_line} of {source.path}")
             terminal.stop_progress()

@@ -250,7 +250,7 @@ def _check_bits(past: Record, again: Mapping[str, Any]) -> None:
     then, now = past.origin.setup, again["setup"]
     changed = setups.differences(setups.deciding(then), setups.deciding(now))
     if noted := setups.differences(*setups.noted(then, now)):
-        logger.info("Replayed on another set-up: %s", noted)
+        logger.info("Replaying on another set-up: %s", noted)
     if past.outcome is None:
         unchecked = "the recorded reply did not finish, so there are no bits to check this one against"
         warnings.warn(f"{unchecked}; {changed}" if changed else unchecked, stacklevel=3)

@@ -21,7 +21,7 @@ def test_only_a_vector_changes_the_unrounded_part(pretrained, tmp_path, tensor, 
 
 
 @pytest.mark.parametrize(
-    ("devices", "invariant", "quant", "kernels"),
+    ("devices", "invariant", "quant", "backend"),
     [
         (3, True, None, ""),
         (2, False, None, ""),
@@ -31,9 +31,9 @@ def test_only_a_vector_changes_the_unrounded_part(pretrained, tmp_path, tensor, 
         pytest.param(2, True, "nf4", "tpu-interpreted", marks=pytest.mark.slow),
     ],
 )
-def test_the_name_is_the_same_on_any_mesh_and_backend(folder, monkeypatch, devices, invariant, quant, kernels):
+def test_the_name_is_the_same_on_any_mesh_and_backend(folder, monkeypatch, devices, invariant, quant, backend):
     expected, mesh = load(folder, quant=quant).provenance, devices and jax.make_mesh((devices,), ("model",))
-    monkeypatch.setenv("SAMESAY_KERNELS", kernels)
+    monkeypatch.setenv("SAMESAY_KERNELS", backend)
     assert load(folder, quant=quant, mesh=mesh, invariant=invariant).provenance == expected
 
 

@@ -43,8 +43,8 @@ def test_a_recipe_changes_no_fingerprint(pretrained):
     assert fingerprint(dataclasses.replace(loaded, provenance=other)) == fingerprint(loaded)
 
 
-@pytest.mark.parametrize("kernels", ["reference", "xla"])
-def test_kernels_without_a_definition_spell_out_what_can_change_their_bits(folder, monkeypatch, kernels):
-    monkeypatch.setenv("SAMESAY_KERNELS", kernels)
+@pytest.mark.parametrize("backend", ["reference", "xla"])
+def test_kernels_without_a_definition_spell_out_what_can_change_their_bits(folder, monkeypatch, backend):
+    monkeypatch.setenv("SAMESAY_KERNELS", backend)
     setup = setups.describe(load(folder, mesh=mesh()).model)
-    assert setup["numerics"] == f"{kernels} on cpu, jaxlib {jaxlib.version.__version__}, {setup['system']}, mesh 2"
+    assert setup["numerics"] == f"{backend} on cpu, jaxlib {jaxlib.version.__version__}, {setup['system']}, mesh 2"
