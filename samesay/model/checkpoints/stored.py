@@ -28,7 +28,7 @@ from samesay.quant import Matrix, recipes
 VERSION = 2
 MANIFEST, SLABS, WEIGHTS = "samesay.json", "slabs.json", "weights"
 _ARRAYS = ("values", "scales", "zeros")
-_SLAB, _MOST_SLABS = 128, 32  # a slab is a multiple of so many outputs or inputs, and a tensor has at most so many
+_SLAB, _MOST_SLABS = 128, 32  # a slab is a multiple of so many outputs, and a tensor has at most so many
 _SMALL_FILE = 1 << 20  # bytes
 
 
@@ -149,9 +149,7 @@ def _write(pretrained: Pretrained, folder: AnyPath) -> None:
     named, slots = dict(parameters(model)), dict(parameters(model.blank()))
     tree = {name: _stored_arrays(value) for name, value in named.items()}
     cut = {
-        f"{name}.{part}": _slabs(slots[name], named[name], array)
-        for name, arrays in tree.items()
-        for part, array in arrays.items()
+        f"{name}.{part}": _slabs(slots[name], array) for name, arrays in tree.items() for part, array in arrays.items()
     }
     slabs.write(folder / WEIGHTS, tree, cut)
     small = {**pretrained.companions, SLABS: json.dumps({name: vars(x) for name, x in cut.items()}).encode()}
@@ -172,18 +170,12 @@ def _stored_arrays(value: Any) -> dict[str, np.ndarray]:
     return jax.device_get(arrays if value.order is None else arrays | {"order": value.order})
 
 
-def _slabs(slot: Slot, value: Any, array: np.ndarray) -> Slabs:
-    """One of a parameter's arrays, cut across the axis that a mesh shares out."""
-
-    def length(size: int) -> int:
-        return round_up(-(-size // _MOST_SLABS), _SLAB)
-
+def _slabs(slot: Slot, array: np.ndarray) -> Slabs:
+    """One of a parameter's arrays, cut between its outputs, as a mesh shares it out."""
     if slot.split is None or slot.split.kind == "whole" or array.ndim == 1:
         return Slabs.of(array, 0, len(array))
-    if slot.split.kind != "inputs" or value.order is not None:
-        return Slabs.of(array, 0, length(min(shape[0] for shape in slot.tensors.values())))
-    depth = slot.shape[1] if value.form == "dense" else round_up(slot.shape[1], value.group)
-    return Slabs.of(array, 1, max(1, length(slot.shape[1]) * array.shape[1] // depth))
+    outputs = min(shape[0] for shape in slot.tensors.values())
+    return Slabs.of(array, 0, round_up(-(-outputs // _MOST_SLABS), _SLAB))
 
 
 def _checksum(values: dict[str, Any]) -> str:
