@@ -43,15 +43,16 @@ def test_values_that_decode_but_are_not_those_saved_are_refused(tmp_path):
 
 @pytest.mark.slow
 def test_one_device_needs_a_quarter_of_every_quantised_matrix_experts_included(tmp_path, monkeypatch):
-    sizes = tiny.WIDE | {"num_key_value_heads": 8, "intermediate_size": 512, "vocab_size": 512, "num_hidden_layers": 1}
+    sizes = tiny.WIDE | {"num_key_value_heads": 8, "num_hidden_layers": 1}
+    sizes |= dict.fromkeys(("hidden_size", "intermediate_size", "vocab_size"), 512)
     save(load(families.write(tmp_path / "source", "mixtral", **sizes), quant="int8"), tmp_path / "saved")
     shares, scatter, from_shares = [], sharding.Sharded.scatter, sharding._from_shares
 
     def of_one(share, shape, dtype, own):
         return from_shares(share, shape, dtype, lambda _: own(2))
 
-    def watched(matrix, share):
-        scattered = scatter(matrix, share)
+    def watched(matrix, share, **options):
+        scattered = scatter(matrix, share, **options)
         shares.extend(len(x._done) * x._length / x.shape[x._axis] for x in matrix.arrays)
         return scattered
 
