@@ -51,3 +51,9 @@ def test_a_logit_that_is_not_finite_spoils_its_row_alone_and_chooses_real_expert
 def test_a_row_does_not_depend_on_its_batch(kernels):
     routing, bias = SCHEMES["normalised and biased"]
     assert_row_invariant(lambda live, logits: kernels.route(logits, bias, routing, live), normal(37, EXPERTS))
+
+
+def test_native_shares_are_normalised_by_a_reciprocal_as_records_have_them(native):
+    logits, live = normal(200, 8), np.int32(200)
+    raw, scaled = (np.asarray(native.route(logits, None, Routing(2, x), live).shares) for x in (False, True))
+    assert_same_bits(scaled, raw * (1 / raw.sum(axis=1, keepdims=True)))

@@ -49,7 +49,7 @@ inline void route_row(const Route& t, Index r) {
     ranks[chosen[k]] = -kInfinity;
     total += shares[k] = scores[chosen[k]];
   }
-  for (Index k = 0; t.normalised && k < t.used; ++k) shares[k] /= total;
+  for (Index k = 0; t.normalised && k < t.used; ++k) shares[k] *= 1 / total;
 }
 
 inline void route(const Route& t) {
