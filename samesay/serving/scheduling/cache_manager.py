@@ -193,8 +193,8 @@ class CacheManager:
 
     def _adopt(self, sequence: Sequence, table: PageTable, hit: Hit) -> None:
         for group, pages in enumerate(hit.pages):
-            if (partial := table.pages[group].pop(table.computed // self._size, None)) is not None:
-                self._release(sequence, [partial])
+            own = table.pages[group]  # its last pages are part-full, or were reserved for drafts
+            self._release(sequence, [own.pop(place) for place in list(own) if place >= table.computed // self._size])
             for place, page in pages.items():
                 self._put(sequence, table, group, place, self.pool.share(page))
         self.cached_tokens += hit.tokens - table.computed

@@ -8,6 +8,7 @@ flow's second, and so on. A sequence may take the slot and the pages of any that
 itself, so the first can always advance, and every flow in time becomes the oldest.
 """
 
+import bisect
 import heapq
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
@@ -22,7 +23,8 @@ S = TypeVar("S", bound=Sequence)
 Work = tuple[S, int, int, int]
 
 _MOST_PASSED = 32  # flows that cannot start, before a step stops looking for one that can
-_MUCH_SMALLER = 4  # in pages, than a sequence that is waiting for them, for another to start before it
+_MOST_LOOKED_UP = 1024  # pages of theirs, before it looks only at sequences that fit in a step
+_MUCH_SMALLER = 16  # in pages, than a sequence that is waiting for them, for another to take some of them first
 
 
 class Plan(NamedTuple, Generic[S]):
@@ -36,6 +38,7 @@ class Scheduler(Generic[S]):
         self.preemptions = 0
         self._running: dict[int, list[S]] = {}  # by flow
         self._waiting: dict[int, OrderedDict[S, None]] = {}
+        self._queue: list[int] = []  # the flows in `_waiting`, oldest first
         self._order: list[S] | None = []
         self._slots = list(reversed(range(config.max_batch)))
 
@@ -57,21 +60,26 @@ class Scheduler(Generic[S]):
     def add(self, sequences: Iterable[S], flow: int, *, first: bool = False) -> None:
         """Queues sequences behind the others of their flow, or with `first`, ahead of them."""
         for sequence in reversed(list(sequences)) if first else sequences:
+            if flow not in self._waiting:
+                bisect.insort(self._queue, flow)
             sequence.flow, queue = flow, self._waiting.setdefault(flow, OrderedDict())
             queue[sequence] = None
             queue.move_to_end(sequence, last=not first)
 
     def remove(self, sequence: S) -> None:
         """Takes a sequence out, if it is here: a cancellation may come after the end, or without a start."""
+        flow = sequence.flow
         if sequence.table:
             self.cache.close(sequence)
             self._slots.append(sequence.slot)
-            self._running[sequence.flow].remove(sequence)
+            self._running[flow].remove(sequence)
             self._order = None
-        self._waiting.get(sequence.flow, OrderedDict()).pop(sequence, None)
-        for flows in (self._running, self._waiting):
-            if not flows.get(sequence.flow, True):
-                del flows[sequence.flow]
+            if not self._running[flow]:
+                del self._running[flow]
+        elif sequence in self._waiting.get(flow, ()):
+            del self._waiting[flow][sequence]
+            if not self._waiting[flow]:
+                del self._waiting[flow], self._queue[bisect.bisect_left(self._queue, flow)]
 
     def plan(self) -> Plan[S]:
         """The next step's work, which counts as done from now on. The cache manager's `changes` go before it."""
@@ -146,24 +154,32 @@ class Scheduler(Generic[S]):
 
     def _admit(self) -> list[S]:
         """Starts waiting sequences in order of priority, for as long as they can have a slot, pages and a turn."""
-        heads = [(len(self._running.get(flow, ())), flow) for flow in self._waiting]
-        if not self._slots and min(heads) > max((len(own) - 1, flow) for flow, own in self._running.items()):
+        flows = {*self._queue[: self.config.max_batch + _MOST_PASSED], *self._running}  # no other could get a turn
+        heads = [(len(self._running.get(flow, ())), flow) for flow in flows if flow in self._waiting]
+        if not self._has_slot_for(min(heads)):
             return []
         heapq.heapify(heads)
         admitted: list[S] = []
         prefills = [(rank, flow, x) for rank, flow, x in self._ranked() if x.table and x.known - x.table.computed > 1]
-        passed = blocked = 0  # the second is the pages that the first sequence to lack them needs
-        while heads and passed < _MOST_PASSED:
+        passed = looked_up = 0
+        claims: list[int] = []  # the pages that those passed over need. They would preempt whoever had taken them.
+        while heads and passed < _MOST_PASSED and self._has_slot_for(heads[0]):
             priority = rank, flow = heapq.heappop(heads)
             sequence, passed = next(iter(self._waiting[flow])), passed + 1
+            if looked_up > _MOST_LOOKED_UP and sequence.known > self.config.max_step_tokens:
+                continue
             hit = self.cache.find(sequence)
+            need, found = self.cache.need(sequence, hit), sum(map(len, hit.pages))
             ahead = (x for *own, x in prefills if tuple(own) < priority)
-            if sequence.pending or self._is_crowded_out(sequence, hit, ahead):
-                continue
-            if blocked and self.cache.need(sequence, hit) * _MUCH_SMALLER > blocked:
-                continue
-            if (room := self._make_room(sequence, hit, priority)) is None:
-                blocked = blocked or self.cache.need(sequence, hit)
+            is_small = not claims or need * _MUCH_SMALLER <= claims[0]
+            if (
+                sequence.pending
+                or self._is_crowded_out(sequence, hit, ahead)
+                or not (is_small or self.cache.shortfall(sequence, hit) + sum(claims) <= 0)
+                or (room := self._make_room(sequence, hit, priority)) is None
+            ):
+                claims.append(need)
+                looked_up += found
                 continue
             self.remove(sequence)
             sequence.slot, self._order, passed = self._slots.pop(), None, passed - 1
@@ -175,6 +191,9 @@ class Scheduler(Generic[S]):
             if flow in self._waiting:
                 heapq.heappush(heads, (rank + 1, flow))
         return admitted
+
+    def _has_slot_for(self, priority: tuple[int, int]) -> bool:
+        return bool(self._slots) or any((len(own) - 1, flow) > priority for flow, own in self._running.items())
 
     def _is_crowded_out(self, sequence: S, hit: Hit, prefills: Iterable[S]) -> bool:
         """Whether these would leave it none of the next step. Then it would hold a slot and pages for nothing."""

@@ -1,3 +1,4 @@
+import random
 import subprocess
 import sys
 
@@ -81,6 +82,61 @@ def test_calls_share_the_slots_equally_whatever_their_n():
         scheduler.add([generation([flow]) for _ in range(count)], flow)
         step(scheduler)
     assert sorted(sequence.flow for sequence, *_ in step(scheduler)) == [0, 0, 0, 0, 1, 1, 1, 2]
+
+
+def test_separate_calls_waste_no_more_of_a_tight_pool_than_one_call():
+    def computed(flows):
+        rng, total = random.Random(0), 0
+        scheduler = scheduler_with(page_size=16, num_pages=500, max_batch=64, max_step_tokens=512)
+        for index in range(60):
+            length = rng.randint(10, 1500)
+            scheduler.add([Sequence([index] * length, length - 1, length + rng.randint(20, 200), b"")], index % flows)
+        while scheduler.busy:
+            for sequence, start, end, _ in step(scheduler):
+                total += end - start
+                if end == sequence.limit:
+                    scheduler.remove(sequence)
+        return total
+
+    assert computed(60) < 1.02 * computed(1)
+
+
+def test_a_step_looks_at_few_of_the_calls_in_a_long_queue():
+    class Watched(dict):
+        looks = 0
+
+        def get(self, *arguments):
+            self.looks += 1
+            return super().get(*arguments)
+
+    scheduler = scheduler_with(num_pages=99)
+    scheduler._running = running = Watched()
+    for flow in range(5000):
+        scheduler.add([generation([flow])], flow)
+    assert [sequence.flow for sequence, *_ in step(scheduler)] == list(range(8))
+    assert running.looks < 100
+
+
+def test_a_step_looks_up_a_long_prefix_for_few_of_the_calls_that_lack_pages(monkeypatch):
+    scheduler, found, find = scheduler_with(num_pages=620, max_step_tokens=512), [], CacheManager.find
+    for flow in range(40):
+        scheduler.add([generation([*range(2400), *[flow] * 50])], flow)
+    for _ in range(6):
+        step(scheduler)
+    monkeypatch.setattr(CacheManager, "find", lambda *x: found.append(x[1]) or find(*x))
+    step(scheduler)
+    assert len(found) == 2
+
+
+def test_catching_up_gives_back_the_pages_reserved_for_drafts():
+    cache, ahead, behind = scheduler_with().cache, generation(range(30)), generation(range(30))
+    for sequence in (ahead, behind):
+        cache.open(sequence, cache.find(sequence))
+    cache.reserve(behind, 12)
+    cache.extend(ahead, 20)
+    cache.catch_up(behind)
+    assert behind.table.pages == ahead.table.pages
+    cache.verify([ahead, behind])
 
 
 def test_a_gemma_3_shape_holds_under_a_third_of_its_pages_at_8192_tokens():
