@@ -75,8 +75,7 @@ class EngineConfig:
                 raise InputError("num_pages and memory_share each set the size of the pool; give only one")
 
     def context(self, model_context: int) -> int:
-        context = self.max_context or model_context
-        if context > model_context:
+        if (context := self.max_context or model_context) > model_context:
             raise InputError(f"max_context is {context}, but the model was made for at most {model_context} tokens")
         return context
 

@@ -53,6 +53,7 @@ class Call(Generic[Result]):
     describe: Description
     weights: WeightsVersion | None  # until it starts: a handle must not keep old weights alive
     watch: Watch | None = None
+    continues: bool = False  # it queues behind the call before it as if they were one, rather than share steps with it
 
     @property
     def ended(self) -> bool:
@@ -102,7 +103,6 @@ class Core:
         self._numbers = itertools.count()
         self._imitated: OrderedDict[int, Call[Any]] = OrderedDict()  # by the leader's numbers
         self.executor = Executor(loop, weights, hosts)
-        self.executor.start()
         weakref.finalize(self, self.executor.close_whatever_happens)  # this also runs at exit
 
     @property
@@ -137,6 +137,7 @@ class Core:
         wake: Wake | None = None,
         weights: WeightsVersion | None = None,
         partition: str = "",
+        continues: bool = False,
     ) -> Call[Outlet]:
         weights, number = weights or self.weights, next(self._numbers)
         outlets = [Outlet(request.sampling.n, streamed=streamed, wake=wake) for request in requests]
@@ -146,9 +147,9 @@ class Core:
         ]
 
         def describe() -> list[Any]:
-            return ["generate", number, [request.describe() for request in requests], partition, len(jobs)]
+            return ["generate", number, [request.describe() for request in requests], partition, continues, len(jobs)]
 
-        return Call(number, outlets, jobs, describe, weights, watch)
+        return Call(number, outlets, jobs, describe, weights, watch, continues)
 
     def scoring(
         self,
@@ -180,7 +181,7 @@ class Core:
     def start(self, call: Call[Any]) -> None:
         weights, call.weights = call.weights, None
         assert weights is not None
-        self.executor.add(call.jobs, weights, call.describe)
+        self.executor.add(call.jobs, weights, call.describe, continues=call.continues)
         if call.watch:
             call.watch.start()
 
@@ -221,9 +222,11 @@ class Core:
         while calls and next(iter(calls.values())).ended:
             calls.popitem(last=False)
         match command:
-            case "generate", number, described, partition, _:
+            case "generate", number, described, partition, continues, _:
                 requests = [self.inputs.described(*x) for x in described]
-                self.start(calls.setdefault(number, self.generation(requests, partition=partition)))
+                self.start(
+                    calls.setdefault(number, self.generation(requests, partition=partition, continues=continues))
+                )
             case "score", number, prompts, kv_budget, adapter, partition:
                 self.start(calls.setdefault(number, self.scoring(prompts, kv_budget, adapter, partition=partition)))
             case "cancel", number:

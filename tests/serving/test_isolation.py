@@ -39,6 +39,18 @@ def test_a_short_request_does_not_wait_for_64_samples(start, monkeypatch, overla
     assert crowd.result() == start(max_step_tokens=64).generate([tiny.tokens(15)], sampling)
 
 
+def test_calls_that_continue_one_another_run_as_one_call_does(start, monkeypatch):
+    prompts, sampling = [tiny.tokens(64, seed) for seed in range(6)], dataclasses.replace(LONG, n=4, max_tokens=15)
+    whole, core = start(num_pages=16), start(num_pages=16)._core
+    calls = [core.generation([core.inputs.request(prompt, sampling)], continues=True) for prompt in prompts]
+    gate = Gate(monkeypatch)
+    for call in calls:
+        core.start(call)
+    gate.open()
+    assert [x for call in calls for x in call.results[0].replies.wait()] == whole.generate(prompts, sampling)
+    assert core.executor.stats().wait().steps <= whole.stats().steps + 1
+
+
 @pytest.mark.parametrize("door", ["score", "generate"])
 def test_a_short_request_does_not_wait_for_8000_tokens(tmp_path, monkeypatch, door):
     with samesay.load(tiny.write(tmp_path, max_position_embeddings=8192), num_pages=600) as engine:

@@ -102,7 +102,7 @@ class Job:
             written = last_samples or 0 if entry.line == last_line else 0
             try:
                 request = inputs.request(*read_row(entry, self._defaults, is_table=self._source.is_table))
-                call = core.generation([request])
+                call = core.generation([request], continues=True)  # so a row's samples run together, and share pages
             except InputError as error:
                 if isinstance(error, PoolTooSmall) and not pool_is_fixed:  # another run may find more free memory
                     yield _Pending(entry, error=f"line {entry.line}: {error}", fatal=True)

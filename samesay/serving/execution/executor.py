@@ -1,7 +1,6 @@
 """The engine's thread. It alone touches the scheduler and the cache; others send it commands."""
 
 import contextlib
-import itertools
 import logging
 import os
 import queue
@@ -26,6 +25,7 @@ logger = logging.getLogger(__name__)
 class _Submit(NamedTuple):
     jobs: Sequence[Job]
     weights: WeightsVersion
+    continues: bool  # the flow of the jobs before
     describe: Description  # what the other processes of a mesh must be asking for too
 
 
@@ -59,7 +59,7 @@ class Executor:
     def __init__(self, loop: StepLoop, weights: WeightsVersion, hosts: Hosts | None) -> None:
         self.refusal: str | None = None  # why no more commands are taken
         self.ended: Answer[str | None] = Answer()  # with the failure, if there was one
-        self._loop, self._hosts, self._flows = loop, hosts, itertools.count()
+        self._loop, self._hosts, self._flow = loop, hosts, 0
         self._install(weights, ())
         self._commands: queue.SimpleQueue[_Command] = queue.SimpleQueue()
         self._received: deque[_Command] = deque()
@@ -67,17 +67,15 @@ class Executor:
         self._lock = threading.RLock()  # so that no command slips in behind the last; a finaliser may re-enter it
         self._process = os.getpid()
         self._thread = threading.Thread(target=self._serve, name="samesay-engine", daemon=True)
+        self._thread.start()
 
     @property
     def failure(self) -> str | None:
         """The error that the last step raised, if any."""
         return self._loop.failure
 
-    def start(self) -> None:
-        self._thread.start()
-
-    def add(self, jobs: Sequence[Job], weights: WeightsVersion, describe: Description) -> None:
-        self._send(_Submit(jobs, weights, describe))
+    def add(self, jobs: Sequence[Job], weights: WeightsVersion, describe: Description, *, continues: bool) -> None:
+        self._send(_Submit(jobs, weights, continues, describe))
 
     def cancel(self, jobs: Sequence[Job], describe: Description) -> None:
         if self.refusal:  # as when a stream is finalised while Python shuts down
@@ -207,7 +205,8 @@ class Executor:
             elif jobs := [job for job in command.jobs if not job.ended]:
                 try:
                     self._install(command.weights, jobs)
-                    loop.scheduler.add(jobs, next(self._flows))
+                    self._flow += not command.continues
+                    loop.scheduler.add(jobs, self._flow)
                 except Exception as error:
                     loop.abort(jobs, loop.explain("installing the weights", error))
             self._held.popleft()

@@ -91,13 +91,13 @@ class SmallModel(Drafter):
 
     def __init__(self, model: CausalLM, target: CausalLM, config: ResolvedConfig, kv_quant: str | None) -> None:
         config = dataclasses.replace(config, specs=model.groups.specs)
-        self.runner = self._runner = Runner(model, config, kv_quant)
+        self.runner: Runner = Runner(model, config, kv_quant)
         self.cache, self._vocabulary = CacheManager(config), target.config.vocabulary
         self.relative_cost = _bytes(model) / _bytes(target)
         self._shadows: dict[int, tuple[Sequence, PageTable | None, Sequence]] = {}  # by slot, after whose they are
 
     def propose(self, room: Counts, most: int, least_chance: float, sampler: Sampler) -> tuple[Drafts, Counts] | None:
-        cache, runner, counts, work = self.cache, self._runner, {}, []
+        cache, runner, counts, work = self.cache, self.runner, {}, []
         for slot in [slot for slot, (sequence, table, _) in self._shadows.items() if sequence.table is not table]:
             cache.close(self._shadows.pop(slot)[2])
         left = runner.config.max_step_tokens  # so that a long prompt holds up a step no more than it did the target's

@@ -54,11 +54,10 @@ class Speculator:
             end = sequence.computed + sequence.unsure
             if (count := cache.reserve(sequence, end + min(length, most, left)) - end) > 0:
                 room[sequence], left = count, left - count
-        start, least_chance = (
-            time.perf_counter(),
-            0 if self._length or not room else pace.least_chance(len(room), length),
-        )
-        if not room or not (proposal := self.drafter.propose(room, self.most, least_chance, sampler)):
+        if not room:
+            return None
+        start, least_chance = time.perf_counter(), 0 if self._length else pace.least_chance(len(room), length)
+        if not (proposal := self.drafter.propose(room, self.most, least_chance, sampler)):
             return None
         (drafts, counts), seconds = proposal, None
         if self._length is None and not ahead:
