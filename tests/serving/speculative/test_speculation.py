@@ -119,7 +119,7 @@ def test_a_drafter_reads_a_shared_prefix_once_and_stays_right_through_preemption
     )
     engine, prompt = start(draft=pretrained(), draft_tokens=4, num_pages=12, max_step_tokens=16), tiny.tokens(66)
     engine.generate([prompt], dataclasses.replace(LONG, n=3, max_tokens=8))
-    assert sum(read) == 65 + 1 + 1
+    assert read == [16] * 4 + [5] * 3  # a page a step, and then each sample's own tokens since those
     engine.generate([prompt, tiny.tokens(30, 1), tiny.tokens(50, 2)], LONG)
     engine.release_cache()
     assert engine.stats().cache_bytes == 0
