@@ -99,7 +99,7 @@ class Core:
             draft = SmallModel(draft.model, model, sizes, kv_quant)
         speculator = None if draft is None else Speculator(draft, config.draft_tokens, hosts.firsts if hosts else list)
         overlap = first_device(model.mesh).platform != "cpu" if config.overlap is None else config.overlap
-        loop = StepLoop(Runner(model, sizes, kv_quant), speculator, overlap=overlap, alone=hosts is None)
+        loop = StepLoop(Runner(model, sizes, kv_quant), speculator, hosts, overlap=overlap)
         self._numbers = itertools.count()
         self._imitated: OrderedDict[int, Call[Any]] = OrderedDict()  # by the leader's numbers
         self.executor = Executor(loop, weights, hosts)

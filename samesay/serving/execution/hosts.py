@@ -32,10 +32,11 @@ class Hosts:
         # How long an idle engine may wait for a command before it calls `agree`; None is for ever.
         self.patience = None if not self.is_led else 0 if self._imitate else _HEARTBEAT
         self._gather = jax.jit(lambda words: words, out_shardings=NamedSharding(mesh, PartitionSpec()))
-        if not self._all_have((setup, self.is_led)):
+        if not self._all_have((setup, self.is_led))():
             raise InputError("the processes of the mesh did not all load the same model with the same settings")
         self._seeds = random.Random(self._exchange(secrets.token_bytes(_SMALL))()[0].tobytes())
         self._done = 0  # commands carried out
+        self._expected: list[tuple[Callable[[], bool], str]] = []
         self._vote: Callable[[], list[int]] = lambda: [0]
 
     def agree(self, commands: Sequence[Description], *, busy: bool) -> int:
@@ -51,10 +52,21 @@ class Hosts:
         described = [describe() for describe in commands[:count]]
         if self.is_led:
             self._relay(described)
-        elif not self._all_have(described):
+        elif not self._all_have(described)():
             raise EngineError("the processes of the mesh made different calls; each must make the same, in one order")
         self._done += count
         return count
+
+    def expect_same(self, value: object, what: str) -> None:
+        """Starts comparing a value with the other processes'."""
+        self._expected.append((self._all_have(value), what))
+
+    def check_expected(self) -> None:
+        """Waits for those comparisons, and raises if the processes have come apart."""
+        while self._expected:
+            is_same, what = self._expected.pop()
+            if not is_same():
+                raise EngineError(f"the processes of the mesh disagree on {what}")
 
     def new_seed(self) -> int:
         """A seed for a request that sets none. Every process draws the same ones."""
@@ -77,9 +89,9 @@ class Hosts:
             for command in json.loads(b"".join(rows.max(axis=0).tobytes() for rows in parts)[:length]):
                 self._imitate(*command)
 
-    def _all_have(self, value: object) -> bool:
-        digests = self._exchange(hashlib.blake2b(repr(value).encode(), digest_size=_SMALL).digest())()
-        return bool((digests == digests[0]).all())
+    def _all_have(self, value: object) -> Callable[[], bool]:
+        digests = self._exchange(hashlib.blake2b(repr(value).encode(), digest_size=_SMALL).digest())
+        return lambda: len(np.unique(digests(), axis=0)) == 1
 
     def _exchange(self, message: bytes, size: int = _SMALL) -> Callable[[], np.ndarray]:
         """Starts sending a message to all, padded with zeros. The result waits for theirs: a row for each device."""

@@ -108,7 +108,7 @@ class Generation(Job):
         self._output, self._allowance = OutputProcessor(context, sample), None  # type: OutputProcessor, int | None
         self._grammar = GrammarState(request.rules) if request.rules else None
         self.is_constrained = self._grammar is not None
-        self._stuck: dict[int, Stuck] = {}  # at this length, should the drafts take it there
+        self.stuck: dict[int, Stuck] = {}  # at this length, should the drafts take it there
 
     def row(self) -> Row:
         tokens = self.tokens
@@ -117,12 +117,12 @@ class Generation(Job):
     def masks(self, drafts: list[int]) -> dict[int, Mask]:
         if self._grammar is None:
             return {}
-        masks, grammar, self._stuck = {}, self._grammar, {}
+        masks, grammar, self.stuck = {}, self._grammar, {}
         for index, draft in enumerate([*drafts, None]):
             try:
                 mask = grammar.allowed()
             except Stuck as error:
-                self._stuck[len(self.tokens) + index] = error
+                self.stuck[len(self.tokens) + index] = error
                 break
             if mask is not None:
                 masks[index] = mask
@@ -139,7 +139,7 @@ class Generation(Job):
         settings, output = self._settings, self._output
         for row in range(first, last):
             logprob, sampling_logprob = results.logprobs[row], results.sampling_logprobs[row]
-            if math.isnan(logprob + sampling_logprob) or len(self.tokens) in self._stuck:
+            if math.isnan(logprob + sampling_logprob) or len(self.tokens) in self.stuck:
                 return self.abort(self._flaw(logprob))
             self.tokens.append(token := results.tokens[row])
             top = top_logprobs(results.drawn, row, settings.top_logprobs) if settings.top_logprobs else None
@@ -157,11 +157,11 @@ class Generation(Job):
         self._output.abort(error)
 
     def _end(self) -> None:
-        self.ended, self._grammar, self._stuck = True, None, {}  # a grammar state holds a process
+        self.ended, self._grammar, self.stuck = True, None, {}  # a grammar state holds a process
 
     def _flaw(self, logprob: float) -> str:
         where = f"after position {len(self.tokens) - 1}"
-        if stuck := self._stuck.get(len(self.tokens)):
+        if stuck := self.stuck.get(len(self.tokens)):
             return f"the constraint failed {where}: {stuck}"
         if math.isnan(logprob):
             return f"the model's logits {where} are not finite"

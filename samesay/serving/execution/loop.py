@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from samesay.serving.device.runner import Runner
 from samesay.serving.device.sampler import Results, Sampler
+from samesay.serving.execution.hosts import Hosts
 from samesay.serving.execution.jobs import Generation, Job
 from samesay.serving.scheduling.scheduler import Scheduler, Work
 from samesay.serving.speculative.speculator import Round, Speculator
@@ -33,15 +34,15 @@ class _Flight(NamedTuple):
 
 
 class StepLoop:
-    """If it is not `alone`, every fault is raised: the other processes of the mesh may not have met it."""
+    """Runs the steps. With other `hosts`, every fault is raised, since they may not have met it."""
 
-    def __init__(self, runner: Runner, speculator: Speculator | None, *, overlap: bool, alone: bool) -> None:
+    def __init__(self, runner: Runner, speculator: Speculator | None, hosts: Hosts | None, *, overlap: bool) -> None:
         self.runner, self.speculator, self.scheduler = runner, speculator, Scheduler[Job](runner.config)
         self.sampler = Sampler(runner.launcher, runner.config, runner.model.config.vocabulary)
         self.runners = [runner, *([speculator.drafter.runner] if speculator and speculator.drafter.runner else [])]
         self.steps = self.overlaps = self.computed_tokens = self.generated_tokens = 0
         self.failure: str | None = None  # what the last step raised
-        self._overlap, self._alone = overlap, alone
+        self._overlap, self._hosts = overlap, hosts
         self._flights: list[_Flight] = []
         self._landed = 0.0
 
@@ -66,7 +67,7 @@ class StepLoop:
 
     def explain(self, what: str, error: Exception) -> str:
         """The message for a fault that the engine will outlive."""
-        if not self._alone:
+        if self._hosts:
             raise error
         logger.debug("%s failed", what, exc_info=error)
         return f"{what} failed: {type(error).__name__}: {error}"
@@ -148,12 +149,18 @@ class StepLoop:
             except Exception as error:
                 self.abort([job], self.explain("working out the constraint", error))
             row += outputs + len(drafts)
+        if self._hosts:  # a limit on time or memory may be passed on one host alone
+            self._hosts.expect_same(
+                [list(job.stuck) for job, *_ in work if isinstance(job, Generation)], "a constraint's failure"
+            )
         return masks
 
     def _land(self) -> None:
         """Waits for the oldest step, and records its results."""
         work, fetch, tokens, drafting, started = self._flights[0]
         results, row, scheduler = fetch(), 0, self.scheduler
+        if self._hosts:
+            self._hosts.check_expected()
         bounds, self.failure = results.bounds, None
         before, self._landed = self._landed, time.perf_counter()
         if self.speculator and scheduler.busy:  # before any reply ends, since it may exchange with other processes

@@ -11,7 +11,13 @@ import jax
 import samesay
 from samesay import Sampling
 from samesay.lab.promise import Trial
+from samesay.serving.structured.matching import Stuck
+from samesay.serving.structured.state import GrammarState
 from tests import tiny
+
+
+def stuck(_):
+    raise Stuck("its process ended")
 
 
 def work(engine, rank):
@@ -55,6 +61,10 @@ def main(folder, port, rank, scenario):
     with samesay.load(folder, mesh=mesh, max_batch=4 + (scenario == "settings") * rank) as engine:
         if scenario == "work":
             return work(engine, rank)
+        if scenario == "stuck":
+            if rank:
+                GrammarState.allowed = stuck
+            return engine.generate([[5]], Sampling(regex="[a-z]{9}"))[0].error
         if scenario == "raise" and rank == 0:
             raise KeyError("the user's own fault")
         if scenario in ("diverge", "raise"):

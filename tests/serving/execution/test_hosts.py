@@ -64,6 +64,11 @@ def test_different_calls_are_an_error_on_both(both):
     assert all("made different calls" in result for result in results), errors
 
 
+def test_a_constraint_that_fails_on_one_alone_is_an_error_on_both(both):
+    _, results, errors = both("stuck")
+    assert all("disagree on a constraint's failure" in result for result in results), errors
+
+
 def test_an_exception_in_one_is_an_error_in_the_other(both):
     statuses, results, errors = both("raise")
     assert (statuses[0], "the user's own fault" in errors[0]) == (1, True)
