@@ -4,7 +4,7 @@ import pytest
 from scipy.special import expit, softmax
 
 from samesay.kernels.interface import Routing
-from tests.kernels.helpers import assert_row_invariant, normal
+from tests.kernels.helpers import assert_row_invariant, assert_same_bits, normal
 
 EXPERTS = 21
 BIAS = normal(EXPERTS, seed=1) / 4
