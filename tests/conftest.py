@@ -79,7 +79,8 @@ def start(pretrained):
     yield start
     for engine in engines:
         engine.close()
-        engine._executor._loop.scheduler.cache.verify([])
+        for loop in engine._executor._replicas.loops:
+            loop.scheduler.cache.verify([])
 
 
 @pytest.fixture

@@ -60,7 +60,7 @@ def run(options: argparse.Namespace) -> int:
     storage.local_path(options.output, "OUT")
     if processes.join(options):
         return _run(options, defaults, config, joined=True)
-    with gpus.claimed(options.mesh or 1):
+    with gpus.claimed(options.mesh.size if options.mesh else 1):
         return _run(options, defaults, config, joined=False)
 
 
@@ -78,11 +78,8 @@ def _run(options: argparse.Namespace, defaults: Defaults, config: EngineConfig, 
                 raise InputError("IN and OUT are the same file")
             output = stack.enter_context(contextlib.closing(Output(path)))
             job = Job(source, output, defaults, force=options.force)
-        with contextlib.ExitStack() as engines:
-            meshes = processes.replicas(options.mesh) if joined else [None]
-            core, *_ = cores = [
-                engines.enter_context(contextlib.closing(models.load_core(options, config, x))) for x in meshes
-            ]
+        mesh = processes.on_every_chip(options.mesh) if joined else None
+        with contextlib.closing(models.load_core(options, config, mesh)) as core:
             if options.chat:
                 prompts.check_chats(core.inputs.tokenizer, options)
             Sampling(**defaults.sampling).check_vocabulary(core.inputs.vocabulary)
@@ -90,8 +87,8 @@ def _run(options: argparse.Namespace, defaults: Defaults, config: EngineConfig, 
                 terminal.note(f"Resuming after line {output.last_line} of {source.path}")
             terminal.stop_progress()
             try:
-                with _progress(job, source.rows, cores) as tick:
-                    job.run(cores, tick, pool_is_fixed=config.num_pages is not None)
+                with _progress(job, source.rows, core) as tick:
+                    job.run(core, tick, pool_is_fixed=config.num_pages is not None)
             except (EngineError, KeyboardInterrupt):
                 terminal.note(f"Stopped. {path} keeps the rows that are done, and the same command goes on.")
                 raise
@@ -115,7 +112,7 @@ def _share(options: argparse.Namespace) -> tuple[Shard, Path]:
 
 
 @contextlib.contextmanager
-def _progress(job: Job, total: int, cores: list[Core]) -> Iterator[Callable[[], None]]:
+def _progress(job: Job, total: int, core: Core) -> Iterator[Callable[[], None]]:
     """Shows progress: a bar on a terminal, and a line now and then in a log."""
     live, initial = sys.stderr.isatty(), total - job.rows_left
     form = "{percentage:3.0f}% " + "|{bar:20}| " * live + "{n}/{total} rows{postfix}, {remaining} left"
@@ -123,7 +120,7 @@ def _progress(job: Job, total: int, cores: list[Core]) -> Iterator[Callable[[], 
 
     def show() -> None:
         nonlocal shown
-        tokens, shown = sum(core.executor.stats().wait().generated_tokens for core in cores), time.monotonic()
+        tokens, shown = core.executor.stats().wait().generated_tokens, time.monotonic()
         rate, done = f"{tokens / (shown - started):.0f} tokens/s", total - job.rows_left
         meter = tqdm.format_meter(done, total, shown - started, bar_format=form, postfix=rate, initial=initial)
         print(f"\r{meter}\x1b[K" if live else f"{meter}\n", end="", file=sys.stderr, flush=True)

@@ -7,6 +7,7 @@ from typing import Any
 
 from samesay import json_text
 from samesay.cli import terminal
+from samesay.cli.processes import MeshShape
 from samesay.errors import InputError
 from samesay.lab import pictures
 from samesay.serving.config import EngineConfig
@@ -100,7 +101,12 @@ def add_model(parser: argparse.ArgumentParser, default: str = DEFAULT_MODEL, *, 
     if formats:
         group.add_argument("--quant", help="int8, int4 or nf4 quantises the weights as they load")
         group.add_argument("--kv-quant", help="int8 halves the cache")
-        group.add_argument("--mesh", type=int, metavar="DEVICES", help="shard the model over this many devices")
+        group.add_argument(
+            "--mesh",
+            type=MeshShape.read,
+            metavar="DEVICES",
+            help="shard the model over this many devices; 2x4 runs two copies on four each",
+        )
         group.add_argument(
             "--invariant",
             action=argparse.BooleanOptionalAction,

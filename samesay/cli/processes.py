@@ -2,8 +2,10 @@
 
 import argparse
 import contextlib
+import re
 import signal
 from collections.abc import Callable, Iterator
+from typing import NamedTuple, Self
 
 import jax
 import numpy as np
@@ -14,6 +16,7 @@ from samesay import checks
 from samesay.cli import gpus, terminal
 from samesay.errors import EngineError, InputError
 from samesay.model.parallel.division import AXIS
+from samesay.model.parallel.replicas import DATA
 from samesay.serving.core import Core
 from samesay.serving.server.settings import is_loopback
 
@@ -75,26 +78,47 @@ def place(flag: str, text: str) -> tuple[int, int]:
     return int(index), int(count)
 
 
-def spans_hosts(devices: int | None) -> bool:
-    return jax.process_count() > 1 and devices == jax.device_count()
+class MeshShape(NamedTuple):
+    """What --mesh asks for: so many replicas, each on so many devices."""
+
+    data: int
+    model: int
+
+    @classmethod
+    def read(cls, text: str) -> Self:
+        if not (found := re.fullmatch(r"(?:([1-9]\d{0,5})x)?([1-9]\d{0,5})", text, re.ASCII)):
+            raise argparse.ArgumentTypeError(
+                f"give a number of devices, or replicas by devices as in 2x4, not {text!r}"
+            )
+        return cls(int(found[1] or 1), int(found[2]))
+
+    @property
+    def size(self) -> int:
+        return self.data * self.model
 
 
-def mesh_of(devices: int) -> Mesh:
+def spans_hosts(shape: MeshShape | None) -> bool:
+    return jax.process_count() > 1 and shape is not None and shape.size == jax.device_count()
+
+
+def mesh_of(shape: MeshShape) -> Mesh:
     """A mesh of some of this process's devices, or of all of every process's."""
-    if not spans_hosts(devices):
+    if not spans_hosts(shape):
         everywhere = f" or all {jax.device_count()} of every host's," if jax.process_count() > 1 else ""
-        checks.integer(f"mesh, a number of this machine's devices,{everywhere}", devices, 1, jax.local_device_count())
-    pool = jax.devices() if spans_hosts(devices) else jax.local_devices()
-    return jax.make_mesh((devices,), (AXIS,), (AxisType.Auto,), devices=pool[:devices])
+        checks.integer(
+            f"mesh, a number of this machine's devices,{everywhere}", shape.size, 1, jax.local_device_count()
+        )
+    pool = jax.devices() if spans_hosts(shape) else jax.local_devices()
+    return jax.make_mesh(shape, (DATA, AXIS), (AxisType.Auto,) * 2, devices=pool[: shape.size])
 
 
-def replicas(devices: int | None) -> list[Mesh | None]:
-    """A mesh for each copy of a model that this process has chips for. A larger mesh would change the bits."""
-    first, size, own = None if devices is None else mesh_of(devices), devices or 1, jax.local_devices()
-    if jax.default_backend() == "cpu" or spans_hosts(devices) or len(own) < 2 * size:
-        return [first]
-    starts = range(0, len(own) - size + 1, size)
-    return [jax.make_mesh((size,), (AXIS,), (AxisType.Auto,), devices=own[start : start + size]) for start in starts]
+def on_every_chip(shape: MeshShape | None) -> Mesh | None:
+    """A mesh with as many replicas as this process has chips for, or None if that is no more than was asked for."""
+    data, model = shape or (1, 1)
+    most = len(jax.local_devices()) // model
+    if jax.default_backend() == "cpu" or spans_hosts(shape) or data > 1 or most < 2:
+        return None
+    return mesh_of(MeshShape(most, model))
 
 
 def follow(load: Callable[[], Core]) -> int:

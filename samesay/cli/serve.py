@@ -64,9 +64,11 @@ def run(options: argparse.Namespace) -> int:
     config = EngineConfig(**flags.given(options, EngineConfig), owns_device=True)
     processes.join(options)
     if jax.process_count() > 1:
-        options.mesh = jax.device_count() if options.mesh is None else options.mesh
+        options.mesh = options.mesh or processes.MeshShape(1, jax.device_count())
         if not processes.spans_hosts(options.mesh):
-            raise InputError(f"several hosts serve one model on all their {jax.device_count()} devices; drop --mesh")
+            raise InputError(
+                f"several hosts serve one model on all their {jax.device_count()} devices; --mesh must cover them"
+            )
         if jax.process_index():
             return processes.follow(lambda: models.load_core(options, config))
 

@@ -22,11 +22,17 @@ class ResolvedConfig:
     max_context: int
     prefix_cache: bool
     specs: tuple[Spec, ...] = (Spec(),)  # of the model's groups of layers
+    replicas: int = 1  # copies of the model, each of which has these sizes
 
     @property
     def max_step_outputs(self) -> int:
         """Rows of logits in a step. Scoring wants one for every token, so a small batch limit must not throttle it."""
         return max(self.max_batch, 64)
+
+    @property
+    def capacity(self) -> int:
+        """The most sequences that run at once, over all replicas."""
+        return self.max_batch * self.replicas
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
@@ -55,7 +61,7 @@ class EngineConfig:
     prefix_cache: bool = True
     draft_tokens: int | None = None  # None adapts
     memory_share: float | None = None  # of the memory that is free once the weights are loaded, for the pool
-    overlap: bool | None = None  # plan a step ahead. By default on accelerators only: a CPU has no core to spare.
+    overlap: bool | None = None  # plan a step ahead. By default not on a single CPU, which has no core to spare.
     owns_device: bool = False  # nothing else needs it, so by default the pool takes more
 
     def __post_init__(self) -> None:
@@ -79,7 +85,7 @@ class EngineConfig:
             raise InputError(f"max_context is {context}, but the model was made for at most {model_context} tokens")
         return context
 
-    def resolve(self, context: int, num_pages: int, specs: tuple[Spec, ...]) -> ResolvedConfig:
+    def resolve(self, context: int, num_pages: int, specs: tuple[Spec, ...], replicas: int = 1) -> ResolvedConfig:
         return ResolvedConfig(
-            self.page_size, num_pages, self.max_batch, self.max_step_tokens, context, self.prefix_cache, specs
+            self.page_size, num_pages, self.max_batch, self.max_step_tokens, context, self.prefix_cache, specs, replicas
         )

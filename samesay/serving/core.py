@@ -13,21 +13,25 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
+from jax.sharding import Mesh
 
 from samesay import forks
 from samesay.cache.budget import Budget
 from samesay.decode.keys import new_seed
 from samesay.errors import EngineError
 from samesay.model import Adapter, Pretrained
+from samesay.model.parallel.replicas import replicas_of
 from samesay.model.parallel.sharding import first_device
 from samesay.serving.answer import Answer, Wake
 from samesay.serving.config import EngineConfig
+from samesay.serving.device.launcher import Replica
 from samesay.serving.device.runner import Runner
 from samesay.serving.execution.beams import Search
 from samesay.serving.execution.executor import Executor
 from samesay.serving.execution.hosts import Description, Hosts
 from samesay.serving.execution.jobs import Caching, Generation, Job, Peek, Scoring
 from samesay.serving.execution.loop import StepLoop
+from samesay.serving.execution.replicas import Replicas
 from samesay.serving.execution.sizing import resolve
 from samesay.serving.execution.weights import WeightsVersion
 from samesay.serving.inputs.processor import InputProcessor, Request
@@ -88,21 +92,27 @@ class Core:
             check_fit(draft, pretrained)
         hosts, small = None, draft.model if isinstance(draft, Pretrained) else None
         if model.mesh is not None and model.mesh.is_multi_process:
-            drafter = (draft.fingerprint, draft.recipe) if isinstance(draft, Pretrained) else type(draft)
-            setup = weights.origin, weights.adapters, config, drafter
+            drafting = (draft.fingerprint, draft.recipe) if isinstance(draft, Pretrained) else type(draft)
+            setup = weights.origin, weights.adapters, config, drafting
             hosts = Hosts(model.mesh, setup, self._imitate if led else None)
         sizes, seeds = resolve(config, model, small, kv_quant, hosts), hosts.new_seed if hosts else new_seed
         tokens = pretrained.tokenizer, model.config.vocabulary, pretrained.end_tokens
         self.inputs, self._is_alone = InputProcessor(*tokens, sizes, seeds, GrammarCompiler(*tokens)), hosts is None
 
-        if isinstance(draft, Pretrained):
-            draft = SmallModel(draft.model, model, sizes, kv_quant)
-        speculator = None if draft is None else Speculator(draft, config.draft_tokens, hosts.firsts if hosts else list)
-        overlap = first_device(model.mesh).platform != "cpu" if config.overlap is None else config.overlap
-        loop = StepLoop(Runner(model, sizes, kv_quant), speculator, hosts, overlap=overlap)
+        overlap = first_device(model.mesh).platform != "cpu" or sizes.replicas > 1
+
+        def loop_on(mesh: Mesh | None) -> StepLoop:
+            replica, agreed = Replica(mesh, hosts.read if hosts else np.asarray), hosts.firsts if hosts else list
+            drafter = (
+                SmallModel(draft.model, model, sizes, kv_quant, replica) if isinstance(draft, Pretrained) else draft
+            )
+            speculator = None if drafter is None else Speculator(drafter, config.draft_tokens, agreed)
+            runner = Runner(model, sizes, kv_quant, replica)
+            return StepLoop(runner, speculator, hosts, overlap=overlap if config.overlap is None else config.overlap)
+
         self._numbers = itertools.count()
         self._imitated: OrderedDict[int, Call[Any]] = OrderedDict()  # by the leader's numbers
-        self.executor = Executor(loop, weights, hosts)
+        self.executor = Executor(Replicas(list(map(loop_on, replicas_of(model.mesh)))), weights, hosts)
         weakref.finalize(self, self.executor.close_whatever_happens)  # this also runs at exit
 
     @property

@@ -67,8 +67,8 @@ def load(
         draft: Guesses tokens ahead, which changes only the time taken: "ngram", or a model with the same tokenizer.
         draft_quant: As `quant`, for the draft model. By default, the model's.
         draft_tokens: How many to guess in a step. By default it adapts to acceptance and load, down to none.
-        mesh: Shards the weights and the cache over its axis "model". It may span several processes.
-        invariant: False gives up the promise, and lets an accelerator use XLA's own matmul and all-reduce.
+        mesh: Shards the model over its axis "model", and spreads requests over any "data". It may span processes.
+        invariant: False gives up the promise, and lets an accelerator use XLA's own matmul, and a mesh an all-reduce.
         page_size: Tokens in a page of the cache.
         num_pages: Pages in the pool. By default a quarter of an accelerator's free memory, and 512 MiB on a CPU; or
             more if one sequence of `max_context` needs it.

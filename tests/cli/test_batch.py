@@ -16,7 +16,6 @@ import pytest
 from samesay import Sampling
 from samesay.cli import processes
 from samesay.serving.batches.output import Output
-from samesay.serving.core import Core
 from samesay.serving.device.runner import Runner
 from tests import families, tiny
 
@@ -60,17 +59,17 @@ def batch(run, source, out):
 @pytest.mark.slow
 def test_a_joined_process_runs_a_copy_of_the_model_on_each_of_its_chips(batch, out, tmp_path, monkeypatch):
     batch("--seed", 3, out=tmp_path / "alone.jsonl")
-    used, start, devices = [], Core.start, jax.devices()[:2]
+    used, start, devices = [], Runner.start, jax.devices()[:2]
 
-    def noted(core, call):
-        used.append(core.weights.pretrained.model.mesh.devices.item())
-        start(core, call)
+    def noted(runner, *arguments):
+        used.append(runner._mesh.devices.item())
+        return start(runner, *arguments)
 
     monkeypatch.setattr(processes, "join", lambda _: True)
     monkeypatch.setattr(
         processes, "jax", mock.Mock(wraps=jax, default_backend=lambda: "gpu", local_devices=lambda: devices)
     )
-    monkeypatch.setattr(Core, "start", noted)
+    monkeypatch.setattr(Runner, "start", noted)
     assert batch("--seed", 3)[0] == 3
     assert set(used) == set(devices)
     dealt, alone = ([line | {"record": None} for line in lines_of(path)] for path in (out, tmp_path / "alone.jsonl"))

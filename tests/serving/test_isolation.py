@@ -86,7 +86,7 @@ def test_nobody_waits_for_an_adapter_to_be_loaded_replaced_or_unloaded(start, pr
     assert [reply for handle in handles for reply in handle.result()] == expected
     assert plain.result() == alone.generate([[5]], LONG)
     engine.generate([[5]], SHORT)
-    assert not engine._executor._loop.runner.stack.adapters
+    assert not engine._executor._replicas.loops[0].runner.stack.adapters
 
 
 @pytest.mark.parametrize("overlap", [False, True])

@@ -206,7 +206,10 @@ def test_closing_ends_every_request_and_refuses_more(start):
 
 def test_an_engine_lives_as_long_as_its_handles_and_then_frees_its_weights(folder, expected):
     engine = samesay.load(folder, num_pages=64)
-    weights, handle = weakref.ref(engine._executor._loop.runner._plain.weights[0]), engine.submit(PROMPT, LONG)
+    weights, handle = (
+        weakref.ref(engine._executor._replicas.loops[0].runner._plain.weights[0]),
+        engine.submit(PROMPT, LONG),
+    )
     del engine
     gc.collect()
     assert handle.result() == expected

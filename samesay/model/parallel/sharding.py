@@ -38,8 +38,8 @@ def check_mesh(mesh: Any) -> Mesh | None:
 
 
 def first_device(mesh: Mesh | None) -> Any:
-    """The first of this process's devices, within the mesh if there is one."""
-    return jax.local_devices()[0] if mesh is None else mesh.local_devices[0]
+    """The first of this process's devices, within the mesh if it has any there."""
+    return (mesh.local_devices if mesh is not None and mesh.local_devices else jax.local_devices())[0]
 
 
 class Share(NamedTuple):
@@ -199,7 +199,7 @@ def specs_of(tree: Any) -> list[PartitionSpec]:
 
 def replicate(array: Any, mesh: Mesh) -> Array:
     host = np.asarray(array)
-    return jax.make_array_from_callback(host.shape, NamedSharding(mesh, EVERYWHERE), lambda _: host)
+    return jax.make_array_from_callback(host.shape, NamedSharding(mesh, EVERYWHERE), lambda _: host, host.dtype)
 
 
 def _shard_map(function: Callable[[Any], Any], mesh: Mesh, result: PartitionSpec, tree: Any) -> Any:

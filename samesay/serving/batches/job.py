@@ -5,7 +5,7 @@ import datetime
 import itertools
 import json
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from samesay.decode.keys import new_seed
@@ -61,17 +61,16 @@ class Job:
     def rows_left(self) -> int:
         return self._source.rows - self._output.rows - self._sections["missing_rows"]
 
-    def run(self, cores: Sequence[Core], tick: Callable[[], None], *, pool_is_fixed: bool) -> None:
-        """Deals the rows round to copies of one engine. Calls `tick` for each, and now and then while it waits."""
-        core = cores[0]
+    def run(self, core: Core, tick: Callable[[], None], *, pool_is_fixed: bool) -> None:
+        """Runs the rows. Calls `tick` for each, and now and then while it waits."""
         if core.inputs.tokenizer.shows_date and self._source.shard.count > 1 and not self._defaults.date:
             raise InputError("this model's chat template shows the date, so shards need a --date")
         self._sections["setup"] = core.identity
         self._check()
         self._output.begin(self._sections)
         window: deque[_Pending] = deque()
-        held, room = 0, _BATCHES_AHEAD * core.inputs.config.max_batch * len(cores)
-        for pending in self._started(cores, pool_is_fixed):
+        held, room = 0, _BATCHES_AHEAD * core.inputs.config.capacity
+        for pending in self._started(core, pool_is_fixed):
             fields = {name: value for name, value in pending.entry.fields.items() if meaning(name) not in PROMPTS}
             window.append(pending._replace(entry=Entry(pending.entry.line, fields)))  # its prompt may be large
             held += pending.size
@@ -92,11 +91,10 @@ class Job:
                 f"to go on after line {output.last_line} of the input"
             )
 
-    def _started(self, cores: Sequence[Core], pool_is_fixed: bool) -> Iterator[_Pending]:
+    def _started(self, core: Core, pool_is_fixed: bool) -> Iterator[_Pending]:
         last_line, last_samples = self._output.last_line, self._output.last_samples
-        now = datetime.datetime.fromisoformat(self._date)
-        turns = itertools.cycle([(core, dataclasses.replace(core.inputs, now=now)) for core in cores])
-        for entry, (core, inputs) in zip(self._source.entries(), turns, strict=False):
+        inputs = dataclasses.replace(core.inputs, now=datetime.datetime.fromisoformat(self._date))
+        for entry in self._source.entries():
             if entry.line < last_line or (entry.line == last_line and last_samples is None):
                 continue
             written = last_samples or 0 if entry.line == last_line else 0

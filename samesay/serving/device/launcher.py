@@ -1,5 +1,6 @@
 """Compiles programs for a model's devices, keeps them, and starts them."""
 
+import dataclasses
 import functools
 import logging
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array
 
 from samesay.cache import KVCache
@@ -73,11 +75,19 @@ class Started(NamedTuple):
     fetch: Callable[[], Any]  # waits for what is fetched
 
 
+class Replica(NamedTuple):
+    """Where a copy of a model runs."""
+
+    mesh: Mesh | None
+    read: Callable[[Array], np.ndarray]  # brings one of its arrays to this process, which may have none of its devices
+
+
 class Launcher:
-    def __init__(self, model: CausalLM) -> None:
-        self.compilations = 0
+    def __init__(self, model: CausalLM, replica: Replica) -> None:
+        self.compilations, self.read = 0, replica.read
         self.on_cpu = first_device(model.mesh).platform == "cpu"
-        self._mesh, self._weightless = model.mesh, Flat.of(Weightless.of(model))
+        self._mesh = replica.mesh
+        self._weightless = Flat.of(dataclasses.replace(Weightless.of(model), mesh=replica.mesh))
         self._programs: dict[tuple[Any, ...], Program] = {}  # the most recently used last
 
     def start(
@@ -104,7 +114,7 @@ class Launcher:
         (words, resident), owned = program.run(model.weights, owned, transfer.join(sent), resident)
         if words is not None:
             words.copy_to_host_async()
-        return Started(owned, resident, lambda: transfer.split(np.asarray(words), program.fetched))
+        return Started(owned, resident, lambda: transfer.split(self.read(words), program.fetched))
 
     def place(self, arrays: Any) -> Any:
         """Puts a copy of these on each device."""

@@ -16,10 +16,11 @@ from samesay.decode.speculation import Drafts, Goal
 from samesay.errors import InputError
 from samesay.model import CausalLM
 from samesay.model.lora.adapting import Stack, attach
+from samesay.model.parallel.replicas import on_replica
 from samesay.model.parallel.sharding import first_device
 from samesay.serving.config import ResolvedConfig
 from samesay.serving.device import programs
-from samesay.serving.device.launcher import Flat, Launcher, padded
+from samesay.serving.device.launcher import Flat, Launcher, Replica, padded
 from samesay.serving.scheduling.cache_manager import Changes, Compaction
 from samesay.serving.scheduling.scheduler import Work
 
@@ -30,9 +31,10 @@ _CURE = "lower num_pages or memory_share"
 class Runner:
     """Runs a model over its cache. If a call or its result raises, the cache's contents are lost."""
 
-    def __init__(self, model: CausalLM, config: ResolvedConfig, kv_quant: str | None) -> None:
-        self.config, self.launcher = config, Launcher(model)
+    def __init__(self, model: CausalLM, config: ResolvedConfig, kv_quant: str | None, replica: Replica) -> None:
+        self.config, self.launcher, self._mesh = config, Launcher(model, replica), replica.mesh
         self.model, self.stack = model, Stack({}, None)
+        model = on_replica(model, replica.mesh)
         self._shapes = model.pool_shapes(config.num_pages, config.page_size, kv_quant)
         self._plain, self._adapted = Flat.of(model), None  # type: Flat, Flat | None
         self._numbers: dict[str | None, int] = {}  # of the adapters in the stack
@@ -45,8 +47,9 @@ class Runner:
         return 0 if self._cache is None else self._shapes.nbytes
 
     def install(self, model: CausalLM, stack: Stack) -> None:
-        plain = self._plain if model is self.model else Flat.of(model, self._plain)
-        self._adapted = Flat.of(attach(model, stack.loras), self._adapted) if stack.loras else None
+        plain = self._plain if model is self.model else Flat.of(on_replica(model, self._mesh), self._plain)
+        adapted = on_replica(attach(model, stack.loras), self._mesh) if stack.loras else None
+        self._adapted = None if adapted is None else Flat.of(adapted, self._adapted)
         self.model, self.stack, self._plain = model, stack, plain
         self._numbers = {None: -1} | {fingerprint: number for number, fingerprint in enumerate(stack.adapters)}
 

@@ -37,6 +37,7 @@ class Sampler:
 
     def __init__(self, launcher: Launcher, config: ResolvedConfig, vocabulary: int) -> None:
         self._launcher, self._config, self._vocabulary, self.slots = launcher, config, vocabulary, config.max_batch
+        self.read = launcher.read
         self.reset()
 
     def reset(self) -> None:
@@ -89,13 +90,13 @@ class Sampler:
         def results() -> Results:
             if tried is None:
                 drawn = fetch()
-                return _listed(drawn, range(len(logits) + 1), (), lambda at: np.asarray(logits)[at].copy())
+                return _listed(drawn, range(len(logits) + 1), (), lambda at: self.read(logits)[at].copy())
             drawn, counts, drafted = fetch()
             kept = np.arange(drawn.tokens.shape[1])[None] < counts[:, None]
             bounds = [0, *np.cumsum(counts).tolist()]
 
             def logits_at(at: int) -> np.ndarray:
-                return np.asarray(logits)[np.asarray(tried.first)[bounds.index(at)]].copy()
+                return self.read(logits)[self.read(tried.first)[bounds.index(at)]].copy()
 
             return _listed(jax.tree.map(lambda x: x[kept], drawn), bounds, drafted.tolist(), logits_at)
 

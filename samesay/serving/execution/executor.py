@@ -10,13 +10,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from samesay.errors import EngineError
-from samesay.model.lora.adapting import Stack
 from samesay.serving.answer import Answer
 from samesay.serving.execution.hosts import Description, Hosts
 from samesay.serving.execution.jobs import Job
-from samesay.serving.execution.loop import StepLoop
+from samesay.serving.execution.replicas import Replicas
 from samesay.serving.execution.stats import Stats
-from samesay.serving.execution.warming import warm_up
 from samesay.serving.execution.weights import WeightsVersion
 
 logger = logging.getLogger(__name__)
@@ -56,14 +54,14 @@ _Command = _Submit | _Cancel | _Barrier | _Close | _Report
 
 
 class Executor:
-    def __init__(self, loop: StepLoop, weights: WeightsVersion, hosts: Hosts | None) -> None:
+    def __init__(self, replicas: Replicas, weights: WeightsVersion, hosts: Hosts | None) -> None:
         self.refusal: str | None = None  # why no more commands are taken
         self.ended: Answer[str | None] = Answer()  # with the failure, if there was one
-        self._loop, self._hosts, self._flow = loop, hosts, 0
-        self._install(weights, ())
+        self._replicas, self._hosts, self._flow = replicas, hosts, 0
+        replicas.install(weights)
         self._commands: queue.SimpleQueue[_Command] = queue.SimpleQueue()
         self._received: deque[_Command] = deque()
-        self._held: deque[_Submit | _Barrier] = deque()  # the first of them waits for the loop to be idle
+        self._held: deque[_Submit | _Barrier] = deque()  # the first of them waits for every loop to be idle
         self._lock = threading.RLock()  # so that no command slips in behind the last; a finaliser may re-enter it
         self._process = os.getpid()
         self._thread = threading.Thread(target=self._serve, name="samesay-engine", daemon=True)
@@ -72,7 +70,7 @@ class Executor:
     @property
     def failure(self) -> str | None:
         """The error that the last step raised, if any."""
-        return self._loop.failure
+        return self._replicas.failure
 
     def add(self, jobs: Sequence[Job], weights: WeightsVersion, describe: Description, *, continues: bool) -> None:
         self._send(_Submit(jobs, weights, continues, describe))
@@ -90,14 +88,16 @@ class Executor:
         return report.stats
 
     def release_cache(self) -> Answer[None]:
-        return self._when_idle(self._loop.drop_cache, "release_cache")
+        return self._when_idle(self._replicas.drop_cache, "release_cache")
 
     def install(self, weights: WeightsVersion) -> Answer[None]:
         """Puts a version in place now, rather than for the first request that needs it."""
-        return self._when_idle(lambda: self._install(weights, ()), "install", weights.origin.model, weights.adapters)
+        return self._when_idle(
+            lambda: self._replicas.install(weights), "install", weights.origin.model, weights.adapters
+        )
 
     def warm_up(self) -> Answer[None]:
-        return self._when_idle(lambda: warm_up(self._loop), "warm_up")
+        return self._when_idle(self._replicas.warm_up, "warm_up")
 
     def close(self, *, quietly: bool = False) -> None:
         if os.getpid() != self._process:
@@ -134,7 +134,7 @@ class Executor:
         try:
             while self._obey():
                 self._release()
-                self._loop.advance()
+                self._replicas.advance()
                 self._release()
         except BaseException as error:  # a fault of ours or of another process, but nobody may be left waiting
             logger.exception("The engine has failed")
@@ -143,8 +143,8 @@ class Executor:
             self._receive(0)
             while self._received:
                 self._carry_out(self._received.popleft())
-            self._loop.abort([job for x in self._held if isinstance(x, _Submit) for job in x.jobs], failure)
-            self._loop.close(failure)
+            self._replicas.abort([job for x in self._held if isinstance(x, _Submit) for job in x.jobs], failure)
+            self._replicas.close(failure)
         finally:
             while self._held:
                 if isinstance(command := self._held.pop(), _Barrier):
@@ -160,7 +160,7 @@ class Executor:
 
     def _obey(self) -> bool:
         """Carries out the commands that have come, waiting for one if idle. False means that it is time to end."""
-        received, busy, patience = self._received, self._loop.busy, self._hosts.patience if self._hosts else None
+        received, busy, patience = self._received, self._replicas.busy, self._hosts.patience if self._hosts else None
         self._receive(0 if busy or received else patience)
         while received and isinstance(received[0], _Report):
             self._carry_out(received.popleft())
@@ -186,29 +186,27 @@ class Executor:
             case _Submit() | _Barrier():
                 self._held.append(command)
             case _Cancel(jobs):
-                self._loop.abort(jobs, None)
+                self._replicas.abort(jobs, None)
             case _Report(stats):
                 held = sum(not job.ended for x in self._held if isinstance(x, _Submit) for job in x.jobs)
-                stats.set(Stats.of(self._loop, held))
+                stats.set(Stats.of(self._replicas.loops, held))
 
     def _release(self) -> None:
         """Starts what is no longer held up. Only a barrier, or a request for other weights, holds anything up."""
-        loop = self._loop
+        replicas = self._replicas
         while self._held:
             command = self._held[0]
-            if loop.busy and (
-                isinstance(command, _Barrier) or command.weights.pretrained.model is not loop.runner.model
-            ):
+            if replicas.busy and (isinstance(command, _Barrier) or not replicas.holds(command.weights)):
                 return
             if isinstance(command, _Barrier):
                 command.done.set(self._pass(command))
             elif jobs := [job for job in command.jobs if not job.ended]:
                 try:
-                    self._install(command.weights, jobs)
+                    replicas.install(command.weights, jobs)
                     self._flow += not command.continues
-                    loop.scheduler.add(jobs, self._flow)
+                    replicas.add(jobs, self._flow)
                 except Exception as error:
-                    loop.abort(jobs, loop.explain("installing the weights", error))
+                    replicas.abort(jobs, replicas.explain("installing the weights", error))
             self._held.popleft()
 
     def _pass(self, barrier: _Barrier) -> EngineError | None:
@@ -217,20 +215,7 @@ class Executor:
                 if self.refusal and not self._hosts:
                     break
         except Exception as error:
-            failure = EngineError(self._loop.explain(barrier.describe()[0], error))
-            self._loop.drop_cache()
+            failure = EngineError(self._replicas.explain(barrier.describe()[0], error))
+            self._replicas.drop_cache()
             return failure
         return None
-
-    def _install(self, weights: WeightsVersion, jobs: Sequence[Job]) -> None:
-        """Makes ready for new jobs, while those under way keep their adapters. Other weights need an idle loop."""
-        loop, model, stack = self._loop, weights.pretrained.model, weights.stack
-        if model is not loop.runner.model:
-            loop.forget()  # a page's name says which adapter it is of, but not which weights
-        elif stack is (installed := loop.runner.stack):
-            return
-        elif lost := {x.adapter for x in loop.scheduler.running + loop.scheduler.waiting} - {None, *stack.adapters}:
-            if all(job.adapter in (None, *installed.adapters) for job in jobs):
-                return
-            stack = Stack.of(model, {**stack.adapters, **{x: y for x, y in installed.adapters.items() if x in lost}})
-        loop.runner.install(model, stack)

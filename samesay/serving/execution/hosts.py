@@ -31,7 +31,9 @@ class Hosts:
         self._mesh, self.is_led, self._imitate = mesh, imitate is not None, imitate if jax.process_index() else None
         # How long an idle engine may wait for a command before it calls `agree`; None is for ever.
         self.patience = None if not self.is_led else 0 if self._imitate else _HEARTBEAT
+        self._processes = len({device.process_index for device in mesh.devices.flat})
         self._gather = jax.jit(lambda words: words, out_shardings=NamedSharding(mesh, PartitionSpec()))
+        self._merge = jax.jit(lambda words: words.max(axis=0), out_shardings=NamedSharding(mesh, PartitionSpec()))
         if not self._all_have((setup, self.is_led))():
             raise InputError("the processes of the mesh did not all load the same model with the same settings")
         self._seeds = random.Random(self._exchange(secrets.token_bytes(_SMALL))()[0].tobytes())
@@ -81,21 +83,32 @@ class Hosts:
         rows = self._exchange(own.to_bytes(_SMALL, "little"))
         return lambda: [int.from_bytes(words.tobytes(), "little") for words in rows()]
 
+    def read(self, array: jax.Array) -> np.ndarray:
+        """An array of 32-bit values that each of its devices has whole. Not every process need have one of those."""
+        if len({device.process_index for device in array.sharding.device_set}) == self._processes:
+            return np.asarray(array)
+        own = b"".join(np.asarray(shard.data).tobytes() for shard in array.addressable_shards[:1])
+        return np.asarray(self._merge(self._spread(own, array.nbytes))).view(array.dtype).reshape(array.shape)
+
     def _relay(self, described: list[list[Any]]) -> None:
         message = json.dumps(described).encode() if described else b""
         length = max(self.numbers(len(message))())
-        parts = [self._exchange(message[at : at + _LARGE], _LARGE)() for at in range(0, length, _LARGE)]
+        parts = [self._merge(self._spread(message[at : at + _LARGE], _LARGE)) for at in range(0, length, _LARGE)]
         if self._imitate:
-            for command in json.loads(b"".join(rows.max(axis=0).tobytes() for rows in parts)[:length]):
+            for command in json.loads(b"".join(np.asarray(part).tobytes() for part in parts)[:length]):
                 self._imitate(*command)
 
     def _all_have(self, value: object) -> Callable[[], bool]:
         digests = self._exchange(hashlib.blake2b(repr(value).encode(), digest_size=_SMALL).digest())
         return lambda: len(np.unique(digests(), axis=0)) == 1
 
-    def _exchange(self, message: bytes, size: int = _SMALL) -> Callable[[], np.ndarray]:
-        """Starts sending a message to all, padded with zeros. The result waits for theirs: a row for each device."""
+    def _exchange(self, message: bytes) -> Callable[[], np.ndarray]:
+        """Starts sending a short message to all. The result waits for theirs: a row for each device."""
+        gathered = self._gather(self._spread(message, _SMALL))
+        return lambda: np.asarray(gathered)
+
+    def _spread(self, message: bytes, size: int) -> jax.Array:
+        """An array with a row for each device, which holds its process's message, padded with zeros."""
         words = np.frombuffer(message.ljust(size, b"\0"), np.uint32)[None]
         sharding = NamedSharding(self._mesh, PartitionSpec(self._mesh.axis_names))
-        gathered = self._gather(jax.make_array_from_callback((self._mesh.size, size // 4), sharding, lambda _: words))
-        return lambda: np.asarray(gathered)
+        return jax.make_array_from_callback((self._mesh.size, size // 4), sharding, lambda _: words)

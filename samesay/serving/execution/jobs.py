@@ -30,6 +30,7 @@ class Caching(NamedTuple):
 
 class Job(Sequence, abc.ABC):
     ended = is_constrained = False
+    replica = 0  # of the model
     fault: str | None = None  # why the engine ended it, if that was nothing to do with the request
     started = answered = 0.0  # when it first had a slot, and when its first results came, by perf_counter
 

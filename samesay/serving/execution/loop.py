@@ -12,6 +12,8 @@ import time
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from samesay.model import CausalLM
+from samesay.model.lora.adapting import Stack
 from samesay.serving.device.runner import Runner
 from samesay.serving.device.sampler import Results, Sampler
 from samesay.serving.execution.hosts import Hosts
@@ -42,9 +44,9 @@ class StepLoop:
         self.runners = [runner, *([speculator.drafter.runner] if speculator and speculator.drafter.runner else [])]
         self.steps = self.overlaps = self.computed_tokens = self.generated_tokens = 0
         self.failure: str | None = None  # what the last step raised
+        self.ended_at = 0.0  # when that step ended, by perf_counter
         self._overlap, self._hosts = overlap, hosts
         self._flights: list[_Flight] = []
-        self._landed = 0.0
 
     @property
     def busy(self) -> bool:
@@ -54,13 +56,25 @@ class StepLoop:
     def compilations(self) -> int:
         return sum(runner.launcher.compilations for runner in self.runners)
 
+    def install(self, model: CausalLM, stack: Stack, jobs: Iterable[Job]) -> None:
+        """Makes ready for new jobs, while those under way keep their adapters. Other weights need an idle loop."""
+        if model is not self.runner.model:
+            self.forget()  # a page's name says which adapter it is of, but not which weights
+        elif stack is (installed := self.runner.stack):
+            return
+        elif lost := {x.adapter for x in self.scheduler.running + self.scheduler.waiting} - {None, *stack.adapters}:
+            if all(job.adapter in (None, *installed.adapters) for job in jobs):
+                return
+            stack = Stack.of(model, {**stack.adapters, **{x: y for x, y in installed.adapters.items() if x in lost}})
+        self.runner.install(model, stack)
+
     def advance(self) -> None:
         try:
             ahead = self.scheduler.busy and self._launch() and self._overlap
             while len(self._flights) > (1 if ahead and self.scheduler.busy else 0):
                 self._land()
         except Exception as error:  # no request can cause this: the device has failed, or run out of memory
-            self.failure = self.explain("a step", error)
+            self.failure, self.ended_at = self.explain("a step", error), time.perf_counter()
             lost = [job for flight in self._flights for job, *_ in flight.work]
             self.abort([*self.scheduler.running, *lost], self.failure)
             self.drop_cache()  # the jobs in the queue get a fresh one
@@ -141,7 +155,7 @@ class StepLoop:
             return {}
         while self._flights:
             self._land()
-        masks, row, by_slot = dict[int, Mask](), 0, drafting.fetch() if drafting else {}
+        masks, row, by_slot = dict[int, Mask](), 0, drafting.fetch(self.sampler) if drafting else {}
         for job, _, _, outputs in work:
             drafts = by_slot.get(job.slot, [])
             try:
@@ -162,18 +176,18 @@ class StepLoop:
         if self._hosts:
             self._hosts.check_expected()
         bounds, self.failure = results.bounds, None
-        before, self._landed = self._landed, time.perf_counter()
+        before, self.ended_at = self.ended_at, time.perf_counter()
         if self.speculator and scheduler.busy:  # before any reply ends, since it may exchange with other processes
             rows = itertools.accumulate((outputs for *_, outputs in work), initial=0)
             asked = {x: at for (x, *_), at in zip(work, rows, strict=False) if drafting and x in drafting.counts}
             outcome = {x: (results.drafted[at], bounds[at + 1] - bounds[at] - 1) for x, at in asked.items()}
-            seconds = started and self._landed - max(started, before)
+            seconds = started and self.ended_at - max(started, before)
             self.speculator.note(tokens, seconds, drafting, outcome, scheduler.cache)
         for job, _, _, outputs in work:
             row += outputs
             if not outputs or job.ended:
                 continue
-            job.answered, known = job.answered or self._landed, len(job.tokens)
+            job.answered, known = job.answered or self.ended_at, len(job.tokens)
             try:
                 job.accept(results, bounds[row - outputs], bounds[row])
                 self.generated_tokens += len(job.tokens) - known

@@ -6,6 +6,7 @@ import jax
 
 from samesay.errors import InputError
 from samesay.model import CausalLM
+from samesay.model.parallel.replicas import replicas_of
 from samesay.serving.config import EngineConfig, ResolvedConfig
 from samesay.serving.execution import memory
 from samesay.serving.execution.hosts import Hosts
@@ -27,12 +28,13 @@ def resolve(
 ) -> ResolvedConfig:
     """Completes the config, the same on every host. A draft model's pool has as many pages as the model's."""
     context, specs = config.context(model.config.context), model.groups.specs
+    replicas = len(replicas_of(model.mesh))
     if config.num_pages is not None:
-        return config.resolve(context, config.num_pages, specs)
+        return config.resolve(context, config.num_pages, specs, replicas)
     pages = -(-_tokens(config, context, model, draft, kv_quant, hosts) // config.page_size)
     usable = config.max_batch * -(-context // config.page_size)
     addressable = min(_addressable_pages(x, config.page_size, kv_quant) for x in (model, draft) if x is not None)
-    return config.resolve(context, min(pages, usable, addressable), specs)
+    return config.resolve(context, min(pages, usable, addressable), specs, replicas)
 
 
 def _tokens(

@@ -8,7 +8,7 @@ from samesay.serving.execution.loop import StepLoop
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Stats:
-    """An engine's state now, and its counts since it was loaded.
+    """An engine's state now, and its counts since it was loaded. Those of a mesh's replicas are added up.
 
     Attributes:
         total_pages: The pool's size: the sum of the next three. Each page here holds its tokens in every layer.
@@ -49,8 +49,14 @@ class Stats:
     compilations: int
 
     @classmethod
-    def of(cls, loop: StepLoop, held: int) -> Self:
-        """The loop's counts, with `held` sequences waiting outside its queue."""
+    def of(cls, loops: list[StepLoop], held: int) -> Self:
+        """The loops' counts, with `held` sequences waiting outside their queues."""
+        each = [vars(cls._of_one(loop)) for loop in loops]
+        totals = {name: sum(own[name] for own in each) for name in each[0]}
+        return cls(**totals | {"waiting": totals["waiting"] + held})
+
+    @classmethod
+    def _of_one(cls, loop: StepLoop) -> Self:
         scheduler, cache, speculator = loop.scheduler, loop.scheduler.cache, loop.speculator
         total, groups = cache.config.num_pages, len(cache.config.specs)
         available, free = cache.pool.available // groups, cache.pool.free // groups
@@ -61,7 +67,7 @@ class Stats:
             free_pages=free,
             cache_bytes=sum(runner.cache_bytes for runner in loop.runners),
             running=len(scheduler.running),
-            waiting=len(scheduler.waiting) + held,
+            waiting=scheduler.load - len(scheduler.running),
             steps=loop.steps,
             overlaps=loop.overlaps,
             computed_tokens=loop.computed_tokens,

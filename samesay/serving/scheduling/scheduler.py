@@ -47,6 +47,11 @@ class Scheduler(Generic[S]):
         return bool(self._running or self._waiting)
 
     @property
+    def load(self) -> int:
+        """The number of sequences, running or waiting."""
+        return len(self.running) + sum(map(len, self._waiting.values()))
+
+    @property
     def running(self) -> list[S]:
         """The sequences that have a slot, in order of priority."""
         if self._order is None:

@@ -76,7 +76,7 @@ class Frontend:
             raise Refusal(Status.FAILED_PRECONDITION, f"{pin}, but this server's is {self.fingerprint!r}")
         if sequences > MAX_N:
             sequences = 0  # it is invalid, and must not be told to retry
-        with self.admission.holding(sequences, size, self.core.inputs.config.max_batch + self.settings.max_queue):
+        with self.admission.holding(sequences, size, self.core.inputs.config.capacity + self.settings.max_queue):
             yield Ticket(partition, size, time.perf_counter())
 
     async def translate(self, size: int, work: Callable[[], Value]) -> Value:

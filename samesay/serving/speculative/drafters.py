@@ -14,6 +14,7 @@ from samesay.decode.speculation import Drafts
 from samesay.model import CausalLM
 from samesay.serving.config import ResolvedConfig
 from samesay.serving.device import programs
+from samesay.serving.device.launcher import Replica
 from samesay.serving.device.runner import Runner
 from samesay.serving.device.sampler import Sampler
 from samesay.serving.scheduling.cache_manager import CacheManager
@@ -89,9 +90,11 @@ class SmallModel(Drafter):
     a sequence's last two tokens on the device, so a shadow counts as computed only up to those.
     """
 
-    def __init__(self, model: CausalLM, target: CausalLM, config: ResolvedConfig, kv_quant: str | None) -> None:
+    def __init__(
+        self, model: CausalLM, target: CausalLM, config: ResolvedConfig, kv_quant: str | None, replica: Replica
+    ) -> None:
         config = dataclasses.replace(config, specs=model.groups.specs)
-        self.runner: Runner = Runner(model, config, kv_quant)
+        self.runner: Runner = Runner(model, config, kv_quant, replica)
         self.cache, self._vocabulary = CacheManager(config), target.config.vocabulary
         self.relative_cost = _bytes(model) / _bytes(target)
         self._shadows: dict[int, tuple[Sequence, PageTable | None, Sequence]] = {}  # by slot, after whose they are

@@ -5,8 +5,6 @@ from collections.abc import Callable, Mapping
 from collections.abc import Sequence as Items
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from samesay.decode.speculation import Drafts
 from samesay.serving.device.sampler import Sampler
 from samesay.serving.scheduling.cache_manager import CacheManager
@@ -23,9 +21,9 @@ class Round(NamedTuple):
     seconds: float | None  # that drafting took, if the host waited for it
     steady: bool  # nothing was read ahead in that time, so it tells what the next round will take
 
-    def fetch(self) -> dict[int, list[int]]:
+    def fetch(self, sampler: Sampler) -> dict[int, list[int]]:
         """The drafts themselves, by slot."""
-        tokens, counts = map(np.asarray, self.drafts)
+        tokens, counts = map(sampler.read, self.drafts)
         return {x.slot: tokens[x.slot, : counts[x.slot]].tolist() for x in self.counts}
 
 
@@ -61,7 +59,7 @@ class Speculator:
             return None
         (drafts, counts), seconds = proposal, None
         if self._length is None and not ahead:
-            real = np.asarray(drafts.counts)
+            real = sampler.read(drafts.counts)
             counts, seconds = {x: real.item(x.slot) for x in counts}, time.perf_counter() - start
         for sequence, count in counts.items():
             sequence.unsure += count

@@ -70,7 +70,7 @@ def _model_info(frontend: Frontend) -> pb.ModelInfo:
     limits = pb.Limits(
         max_message_bytes=settings.MAX_MESSAGE_BYTES,
         max_queue=frontend.settings.max_queue,
-        max_batch=core.inputs.config.max_batch,
+        max_batch=core.inputs.config.capacity,
         max_n=settings.MAX_N,
         max_stops=settings.MAX_STOPS,
         max_stop_length=settings.MAX_STOP_LENGTH,
