@@ -84,6 +84,13 @@ int main() {
     report("pointwise", out);
   }
 
+  for (Function function : {Function::multiply, Function::divide, Function::exp, Function::cos, Function::sin}) {
+    Floats given = x;
+    for (float& value : given) value = function == Function::exp ? -value * value : value * value * value * 99;
+    kernels.maths({given.data(), other.data(), out.data(), 6, 1010, function});
+    report("maths", out);
+  }
+
   Ints chosen(6 * 5);
   Floats shares(6 * 5);
   kernels.route({x.data(), nullptr, chosen.data(), shares.data(), 6, 21, 5});

@@ -32,7 +32,8 @@ def matrix(form, outputs=150, inputs=203, layout=Reference.layout):
 @formats
 def test_the_reference_multiplies_by_the_stored_matrix(form):
     weights, x, residual = matrix(form), normal(11, 203), normal(11, 150)
-    expected = x.astype(np.float64) @ np.asarray(weights.take(jnp.arange(150))).T + residual
+    rounded = x.astype(jnp.bfloat16) if form == "bfloat16" else x
+    expected = rounded.astype(np.float64) @ np.asarray(weights.take(jnp.arange(150))).T + residual
     np.testing.assert_allclose(weights.multiply(Reference(), x, np.int32(11), residual), expected, atol=1e-5)
 
 

@@ -21,7 +21,7 @@ def probe(folder, isa, compiler="g++", runner=(), flags=()):
 @pytest.fixture(scope="module")
 def expected(tmp_path_factory):
     lines = probe(tmp_path_factory.mktemp("avx2"), "avx2")
-    assert len(set(lines)) == 80
+    assert len(set(lines)) == 85
     return lines
 
 
@@ -47,8 +47,12 @@ def test_no_kernel_reaches_outside_its_memory(tmp_path, expected):
     )
 
 
-def test_the_portable_kernels_run_on_a_processor_without_avx(tmp_path):
-    assert probe(tmp_path, "portable", runner=["qemu-x86_64", "-cpu", "core2duo"]) == probe(tmp_path, "portable")
+def test_the_portable_kernels_run_on_a_processor_without_avx(tmp_path, expected):
+    assert probe(tmp_path, "portable", runner=["qemu-x86_64", "-cpu", "core2duo"]) == expected
+
+
+def test_the_portable_kernels_on_a_processor_that_fuses(tmp_path, expected):
+    assert probe(tmp_path, "portable", "aarch64-linux-gnu-g++", ["qemu-aarch64"], ["-static"]) == expected
 
 
 def test_avx512_code_cannot_be_linked_into_other_kernels(tmp_path):

@@ -11,7 +11,7 @@ from samesay.cache import Span, make_batch
 from samesay.model import forward
 from samesay.model.checkpoints import stored
 from samesay.model.parallel.sharding import Sharded
-from tests import oracle, tiny
+from tests import families, oracle, tiny
 from tests.kernels.helpers import assert_same_bits
 
 TOKENS = tiny.tokens(40)
@@ -52,7 +52,8 @@ def load(tmp_path_factory):
 def test_any_number_of_heads_on_any_number_of_devices(tmp_path, heads, kv_heads, head_dim, devices, own):
     changes = tiny.WIDE | {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_dim}
     changes |= {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": head_dim == 20}
-    model = samesay.model.load(tiny.write(tmp_path, **changes), mesh=mesh(devices)).model
+    model, one = (samesay.model.load(tiny.write(tmp_path, **changes), mesh=x).model for x in (mesh(devices), None))
+    assert_same_bits(logprobs(model), logprobs(one))
     assert (model.division.heads, model.division.kv_heads) == own
     expected = oracle.logprobs(tiny.weights(**changes), tiny.CONFIG | changes, TOKENS)
     np.testing.assert_allclose(logprobs(model), expected, atol=1e-4)
@@ -75,21 +76,31 @@ def test_a_device_is_sent_its_share_and_no_more(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("quant", ["int8", "int4", "nf4"])
-def test_quantised_shards_are_the_same_weights_however_they_are_made(load, tmp_path, monkeypatch, quant):
+def test_quantised_shards_are_the_same_weights_however_they_are_made(load, tmp_path, quant):
     whole, sharded = load(quant=quant), load(quant=quant, mesh=mesh())
     assert (sharded.recipe, sharded.fingerprint) == (whole.recipe, whole.fingerprint)
     assert stored.weights_digest(sharded.model) == stored.weights_digest(whole.model)
     samesay.model.save(sharded, tmp_path / "saved")
-    expected = logprobs(sharded.model)
+    assert_same_bits(logprobs(sharded.model), expected := logprobs(whole.model))
     for other in (
         samesay.model.load(tmp_path / "saved", mesh=mesh()).model,
         jax.jit(samesay.model.quantize, static_argnums=1)(load(mesh=mesh()).model, quant),
     ):
         assert stored.weights_digest(other) == stored.weights_digest(whole.model)
         assert_same_bits(logprobs(other), expected)
-    monkeypatch.setenv("SAMESAY_KERNELS", "reference")  # these do not round the activations
-    one, four = (samesay.model.load(tmp_path / "saved", mesh=m).model for m in (None, mesh()))
-    np.testing.assert_allclose(logprobs(four), logprobs(one), atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_without_the_promise_a_mesh_has_fewer_exchanges_and_nearly_the_same_result(tmp_path, family):
+    folder = families.write(tmp_path, family, **tiny.WIDE)
+    kept, cheap = (samesay.model.load(folder, mesh=mesh(), invariant=x).model for x in (True, False))
+    texts = [jax.jit(forward).lower(x, x.empty_cache(3), BATCH).as_text() for x in (kept, cheap)]
+    # One block stands for both where they are alike. The embedding has a sum, and the head a gather.
+    blocks = 1 + (family != "llama")
+    counts = [(text.count('.all_gather"'), text.count('.all_reduce"')) for text in texts]
+    assert counts == [(1 + 4 * blocks, 1), (1, 1 + 2 * blocks)]
+    np.testing.assert_allclose(logprobs(cheap), logprobs(kept), atol=1e-4)
 
 
 @pytest.mark.slow

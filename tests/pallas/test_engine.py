@@ -8,9 +8,11 @@ from jax.sharding import Mesh
 
 import samesay
 from samesay import Sampling
+from samesay.cache import Span, make_batch
 from samesay.serving.config import EngineConfig
 from samesay.serving.engine import Engine
 from tests import families, oracle, tiny
+from tests.kernels.helpers import assert_same_bits, normal, packed
 
 SAMPLING = Sampling(temperature=0.9, top_p=0.9, seed=3, max_tokens=6, ignore_eos=True, top_logprobs=2)
 WIDE = tiny.WIDE | {"num_hidden_layers": 1, "head_dim": 80}
@@ -49,6 +51,40 @@ def test_a_model_generates_through_the_kernels_and_keeps_its_bits(wide, monkeypa
     np.testing.assert_allclose(scored, native.score([prompt + reply.tokens])[0], atol=most)
 
 
+@pytest.mark.parametrize(
+    ("name", "family", "quant"),
+    [
+        pytest.param("gpu-interpreted", "llama", None, marks=pytest.mark.slow),
+        pytest.param("tpu-interpreted", "llama", "int4", marks=pytest.mark.slow),
+        pytest.param("gpu-interpreted", "qwen3_moe", "int4", marks=pytest.mark.long),
+        pytest.param("tpu-interpreted", "qwen3_moe", None, marks=pytest.mark.long),
+    ],
+)
+def test_two_and_four_devices_give_one_devices_bits(tmp_path, monkeypatch, name, family, quant):
+    """The GPU cuts a depth of 1,024 in two."""
+    sizes = WIDE | {"intermediate_size": 1024, "moe_intermediate_size": 1024, "mlp_only_layers": [], "head_dim": 64}
+    folder, batch = families.write(tmp_path, family, **sizes), make_batch([Span(tiny.tokens(9), 0, [0], outputs=9)])
+    monkeypatch.setenv("SAMESAY_KERNELS", name)
+    results = []
+    for mesh in (None, *(Mesh(jax.devices()[:devices], ("model",)) for devices in (2, 4))):
+        model = samesay.model.load(folder, dtype="bfloat16", quant=quant, mesh=mesh).model
+        results.append(np.asarray(jax.jit(samesay.model.forward)(model, model.empty_cache(1), batch)[0]))
+    assert np.isfinite(results[0]).all()
+    assert_same_bits(results[1:], results[:1] * 2)
+
+
+@pytest.mark.slow
+def test_the_gpu_cuts_a_sum_where_the_whole_matrix_says():
+    """A quarter of these outputs would be too few to fill the chip, and by themselves would have their depth cut."""
+    from samesay.kernels.gpu import Gpu
+
+    kernels, values, x = Gpu("bfloat16", interpret=True), normal(16384, 1024).astype("bfloat16"), normal(1, 1024)
+    whole, alone = (packed(part, None, layout=kernels.layout) for part in (values, values[:4096]))
+    share = dataclasses.replace(alone, whole_outputs=len(values))
+    products = [np.asarray(matrix.multiply(kernels, x, np.int32(1)))[:, :4096] for matrix in (whole, share, alone)]
+    assert [(product == products[0]).all() for product in products] == [True, True, False]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpu-interpreted", "tpu-interpreted"])
 def test_experts_and_an_adapter_go_through_the_kernels_and_have_gradients(tmp_path, monkeypatch, name):
@@ -66,7 +102,6 @@ def test_experts_and_an_adapter_go_through_the_kernels_and_have_gradients(tmp_pa
 
 @pytest.mark.slow
 def test_the_record_says_when_the_promise_was_given_up(wide, monkeypatch):
-    assert "invariant" not in samesay.load(wide, invariant=False).generate([[5]], SAMPLING)[0].record["setup"]
     monkeypatch.setenv("SAMESAY_KERNELS", "gpu-interpreted")
     engine = samesay.load(wide, invariant=False, mesh=Mesh(jax.devices()[:2], ("model",)))
     [reply] = engine.generate([[5]], SAMPLING)

@@ -7,6 +7,7 @@ import sys
 import time
 
 import jax
+import numpy as np
 
 import samesay
 from samesay import Sampling
@@ -53,6 +54,8 @@ def main(folder, port, rank, scenario):
         heartbeat_timeout_seconds=30,
     )
     mesh = jax.make_mesh((4,), ("model",), (jax.sharding.AxisType.Auto,))
+    if scenario == "replicas":  # each process has all of one, and nothing of the other
+        mesh, scenario = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("data", "model")), "work"
     if scenario == "promise":
         findings = Trial(
             samesay.model.load(folder, dtype="bfloat16", quant="int4", mesh=mesh), kv_quant="int8"

@@ -6,10 +6,10 @@ import socket
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 
-from tests import oracle, tiny
+import samesay
+from tests import tiny
 
 pytestmark = pytest.mark.slow
 
@@ -40,17 +40,17 @@ def both(tmp_path):
     return run
 
 
-def test_both_get_the_same_replies_and_they_match_one_device(both):
-    statuses, (first, second), errors = both("work")
+@pytest.mark.parametrize("scenario", ["work", "replicas"])
+def test_both_get_the_same_replies_and_they_match_one_device(both, tmp_path, scenario):
+    statuses, (first, second), errors = both(scenario)
     assert statuses == [0, 0], errors
     assert first == second
     assert [reply["finish_reason"] for reply in first["replies"][:3]] == ["length"] * 3
     assert len({reply["record"]["sampling"]["seed"] for reply in first["replies"]}) == 4
     assert first["replayed"] == first["replies"][0]
-    weights, config, reply = tiny.weights(**tiny.WIDE), tiny.CONFIG | tiny.WIDE, first["replies"][0]
-    np.testing.assert_allclose(first["scores"], oracle.scores(weights, config, tiny.tokens(30)), atol=1e-4)
-    expected = oracle.scores(weights, config, reply["prompt_tokens"] + reply["tokens"])[-100:]
-    np.testing.assert_allclose(reply["logprobs"], expected, atol=1e-4)
+    with samesay.load(tmp_path / "model", num_pages=16) as one:
+        assert [first["scores"]] == one.score([tiny.tokens(30)])
+        assert all(one.replay(reply["record"]).logprobs == reply["logprobs"] for reply in first["replies"][:3])
 
 
 def test_they_keep_the_promise(both):

@@ -1,0 +1,139 @@
+"""The native kernels against docs/arithmetic.md, written out in NumPy."""
+
+import collections
+from fractions import Fraction
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.extend.core import Literal, jaxprs_in_params
+
+import samesay
+from samesay import Sampling
+from samesay.kernels import int8
+from samesay.serving.device.launcher import Program
+from tests import families, tiny
+from tests.kernels.helpers import assert_same_bits, normal, packed
+
+
+def fused(a, b, c):
+    """`a * b + c` with one rounding, by way of a sum that is rounded to odd."""
+    product, c = np.float64(a) * np.float64(b), np.float64(c)
+    total = product + c
+    lost = (product - (total - (total - product))) + (c - (total - product))
+    to_odd = (lost != 0) & (total.view(np.int64) & 1 == 0)
+    return np.where(to_odd, np.nextafter(total, np.copysign(np.inf, lost)), total).astype(np.float32)
+
+
+def chain(x, weights):
+    sums = np.zeros((len(x), len(weights)), np.float32)
+    for inputs, column in zip(x.T, weights.T, strict=True):
+        sums = fused(inputs[:, None], column[None], sums)
+    return sums
+
+
+@pytest.mark.parametrize(("rows", "depth"), [(1, 1), (2, 203), (5, 66), (40, 130)])
+def test_a_bfloat16_product_is_summed_as_amx_tiles_sum_it(native, rows, depth):
+    x, weights = normal(rows, depth) * np.exp(3 * normal(rows, depth, seed=2)), normal(70, depth, seed=1)
+    rounded, stored = (values.astype(jnp.bfloat16).astype(np.float32) for values in (x, weights))
+    expected = np.zeros((rows, 70), np.float32)
+    for at in range(0, depth, 32):
+        even, odd = (chain(rounded[:, start : at + 32 : 2], stored[:, start : at + 32 : 2]) for start in (at, at + 1))
+        expected += even + odd
+    assert_same_bits(packed(weights.astype(jnp.bfloat16), None).multiply(native, x, np.int32(rows)), expected)
+
+
+def test_a_float32_product_is_one_chain_that_rounds_each_step_once(native):
+    # Each of these sums is just off halfway between two floats, by less than a double holds.
+    x = np.float32([[1 + 2**-23, 2**-24 * (1 + 2**-20)], [1, 2**-24 * (1 + 2**-20)], [-1 - 2**-23, 2**-24 - 2**-44]])
+    weights = np.float32([[1, 1 - 2**-20], [1, 1 + 2**-20], [-1, 1 - 2**-20]])
+    twice = (x[:, :1] * weights[None, :, 0] + np.float64(x[:, 1:]) * weights[None, :, 1]).astype(np.float32)
+    assert (twice != chain(x, weights)).any()
+    for inputs, matrix in ((x, weights), (normal(9, 150), normal(70, 150, seed=1))):
+        assert_same_bits(packed(matrix, None).multiply(native, inputs, np.int32(len(inputs))), chain(inputs, matrix))
+
+
+def test_products_and_quotients_are_ieees_and_angles_are_rounded_from_doubles(native):
+    x, y = normal(7, 1000), np.abs(normal(7, seed=1))
+    assert_same_bits([native.maths.multiply(x, y), native.maths.divide(x, y)], [x * y[:, None], x / y[:, None]])
+    angles = x * np.float32(10.0 ** np.arange(-3, 11, 2).clip(max=8))[:, None]
+    for name in ("cos", "sin"):
+        assert_same_bits(native.maths.apply(name, angles), getattr(np, name)(np.float64(angles)).astype(np.float32))
+    np.testing.assert_allclose(native.maths.apply("exp", -20 * np.abs(x)), np.exp(-20 * np.abs(x)), rtol=3e-7)
+
+
+@pytest.mark.fused
+def test_rounding_to_a_grid_is_exact_however_the_compiler_divides():
+    steps = np.abs(normal(300, 1)).astype(jnp.bfloat16).astype(np.float32)
+    halves = steps * (np.arange(-127, 127, 9, dtype=np.float32) + 0.5)[None]
+    x = np.concatenate([halves, np.nextafter(halves, np.inf), np.nextafter(halves, -np.inf)], axis=1)
+    expected = [
+        [round(Fraction(float(y)) / Fraction(float(z))) for y in row] for row, [z] in zip(x, steps, strict=True)
+    ]
+    assert jax.jit(int8.nearest)(x, steps).tolist() == expected
+    assert (np.round(x * (1 / steps)) != expected).any()
+
+
+# What XLA may do with floats on the way to a logit. IEEE 754 fixes each, so long as no product meets a sum.
+_SUMS, _MOVES = {"add", "sub", "scatter-add", "psum"}, {"neg", "max", "reduce_max", "round", "convert_element_type"}
+_MOVES |= {"broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "dynamic_slice", "dynamic_update_slice"}
+_MOVES |= {"gather", "scatter", "concatenate", "stack", "split", "unstack", "pad", "select_n", "sort", "all_gather"}
+_MOVES |= {"bitcast_convert_type", "optimization_barrier", "copy", "copy_p", "tile"}
+
+
+def audit(jaxpr, products, found):
+    """Counts each operation on floats, and each sum that an inexact product reaches. Returns which results hold one."""
+    holds = dict(zip(jaxpr.invars, products, strict=True))
+
+    def held(variables):
+        return [not isinstance(x, Literal) and holds.get(x, False) for x in variables]
+
+    for step in jaxpr.eqns:
+        name, inner, given = step.primitive.name, list(jaxprs_in_params(step.params)), held(step.invars)
+        results = [False] * len(step.outvars)
+        if inner and not name.startswith("scatter"):
+            for own in inner:
+                fits = len(own.invars) == len(given) and len(own.outvars) == len(results)
+                out = audit(own, given if fits else [any(given)] * len(own.invars), found)
+                results = out if fits else [any(out) or any(results)] * len(results)
+        elif name != "ffi_call" and any(jnp.issubdtype(x.aval.dtype, jnp.floating) for x in step.outvars):
+            found[name] += 1
+            found["a product in a sum"] += name in _SUMS and any(given)
+            results = [name == "mul" or any(given)] * len(results)
+        holds |= zip(step.outvars, results, strict=True)
+    return held(jaxpr.outvars)
+
+
+def test_the_audit_sees_a_product_that_reaches_a_sum():
+    audit(
+        jax.make_jaxpr(lambda x: jnp.where(x > 0, x * x, 0) + jnp.exp(x))(1.0).jaxpr,
+        [False],
+        found := collections.Counter(),
+    )
+    assert (found["a product in a sum"], found["exp"]) == (1, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", families.UNLIKE_LLAMA)
+def test_xla_is_left_no_arithmetic_that_it_could_change(tmp_path, monkeypatch, family):
+    found, make = collections.Counter(), Program.__init__
+
+    def audited(program, *arguments):
+        make(program, *arguments)
+
+        def run(*given, real=program.run):
+            jaxpr = real.trace(*given).jaxpr.jaxpr
+            audit(jaxpr, [False] * len(jaxpr.invars), found)
+            return real(*given)
+
+        program.run = run
+
+    monkeypatch.setattr(Program, "__init__", audited)
+    monkeypatch.setattr("samesay.serving.device.launcher._shared", lambda *key: Program(*key[:3]))
+    settings = {"repetition_penalty": 1.1, "frequency_penalty": 0.1, "mirostat_tau": 3, "kv_budget": 16, "adapter": "a"}
+    with samesay.load(families.write(tmp_path, family), dtype="bfloat16", num_pages=8, max_step_tokens=16) as engine:
+        engine.load_adapter("a", families.random_adapter(engine._core.weights.pretrained.model, rank=2))
+        engine.generate([tiny.tokens(32)], Sampling(seed=0, max_tokens=1, **settings))
+        assert engine.stats().evictions > 0
+    assert {name for name, count in found.items() if count} - _MOVES - _SUMS == {"mul"}
