@@ -113,7 +113,7 @@ class Weights(NamedTuple):
     outputs: int
     widths: tuple[int, ...]  # of its rows, in each array of the format
     whole_outputs: int | None = (
-        None  # of the matrix that this is one device's share of, which decides where sums are cut
+        None  # of the matrix that this is a device's share of, which decides where sums are cut
     )
 
     @property

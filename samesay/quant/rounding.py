@@ -22,7 +22,7 @@ from samesay.quant.matrix import Matrix
 
 GROUP_SIZES = {"int8": GROUP, "int4": BLOCK, "nf4": GROUP}
 
-# How much of a group's range the trial grids span, in parts of the first. Clipping a little gives the rest a finer grid.
+# How much of a group's range the trial grids span, in parts of the first. Clipping gives the rest a finer grid.
 _INT4_SPANS, _NF4_SPANS = (25, 24, 23, 22), (10, 9)
 _NF4_UNIT = 1023  # its levels are searched in these parts
 _POINT = 22  # the binary places of a reciprocal

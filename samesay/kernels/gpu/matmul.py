@@ -4,8 +4,8 @@ The weights are the left operand. So a tile always has the 64 lines that Hopper'
 token, and widened weights go to them straight from registers.
 
 A narrow matrix has too few tiles to fill the chip, so its depth is cut into parts, at places that the shape of the
-whole matrix decides, on any mesh. With few rows each part gets a program of its own, and with many one program does them in turn. Either way
-each part is summed from zero, and the parts are added in order.
+whole matrix decides, on any mesh. With few rows each part gets a program of its own, and with many one program does
+them in turn. Either way each part is summed from zero, and the parts are added in order.
 """
 
 import dataclasses

@@ -15,7 +15,7 @@ from samesay.serving.scheduling.sequence import Sequence
 from tests import families, tiny
 from tests.compiling import compilations
 
-SAMPLING = Sampling(seed=1, max_tokens=6, ignore_eos=True)
+SAMPLING = Sampling(seed=1, max_tokens=24, ignore_eos=True)
 
 
 def routed(router, prompts, loads=(0, 0, 0), salt=b""):
