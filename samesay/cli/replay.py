@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from samesay.cli import flags, models, saved, terminal
+from samesay.cli.processes import MeshShape
 from samesay.errors import Error
 from samesay.serving.config import EngineConfig
 from samesay.serving.engine import Engine
@@ -49,8 +50,8 @@ def _source(options: argparse.Namespace, entry: Any, record: Record) -> argparse
     """The options with which to load a record's model: the flags, and for the rest what the file says."""
     stored = saved.model_named(entry if options.model is None else None)
     stored |= {name: record.origin.model.get(name) for name in ("dtype", "quant", "kv_quant")}
-    stored["invariant"], stored["mesh"] = map(record.origin.setup.get, ("invariant", "mesh"))
-    if not isinstance(stored["mesh"], int) or stored["mesh"] > jax.device_count():
-        stored["mesh"] = None  # one device gives the same bits, or else the error names the mesh
+    stored["invariant"], devices = map(record.origin.setup.get, ("invariant", "mesh"))
+    # Without so many, one device gives the same bits, or else the error names the mesh.
+    stored["mesh"] = MeshShape(1, devices) if isinstance(devices, int) and devices <= jax.device_count() else None
     flagged = {name: value for name in stored if (value := getattr(options, name)) is not None}
     return argparse.Namespace(**stored | flagged)

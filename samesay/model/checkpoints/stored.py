@@ -171,7 +171,7 @@ def _stored_arrays(value: Any) -> dict[str, np.ndarray]:
 
 
 def _slabs(slot: Slot, array: np.ndarray) -> Slabs:
-    """One of a parameter's arrays, cut between its outputs, as a mesh shares it out."""
+    """One of a parameter's arrays, cut between outputs, as a mesh shares it out."""
     if slot.split is None or slot.split.kind == "whole" or array.ndim == 1:
         return Slabs.of(array, 0, len(array))
     outputs = min(shape[0] for shape in slot.tensors.values())

@@ -6,7 +6,7 @@ import itertools
 import json
 import logging
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from samesay.decode.keys import new_seed
@@ -65,8 +65,13 @@ class Job:
     def rows_left(self) -> int:
         return self._source.rows - self._output.rows - self._sections["missing_rows"]
 
+<<<<<<< HEAD
+    def run(self, core: Core, tick: Callable[[], None], *, pool_is_fixed: bool) -> None:
+        """Runs the rows. Calls `tick` for each, and now and then while it waits."""
+=======
     def begin(self, core: Core) -> None:
         """Checks that this engine may carry on the job, and makes the output ready for `run`."""
+>>>>>>> h-records
         if core.inputs.tokenizer.shows_date and self._source.shard.count > 1 and not self._defaults.date:
             raise InputError("this model's chat template shows the date, so shards need a --date")
         self._sections["setup"] = core.identity
@@ -80,8 +85,13 @@ class Job:
     def run(self, cores: Sequence[Core], tick: Callable[[], None], *, pool_is_fixed: bool) -> None:
         """Deals the rows round to copies of one engine. Calls `tick` for each, and now and then while it waits."""
         window: deque[_Pending] = deque()
+<<<<<<< HEAD
+        held, room = 0, _BATCHES_AHEAD * core.inputs.config.capacity
+        for pending in self._started(core, pool_is_fixed):
+=======
         held, room = 0, _BATCHES_AHEAD * cores[0].inputs.config.max_batch * len(cores)
         for pending in self._started(cores, pool_is_fixed):
+>>>>>>> h-records
             fields = {name: value for name, value in pending.entry.fields.items() if meaning(name) not in PROMPTS}
             window.append(pending._replace(entry=Entry(pending.entry.line, fields)))  # its prompt may be large
             held += pending.size
@@ -103,17 +113,16 @@ class Job:
                 f"to go on after line {output.last_line} of the input"
             )
 
-    def _started(self, cores: Sequence[Core], pool_is_fixed: bool) -> Iterator[_Pending]:
+    def _started(self, core: Core, pool_is_fixed: bool) -> Iterator[_Pending]:
         last_line, last_samples = self._output.last_line, self._output.last_samples
-        now = datetime.datetime.fromisoformat(self._date)
-        turns = itertools.cycle([(core, dataclasses.replace(core.inputs, now=now)) for core in cores])
-        for entry, (core, inputs) in zip(self._source.entries(), turns, strict=False):
+        inputs = dataclasses.replace(core.inputs, now=datetime.datetime.fromisoformat(self._date))
+        for entry in self._source.entries():
             if entry.line < last_line or (entry.line == last_line and last_samples is None):
                 continue
             written = last_samples or 0 if entry.line == last_line else 0
             try:
                 request = inputs.request(*read_row(entry, self._defaults, is_table=self._source.is_table))
-                call = core.generation([request])
+                call = core.generation([request], continues=True)  # so a row's samples run together, and share pages
             except InputError as error:
                 if isinstance(error, PoolTooSmall) and not pool_is_fixed:  # another run may find more free memory
                     yield _Pending(entry, error=f"line {entry.line}: {error}", fatal=True)

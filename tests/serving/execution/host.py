@@ -7,11 +7,18 @@ import sys
 import time
 
 import jax
+import numpy as np
 
 import samesay
 from samesay import Sampling
 from samesay.lab.promise import Trial
+from samesay.serving.structured.matching import Stuck
+from samesay.serving.structured.state import GrammarState
 from tests import tiny
+
+
+def stuck(_):
+    raise Stuck("its process ended")
 
 
 def work(engine, rank):
@@ -47,6 +54,8 @@ def main(folder, port, rank, scenario):
         heartbeat_timeout_seconds=30,
     )
     mesh = jax.make_mesh((4,), ("model",), (jax.sharding.AxisType.Auto,))
+    if scenario == "replicas":  # each process has all of one, and nothing of the other
+        mesh, scenario = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("data", "model")), "work"
     if scenario == "promise":
         findings = Trial(
             samesay.model.load(folder, dtype="bfloat16", quant="int4", mesh=mesh), kv_quant="int8"
@@ -55,6 +64,10 @@ def main(folder, port, rank, scenario):
     with samesay.load(folder, mesh=mesh, max_batch=4 + (scenario == "settings") * rank) as engine:
         if scenario == "work":
             return work(engine, rank)
+        if scenario == "stuck":
+            if rank:
+                GrammarState.allowed = stuck
+            return engine.generate([[5]], Sampling(regex="[a-z]{9}"))[0].error
         if scenario == "raise" and rank == 0:
             raise KeyError("the user's own fault")
         if scenario in ("diverge", "raise"):
