@@ -65,13 +65,8 @@ class Job:
     def rows_left(self) -> int:
         return self._source.rows - self._output.rows - self._sections["missing_rows"]
 
-<<<<<<< HEAD
-    def run(self, core: Core, tick: Callable[[], None], *, pool_is_fixed: bool) -> None:
-        """Runs the rows. Calls `tick` for each, and now and then while it waits."""
-=======
     def begin(self, core: Core) -> None:
         """Checks that this engine may carry on the job, and makes the output ready for `run`."""
->>>>>>> h-records
         if core.inputs.tokenizer.shows_date and self._source.shard.count > 1 and not self._defaults.date:
             raise InputError("this model's chat template shows the date, so shards need a --date")
         self._sections["setup"] = core.identity
@@ -82,16 +77,11 @@ class Job:
                 logger.info("Going on with another set-up: %s", noted)
         self._output.begin(self._sections)
 
-    def run(self, cores: Sequence[Core], tick: Callable[[], None], *, pool_is_fixed: bool) -> None:
-        """Deals the rows round to copies of one engine. Calls `tick` for each, and now and then while it waits."""
+    def run(self, core: Core, tick: Callable[[], None], *, pool_is_fixed: bool) -> None:
+        """Runs the rows. Calls `tick` for each, and now and then while it waits."""
         window: deque[_Pending] = deque()
-<<<<<<< HEAD
         held, room = 0, _BATCHES_AHEAD * core.inputs.config.capacity
         for pending in self._started(core, pool_is_fixed):
-=======
-        held, room = 0, _BATCHES_AHEAD * cores[0].inputs.config.max_batch * len(cores)
-        for pending in self._started(cores, pool_is_fixed):
->>>>>>> h-records
             fields = {name: value for name, value in pending.entry.fields.items() if meaning(name) not in PROMPTS}
             window.append(pending._replace(entry=Entry(pending.entry.line, fields)))  # its prompt may be large
             held += pending.size
