@@ -51,7 +51,7 @@ def results(replies):
 @pytest.mark.parametrize("shape", [(2, 2), (3, 1)])
 def test_replicas_share_the_work_and_give_one_devices_bits(folder, pretrained, tmp_path, shape):
     mesh, limits = Mesh(np.reshape(jax.devices()[: np.prod(shape)], shape), ("data", "model")), {"max_step_tokens": 4}
-    prompts = [tiny.tokens(32, index % 3) + [index] for index in range(9)]
+    prompts = [[*tiny.tokens(32, index % 3), index] for index in range(9)]
     settings = [dataclasses.replace(SAMPLING, adapter="a" if index % 3 == 0 else None) for index in range(8)]
     settings.append(Sampling(beams=2, max_tokens=3))
     other, adapter = (
