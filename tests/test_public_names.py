@@ -262,25 +262,28 @@ PARTS = """
 
 # Members that have no underscore only because other modules of samesay use them. They may change or go.
 INTERNAL = {
-    "Attention": "OUT QKV head_dim key_norm query_norm rope scores out qkv",
+    "Attention": "OUT QKV head_dim key_norm query_norm rope scores spec out qkv",
     "Batch": "__init__ adapters live_outputs live_tokens output_lengths ragged",
-    "CausalLM": "blank cache_bytes_per_token cache_shapes division embedding head hidden own_empty_cache step_of",
+    "CausalLM": """blank cache_bytes_per_token cache_shapes division embedding groups head hidden own_empty_cache
+        pool_shapes step_of""",
     "Config": "identity ropes",
     "Draws": "__init__ digest edits filters given mirostat sample top_logprobs",
     "Engine": "__init__",
     "Experts": "down gate_up router routing",
     "Fields": "__init__ read values",
     "Handle": "__init__",
-    "KVCache": "__init__ layers",
+    "KVCache": "__init__ groups layers nbytes zeros",
     "Linear": "lora site weight",
     "Matrix": "__init__ arrays beside_outputs group layout mapped multiply_by order stack summed whole_inputs widths",
     "Norm": "bias weight",
     "Pretrained": "__init__ companions",
+    "Row": "settings",
     "Sampling": "changed check_vocabulary",
     "Split": "sensitive",
-    "Step": "__init__ adapters angles attend dropout kv_heads ragged",
+    "Stats": "of",
+    "Step": "__init__ adapters angles attend dropout in_group kv_heads ragged",
     "Tokenizer": """__init__ chat_fingerprint difference encode_plainly encoding fingerprint id_of read shows_date
-        source special_tokens template thinking_markers token_bytes tool_format""",
+        source special_tokens template thinking_markers token_bytes tool_format whole_text""",
     "Variant": "budget",
 }
 

@@ -12,7 +12,7 @@ from samesay.kernels.gpu import Gpu
 from samesay.kernels.interface import Needs
 from samesay.kernels.tpu import Tpu
 from samesay.kernels.xla import Xla
-from samesay.serving.device import programs
+from samesay.serving.device import launcher, programs
 
 NEEDS = Needs("bfloat16", 32, 8, 128, experts=True, matrices=((300, 200),))
 SOUND, VARYING, WRONG = probe.Verdict(0, 1, True), probe.Verdict(0, 1, False), probe.Verdict(2, 1, True)
@@ -158,4 +158,4 @@ def test_xla_on_a_gpu_never_runs_autotuned(folder, monkeypatch):
 
     monkeypatch.setattr(programs.jax, "jit", lambda _, **options: options["compiler_options"])
     structure = programs.jax.tree.structure(engines_model)
-    assert programs.Program(programs.logits, structure, None).run["xla_gpu_autotune_level"] == 0
+    assert launcher.Program(programs.logits, structure, None).run["xla_gpu_autotune_level"] == 0
