@@ -112,9 +112,7 @@ class Weights(NamedTuple):
     arrays: tuple[Array, ...]
     outputs: int
     widths: tuple[int, ...]  # of its rows, in each array of the format
-    whole_outputs: int | None = (
-        None  # of the matrix that this is a device's share of, which decides where sums are cut
-    )
+    whole_outputs: int | None = None  # of the matrix that this is a device's share of, which decides where sums are cut
 
     @property
     def group(self) -> int:
