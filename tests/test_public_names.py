@@ -277,12 +277,8 @@ INTERNAL = {
     "Matrix": """__init__ arrays beside_outputs group joined layout mapped multiply_by order stack whole_inputs
         whole_outputs widths""",
     "Norm": "bias weight",
-<<<<<<< HEAD
     "Pretrained": "__init__ companions first_provenance provenance",
-=======
-    "Pretrained": "__init__ companions",
     "Row": "settings",
->>>>>>> engine
     "Sampling": "changed check_vocabulary",
     "Split": "sensitive",
     "Stats": "of",
