@@ -84,8 +84,11 @@ def pack_int4(codes: Array, grid: Grid, inputs: int) -> Matrix:
 
 def _search_int4(bits: int, weights: Groups, importance: Groups | None = None) -> Grid:
     (whole, unit), top = _in_units(weights), 2**bits - 1
-    # By default large weights matter more than their squared error says.
-    importance = (whole * whole + 4095) >> 12 if importance is None else (_in_units(importance)[0] >> 1) + 1
+    if importance is None:  # large weights matter more than their squared error says
+        squares = whole * whole >> 13
+        importance = squares + (squares.sum(axis=0, dtype=jnp.int32) >> 5)[None] + 1
+    else:
+        importance = (_in_units(importance)[0] >> 1) + 1
     low, high = jnp.minimum(whole.min(axis=0), 0), jnp.maximum(whole.max(axis=0), 0)
     trials = []
     for span in _INT4_SPANS:
