@@ -60,7 +60,7 @@ def test_any_number_of_heads_on_any_number_of_devices(tmp_path, heads, kv_heads,
 
 
 def test_a_device_is_sent_its_share_and_no_more(tmp_path, monkeypatch):
-    changes = tiny.WIDE | {"hidden_size": 64, "intermediate_size": 512, "vocab_size": 512}
+    changes = tiny.WIDE | {"hidden_size": 256, "intermediate_size": 512, "vocab_size": 512}
     folder, sent, make = tiny.write(tmp_path, **changes), [], jax.make_array_from_callback
 
     def watched(shape, sharding, callback, *others):

@@ -29,6 +29,6 @@ def on_replica(model: Any, mesh: Mesh | None) -> Any:
         own.append(
             jax.make_array_from_single_device_arrays(leaf.shape, NamedSharding(mesh, spec), shards, dtype=leaf.dtype)
         )
-    copy = structure.unflatten(own)
+    copy = jax.tree.unflatten(structure, own)
     copy.mesh = mesh
     return copy

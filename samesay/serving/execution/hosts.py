@@ -83,7 +83,7 @@ class Hosts:
         rows = self._exchange(own.to_bytes(_SMALL, "little"))
         return lambda: [int.from_bytes(words.tobytes(), "little") for words in rows()]
 
-    def read(self, array: jax.Array) -> np.ndarray:
+    def read(self, array: Any) -> np.ndarray:
         """An array of 32-bit values that each of its devices has whole. Not every process need have one of those."""
         if len({device.process_index for device in array.sharding.device_set}) == self._processes:
             return np.asarray(array)
