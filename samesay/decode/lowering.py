@@ -4,8 +4,11 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Self
 
+from samesay import decimals
 from samesay.decode.processors import Processor
 from samesay.decode.sampling import RULED_OUT, Sampling, ending_tokens
+
+_NATS_IN_A_BIT = decimals.log(2)
 
 
 class Bias(NamedTuple):
@@ -61,7 +64,7 @@ class SamplerSettings(NamedTuple):
             sampling.top_p,
             sampling.min_p,
             sampling.typical_p,
-            (sampling.mirostat_tau or 0) * math.log(2),
+            (sampling.mirostat_tau or 0) * _NATS_IN_A_BIT,
             sampling.mirostat_eta if sampling.mirostat_tau else 0,
             sampling.top_logprobs,
             edits if sampling.min_tokens or edits != EditSettings() else None,

@@ -10,6 +10,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from samesay import decimals
 from samesay.decode import Row
 from samesay.decode.lowering import SamplerSettings
 from samesay.serving.device.sampler import Results
@@ -80,7 +81,7 @@ class Search:
 
     def _score(self, path: _Path) -> float:
         """A path's score. Only the reply's tokens count towards its length."""
-        return path.logprob / len(path.steps) ** self._sampling.length_penalty
+        return path.logprob / decimals.power(len(path.steps), self._sampling.length_penalty)
 
     def _deliver(self) -> None:
         top = self._sampling.top_logprobs

@@ -1,10 +1,12 @@
 import dataclasses
+import types
 
 import numpy as np
 import pytest
 
 import samesay
 from samesay import InputError, Sampling
+from samesay.serving.execution.beams import Search
 from tests import oracle, tiny
 from tests.serving.test_lifecycle import Gate, assert_idle
 
@@ -106,3 +108,10 @@ def test_logits_that_are_not_finite_end_the_search_with_an_error(tmp_path):
 def test_bad_settings_are_refused(engine, settings, message):
     with pytest.raises(InputError, match=message):
         engine.generate([PROMPT], Sampling(**settings))
+
+
+def test_a_score_does_not_follow_the_c_librarys_powers():
+    """glibc's `pow(92, 0.4)` is the double next to the nearest."""
+    search = types.SimpleNamespace(_sampling=Sampling(beams=2, length_penalty=0.4))
+    power = float.fromhex("0x1.86910cecad765p+2")
+    assert Search._score(search, types.SimpleNamespace(logprob=-power, steps=[None] * 92)) == -1
