@@ -82,3 +82,11 @@ def test_nf4s_levels_are_quantiles_of_a_normal_distribution():
 def test_bits_that_a_format_cannot_have_are_refused(form, bits):
     with pytest.raises(InputError, match="bits"):
         packed(normal(4, 64), form, bits=bits)
+
+
+def test_int8_counts_what_is_below_the_least_normal_number_as_zero_on_any_chip():
+    least, values = 2.0**-126, np.zeros((3, 64), np.float32)
+    values[:, 0], values[:, 1] = np.float32([10, 127, 128]) * least, 0.75 * least
+    codes, scales = map(np.asarray, packed(values, "int8").to_rows())
+    assert codes[:, :2].tolist() == [[0, 0], [127, 0], [126, 0]]
+    assert scales.view(np.uint16)[:, 0].tolist() == [0, 0x80, 0x82]
