@@ -101,11 +101,13 @@ class Runner:
 
     def allocate(self) -> None:
         config, pool = self.config, f"a pool of {self.config.num_pages} pages"
+        pool += f" for each of {config.replicas} replicas" * (config.replicas > 1)
         # A sequence can outgrow the pool only if every layer gives pages back.
         most = config.max_context if all(x.window for x in config.specs) else len(config.specs) * config.num_pages
         tables = len(config.specs), config.max_batch, min(config.pages_for(config.max_context), most)
         if self.launcher.on_cpu:
-            checks.memory(self._shapes.nbytes, pool, _CURE)
+            devices = len(self.model.mesh.local_devices) if self.model.mesh else 1  # every replica's, on this host
+            checks.memory(self._shapes.nbytes // self.model.division.devices * devices, pool, _CURE)
         try:
             cache = self._shapes.zeros()
             cache = cache if self.model.mesh else jax.device_put(cache, first_device(None))  # as `Flat.of` explains

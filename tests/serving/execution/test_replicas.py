@@ -1,6 +1,7 @@
 """Data parallelism: one engine over the replicas along a mesh's axis "data"."""
 
 import dataclasses
+import os
 
 import jax
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 from jax.sharding import Mesh
 
 import samesay
-from samesay import Sampling
+from samesay import InputError, Sampling
 from samesay.serving.config import ResolvedConfig
 from samesay.serving.scheduling.router import Router
 from samesay.serving.scheduling.sequence import Sequence
@@ -41,6 +42,14 @@ def test_prompts_that_are_mostly_one_prefix_stay_together_until_their_replica_is
 
 def test_a_short_common_prefix_does_not_herd_requests(router):
     assert routed(router, [[7] * 4 + [x] * 20 for x in range(6)]) == [0, 1, 2] * 2
+
+
+def test_the_pools_of_all_replicas_must_fit_the_host(folder, pretrained, monkeypatch):
+    pages, real = 1 << 12, os.sysconf
+    room = 2 * pretrained().model.pool_shapes(pages, 16, None).nbytes // real("SC_PAGE_SIZE")
+    monkeypatch.setattr(os, "sysconf", lambda name: room if name == "SC_PHYS_PAGES" else real(name))
+    with pytest.raises(InputError, match=r"4096 pages for each of 3 replicas takes .* more than this machine has"):
+        samesay.load(folder, mesh=Mesh(np.reshape(jax.devices()[:3], (3, 1)), ("data", "model")), num_pages=pages)
 
 
 def results(replies):
