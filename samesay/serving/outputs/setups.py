@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jaxlib.version
+import numpy as np
 
 from samesay.model import CausalLM
 from samesay.model.parallel.sharding import first_device
@@ -30,7 +31,11 @@ def describe(model: CausalLM) -> dict[str, Any]:
     if not model.kernels.invariant:
         setup["invariant"] = False
     by_xla = "xla" in model.kernels.name or model.kernels.name == "reference"  # wholly, or for some part
-    return {"numerics": model.kernels.definition or _spelled_out(setup, by_xla=by_xla), **setup}
+    numerics = model.kernels.definition or _spelled_out(setup, by_xla=by_xla)
+    if by_xla and setup["device"] == "cpu":  # XLA compiles for the processor that it finds
+        extensions = np.show_config("dicts")["SIMD Extensions"]
+        numerics += f", {[*extensions['baseline'], *extensions.get('found', ())][-1]}"
+    return {"numerics": numerics, **setup}
 
 
 def undefined_numerics(setup: Mapping[str, Any]) -> str:

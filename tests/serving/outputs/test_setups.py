@@ -2,6 +2,7 @@ import dataclasses
 
 import jax
 import jaxlib.version
+import numpy as np
 import pytest
 
 from samesay.model import load
@@ -47,4 +48,6 @@ def test_a_recipe_changes_no_fingerprint(pretrained):
 def test_kernels_without_a_definition_spell_out_what_can_change_their_bits(folder, monkeypatch, backend):
     monkeypatch.setenv("SAMESAY_KERNELS", backend)
     setup = setups.describe(load(folder, mesh=mesh()).model)
-    assert setup["numerics"] == f"{backend} on cpu, jaxlib {jaxlib.version.__version__}, {setup['system']}, mesh 2"
+    numerics, _, instructions = setup["numerics"].rpartition(", ")
+    assert numerics == f"{backend} on cpu, jaxlib {jaxlib.version.__version__}, {setup['system']}, mesh 2"
+    assert instructions in str(np.show_config("dicts")["SIMD Extensions"]).split("'")
