@@ -1,5 +1,6 @@
 import functools
 import gc
+import itertools
 import os
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from tests import tiny
 _HASTY = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
 if jax.__version_info__ < (0, 11):
     _HASTY += " --xla_cpu_use_fusion_emitters=false"
+_TESTS = itertools.count()
 
 os.environ.setdefault("SAMESAY_CACHE", str(Path(__file__).parents[1] / "build" / "test-cache"))
 os.environ.pop("SAMESAY_KERNELS", None)
@@ -47,6 +49,14 @@ def pytest_generate_tests(metafunc):
         if name in metafunc.fixturenames:
             backends = [*others, *map(Native, library.instruction_sets())]
             metafunc.parametrize(name, backends, ids=[backend.name for backend in backends])
+
+
+@pytest.fixture(autouse=True)
+def room_for_programs():
+    """Each compiled program holds mappings of memory, and XLA crashes when a process has Linux's most, 65,530."""
+    if (maps := Path("/proc/self/maps")).exists() and next(_TESTS) % 5 == 0 and maps.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture

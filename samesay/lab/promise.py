@@ -4,6 +4,7 @@ Each case also shows that its circumstance came about. A preemption test that ne
 """
 
 import dataclasses
+import itertools
 import random
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from samesay.decode.sampling import Sampling
 from samesay.errors import EngineError, InputError
 from samesay.model import Pretrained
 from samesay.serving.config import EngineConfig
-from samesay.serving.engine import Engine
+from samesay.serving.engine import Engine, core_of
 from samesay.serving.execution.stats import Stats
 from samesay.serving.outputs.replies import Reply
 from samesay.serving.speculative.drafters import Drafter, Lookup
@@ -98,11 +99,8 @@ class Trial:
         same = all(map(same_bits, ahead + plain, crowd + crowd))
         yield Finding("planned a step ahead, or not", same, stats.overlaps > 0, f"{stats.overlaps} steps overlapped")
 
-        # Room for all three prompts, but not for their replies. The request comes last, so it is the one to yield.
-        elder = dataclasses.replace(self._sampling, max_tokens=2 * _REPLY_TOKENS)
-        prompts = [self._tokens(_PROMPT_TOKENS), self._tokens(_PROMPT_TOKENS), self._prompt]
-        replies, stats = self._run(prompts, [elder, elder, self._sampling], num_pages=12)
-        yield Finding("preempted", self._same(replies[-1]), stats.preemptions > 0, f"preemptions: {stats.preemptions}")
+        reply, stats = self._preempted(self._sampling)
+        yield Finding("preempted", self._same(reply), stats.preemptions > 0, f"preemptions: {stats.preemptions}")
 
     def _chunked(self) -> Iterator[Finding]:
         for size in (1, 7, 33):
@@ -163,10 +161,7 @@ class Trial:
             "evicting, and scored afterwards", scored == alone.logprobs, evictions > 0, f"{evictions} evictions"
         )
 
-        # The elder outgrows the pool while the request is evicting beside it.
-        elder = dataclasses.replace(self._sampling, max_tokens=2 * _REPLY_TOKENS)
-        prompts = [self._tokens(_PROMPT_TOKENS), self._prompt]
-        (_, reply), stats = self._run(prompts, [elder, sampling], num_pages=7, max_step_tokens=33)
+        reply, stats = self._preempted(sampling, max_step_tokens=33)
         evidence = f"preemptions: {stats.preemptions}, evictions: {stats.evictions}"
         yield Finding("evicting, chunked and preempted", same_bits(reply, alone), stats.preemptions > 0, evidence)
 
@@ -192,6 +187,24 @@ class Trial:
         replies, stats = self._run(prompts, settings, draft, draft_tokens=draft_tokens or 4)
         same = all(map(same_bits, replies, expected))
         yield Finding("with your drafter", same, stats.accepted_tokens > 0, _acceptance(stats))
+
+    def _preempted(self, sampling: Sampling, **limits: Any) -> tuple[Reply, Stats]:
+        """Runs the request second in its call, until another call takes its place and its pages in mid-reply."""
+        with self._engine(max_batch=2, prefix_cache=False, **limits) as engine:
+            core, chunks = core_of(engine), itertools.count()
+            elder, rival = (
+                core.inputs.request(self._tokens(9), dataclasses.replace(self._sampling, max_tokens=count))
+                for count in (2 * _REPLY_TOKENS, 2)
+            )
+
+            def interrupt() -> None:
+                if next(chunks) == _REPLY_TOKENS // 2 + 4:
+                    core.start(core.generation([rival]))
+
+            call = core.generation([elder, core.inputs.request(self._prompt, sampling)], streamed=True, wake=interrupt)
+            with core.running(call):
+                _, [reply] = (outlet.replies.wait() for outlet in call.results)
+            return reply, engine.stats()
 
     def _same(self, reply: Reply) -> bool:
         return same_bits(reply, self.reply)

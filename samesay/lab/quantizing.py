@@ -121,7 +121,7 @@ class _Pending:
         self.solved = self.solve(list(map(jnp.asarray, np.split(np.asarray(x), np.asarray(segments.starts)[1:])[:-1])))
         return self.solved.multiply_by(kernels, x, segments)
 
-    def summed(self, kernels: Kernels, parts: Array) -> Array:
+    def joined(self, parts: Array) -> Array:
         return parts
 
     def beside_outputs(self, values: Array) -> Array:

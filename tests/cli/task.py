@@ -18,7 +18,7 @@ def main(folder):
     processes.join(argparse.Namespace(distributed=True, coordinator=None, process=None))
     hashed, digest = [], stored._file_digest
     stored._file_digest = lambda path: hashed.append(path.stat().st_size) or digest(path)
-    model = load(folder, mesh=processes.mesh_of(2)).model
+    model = load(folder, mesh=processes.mesh_of(processes.MeshShape(1, 2))).model
     [metric] = tensorstore.experimental_collect_matching_metrics("/tensorstore/kvstore/file/bytes_read")
     read = sum(hashed) + metric["values"][0]["value"]
     return {"gpus": jax.config.values["jax_cuda_visible_devices"], "read": read, "digest": weights_digest(model)}

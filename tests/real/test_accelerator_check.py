@@ -56,7 +56,7 @@ def test_a_case_is_timed_beside_the_copy(section, name):
 
 @pytest.mark.slow
 def test_giving_up_the_promise_is_timed_only_on_kernels_that_can(monkeypatch):
-    with pytest.raises(Skipped, match="keep the promise whatever is asked"):
+    with pytest.raises(Skipped, match="keep the promise on one device whatever is asked"):
         case("engine", "bfloat16, not invariant")()
     monkeypatch.setattr(backend, "choose", lambda device, needs, invariant: Xla(needs.dtype, "cpu", invariant))
     assert case("xla-engine", "bfloat16, not invariant")()["kernels"] == "xla"

@@ -116,8 +116,8 @@ def engine(setting: Setting) -> Cases:
 
 def _engine(setting: Setting, config: dict[str, Any], quant: str | None, target: Target) -> Figures:
     """Times `generate`, with top-p sampling. Prompts are of one token, so that decoding needs only one program."""
-    if not target.invariant and checkpoint(config, target).empty(DTYPE, tied=False).kernels.invariant:
-        raise Skipped("these kernels keep the promise whatever is asked")
+    if not target.invariant and checkpoint(config, target).empty(DTYPE, tied=False).kernels.definition:
+        raise Skipped("these kernels keep the promise on one device whatever is asked")
     pretrained, rng = random_model(config, quant, target), np.random.default_rng(0)
     model, streams, prompt = pretrained.model, *((4, 4) if setting.toy else (32, 512))
     read = _bytes(model) - (0 if model.config.tied else _bytes(model.embedding))

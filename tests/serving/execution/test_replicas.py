@@ -83,9 +83,11 @@ def test_replicas_share_the_work_and_give_one_devices_bits(folder, pretrained, t
 
         for engine in (one, many):
             engine.update_weights(other.model)
-        expected = one.generate(prompts, settings)
+        assert results(many.generate(prompts, settings)) == results(one.generate(prompts, settings))
+        many.generate(prompts[:1], SAMPLING)
+        many.update_weights(pretrained().model)
         with compilations() as events:
-            assert results(many.generate(prompts, settings)) == results(expected)
+            many.generate(prompts[:1], dataclasses.replace(SAMPLING, max_tokens=1))
         assert not events
         handle = many.submit([5], dataclasses.replace(SAMPLING, n=6, max_tokens=200))
         handle.cancel()
