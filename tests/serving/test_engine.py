@@ -1,5 +1,7 @@
 import dataclasses
+import gc
 import re
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -243,3 +245,14 @@ def test_nothing_compiles_once_each_bucket_has_run(start):
         assert (events, engine.stats().compilations) == ([], 4 * 2 + 2)  # two for each bucket, and two writes
         jax.jit(lambda x: x + 1)(1)
         assert events  # the listener does hear compilations
+
+
+@pytest.mark.slow
+def test_the_programs_of_processors_that_are_no_longer_used_are_freed(engine, monkeypatch):
+    monkeypatch.setattr("samesay.serving.device.launcher._MOST_PASSING", 1)
+    mappings = []
+    for token in range(4):
+        engine.generate([[5]], Sampling(max_tokens=1, processors=[lambda x, _, at=token: x.at[at].add(1.0)]))
+        gc.collect()
+        mappings.append(Path("/proc/self/maps").read_bytes().count(b"\n"))
+    assert mappings[3] < mappings[1] + 30

@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from samesay.cache import KVCache
+from samesay.decode.progress import Chains
 from samesay.decode.sampler import Weightless
 from samesay.kernels.tiling import UNTUNED
 from samesay.model import CausalLM
@@ -22,6 +23,9 @@ from samesay.serving.device import programs, transfer
 logger = logging.getLogger(__name__)
 
 _MOST_KEPT = 1024
+# Of programs with users' processors, of which there is no end. On a CPU each holds about 200 mappings of memory, and
+# XLA crashes when a process has Linux's most, 65,530.
+_MOST_PASSING = 64
 # A CPU's kernels skip padded rows, so its buckets can be far apart and few programs need compiling. An accelerator's
 # tiles follow the bucket, and so do the exchanges on a mesh.
 _CPU_BUCKET_RATIO, _BUCKET_RATIO = 4, 2
@@ -89,6 +93,7 @@ class Launcher:
         self._mesh = replica.mesh
         self._weightless = Flat.of(dataclasses.replace(Weightless.of(model), mesh=replica.mesh))
         self._programs: dict[tuple[Any, ...], Program] = {}  # the most recently used last
+        self._passing: dict[tuple[Any, ...], Program] = {}
 
     def start(
         self,
@@ -103,14 +108,20 @@ class Launcher:
     ) -> Started:
         """Starts a program. A `variant` tells apart those that differ only in the shapes of what is on the device."""
         model, form = model or self._weightless, transfer.Form.of(sent)
-        if (program := self._programs.pop(key := (function, form, variant, model.shape), None)) is None:
+        passing = any(isinstance(x, Chains) for x in (sent if isinstance(sent, tuple) else [sent]))
+        kept, most = (self._passing, _MOST_PASSING) if passing else (self._programs, _MOST_KEPT)
+        if (program := kept.pop(key := (function, form, variant, model.shape), None)) is None:
             if label:
                 logger.info("Compiling %s", label)
-            program = _shared(function, model.structure, form, variant)
+            program = (
+                Program(function, model.structure, form)
+                if passing
+                else _shared(function, model.structure, form, variant)
+            )
             self.compilations += 1
-            if len(self._programs) == _MOST_KEPT:  # every new processor brings programs of its own
-                del self._programs[next(iter(self._programs))]
-        self._programs[key] = program
+            if len(kept) == most:
+                del kept[next(iter(kept))]
+        kept[key] = program
         (words, resident), owned = program.run(model.weights, owned, transfer.join(sent), resident)
         if words is not None:
             words.copy_to_host_async()
