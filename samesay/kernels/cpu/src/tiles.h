@@ -174,7 +174,8 @@ template <int Rows, int Panels, template <int> class W>
 void tile(const HalvedStrip<W>& s, Index row, Index panel) {
   constexpr int kVectors = Panels * kPanelVectors;
   float* out = s.out + row * s.out_stride + panel * kPanel;
-  Fetcher<Panels, 2> fetcher(s.ahead, panel);
+  constexpr bool kWaits = Rows < 3;  // on memory, and then asking for each line twice is measurably faster
+  Fetcher<Panels, kWaits ? 1 : 2> fetcher(s.ahead, panel);
   for (Index block = 0; block < s.depth; block += kBlock) {
     const Index size = lesser(kBlock, s.depth - block);
     const auto chain = [&](const float* x, const auto* w, Floats(&sums)[Rows][kVectors])
@@ -182,6 +183,7 @@ void tile(const HalvedStrip<W>& s, Index row, Index panel) {
       _Pragma("GCC unroll 1") for (const float* end = x + size; x < end; x += 4, w += 2 * w->kPair) {
         fetcher.next();
         advance(x, s.x_stride, w, s.panel_stride, sums);
+        if constexpr (kWaits) fetcher.next();
         advance(x + 2, s.x_stride, w + w->kPair, s.panel_stride, sums);
       }
     };
