@@ -1,6 +1,7 @@
 """Data parallelism: one engine over the replicas along a mesh's axis "data"."""
 
 import dataclasses
+import os
 
 import jax
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 from jax.sharding import Mesh
 
 import samesay
-from samesay import Sampling
+from samesay import InputError, Sampling
 from samesay.serving.config import ResolvedConfig
 from samesay.serving.scheduling.router import Router
 from samesay.serving.scheduling.sequence import Sequence
@@ -43,6 +44,14 @@ def test_a_short_common_prefix_does_not_herd_requests(router):
     assert routed(router, [[7] * 4 + [x] * 20 for x in range(6)]) == [0, 1, 2] * 2
 
 
+def test_the_pools_of_all_replicas_must_fit_the_host(folder, pretrained, monkeypatch):
+    pages, real = 1 << 12, os.sysconf
+    room = 2 * pretrained().model.pool_shapes(pages, 16, None).nbytes // real("SC_PAGE_SIZE")
+    monkeypatch.setattr(os, "sysconf", lambda name: room if name == "SC_PHYS_PAGES" else real(name))
+    with pytest.raises(InputError, match=r"4096 pages for each of 3 replicas takes .* more than this machine has"):
+        samesay.load(folder, mesh=Mesh(np.reshape(jax.devices()[:3], (3, 1)), ("data", "model")), num_pages=pages)
+
+
 def results(replies):
     return [(reply.tokens, reply.logprobs, reply.record["outcome"]) for reply in replies]
 
@@ -74,9 +83,11 @@ def test_replicas_share_the_work_and_give_one_devices_bits(folder, pretrained, t
 
         for engine in (one, many):
             engine.update_weights(other.model)
-        expected = one.generate(prompts, settings)
+        assert results(many.generate(prompts, settings)) == results(one.generate(prompts, settings))
+        many.generate(prompts[:1], SAMPLING)
+        many.update_weights(pretrained().model)
         with compilations() as events:
-            assert results(many.generate(prompts, settings)) == results(expected)
+            many.generate(prompts[:1], dataclasses.replace(SAMPLING, max_tokens=1))
         assert not events
         handle = many.submit([5], dataclasses.replace(SAMPLING, n=6, max_tokens=200))
         handle.cancel()
