@@ -5,9 +5,11 @@ import difflib
 import functools
 import re
 import unicodedata
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from samesay.decode.sampling import Sampling
+from samesay.errors import InputError
 
 PROMPTS = "prompt", "messages"
 LONGEST_LINE = 1 << 25  # characters. It is also the limit of a cell, and so how far an unclosed quote is followed.
@@ -42,6 +44,26 @@ _KNOWN = {_squeezed(name): name for name in ("id", *PROMPTS, "sampling", *SETTIN
 def meaning(name: str) -> str | None:
     """The name that a column means, as "top_p" for "Top P". None for a column of the user's own."""
     return _KNOWN.get(_squeezed(name[:100]))
+
+
+def is_named(written: str, wanted: str) -> bool:
+    """Whether two names differ at most in case, spaces, hyphens and underscores."""
+    return written == wanted or _squeezed(written[:200]) == _squeezed(wanted[:200]) != ""
+
+
+def find_column(wanted: str, names: Collection[str]) -> str:
+    """The column that a user means: the one of that very name, or else the only one that is nearly so."""
+    if wanted in names:
+        return wanted
+    if len(alike := [name for name in names if is_named(name, wanted)]) == 1:
+        return alike[0]
+    if alike:
+        raise InputError(f"{wanted!r:.80} could be the column {alike[0]!r:.80} or {alike[1]!r:.80}; write it exactly")
+    raise InputError(f"it has no column named {wanted:.80}; its columns are {listed(names)}")
+
+
+def listed(names: Collection[str]) -> str:
+    return f"{', '.join(map(repr, names)):.400}"
 
 
 def near_miss(name: str) -> str | None:

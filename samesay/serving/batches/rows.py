@@ -3,21 +3,22 @@
 import dataclasses
 import datetime
 import json
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
 
 from samesay.decode.sampling import Sampling
 from samesay.errors import InputError
 from samesay.serving.batches.cells import read_cell
 from samesay.serving.batches.columns import PROMPTS, SETTINGS, Entry, meaning
+from samesay.serving.batches.template import Template
 from samesay.serving.outputs.replies import Reply
 
 VERSION = 1
-_OF_A_REPLY = (
+OF_A_REPLY = (
     *("sample", "text", "reasoning", "reasoning_tokens", "tool_calls"),
     *("tokens", "logprobs", "sampling_logprobs", "top_logprobs", "finish_reason", "error"),
 )
-_OURS = {"line", "id", "version", "record", *_OF_A_REPLY}
+OURS = {"line", "id", "version", "record", *OF_A_REPLY}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,12 +29,39 @@ class Defaults:
     chat: bool = False
     system: str | None = None
     date: datetime.date | None = None
+    template: Template | None = None  # with one, columns are data, never settings
+
+
+class Carried(NamedTuple):
+    """What a row's lines of output take from the input."""
+
+    line: int
+    id: Any
+    columns: dict[str, Any]
+
+    @classmethod
+    def of(cls, entry: Entry, defaults: Defaults) -> "Carried":
+        names = carried_names(entry.fields, as_data=defaults.template is not None)
+        columns = {name: entry.fields[written] for name, written in names.items()}
+        return cls(entry.line, columns.pop("id", None), columns)
+
+
+def carried_names(names: Collection[str], *, as_data: bool) -> dict[str, str]:
+    """The input's columns that are carried through, its id among them, by the names that they have in the output."""
+    ids = sorted((name for name in names if meaning(name) == "id"), key=lambda name: name != "id")[:1]
+    own = dict.fromkeys(name for name in names if name not in ids and (as_data or meaning(name) is None))
+    return dict(zip(["id"], ids, strict=False)) | {_renamed(x, own) if x in OURS else x: x for x in own}
 
 
 def read_row(entry: Entry, defaults: Defaults, *, is_table: bool) -> tuple[Any, Sampling]:
     """A row's prompt and its settings."""
     if entry.error:
         raise InputError(entry.error)
+    if template := defaults.template:
+        prompt = template.fill(entry.fields)
+        if is_table and not template.texts and meaning(template.columns[0]) == "messages":
+            return _prompt({"messages": read_cell("messages", prompt)}, defaults), Sampling(**defaults.sampling)
+        return _prompt({"prompt": prompt}, defaults), Sampling(**defaults.sampling)
     given = _meant(entry.fields, is_table=is_table)
     nested = given.pop("sampling", {})
     if not isinstance(nested, dict) or any(meaning(name) not in SETTINGS for name in nested):
@@ -45,17 +73,17 @@ def read_row(entry: Entry, defaults: Defaults, *, is_table: bool) -> tuple[Any, 
     return _prompt(given, defaults), Sampling(**{**defaults.sampling, **settings})
 
 
-def reply_line(entry: Entry, reply: Reply) -> dict[str, Any]:
-    fields = {name: getattr(reply, name) for name in _OF_A_REPLY}
+def reply_line(row: Carried, reply: Reply) -> dict[str, Any]:
+    fields = {name: getattr(reply, name) for name in OF_A_REPLY}
     fields["tool_calls"] = list(map(vars, reply.tool_calls))
     for name in ("reasoning", "reasoning_tokens", "tool_calls", "error", "top_logprobs"):
         if not fields[name]:
             del fields[name]
-    return _line(entry, fields, {"record": reply.record})
+    return _line(row, fields, {"record": reply.record})
 
 
-def error_line(entry: Entry, error: str) -> dict[str, Any]:
-    return _line(entry, {"error": f"line {entry.line}: {error}"}, {})
+def error_line(row: Carried, error: str) -> dict[str, Any]:
+    return _line(row, {"error": f"line {row.line}: {error}"}, {})
 
 
 def as_json(line: Mapping[str, Any]) -> str:
@@ -96,12 +124,9 @@ def _prompt(given: Mapping[str, Any], defaults: Defaults) -> Any:
     return [{"role": "system", "content": defaults.system}, *prompt]
 
 
-def _line(entry: Entry, answer: Mapping[str, Any], tail: Mapping[str, Any]) -> dict[str, Any]:
+def _line(row: Carried, answer: Mapping[str, Any], tail: Mapping[str, Any]) -> dict[str, Any]:
     """A line of output. Its `line` comes first, so that `sort` can merge shards."""
-    own = {name: value for name, value in entry.fields.items() if meaning(name) is None}
-    carried = {_renamed(name, own) if name in _OURS else name: value for name, value in own.items()}
-    identifier = next((value for name, value in entry.fields.items() if meaning(name) == "id"), None)
-    return {"line": entry.line, "id": identifier, **answer, **carried, **tail, "version": VERSION}
+    return {"line": row.line, "id": row.id, **answer, **row.columns, **tail, "version": VERSION}
 
 
 def _renamed(name: str, taken: Mapping[str, Any]) -> str:

@@ -18,15 +18,16 @@ import xxhash
 
 from samesay import json_text
 from samesay.errors import InputError
-from samesay.serving.batches import tables
-from samesay.serving.batches.columns import LONGEST_LINE, PROMPTS, SKIPPED, TOO_LONG, Entry, meaning, near_miss
+from samesay.serving.batches import parquet, tables
+from samesay.serving.batches.columns import LONGEST_LINE, PROMPTS, SKIPPED, TOO_LONG, Entry, find_column, listed, meaning, near_miss, SETTINGS
 from samesay.textfiles import marked_encoding
 
 logger = logging.getLogger(__name__)
 
-FORMATS = {"jsonl": (".jsonl", ".ndjson", ".json"), "csv": (".csv",), "tsv": (".tsv", ".tab"), "text": (".txt",)}
+FORMATS = {"jsonl": (".jsonl", ".ndjson", ".json"), "csv": (".csv",), "tsv": (".tsv", ".tab"), "text": (".txt",), "parquet": (".parquet", ".pq", ".parq"),}
+_SETTING_NAMES = {"sampling", *SETTINGS}
 _UNDECODED = re.compile("[\udc80-\udcff]")  # what surrogateescape makes of a bad byte
-_MOST_NAMES = 1000  # that are looked at for near misses
+MOST_COLUMNS = 4096  # that are looked at
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,21 +41,30 @@ class Shard:
 class Source:
     """A checked input file. A fault of the whole file raises InputError, and a fault of one row is in its `Entry`.
 
-    A table's header is known by `columns`, of which the first holds the prompts.
+    A table's header is known by `columns`, of which the first holds the prompts. With `as_data` the file must have them
+    all, and no column is a setting.
+
+    Attributes:
+        names: Its columns, in the order that they first appear, up to one more than `MOST_COLUMNS`.
+        settings: Those of them that set something in some row.
     """
 
     def __init__(
-        self, path: Path, form: str | None, encoding: str | None, shard: Shard, *, columns: Sequence[str] = ("prompt",)
+        self, path: Path, form: str | None, encoding: str | None, shard: Shard, *, columns: Sequence[str] = ("prompt",), as_data: bool = False,
     ) -> None:
-        self.path, self.shard, self._prompt_column = path, shard, columns[0]
+        self.path, self.shard, self._expected = path, shard, tables.Expected(tuple(columns), as_data)
+        self.names: dict[str, None] = {}
+        self.settings: dict[str, None] = {}
         try:
             if not stat.S_ISREG(path.stat().st_mode):
                 raise InputError("it must be a regular file, since a job reads it more than once")
             self.format = form or _format_of(path)
             self._stamp = self._current_stamp()
             self.digest, self.encoding = self._read_bytes(encoding)
-            self._header = tables.find_header(self._lines(), columns) if self.format != "jsonl" else None
-            self._check_format(chosen=form is not None)
+            has_header = self.is_table or self.format == "text"
+            self._header = tables.find_header(self._lines(), self._expected) if has_header else None
+            if self.format != "parquet":
+                self._check_format(chosen=form is not None)
             self.rows = self._survey()
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}") from error
@@ -91,6 +101,14 @@ class Source:
         with self.path.open("rb") as file:
             start = file.read(4096)
             digest = hashlib.file_digest(file, lambda: xxhash.xxh3_128(start))
+        if self.format == "parquet":
+            if encoding is not None:
+                raise InputError("--encoding does nothing for Parquet, whose text is always UTF-8")
+            if start.lstrip().startswith(b"{"):
+                raise InputError("it is JSON, not Parquet; for JSON Lines, use --format jsonl")
+            return f"xxh3:{digest.hexdigest()}", "utf-8"
+        if start.startswith(parquet.MAGIC + b"\x15"):  # which opens a page's header
+            raise InputError("it is Parquet, in spite of its name; use --format parquet")
         try:
             marked, given = marked_encoding(start), encoding and codecs.lookup(encoding).name
             "".encode(given or "utf-8")  # some codecs are not for text
@@ -121,7 +139,7 @@ class Source:
     def _check_format(self, *, chosen: bool) -> None:
         first = next((text.strip() for _, text in self._lines() if text.strip()), "")
         if self.is_table and self._header is None:
-            raise InputError(tables.no_header(self._lines(), self._prompt_column))
+            raise InputError(tables.no_header(self._lines(), self._expected))
         if self.is_table and self._header and self._header.titles:
             logger.warning(
                 "%s: the header is on line %d, so what is above it is left out", self.path, self._header.line
@@ -136,34 +154,55 @@ class Source:
 
     def _all_entries(self) -> Iterator[Entry]:
         if self.is_table and self._header:
-            return tables.entries(self._lines(), self._header)
+            return tables.entries(self._lines(), self._header, self._expected)
+        if self.format == "parquet":
+            names, (columns, as_data) = parquet.schema_of(self.path).names, self._expected
+            return parquet.entries(self.path, [find_column(x, names) for x in columns] if as_data else None)
         filled = ((number, text.removesuffix("\n")) for number, text in self._lines() if text.strip())
         read = _json_entry if self.format == "jsonl" else lambda line, text: Entry(line, {"prompt": text})
         return (Entry(line, {}, TOO_LONG) if SKIPPED in text else read(line, text) for line, text in filled)
 
     def _survey(self) -> int:
         """Points out what is probably a mistake, before any time has gone on it. Returns the shard's rows."""
-        names: set[str] = set()
         rows, before, repeated, doubted = 0, None, False, False
         for entry in self._all_entries():
             rows += 1
-            for name in (name for name in entry.fields if name not in names and len(names) < _MOST_NAMES):
-                names.add(name)
-                if not meaning(name) and (meant := near_miss(name)):
-                    message = "%s, line %d: %r means nothing here, and is only carried through; did you mean %s?"
-                    logger.warning(message, self.path, entry.line, name, meant)
+            self._note_columns(entry)
             if entry.doubt and not doubted:
                 logger.warning("%s, line %d: %s", self.path, entry.line, entry.doubt)
                 doubted = True
             asked = {name: value for name, value in entry.fields.items() if meaning(name) not in (None, "id")}
-            if asked and asked == before and not repeated:
+            if asked and asked == before and not repeated and not self._expected.as_data:
                 message = "%s, line %d asks for the same as the row before, so it gets the same reply; n gives others"
                 logger.warning(message, self.path, entry.line)
                 repeated = True
             before = asked
         if not rows:
             raise InputError("it has no rows")
+        self._check_columns()
         return len(range(self.shard.index, rows, self.shard.count))
+
+    def _note_columns(self, entry: Entry) -> None:
+        as_data = self._expected.as_data
+        for name, value in entry.fields.items():
+            if name not in self.names and len(self.names) <= MOST_COLUMNS:
+                self.names[name] = None
+                if not as_data and not meaning(name) and (meant := near_miss(name)):
+                    message = "%s, line %d: %r means nothing here, and is only carried through; did you mean %s?"
+                    logger.warning(message, self.path, entry.line, name, meant)
+            if not as_data and name in self.names and meaning(name) in _SETTING_NAMES and value not in (None, ""):
+                self.settings[name] = None
+
+    def _check_columns(self) -> None:
+        """Refuses a file in which no row could have a prompt."""
+        if not self.names or len(self.names) > MOST_COLUMNS:
+            return
+        if self._expected.as_data:
+            for column in self._expected.columns:
+                find_column(column, self.names)
+        elif self._expected == tables.Expected() and not any(map(self._expected.holds_prompts, self.names)):
+            lacking = f"it has no column named prompt or messages; its columns are {listed(self.names)}"
+            raise InputError(f"{lacking}. {tables.NAME_THE_COLUMN}")
 
 
 def _format_of(path: Path) -> str:

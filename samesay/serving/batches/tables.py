@@ -8,9 +8,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from samesay.errors import InputError
-from samesay.serving.batches.columns import LONGEST_LINE, PROMPTS, SKIPPED, TOO_LONG, Entry, meaning, near_miss
+from samesay.serving.batches.columns import LONGEST_LINE, PROMPTS, SKIPPED, TOO_LONG, Entry, is_named, listed, meaning, near_miss
 
 Line = tuple[int, str]
+NAME_THE_COLUMN = "Choose one with --prompt-column, or several with --template"
 _MOST_TITLE_LINES = 30
 _LONGEST_HEADER = 1 << 20  # characters
 _LOOK_AHEAD = 200  # lines, for the end of a broken cell
@@ -26,36 +27,55 @@ class Header(NamedTuple):
     spaced: bool  # a space follows each delimiter
 
 
+class Expected(NamedTuple):
+    """The names by which a header is known, of which the first holds the prompts."""
+
+    columns: Sequence[str] = ("prompt",)
+    as_data: bool = False  # so no other name means anything
+
+    def holds_prompts(self, name: str) -> bool:
+        return is_named(name, self.columns[0]) or (not self.as_data and meaning(name) in PROMPTS)
+
+    def knows(self, name: str) -> bool:
+        return meaning(name) is not None or any(is_named(name, column) for column in self.columns)
+
+    def rank(self, header: Header) -> tuple[int, int, int]:
+        return sum(map(self.knows, header.names)), sum(map(bool, header.names)), len(header.names)
+
+
 class _Row(NamedTuple):
     line: int
     cells: list[str] | None  # None if its quotes are broken
     doubt: str | None = None
 
 
-def find_header(lines: Iterable[Line], expected: Sequence[str]) -> Header | None:
+def find_header(lines: Iterable[Line], expected: Expected) -> Header | None:
     """The first line that names a column of prompts, unless the next names more: it was then a title like "Prompt"."""
     found, above = None, list[Header]()
     for splits in _first_lines(lines):
-        naming = (x for x in splits if any(meaning(y) in PROMPTS or y.casefold() == expected[0] for y in x.names))
-        best = max((x for x in naming if not _is_data(x, above, expected)), key=_rank, default=None)
-        if found and (best is None or _rank(best)[:2] <= _rank(found)[:2]):
+        naming = (x for x in splits if any(map(expected.holds_prompts, x.names)))
+        best = max((x for x in naming if not _is_data(x, above, expected)), key=expected.rank, default=None)
+        if found and (best is None or expected.rank(best)[:2] <= expected.rank(found)[:2]):
             break
         found, above = best, above if best else above + splits
     return found._replace(delimiter=_NO_DELIMITER, spaced=False) if found and len(found.names) == 1 else found
 
 
-def no_header(lines: Iterable[Line], prompt_column: str) -> str:
+def no_header(lines: Iterable[Line], expected: Expected) -> str:
     """What to say of a table in which `find_header` finds none."""
-    splits = [max(line, key=_rank) for line in _first_lines(lines)]
-    lacking = f"it has no column named {'prompt or messages' if prompt_column in PROMPTS else prompt_column}"
+    splits = [max(line, key=expected.rank) for line in _first_lines(lines)]
+    is_plain = expected == Expected()
+    lacking = f"it has no column named {'prompt or messages' if is_plain else expected.columns[0]:.80}"
     if not splits:
         return f"{lacking}: it is empty"
     names = next(filter(_is_all_names, splits), splits[0]).names
-    listed = f"{lacking}; its columns are {', '.join(map(repr, names)):.400}"
+    told = f"{lacking}; its columns are {listed(names)}"
+    if expected.as_data:
+        return told
     unknown = (name for x in splits for name in x.names if not meaning(name))
     if close := next((name for name in unknown if near_miss(name) in PROMPTS), None):
-        return f"{listed}; is {close!r:.40} meant to be {near_miss(close)}?"
-    return f"{listed}. For a prompt a line, use --format text" if prompt_column in PROMPTS else listed
+        return f"{told}; is {close!r:.40} meant to be {near_miss(close)}?"
+    return f"{told}. {NAME_THE_COLUMN}; for a prompt a line, use --format text" if is_plain else told
 
 
 def _first_lines(lines: Iterable[Line]) -> Iterator[list[Header]]:
@@ -67,10 +87,6 @@ def _first_lines(lines: Iterable[Line]) -> Iterator[list[Header]]:
         ]
 
 
-def _rank(header: Header) -> tuple[int, int, int]:
-    return sum(meaning(name) is not None for name in header.names), sum(map(bool, header.names)), len(header.names)
-
-
 def _is_all_names(line: Header) -> bool:
     """Whether a line looks like a header. A title has a phrase, a label with a colon, a number or an empty end."""
     pattern = r"[^\W\d][^:\s]*( [^:\s]+){0,2}" if len(line.names) > 1 else r"\w+"
@@ -78,17 +94,16 @@ def _is_all_names(line: Header) -> bool:
     return bool(filled) and all(re.fullmatch(pattern, name) for name in filled)
 
 
-def _is_data(line: Header, above: list[Header], expected: Sequence[str]) -> bool:
+def _is_data(line: Header, above: list[Header], expected: Expected) -> bool:
     """Whether a line that says "prompt" is a row under a header that does not, as `1,prompt` is under `id,text`."""
     alike = (x for x in above if x.delimiter == line.delimiter and len(x.names) >= len(line.names))
-    known = sum(bool(meaning(name)) or name.casefold() in expected for name in line.names)
-    return known < 2 and any(map(_is_all_names, alike))
+    return sum(map(expected.knows, line.names)) < 2 and any(map(_is_all_names, alike))
 
 
-def entries(lines: Iterable[Line], header: Header) -> Iterator[Entry]:
+def entries(lines: Iterable[Line], header: Header, expected: Expected) -> Iterator[Entry]:
     csv.field_size_limit(LONGEST_LINE)
     names = [name or f"column {index}" for index, name in enumerate(header.names, 1)]
-    for name, count in Counter(meaning(name) or name for name in names).items():
+    for name, count in Counter(name if expected.as_data else meaning(name) or name for name in names).items():
         if count > 1:
             raise InputError(f"the header on line {header.line} has the column {name!r} {count} times")
     unnamed = {name for name, given in zip(names, header.names, strict=True) if not given}
