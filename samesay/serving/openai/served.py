@@ -1,0 +1,42 @@
+"""What translating needs to know of the model behind a door."""
+
+import codecs
+import dataclasses
+import functools
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from samesay.model import Tokenizer
+from samesay.serving.core import Core
+from samesay.serving.inputs.suggested import suggested_settings
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Served:
+    name: str
+    fingerprint: str
+    tokenizer: Tokenizer
+    vocabulary: int
+    adapters: tuple[str, ...]  # each is also the name of a model
+    defaults: Mapping[str, Any]  # arguments of Sampling, for those that a request leaves out
+
+    @classmethod
+    def of(cls, core: Core, name: str) -> "Served":
+        weights, inputs = core.weights, core.inputs
+        defaults = suggested_settings(weights.pretrained.generation_config, logger.warning)
+        name = name.encode(errors="replace").decode()
+        return cls(name, core.fingerprint, inputs.tokenizer, inputs.vocabulary, tuple(weights.adapters), defaults)
+
+    @functools.cached_property
+    def token_bytes(self) -> list[bytes]:
+        return self.tokenizer.token_bytes(self.vocabulary)
+
+    def token_text(self, token: int) -> str:
+        r"""A token as OpenAI spells it: its text, or for part of a character, as in "bytes:\xe2\x80"."""
+        try:
+            return codecs.decode(self.token_bytes[token])
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.token_bytes[token])
