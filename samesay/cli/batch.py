@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import datetime
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -15,10 +16,13 @@ from samesay import storage
 from samesay.cli import flags, gpus, models, processes, prompts, terminal
 from samesay.decode.sampling import Sampling
 from samesay.errors import EngineError, InputError
+from samesay.serving.batches.columns import listed
 from samesay.serving.batches.job import Job
-from samesay.serving.batches.output import Output
+from samesay.serving.batches.results.job_file import Sources
+from samesay.serving.batches.results.output import Output
 from samesay.serving.batches.rows import Defaults
 from samesay.serving.batches.source import FORMATS, Shard, Source
+from samesay.serving.batches.template import Template
 from samesay.serving.config import EngineConfig
 from samesay.serving.core import Core
 
@@ -27,8 +31,18 @@ _REDRAW, _LOG = 1, 30  # seconds between reports of progress: on a terminal, and
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("input", metavar="IN", type=Path, help="JSON Lines, CSV, TSV, or text with a prompt a line")
-    parser.add_argument("output", metavar="OUT", type=Path, help="JSON Lines, with a line for each reply")
+    parser.add_argument(
+        "input",
+        metavar="IN",
+        type=Path,
+        help="JSON Lines, Parquet, CSV, TSV, a batch file of OpenAI's, or text with a prompt a line",
+    )
+    parser.add_argument(
+        "output", metavar="OUT", type=Path, help=".jsonl, .parquet, .csv or .tsv, with a row for each reply"
+    )
+    prompt = parser.add_mutually_exclusive_group()
+    prompt.add_argument("--prompt-column", metavar="NAME", help="the prompts' column; no other is then a setting")
+    prompt.add_argument("--template", metavar="TEXT", help='or make them from columns, as in "Label: {body}"; or @FILE')
     parser.add_argument("--chat", action="store_true", help="send each prompt as a user's message, not as raw text")
     parser.add_argument("--system", metavar="TEXT", help="with --chat, a system message for each chat that has none")
     parser.add_argument(
@@ -49,7 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    defaults = Defaults(flags.given(options, Sampling), options.chat, options.system, options.date)
+    defaults = Defaults(flags.given(options, Sampling), options.chat, options.system, options.date, _template(options))
     config = EngineConfig(**flags.given(options, EngineConfig), owns_device=True)
     Sampling(**defaults.sampling)
     if options.system is not None and not options.chat:
@@ -73,7 +87,7 @@ def _run(options: argparse.Namespace, defaults: Defaults, config: EngineConfig, 
     with contextlib.ExitStack() as stack:
         with processes.leading(shared):
             shard, path = _share(options)
-            source = Source(options.input, options.format, options.encoding, shard)
+            source = _source(options, defaults, shard)
             if path.exists() and path.samefile(options.input):
                 raise InputError("IN and OUT are the same file")
             output = stack.enter_context(contextlib.closing(Output(path)))
@@ -83,7 +97,9 @@ def _run(options: argparse.Namespace, defaults: Defaults, config: EngineConfig, 
             if options.chat:
                 prompts.check_chats(core.inputs.tokenizer, options)
             Sampling(**defaults.sampling).check_vocabulary(core.inputs.vocabulary)
-            job.begin(core)
+            job.begin(core, _sources(options, core))
+            if output.is_finished:
+                return _report(output, job, f"{path} was already finished")
             if output.rows:
                 terminal.note(f"Resuming after line {output.last_line} of {source.path}")
             terminal.stop_progress()
@@ -91,11 +107,50 @@ def _run(options: argparse.Namespace, defaults: Defaults, config: EngineConfig, 
                 with _progress(job, source.rows, core) as tick:
                     job.run(core, tick, pool_is_fixed=config.num_pages is not None)
             except (EngineError, KeyboardInterrupt):
-                terminal.note(f"Stopped. {path} keeps the rows that are done, and the same command goes on.")
+                terminal.note(f"Stopped. {output.lines_path} keeps the rows done, and the same command goes on.")
                 raise
-            failed = f'{output.failed} failed: see "error" in their lines' if output.failed else "none failed"
-            terminal.note(f"Wrote {path}: {output.rows} rows, {failed}. {output.tokens} tokens, seed {job.seed}.")
-    return SOME_ROWS_FAILED if output.failed else 0
+            return _report(output, job, f"Wrote {path}")
+
+
+def _template(options: argparse.Namespace) -> Template | None:
+    if options.template is not None:
+        text = flags.text_or_file(options.template)
+        return Template.parse(text.removesuffix("\n") if options.template.startswith("@") else text)
+    return None if options.prompt_column is None else Template.of_column(options.prompt_column)
+
+
+def _source(options: argparse.Namespace, defaults: Defaults, shard: Shard) -> Source:
+    columns = defaults.template.columns if defaults.template else ("prompt",)
+    source = Source(
+        options.input, options.format, options.encoding, shard, columns=columns, as_data=bool(defaults.template)
+    )
+    if source.format == "openai":
+        for name in ("chat", "prompt_column", "template", "top_logprobs"):
+            if getattr(options, name):
+                raise InputError(f"--{name.replace('_', '-')} does nothing for OpenAI's rows, whose bodies say that")
+    if source.settings:
+        otherwise = "With --prompt-column or --template, columns are only data"
+        terminal.note(f"Taking these columns as settings: {listed(source.settings)}. {otherwise}.")
+    return source
+
+
+def _sources(options: argparse.Namespace, core: Core) -> Sources:
+    """Where the model and the adapters are, as seen from any folder."""
+    adapters = {core.weights.adapters[name]: _anchored(x) for name, x in models.adapter_sources(options).items()}
+    return Sources(_anchored(flags.model_name(options)), options.revision, adapters)
+
+
+def _anchored(source: str) -> str:
+    return os.path.abspath(folder) if os.path.isdir(folder := os.path.expanduser(source)) else source
+
+
+def _report(output: Output, job: Job, opening: str) -> int:
+    summary = output.summary()
+    failed = f'{summary.failed} failed: see their "error"' if summary.failed else "none failed"
+    terminal.note(f"{opening}: {summary.rows} rows, {failed}. {summary.tokens} tokens, seed {job.seed}.")
+    for remark in summary.remarks:
+        terminal.note(remark)
+    return SOME_ROWS_FAILED if summary.failed else 0
 
 
 def _share(options: argparse.Namespace) -> tuple[Shard, Path]:

@@ -1,7 +1,9 @@
 """Say why two replies differ, given their records."""
 
 import argparse
+import itertools
 import math
+import os
 from typing import Any
 
 from samesay import lab
@@ -10,10 +12,11 @@ from samesay.errors import InputError
 from samesay.lab.explaining import Difference, Side
 from samesay.lab.wording import percent, quoted, visible
 from samesay.model.files.folder import Files
+from samesay.serving.outputs.records import Record
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("first", metavar="A", help="a record, or a line from generate --json or batch")
+    parser.add_argument("first", metavar="A", help="a record, a line from generate --json, or a batch job's OUT")
     parser.add_argument("second", metavar="B", nargs="?", help="another; or leave it out, if A has both")
     parser.add_argument(
         "--model",
@@ -22,21 +25,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--load-adapter", action="append", metavar="SOURCE", help="one that a record used")
     parser.add_argument("--no-run", action="store_true", help="only compare the records, and load no model")
+    saved.add_rows(parser, "Give one for both files, or two: the first for A, and the second for B or else A.")
     flags.add_report(parser)
 
 
 def run(options: argparse.Namespace) -> int:
-    paths = [path for path in (options.first, options.second) if path is not None]
-    if len(entries := [entry for path in paths for entry in saved.read_entries(path)]) != 2:
-        raise InputError(f"explain compares two records, but there are {len(entries)} in {' and '.join(paths)}")
+    entries = _two(options)
     if options.no_run and (options.model or options.load_adapter):
         raise InputError("--model and --load-adapter do nothing with --no-run")
     flags.check_report(options)
     for model in options.model or ():
         Files(model, None)  # so that a mistyped name is an error
-    named = [saved.model_named(entry) for entry in entries]
-    models: list[Any] = options.model or [(str(x["model"] or flags.DEFAULT_MODEL), x["revision"]) for x in named]
-    found = lab.explain(entries[0], entries[1], [] if options.no_run else models, adapters=options.load_adapter or ())
+    named = [entry.sources for entry in entries]
+    models: list[Any] = options.model or [(str(x.model or flags.DEFAULT_MODEL), x.revision) for x in named]
+    adapters = [] if options.no_run else options.load_adapter or _adapters(entries)
+    found = lab.explain(entries[0].entry, entries[1].entry, [] if options.no_run else models, adapters=adapters)
     if options.json:
         terminal.print_result(found)
     else:
@@ -44,6 +47,29 @@ def run(options: argparse.Namespace) -> int:
     if options.plot is not None:
         lab.plot(found, options.plot)
     return 0
+
+
+def _two(options: argparse.Namespace) -> list[saved.Saved]:
+    paths = [path for path in (options.first, options.second) if path is not None]
+
+    def share(values: list[Any] | None, index: int) -> list[Any] | None:
+        return values[index : index + 1] if values and len(values) == len(paths) == 2 else values
+
+    reads = (saved.read(path, share(options.rows, i), share(options.sample, i)) for i, path in enumerate(paths))
+    if len(entries := list(itertools.islice(itertools.chain.from_iterable(reads), 3))) != 2:
+        count = "is only one" if len(entries) == 1 else "are more"
+        cure = "; choose with --id, --line or --sample" if any(x.field("line") for x in entries) else ""
+        raise InputError(f"explain compares two records, but there {count} in {' and '.join(paths)}{cure}")
+    return entries
+
+
+def _adapters(entries: list[saved.Saved]) -> list[str]:
+    """Where the jobs found the adapters that these records used. For one that is gone, the error names the flag."""
+    used = (x.sources.adapters.get(str(Record.from_json(x.record).origin.model.get("adapter"))) for x in entries)
+    sources = list(dict.fromkeys(filter(None, used)))
+    if gone := next((x for x in sources if os.path.isabs(x) and not os.path.isdir(x)), None):
+        raise InputError(f"a record needs the adapter that was at {gone}; say where it is with --load-adapter")
+    return sources
 
 
 def _print(found: lab.Explanation) -> None:

@@ -1,16 +1,23 @@
 """Show a reply by probability, with its alternatives, and what each setting did to one token."""
 
 import argparse
+import contextlib
+import dataclasses
 import math
 import os
 import sys
+from collections.abc import Iterator
 
 from samesay import checks, lab
-from samesay.cli import flags, models, prompts, terminal
+from samesay.cli import flags, models, prompts, saved, terminal
 from samesay.decode.sampling import Sampling
+from samesay.errors import InputError
 from samesay.lab import pictures
 from samesay.lab.wording import BANDS, band, percent, quoted, visible
 from samesay.serving.config import EngineConfig
+from samesay.serving.engine import Engine
+from samesay.serving.inputs.prompts import Prompt
+from samesay.serving.outputs.records import Record
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +27,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--top", type=int, default=8, help="how many alternatives; the first table shows up to 4 (default: 8)"
     )
     parser.add_argument("--html", metavar="FILE", help="save a page, on which each token shows its alternatives")
+    saved.add_rows(
+        parser, "With one, the prompt is the name of OUT. The row gives the model and all settings but the flags."
+    )
+    flags.add_adapters(parser)
     flags.add_report(parser)
     flags.add_model(parser)
     flags.add_draft(parser)
@@ -28,12 +39,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    sampling, config = Sampling(**flags.given(options, Sampling)), EngineConfig(**flags.given(options, EngineConfig))
-    prompt, position = prompts.read(options), checks.integer("--position", options.position, 0)
+    config, position = (
+        EngineConfig(**flags.given(options, EngineConfig)),
+        checks.integer("--position", options.position, 0),
+    )
     flags.check_report(options)
     if options.html is not None:
         pictures.check_path(options.html, pictures.HTML)
-    with models.load_engine(options, config) as engine:
+    with (_of_row if options.rows or options.sample else _of_prompt)(options, config) as (engine, prompt, sampling):
         found = lab.inspect(engine, prompt, sampling, position=position, top=options.top)
     if options.json:
         terminal.print_result(found)
@@ -43,6 +56,32 @@ def run(options: argparse.Namespace) -> int:
     for path in filter(None, (options.plot, options.html)):
         lab.plot(found, path)
     return 0
+
+
+@contextlib.contextmanager
+def _of_prompt(options: argparse.Namespace, config: EngineConfig) -> Iterator[tuple[Engine, Prompt, Sampling]]:
+    sampling, prompt = Sampling(**flags.given(options, Sampling)), prompts.read(options)
+    with models.load_engine(options, config) as engine:
+        yield engine, prompt, sampling
+
+
+@contextlib.contextmanager
+def _of_row(options: argparse.Namespace, config: EngineConfig) -> Iterator[tuple[Engine, Prompt, Sampling]]:
+    """The row is replayed first, so that what is taken apart is known to be its reply."""
+    if options.raw or options.messages or options.tokens or options.system is not None:
+        raise InputError("--raw, --messages, --tokens and --system do nothing for a row, whose prompt is in its record")
+    row, *others = saved.read(options.prompt, options.rows, options.sample)
+    if others:
+        found = ", ".join(f"line {x.field('line')} sample {x.field('sample')}" for x in (row, *others)[:4])
+        raise InputError(
+            f"inspect takes one reply, but there are {len(others) + 1}; choose by --line and --sample: {found}"
+        )
+    request = Record.from_json(row.record).request
+    sampling = dataclasses.replace(request.sampling, **flags.given(options, Sampling))
+    with saved.engine_for(row, options, config) as engine:
+        adapter = saved.prepare(engine, row, options)
+        engine.replay(row.record)
+        yield engine, request.tokens, dataclasses.replace(sampling, adapter=sampling.adapter or adapter)
 
 
 def _print(found: lab.Inspection) -> None:

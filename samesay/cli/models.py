@@ -20,6 +20,10 @@ from samesay.serving.speculative.loading import check_draft, load_draft
 
 
 def read_adapters(options: argparse.Namespace) -> dict[str, Adapter]:
+    return {name: Adapter.load(source) for name, source in adapter_sources(options).items()}
+
+
+def adapter_sources(options: argparse.Namespace) -> dict[str, str]:
     """The adapters of --load-adapter, by name; and that of --adapter, named by its source unless it is one of them."""
     sources: dict[str, str] = {}
     for text in getattr(options, "load_adapter", None) or ():
@@ -29,7 +33,7 @@ def read_adapters(options: argparse.Namespace) -> dict[str, Adapter]:
             raise InputError(f"--load-adapter has the name {name!r} twice")
     if chosen := getattr(options, "adapter", None):
         sources.setdefault(chosen, chosen)
-    return {name: Adapter.load(source) for name, source in sources.items()}
+    return sources
 
 
 def load_engine(options: argparse.Namespace, config: EngineConfig) -> Engine:

@@ -15,7 +15,7 @@ import pytest
 
 from samesay import Sampling
 from samesay.cli import processes
-from samesay.serving.batches.output import Output
+from samesay.serving.batches.results.output import Output
 from samesay.serving.device.runner import Runner
 from samesay.serving.outputs.records import llguidance_version
 from samesay.version import __version__

@@ -3,7 +3,6 @@
 import base64
 import contextlib
 import importlib
-import itertools
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
@@ -44,10 +43,15 @@ def batches(path: Path, columns: Sequence[str] | None = None) -> Iterator[Any]:
                 yield batch if columns is None else batch.select(columns)  # by itself, pyarrow reads a.b as b in a
 
 
+def rows(path: Path, columns: Sequence[str] | None = None) -> Iterator[dict[str, Any]]:
+    for batch in batches(path, columns):
+        names = batch.schema.names
+        yield from (dict(zip(names, x, strict=True)) for x in zip(*map(_values, names, batch.columns), strict=True))
+
+
 def entries(path: Path, prompt_columns: Collection[str] | None) -> Iterator[Entry]:
     """The rows, whose lines count from 1. Without `prompt_columns`, those that mean something are read as settings."""
-    rows = itertools.chain.from_iterable(map(_rows, batches(path)))
-    for line, fields in enumerate(rows, 1):
+    for line, fields in enumerate(rows(path), 1):
         if prompt_columns is not None:
             yield Entry(line, fields | {name: _without_nulls(fields[name]) for name in prompt_columns})
             continue
@@ -69,11 +73,6 @@ def _opened(path: Path) -> Iterator[Any]:
         if isinstance(error, OSError) and error.errno:
             raise
         raise InputError(f"it is damaged, or is not Parquet: {str(error).strip():.200}") from None
-
-
-def _rows(batch: Any) -> Iterator[dict[str, Any]]:
-    names = batch.schema.names
-    return (dict(zip(names, row, strict=True)) for row in zip(*map(_values, names, batch.columns), strict=True))
 
 
 def _values(name: str, column: Any) -> list[Any]:
@@ -125,7 +124,7 @@ def _meant(name: str | None, value: Any) -> Any:
         return value
     if isinstance(value, str) and (name in ("messages", "sampling") or (name in SETTINGS and name not in LITERAL)):
         return read_cell(name, value)
-    return None if value != value else _without_nulls(value)  # a data frame has NaN for a missing number
+    return None if value == "" or value != value else _without_nulls(value)  # the second is a data frame's NaN
 
 
 def _without_nulls(value: Any) -> Any:

@@ -86,6 +86,18 @@ def error_line(row: Carried, error: str) -> dict[str, Any]:
     return _line(row, {"error": f"line {row.line}: {error}"}, {})
 
 
+def plain_lines(line: Any) -> list[Any]:
+    """A line for each sample, given one in OpenAI's form. Any other is left as it is."""
+    if not isinstance(line, dict) or list(line)[:3] != ["line", "id", "custom_id"]:
+        return [line]
+    if not isinstance(samples := line.get("samples"), list) or not isinstance(line.get("error"), dict | None):
+        raise InputError(f"the row of line {line['line']!r:.40} is damaged: it needs its samples and its error")
+    error = {"error": line["error"].get("message")} if line.get("error") else {}
+    is_told = any(isinstance(sample, dict) and "error" in sample for sample in samples)
+    own = {"line": line["line"], "id": line["custom_id"], **error}
+    return samples + [own] * (not samples or (bool(error) and not is_told))
+
+
 def as_json(line: Mapping[str, Any]) -> str:
     try:
         return json.dumps(line, allow_nan=False)

@@ -4,6 +4,7 @@ import codecs
 import dataclasses
 import hashlib
 import io
+import itertools
 import json
 import logging
 import os
@@ -19,12 +20,30 @@ import xxhash
 from samesay import json_text
 from samesay.errors import InputError
 from samesay.serving.batches import parquet, tables
-from samesay.serving.batches.columns import LONGEST_LINE, PROMPTS, SKIPPED, TOO_LONG, Entry, find_column, listed, meaning, near_miss, SETTINGS
+from samesay.serving.batches.columns import (
+    LONGEST_LINE,
+    PROMPTS,
+    SETTINGS,
+    SKIPPED,
+    TOO_LONG,
+    Entry,
+    find_column,
+    listed,
+    meaning,
+    near_miss,
+)
 from samesay.textfiles import marked_encoding
 
 logger = logging.getLogger(__name__)
 
-FORMATS = {"jsonl": (".jsonl", ".ndjson", ".json"), "csv": (".csv",), "tsv": (".tsv", ".tab"), "text": (".txt",), "parquet": (".parquet", ".pq", ".parq"),}
+FORMATS = {
+    "jsonl": (".jsonl", ".ndjson", ".json"),
+    "csv": (".csv",),
+    "tsv": (".tsv", ".tab"),
+    "text": (".txt",),
+    "parquet": (".parquet", ".pq", ".parq"),
+    "openai": (),
+}
 _SETTING_NAMES = {"sampling", *SETTINGS}
 _UNDECODED = re.compile("[\udc80-\udcff]")  # what surrogateescape makes of a bad byte
 MOST_COLUMNS = 4096  # that are looked at
@@ -50,7 +69,14 @@ class Source:
     """
 
     def __init__(
-        self, path: Path, form: str | None, encoding: str | None, shard: Shard, *, columns: Sequence[str] = ("prompt",), as_data: bool = False,
+        self,
+        path: Path,
+        form: str | None,
+        encoding: str | None,
+        shard: Shard,
+        *,
+        columns: Sequence[str] = ("prompt",),
+        as_data: bool = False,
     ) -> None:
         self.path, self.shard, self._expected = path, shard, tables.Expected(tuple(columns), as_data)
         self.names: dict[str, None] = {}
@@ -63,6 +89,8 @@ class Source:
             self.digest, self.encoding = self._read_bytes(encoding)
             has_header = self.is_table or self.format == "text"
             self._header = tables.find_header(self._lines(), self._expected) if has_header else None
+            if self.format == "jsonl" and form is None and self._expected == tables.Expected() and self._is_openai():
+                self.format = "openai"
             if self.format != "parquet":
                 self._check_format(chosen=form is not None)
             self.rows = self._survey()
@@ -76,6 +104,10 @@ class Source:
         return self.format in ("csv", "tsv")
 
     @property
+    def _is_json(self) -> bool:
+        return self.format in ("jsonl", "openai")
+
+    @property
     def delimiter(self) -> str | None:
         return self._header.delimiter if self.is_table and self._header else None
 
@@ -84,13 +116,13 @@ class Source:
         try:
             for index, entry in enumerate(self._all_entries()):
                 if index % self.shard.count == self.shard.index:
-                    self._check_unchanged()
+                    self.check_unchanged()
                     yield entry
-            self._check_unchanged()
+            self.check_unchanged()
         except OSError as error:
             raise InputError(f"cannot read {self.path}: {error.strerror}") from error
 
-    def _check_unchanged(self) -> None:
+    def check_unchanged(self) -> None:
         if self._current_stamp() != self._stamp:
             raise InputError(f"{self.path} was changed while the job was running")
 
@@ -126,7 +158,7 @@ class Source:
         try:
             with io.TextIOWrapper(self.path.open("rb"), self.encoding, "surrogateescape") as file:
                 for number, text in enumerate(_short_lines(file), 1):
-                    if self.format != "jsonl" and _UNDECODED.search(text):
+                    if not self._is_json and _UNDECODED.search(text):
                         raise InputError(
                             f"line {number} is not valid {self.encoding}; save the file as UTF-8, or name its "
                             "encoding, as in --encoding cp1252"
@@ -135,6 +167,11 @@ class Source:
                         yield number, text.removeprefix("\ufeff")  # files that were joined have one each
         except UnicodeError as error:
             raise InputError(f"it is not valid {self.encoding} after line {number}: {error}") from error
+
+    def _is_openai(self) -> bool:
+        """Whether the first row that can be read is a request, as in OpenAI's batch files."""
+        names = next((x.fields for x in itertools.islice(self._all_entries(), 100) if x.fields), {})
+        return {"custom_id", "body"} <= names.keys() and not any(meaning(name) in PROMPTS for name in names)
 
     def _check_format(self, *, chosen: bool) -> None:
         first = next((text.strip() for _, text in self._lines() if text.strip()), "")
@@ -159,7 +196,7 @@ class Source:
             names, (columns, as_data) = parquet.schema_of(self.path).names, self._expected
             return parquet.entries(self.path, [find_column(x, names) for x in columns] if as_data else None)
         filled = ((number, text.removesuffix("\n")) for number, text in self._lines() if text.strip())
-        read = _json_entry if self.format == "jsonl" else lambda line, text: Entry(line, {"prompt": text})
+        read = _json_entry if self._is_json else lambda line, text: Entry(line, {"prompt": text})
         return (Entry(line, {}, TOO_LONG) if SKIPPED in text else read(line, text) for line, text in filled)
 
     def _survey(self) -> int:
@@ -167,7 +204,8 @@ class Source:
         rows, before, repeated, doubted = 0, None, False, False
         for entry in self._all_entries():
             rows += 1
-            self._note_columns(entry)
+            if self.format != "openai":
+                self._note_columns(entry)
             if entry.doubt and not doubted:
                 logger.warning("%s, line %d: %s", self.path, entry.line, entry.doubt)
                 doubted = True

@@ -8,7 +8,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from samesay.errors import InputError
-from samesay.serving.batches.columns import LONGEST_LINE, PROMPTS, SKIPPED, TOO_LONG, Entry, is_named, listed, meaning, near_miss
+from samesay.serving.batches.columns import (
+    LONGEST_LINE,
+    PROMPTS,
+    SKIPPED,
+    TOO_LONG,
+    Entry,
+    is_named,
+    listed,
+    meaning,
+    near_miss,
+)
 
 Line = tuple[int, str]
 NAME_THE_COLUMN = "Choose one with --prompt-column, or several with --template"

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from samesay import InputError, Sampling
 from samesay.serving.batches.columns import near_miss
-from samesay.serving.batches.rows import Defaults, as_json, error_line, read_row
+from samesay.serving.batches.rows import Carried, Defaults, as_json, error_line, read_row
 from samesay.serving.batches.source import Shard, Source
 
 CLEAN = '"id",prompt,top_p,max_tokens,topic\na,"Héllo, ""you""\nthere",0.5,,x\nb, 😀 ; | ,,7,y\n'
@@ -243,9 +243,10 @@ def test_likely_mistakes_are_pointed_out_once(read, caplog):
 
 
 def test_other_columns_are_carried_through_without_overwriting_ours(tmp_path):
-    (path := tmp_path / "in.jsonl").write_text('{"ID": 7, "text": 1, "input_text": 2, "x": [NaN], "error": "\\ud800"}')
+    row = '{"ID": 7, "prompt": "", "text": 1, "input_text": 2, "x": [NaN], "error": "\\ud800"}'
+    (path := tmp_path / "in.jsonl").write_text(row)
     [entry] = Source(path, None, None, Shard()).entries()
-    assert json.loads(as_json(error_line(entry, "why")).encode()) == {
+    assert json.loads(as_json(error_line(Carried.of(entry, Defaults({})), "why")).encode()) == {
         "line": 1,
         "id": 7,
         "error": "line 1: why",

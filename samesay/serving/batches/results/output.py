@@ -20,7 +20,7 @@ from samesay.serving.batches import parquet
 from samesay.serving.batches.results import csv_file, job_file, parquet_file
 from samesay.serving.batches.results.layout import Layout
 from samesay.serving.batches.results.summary import Summary, Tally
-from samesay.serving.batches.rows import VERSION, as_json
+from samesay.serving.batches.rows import VERSION, as_json, plain_lines
 from samesay.serving.batches.source import FORMATS
 from samesay.serving.lines import LineFile
 
@@ -186,7 +186,8 @@ class Output:
             raise ValueError
         before = self.last_samples or 0 if fields["line"] == self.last_line else 0
         self.last_samples = before + 1 if "record" in fields else None
-        self._tally.add(fields)
+        for line in plain_lines(fields):
+            self._tally.add(line)
 
     def _lines(self) -> Iterator[dict[str, Any]]:
         with self.lines_path.open("rb") as file:

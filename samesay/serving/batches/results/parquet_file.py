@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 from samesay.serving.batches import parquet
 from samesay.serving.batches.results.layout import Kind, Layout, as_text
+from samesay.serving.batches.source import Source
 
 
 class Original(NamedTuple):
     """A Parquet input, from which columns are copied so that they keep their types."""
 
-    path: Path
+    source: Source
     names: Mapping[str, str]  # of its columns, by the names that they have in the lines
 
 
@@ -29,15 +30,18 @@ def write(path: Path, groups: Iterable[Sequence[Mapping[str, Any]]], layout: Lay
                 kind, convert = made[name]
                 columns[name] = pa.array([None if row[name] is None else convert(row[name]) for row in rows], kind)
             writer.write_table(pa.Table.from_arrays([columns[name] for name in schema.names], schema=schema))
+    if original:
+        original.source.check_unchanged()
 
 
 def _own_types() -> dict[str, tuple[Any, Callable[[Any], Any]]]:
     """The type of each column that every table has, and how a line's value becomes one."""
     pa = parquet.arrow()
     alternatives = pa.list_(pa.list_(pa.struct([("token", pa.int32()), ("logprob", pa.float64())])))
+    texts = "text", "reasoning", "tool_calls", "finish_reason", "error", "record"
     return {
         **dict.fromkeys(("line", "sample", "reasoning_tokens", "version"), (pa.int64(), int)),
-        **dict.fromkeys(("text", "reasoning", "tool_calls", "finish_reason", "error", "record"), (pa.string(), as_text)),
+        **dict.fromkeys(texts, (pa.string(), as_text)),
         **dict.fromkeys(("logprobs", "sampling_logprobs"), (pa.list_(pa.float64()), list)),
         "tokens": (pa.list_(pa.int32()), list),
         "top_logprobs": (alternatives, lambda tops: [[(int(x), y) for x, y in top.items()] for top in tops]),
@@ -60,9 +64,9 @@ class _Copier:
     def __init__(self, original: Original, layout: Layout) -> None:
         wanted = {"id": "id", **layout.carried}
         self._names = {column: original.names[name] for column, name in wanted.items() if name in original.names}
-        schema = parquet.schema_of(original.path)
+        schema = parquet.schema_of(original.source.path)
         self.types = {column: schema.field(name).type for column, name in self._names.items()}
-        self._batches = parquet.batches(original.path, list(self._names.values()))
+        self._batches = parquet.batches(original.source.path, list(self._names.values()))
         self._batch: Any = None
         self._start = self._end = 1  # the lines of that batch
 
