@@ -78,5 +78,7 @@ class _Copier:
                 self._batch = next(self._batches)
                 self._start, self._end = self._end, self._end + self._batch.num_rows
             start, at = at, bisect.bisect_left(lines, self._end, at)
-            parts.append(self._batch.take([line - self._start for line in lines[start:at]]))
-        return {x: pa.chunked_array([part[name] for part in parts]) for x, name in self._names.items()}
+            rows = [line - self._start for line in lines[start:at]]
+            # Array.take would do, but it refuses some types, such as string_view.
+            parts.append([pa.concat_arrays([x.slice(row, 1) for row in rows]) for x in self._batch.columns])
+        return dict(zip(self._names, map(pa.chunked_array, zip(*parts, strict=True)), strict=True))
