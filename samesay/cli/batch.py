@@ -115,7 +115,7 @@ def _run(options: argparse.Namespace, defaults: Defaults, config: EngineConfig, 
 def _template(options: argparse.Namespace) -> Template | None:
     if options.template is not None:
         text = flags.text_or_file(options.template)
-        return Template.parse(text.removesuffix("\n") if options.template.startswith("@") else text)
+        return Template.parse(text.rstrip() if options.template.startswith("@") else text)
     return None if options.prompt_column is None else Template.of_column(options.prompt_column)
 
 

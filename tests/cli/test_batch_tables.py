@@ -124,7 +124,8 @@ def test_otherwise_the_run_first_says_which_columns_are_settings(run):
 
 def test_a_labelling_job_gives_a_column_for_each_field_and_counts_the_answers(batch):
     pd.DataFrame({"body": list("abcdefg"), "label": ["bug"] * 7}).to_csv("in.csv", index=False)
-    flags = "--template=Label: {body}", "--chat", f"--json-schema={json.dumps(LABEL)}", "--max-tokens=60", "--seed=1"
+    Path("template.txt").write_text("Label: {body}\r\n\r\n", "utf-16")
+    flags = "--template=@template.txt", "--chat", f"--json-schema={json.dumps(LABEL)}", "--max-tokens=60", "--seed=1"
     status, errors = batch("in.csv", "out.parquet", *flags)
     frame = pd.read_parquet("out.parquet")
     answers = list(map(json.loads, frame["text"]))
@@ -134,6 +135,7 @@ def test_a_labelling_job_gives_a_column_for_each_field_and_counts_the_answers(ba
     )
     counts = ", ".join(f'"{label}" {count}' for label, count in Counter(frame["label"]).most_common())
     assert f"Finish reasons: stop 7.\nCommonest label: {counts}.\nCommonest error: " in errors
+    assert "[user]Label: a[assistant]" in tiny.byte_tokenizer().decode(json.loads(frame["record"][0])["prompt_tokens"])
     assert set(frame["label"]) == {"bug", "=fee"}
     batch("in.csv", "out.csv", *flags)
     assert list(pd.read_csv("out.csv")["label"]) == [x.replace("=", "'=") for x in frame["label"]]

@@ -63,9 +63,9 @@ def test_so_it_does_in_a_job_that_is_under_way_and_in_rows_that_pandas_chose(rep
     shutil.copy(jobs / "out.parquet.job", tmp_path)
     (tmp_path / "out.parquet.part").write_bytes((jobs / "out.jsonl").read_bytes()[:-20])
     assert replay(tmp_path / "out.parquet", "--line=2", "--sample=1")[:2] == (0, [lines[2]["record"]])
-    chosen = pd.read_parquet(jobs / "out.parquet").query("sample == 1")[["id", "record"]]
-    chosen.to_csv(tmp_path / "chosen.csv", sep=";")
-    assert replay(tmp_path / "chosen.csv", "--id=7", model=folder)[:2] == (0, [lines[2]["record"]])
+    chosen = pd.read_parquet(jobs / "out.parquet").query("sample == 1")[["line", "record"]].astype({"line": float})
+    chosen.rename(columns=str.title).to_csv(tmp_path / "chosen.csv", sep=";")
+    assert replay(tmp_path / "chosen.csv", "--line=2", model=folder)[:2] == (0, [lines[2]["record"]])
 
 
 def test_what_cannot_be_found_is_asked_for_by_its_flag(replay, jobs, lines, folder, tmp_path, monkeypatch):

@@ -26,7 +26,7 @@ _MOST_TITLE_LINES = 30
 _LONGEST_HEADER = 1 << 20  # characters
 _LOOK_AHEAD = 200  # lines, for the end of a broken cell
 _DELIMITERS = ",;\t|"
-_NO_DELIMITER = "\0"  # for a table of one column, where a comma can only be part of the prompt
+_NO_DELIMITER = "\ud801"  # which decoding never gives: in a table of one column, a comma is part of the prompt
 
 
 class Header(NamedTuple):

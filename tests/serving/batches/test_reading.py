@@ -155,6 +155,7 @@ def test_a_quote_that_may_have_swallowed_rows_is_pointed_out(read, caplog):
 
 def test_one_column_has_no_delimiter_and_tsv_needs_no_quoting(read):
     assert [row[0] for row in read("in.csv", 'prompt\na, b; c\n"d,\ne"\nprompt\n')] == ["a, b; c", "d,\ne", "prompt"]
+    assert read("in.csv", "prompt\nsome text with a \0 in it\n")[0][0] == "some text with a \0 in it"
     assert len(read("in.csv", "prompt\na\nDefine: token, prompt, temperature\n")) == 2
     assert read("in.tsv", 'prompt\tn\n"Hi," she said\t2\n') == [('"Hi," she said', Sampling(n=2))]
 

@@ -31,12 +31,13 @@ def read_lines(path: Path) -> Iterator[dict[str, Any]] | None:
 
 
 def _json_lines(path: Path) -> Iterator[dict[str, Any]]:
-    with path.open("rb") as file:
+    with path.open(encoding="utf-8", errors="surrogateescape") as file:
         for number, text in enumerate(file, 1):
             try:
-                yield from plain_lines(json_text.loads(text, f"line {number} of {path}")) if text.strip() else ()
+                if filled := text.removeprefix("\ufeff").strip():
+                    yield from plain_lines(json_text.loads(filled, f"line {number} of {path}"))
             except InputError:
-                if text.endswith(b"\n") or number == 1:  # otherwise its job is writing it, or was killed
+                if text.endswith("\n") or number == 1:  # otherwise its job is writing it, or was killed
                     raise
 
 
@@ -46,6 +47,8 @@ def _table_lines(path: Path, form: str) -> Iterator[dict[str, Any]]:
             line = {name: value for name in _READ if (value := cells.get(name)) not in (None, "")}
             texts = {name: line[name] for name in _AS_JSON if isinstance(line.get(name), str)}
             parsed = {name: json_text.loads(text, f"the {name} in row {number}") for name, text in texts.items()}
+            if isinstance(parsed.get("line"), float) and parsed["line"].is_integer():  # a data frame wrote 2 as 2.0
+                parsed["line"] = int(parsed["line"])
             yield {"line": None, "id": None} | line | parsed
     except InputError as error:
         raise InputError(str(error) if str(path) in str(error) else f"{path}: {error}") from None
@@ -61,4 +64,4 @@ def _csv_rows(path: Path, form: str) -> Iterator[tuple[int, Mapping[str, Any]]]:
     for entry in Source(path, form, None, Shard(), columns=("record",), as_data=True).entries():
         if entry.error:
             raise InputError(f"row {entry.line}: {entry.error}")
-        yield entry.line, {name: csv_file.original(cell) for name, cell in entry.fields.items()}
+        yield entry.line, {name.casefold(): csv_file.original(cell) for name, cell in entry.fields.items()}
