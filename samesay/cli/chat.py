@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--stats", action="store_true", help="after each reply, say how much of the cache was reused")
     flags.add_model(parser)
     flags.add_draft(parser)
-    flags.add_sampling(parser, without=("n", "top_logprobs"))
+    flags.add_sampling(parser, without=("n", "top_logprobs", "continue_final_message"))
     flags.add_limits(parser)
 
 

@@ -90,6 +90,13 @@ _SAMPLING: dict[str, dict[str, Any]] = {
     "truncate": {"action": "store_true", "help": "drop a long chat's oldest turns, or a long prompt's oldest tokens"},
     "adapter": {"help": "a LoRA adapter in PEFT's format: a folder, a gs:// URL or a hub name"},
     "cache_salt": {"help": "share cached prefixes only with requests that have the same salt"},
+    "continue_final_message": {"action": "store_true", "help": "go on with the assistant's message that ends the chat"},
+    "template_args": {
+        "type": _explained(text_or_file),
+        "metavar": "JSON",
+        "help": 'for the chat template, as in {"enable_thinking": false}; or @FILE',
+    },
+    "allow_control_tokens": {"action": "store_true", "help": "a control token's name in a chat becomes that token"},
 }
 
 

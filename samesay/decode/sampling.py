@@ -18,6 +18,7 @@ from samesay.decode.guard import Guard, check_guard
 from samesay.decode.keys import seed_number
 from samesay.decode.processors import Processor
 from samesay.errors import InputError
+from samesay.model.text.chat import check_template_args
 
 MAX_TOP_LOGPROBS = 64
 MAX_SAMPLES = 100_000
@@ -29,6 +30,10 @@ class _Trait(enum.Flag):
     FITS_BEAMS = enum.auto()  # beam search refuses any other setting, rather than ignore it
     NEEDS_HOST = enum.auto()  # so a pure function refuses it
     CONSTRAINS = enum.auto()  # it says what the answer must be
+    RENDERS = enum.auto()  # it says how a chat becomes tokens, and has no part in what follows
+
+
+_OF_CHATS = _Trait.RENDERS | _Trait.FITS_BEAMS | _Trait.NEEDS_HOST
 
 
 def _setting(default: Any, traits: _Trait) -> Any:
@@ -82,6 +87,10 @@ class Sampling:
         truncate: Makes room for the reply by dropping a chat's oldest turns, or another prompt's oldest tokens.
         adapter: A LoRA adapter: a name given to `Engine.load_adapter`, or a folder.
         cache_salt: Only requests with the same one share cached prefixes. It changes no bit, and is in no record.
+        continue_final_message: Goes on with the assistant's message that ends the chat, and opens no new turn.
+        template_args: Variables for the chat template, as in `{"enable_thinking": False}`. They are kept as JSON text.
+        allow_control_tokens: A control token's name in a chat, its tools or `template_args` becomes that token.
+            Otherwise it stays text.
     """
 
     temperature: float = 1.0
@@ -121,6 +130,9 @@ class Sampling:
     truncate: bool = _setting(False, _Trait.FITS_BEAMS)
     adapter: str | None = _setting(None, _Trait.FITS_BEAMS)
     cache_salt: str | None = _setting(None, _Trait.FITS_BEAMS)
+    continue_final_message: bool = _setting(False, _OF_CHATS)
+    template_args: Mapping[str, Any] | str | None = _setting(None, _OF_CHATS)
+    allow_control_tokens: bool = _setting(False, _OF_CHATS)
 
     def __post_init__(self) -> None:
         json_text.check_depth(vars(self), "a setting")
@@ -169,6 +181,9 @@ class Sampling:
             "truncate": checks.flag("truncate", self.truncate),
             "adapter": check_adapter(self.adapter),
             "cache_salt": _cache_salt(self.cache_salt),
+            "continue_final_message": checks.flag("continue_final_message", self.continue_final_message),
+            "template_args": check_template_args(self.template_args),
+            "allow_control_tokens": checks.flag("allow_control_tokens", self.allow_control_tokens),
         }
         for name, value in checked.items():
             object.__setattr__(self, name, value)
@@ -216,6 +231,7 @@ def _having(trait: _Trait) -> frozenset[str]:
 
 
 CONSTRAINTS = _having(_Trait.CONSTRAINS)
+CHAT_SETTINGS = _having(_Trait.RENDERS)
 
 
 def is_constrained(sampling: Sampling) -> bool:

@@ -40,7 +40,7 @@ class Markers(_message.Message):
     def __init__(self, opening: _Optional[str] = ..., closing: _Optional[str] = ...) -> None: ...
 
 class Sampling(_message.Message):
-    __slots__ = ("temperature", "top_k", "top_p", "min_p", "mirostat_tau", "mirostat_eta", "typical_p", "logit_bias", "repetition_penalty", "frequency_penalty", "presence_penalty", "beams", "length_penalty", "seed", "n", "first_sample", "max_tokens", "min_tokens", "stop", "stop_tokens", "ignore_eos", "top_logprobs", "kv_budget", "truncate", "adapter", "json_schema", "regex", "choices", "grammar", "tools", "tool_choice", "tool_format", "thinking_budget", "thinking_markers", "cache_salt")
+    __slots__ = ("temperature", "top_k", "top_p", "min_p", "mirostat_tau", "mirostat_eta", "typical_p", "logit_bias", "repetition_penalty", "frequency_penalty", "presence_penalty", "beams", "length_penalty", "seed", "n", "first_sample", "max_tokens", "min_tokens", "stop", "stop_tokens", "ignore_eos", "top_logprobs", "kv_budget", "truncate", "adapter", "json_schema", "regex", "choices", "grammar", "tools", "tool_choice", "tool_format", "thinking_budget", "thinking_markers", "cache_salt", "continue_final_message", "template_args", "allow_control_tokens")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -83,6 +83,9 @@ class Sampling(_message.Message):
     THINKING_BUDGET_FIELD_NUMBER: _ClassVar[int]
     THINKING_MARKERS_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    TEMPLATE_ARGS_FIELD_NUMBER: _ClassVar[int]
+    ALLOW_CONTROL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     temperature: float
     top_k: int
     top_p: float
@@ -118,7 +121,10 @@ class Sampling(_message.Message):
     thinking_budget: int
     thinking_markers: Markers
     cache_salt: str
-    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., mirostat_tau: _Optional[float] = ..., mirostat_eta: _Optional[float] = ..., typical_p: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., beams: _Optional[int] = ..., length_penalty: _Optional[float] = ..., seed: _Optional[int] = ..., n: _Optional[int] = ..., first_sample: _Optional[int] = ..., max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., ignore_eos: bool = ..., top_logprobs: _Optional[int] = ..., kv_budget: _Optional[int] = ..., truncate: bool = ..., adapter: _Optional[str] = ..., json_schema: _Optional[str] = ..., regex: _Optional[str] = ..., choices: _Optional[_Iterable[str]] = ..., grammar: _Optional[str] = ..., tools: _Optional[_Iterable[str]] = ..., tool_choice: _Optional[str] = ..., tool_format: _Optional[str] = ..., thinking_budget: _Optional[int] = ..., thinking_markers: _Optional[_Union[Markers, _Mapping]] = ..., cache_salt: _Optional[str] = ...) -> None: ...
+    continue_final_message: bool
+    template_args: str
+    allow_control_tokens: bool
+    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., mirostat_tau: _Optional[float] = ..., mirostat_eta: _Optional[float] = ..., typical_p: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., beams: _Optional[int] = ..., length_penalty: _Optional[float] = ..., seed: _Optional[int] = ..., n: _Optional[int] = ..., first_sample: _Optional[int] = ..., max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., ignore_eos: bool = ..., top_logprobs: _Optional[int] = ..., kv_budget: _Optional[int] = ..., truncate: bool = ..., adapter: _Optional[str] = ..., json_schema: _Optional[str] = ..., regex: _Optional[str] = ..., choices: _Optional[_Iterable[str]] = ..., grammar: _Optional[str] = ..., tools: _Optional[_Iterable[str]] = ..., tool_choice: _Optional[str] = ..., tool_format: _Optional[str] = ..., thinking_budget: _Optional[int] = ..., thinking_markers: _Optional[_Union[Markers, _Mapping]] = ..., cache_salt: _Optional[str] = ..., continue_final_message: bool = ..., template_args: _Optional[str] = ..., allow_control_tokens: bool = ...) -> None: ...
 
 class GenerateRequest(_message.Message):
     __slots__ = ("prompt", "messages", "prompt_tokens", "sampling", "fingerprint")

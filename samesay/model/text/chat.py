@@ -111,6 +111,23 @@ def check_message(message: object, number: int) -> dict[str, Any]:
     return plain
 
 
+def check_template_args(given: Any) -> str | None:
+    """A template's arguments as JSON text, or None if there are none."""
+    values = json_text.loads(given, "template_args") if isinstance(given, str) else given
+    if values is None:
+        return None
+    if not isinstance(values, Mapping) or not all(isinstance(name, str) and name.isidentifier() for name in values):
+        raise InputError(
+            f'template_args must map names to values, as in {{"enable_thinking": false}}, but is {given!r:.80}'
+        )
+    try:
+        text = json.dumps(dict(sorted(values.items())), ensure_ascii=False, allow_nan=False)
+        text.encode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"template_args cannot be written as JSON: {error}") from None
+    return text if values else None
+
+
 class _GenerationTag(jinja2.ext.Extension):
     """`{% generation %}` marks the assistant's words for trainers, and changes no text."""
 

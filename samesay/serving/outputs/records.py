@@ -13,7 +13,7 @@ import numpy as np
 from samesay import checks, json_text
 from samesay.decode.guard import guard_name
 from samesay.decode.processors import name_of
-from samesay.decode.sampling import Sampling, is_constrained
+from samesay.decode.sampling import CHAT_SETTINGS, Sampling, is_constrained
 from samesay.errors import InputError
 from samesay.model import Pretrained
 from samesay.serving.inputs.chats import Layout
@@ -22,11 +22,11 @@ from samesay.serving.outputs import setups
 from samesay.serving.outputs.replies import TopLogprobs
 from samesay.serving.outputs.upgrades import VERSION, upgrade
 
-# A record is of one sample, and of the prompt as it was after truncation. It names an adapter by its content.
+# A record is of one sample, and of the tokens that its prompt became. It names an adapter by its content.
 _SETTINGS = [
     field.name
     for field in dataclasses.fields(Sampling)
-    if field.name not in ("n", "first_sample", "truncate", "adapter", "cache_salt")
+    if field.name not in ("n", "first_sample", "truncate", "adapter", "cache_salt", *CHAT_SETTINGS)
 ]
 # These are always written. The others are left out at their defaults, so that a new setting changes no old record.
 _ALWAYS = {"temperature", "top_k", "top_p", "min_p", "seed", "max_tokens", "stop", "stop_tokens", "ignore_eos"}
