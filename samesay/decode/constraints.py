@@ -11,7 +11,7 @@ from samesay.model.text.tools import CALL_FORMATS, NAME
 
 # In characters. Compiling a regular expression can take time and memory that grow with the square of its length.
 MAX_SCHEMA, MAX_PATTERN, MAX_MARKER = 128 << 10, 32 << 10, 64
-AUTO, REQUIRED = "auto", "required"
+AUTO, NONE, REQUIRED = "auto", "none", "required"
 
 _BY_NAME = "properties", "patternProperties", "$defs", "definitions"
 _BY_PLACE = "items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "allOf", "oneOf"
@@ -55,14 +55,25 @@ def check_tools(tools: Any) -> tuple[str, ...]:
 
 
 def check_tool_choice(choice: Any, tools: Sequence[str]) -> str:
-    names = [] if choice == AUTO else list(functions_of(tools))
-    if choice != AUTO and not names:
+    """The choice as one word. OpenAI's function object becomes its name, and "none" of no tools is the default."""
+    if choice == AUTO or (choice == NONE and not tools):
+        return AUTO
+    if not (names := list(functions_of(tools))):
         raise InputError("tool_choice does nothing without tools")
-    if choice not in (AUTO, REQUIRED, *names):
+    for name in names:
+        if choice in ({"type": "function", "function": {"name": name}}, {"type": "function", "name": name}):
+            return name
+    if choice not in (NONE, REQUIRED, *names):
         raise InputError(
-            f"tool_choice must be auto, required or a tool's name ({', '.join(names):.200}), not {choice!r:.80}"
+            f"tool_choice must be auto, none, required or a tool's name ({', '.join(names):.200}), which may be given "
+            f"as {{'type': 'function', 'function': {{'name': ...}}}}, but is {choice!r:.80}"
         )
     return choice
+
+
+def forbids_calls(choice: str, tools: Sequence[str]) -> bool:
+    """Whether the tools are only shown. If one of them is named "none", that word names it, as records have it."""
+    return choice == NONE and NONE not in functions_of(tools)
 
 
 def check_tool_format(name: Any) -> str | None:

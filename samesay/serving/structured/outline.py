@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from samesay.decode.constraints import forbids_calls
 from samesay.decode.sampling import Sampling, is_constrained
 from samesay.model import Tokenizer
 from samesay.model.text.tools import CALL_FORMATS, CallFormat
@@ -49,6 +50,8 @@ class Outline:
     ) -> "Outline | None":
         """A request's outline, or None if the whole reply is its answer. The settings name markers and tool format."""
         markers, form = sampling.thinking_markers or (), CALL_FORMATS.get(sampling.tool_format or "")
+        if forbids_calls(sampling.tool_choice, sampling.tools):
+            form = None
         if not markers and not form:
             return None
         phase = Phase.THINKING if markers and _is_open(markers, prompt, tokenizer, end_tokens) else Phase.START

@@ -9,10 +9,11 @@ from typing import Self
 
 import numpy as np
 
-from samesay.decode.constraints import AUTO
+from samesay.decode.constraints import AUTO, forbids_calls
 from samesay.decode.sampling import Sampling, ending_tokens, is_constrained
 from samesay.errors import InputError
 from samesay.model import Tokenizer
+from samesay.model.text.tools import CALL_FORMATS
 from samesay.serving.structured import grammars
 from samesay.serving.structured.matching import Grammar, Grammars, Match, Stuck
 from samesay.serving.structured.outline import MOST_GAP, Outline, Phase, Place
@@ -36,6 +37,7 @@ class Rules:
     spellings: Mapping[bytes, Mapping[bytes, int]]  # for each marker and each start of it, the token to go on with
     overshooting: Mapping[bytes, Mapping[bytes, Mask]]
     newlines: Mapping[int, Mask]  # the tokens that are at most so many
+    free_text: Mask | None  # what an answer with no grammar may hold, if that is not everything
 
 
 class GrammarCompiler:
@@ -59,7 +61,9 @@ class GrammarCompiler:
             return None
         (vocabulary, compiled), outline = self.prepare(), outline or _PLAIN
         endings = ending_tokens(sampling, self._end_tokens)
-        if (constrained or sampling.tools) and not any(token < self._size for token in endings):
+        barred = forbids_calls(sampling.tool_choice, sampling.tools)
+        may_call = bool(sampling.tools) and not barred
+        if (constrained or may_call) and not any(token < self._size for token in endings):
             raise InputError("this model has no end token with which to finish; name one in stop_tokens")
         answer = grammars.of_answer(sampling)
         markers = [*outline.awaited(Phase.START), *outline.thinking]
@@ -71,15 +75,22 @@ class GrammarCompiler:
             vocabulary,
             outline,
             answer and compiled.get(*answer),
-            compiled.get("tools", grammars.of_calls(sampling, vocabulary)) if sampling.tools else None,
-            constrained or sampling.tool_choice != AUTO,
+            compiled.get("tools", grammars.of_calls(sampling, vocabulary)) if may_call else None,
+            constrained or (may_call and sampling.tool_choice != AUTO),
             sampling.thinking_budget,
             vocabulary.mask(endings),
             vocabulary.mask(endings - vocabulary.special),
             {marker: _spelling(vocabulary, marker) for marker in markers},
             {marker: vocabulary.overshooting(marker) for marker in markers},
             {most: vocabulary.mask(tokens[0] for tokens in gaps[:most]) for most in range(MOST_GAP + 1)},
+            ~vocabulary.mask(_call_openers(vocabulary, sampling.tool_format or "")) if barred else None,
         )
+
+
+def _call_openers(vocabulary: Vocabulary, tool_format: str) -> list[int]:
+    """The tokens that have no use but to open a call."""
+    spelled = (vocabulary.spell(opening.encode(), special=True) for opening in CALL_FORMATS[tool_format].openings)
+    return [first for first, *rest in spelled if not rest or first in vocabulary.special]
 
 
 def _spelling(vocabulary: Vocabulary, marker: bytes) -> dict[bytes, int]:
@@ -113,7 +124,7 @@ class GrammarState:
         if phase is Phase.THINKING:
             return self._while_thinking()
         if phase is not Phase.CALLS and not rules.binding:
-            return self._without_overshoot() if rules.calls else None
+            return self._without_overshoot() if rules.calls else rules.free_text
         mask = self._of_grammar()
         if phase in (Phase.START, Phase.HEAD):
             begun = self._place.held.lstrip()

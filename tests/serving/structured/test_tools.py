@@ -57,6 +57,31 @@ def test_a_call_can_be_required_of_a_model_that_knows_nothing(engine, name, choi
         jsonschema.validate(call.arguments, ADD["parameters"] if call.name == "add" else {"const": {}})
 
 
+@pytest.mark.parametrize("choice", [{"type": "function", "function": NOW}, {"type": "function", "name": "now"}])
+def test_a_function_object_names_the_tool_to_call(choice):
+    assert Sampling(tools=[ADD, NOW], tool_choice=choice) == Sampling(tools=[ADD, NOW], tool_choice="now")
+
+
+def test_with_a_choice_of_none_the_tools_are_shown_and_never_called(engine):
+    reply = said(engine, SUM, tools=[ADD], tool_choice="none")
+    assert (reply.text, reply.tool_calls, reply.finish_reason) == (SUM, [], "stop")
+    none, auto = (Sampling(tools=[ADD], tool_choice=choice, max_tokens=1) for choice in ("none", "auto"))
+    shown, offered = engine.generate([HI, HI], [none, auto])
+    assert shown.prompt_tokens == offered.prompt_tokens
+    assert Sampling(tool_choice="none") == Sampling()
+
+
+def test_a_choice_of_none_rules_out_the_token_that_opens_a_call(engine, monkeypatch):
+    monkeypatch.setitem(CALL_FORMATS, "hermes", CALL_FORMATS["hermes"]._replace(openings=("@",)))
+    text = said(engine, "a@b", tools=[ADD], tool_choice="none").text
+    assert (text[0], text[2:], "@" in text) == ("a", "b", False)
+
+
+def test_a_tool_that_is_named_none_can_still_be_chosen(engine):
+    reply = said(engine, "No.", tools=[{"name": "none"}], tool_choice="none", logit_bias={tiny.END: 20})
+    assert calls_of(reply) == [{"name": "none", "arguments": {}}]
+
+
 def test_a_call_that_the_model_began_by_itself_is_held_to_the_schema(engine):
     reply = said(engine, SUM.replace("add", "sub").replace("1", "x"), tools=[ADD], logit_bias={tiny.END: 20})
     [call] = reply.tool_calls
@@ -119,6 +144,7 @@ def test_a_template_that_asks_for_an_unknown_format_is_refused_until_one_is_name
         ({"tools": [{"name": "f", "parameters": {"type": "string"}}]}, "must be of type object"),
         ({"tools": [{"name": "f", "parameters": {"properties": {"a": {"type": "thing"}}}}]}, "tools cannot be used"),
         ({"tools": [ADD], "tool_choice": "sub"}, r"a tool's name \(add\)"),
+        ({"tools": [ADD], "tool_choice": {"type": "function", "function": NOW}}, r"a tool's name \(add\)"),
         ({"tool_choice": "required"}, "nothing without tools"),
         ({"tool_format": "llama"}, "nothing without tools"),
         ({"tools": [ADD], "tool_format": "xml"}, "must be one of"),
