@@ -78,7 +78,7 @@ _SAMPLING: dict[str, dict[str, Any]] = {
     },
     "grammar": {"type": _explained(text_or_file), "metavar": "LARK", "help": "the answer fits this grammar; or @FILE"},
     "tools": {"type": _explained(json_list), "metavar": "JSON", "help": "a list of tools to offer; or @FILE"},
-    "tool_choice": {"help": "auto, required, or the name of the one to call (default: auto)"},
+    "tool_choice": {"help": "auto, none, required, or the name of the one to call (default: auto)"},
     "tool_format": {"help": "hermes, llama or mistral (default: as the chat template has it)"},
     "thinking_budget": {"type": int, "help": "close the reasoning after this many tokens"},
     "thinking_markers": {

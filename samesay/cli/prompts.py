@@ -44,4 +44,4 @@ def opening(options: argparse.Namespace) -> list[dict[str, Any]]:
 
 def check_chats(tokenizer: Tokenizer, options: argparse.Namespace) -> None:
     """Tries the model's chat template, so that one that would refuse every chat gives a single error."""
-    tokenizer.encode_chat([*opening(options), {"role": "user", "content": "Hi"}])
+    tokenizer.encode_chat([*opening(options), {"role": "user", "content": "Hi"}], template_args=options.template_args)

@@ -78,7 +78,7 @@ class Sampling:
         choices: The answer is one of these strings.
         grammar: The answer fits this Lark grammar.
         tools: Each has a `name`, a `description`, and a schema of its `parameters`. They are kept as JSON text.
-        tool_choice: "auto", "required", or the name of the one to call.
+        tool_choice: "auto", "none", "required", or the name of the one to call.
         tool_format: How calls are written: "hermes", "llama" or "mistral". By default, as the chat template has them.
         thinking_budget: Closes the reasoning after this many tokens.
         thinking_markers: The two strings around the reasoning. By default the model's, if it has any; () is none.

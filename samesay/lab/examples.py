@@ -15,12 +15,14 @@ from samesay import json_text
 from samesay.errors import InputError
 from samesay.lab.differences import common_length
 from samesay.model import Tokenizer
+from samesay.model.text.messages import check_messages
 from samesay.storage import local_path
 from samesay.textfiles import read_text
 
 logger = logging.getLogger(__name__)
 
 _FORMS = [{"text"}, {"messages"}, {"prompt", "completion"}]
+_OF_CHATS = "template_args", "allow_control_tokens"  # as in Sampling
 
 
 class Example(NamedTuple):
@@ -72,7 +74,9 @@ def _fields(row: Any) -> dict[str, Any]:
         raise InputError(f"{name} must be {'a list' if name == 'messages' else 'text'}, but is {given[name]!r:.80}")
     if given.get("text") == "":
         raise InputError("the text is empty")
-    return {name: given[name] for name in names}
+    if "messages" not in names and given.get("template_args"):
+        raise InputError('template_args is for a chat, but the row has no "messages"')
+    return {name: given[name] for name in (*names, *_OF_CHATS) if name in given}
 
 
 def _ended(tokenizer: Tokenizer, text: str) -> list[int]:
@@ -91,8 +95,9 @@ def _answered(fields: dict[str, Any], tokenizer: Tokenizer, now: datetime.dateti
     if "completion" in fields:
         tokens = _ended(tokenizer, fields["prompt"] + fields["completion"])
         return [_marked(tokens, [(common_length(tokenizer.encode(fields["prompt"]), tokens), len(tokens))])]
-    messages, encode = fields["messages"], functools.partial(tokenizer.encode_chat, now=now)
-    encode(messages, reply=False)  # which checks them
+    messages, options = check_messages(fields["messages"]), {x: fields[x] for x in _OF_CHATS if x in fields}
+    encode = functools.partial(tokenizer.encode_chat, now=now, **options)
+    encode(messages, reply=False)  # the template may refuse them
     answers = [index for index, message in enumerate(messages) if index and message["role"] == "assistant"]
     if not answers:
         raise InputError("the chat has no answer from the assistant to learn from")
@@ -139,7 +144,7 @@ def _turn(messages: list[Any], encode: Callable[..., list[int]]) -> tuple[list[i
     """The tokens up to the end of the last message, which is an answer; and where that starts."""
     *earlier, question, answer = messages
     prompt, whole = encode([*earlier, question]), encode(messages, reply=False)
-    longer = {**question, "content": f"{question.get('content') or ''} x"}  # a message of calls may have none
+    longer = {**question, "content": f"{question['content']} x"}
     question_ends = common_length(prompt, encode([*earlier, longer]))
     # The prompt's last token may have merged with the answer's first.
     if (start := common_length(prompt, whole)) >= question_ends - 1:

@@ -1,12 +1,14 @@
 """The tokenizer of a checkpoint that brings only a SentencePiece model."""
 
+import copy
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from samesay.errors import CheckpointError
 from samesay.model.files.fields import Fields
+from samesay.model.text.control import AddedToken
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 
@@ -23,16 +25,12 @@ class Pieces:
     joins_plainly = True
 
     def __init__(self, model: bytes, settings: Fields, added_file: Fields, special: Mapping[str, str]) -> None:
-        from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2  # most models do not need them
-
-        proto: Any = sentencepiece_model_pb2.ModelProto.FromString(model)  # type: ignore[attr-defined]
+        proto = _parsed(model)
         self._spaced = settings.flag("add_prefix_space", proto.normalizer_spec.add_dummy_prefix)
+        self._model, self._legacy = model, settings.flag("legacy", False)
         self.is_bpe = proto.trainer_spec.model_type == proto.trainer_spec.BPE
-        processors = []
-        for proto.normalizer_spec.add_dummy_prefix in (self._spaced, False):
-            processors.append(SentencePieceProcessor(model_proto=proto.SerializeToString()))
-        self._first, plain = processors
-        self._later = self._first if settings.flag("legacy", False) else plain  # for text after an added token
+        self._first, self._later = self._processors(proto)
+        plain = self._later
         self._texts = {
             index: _bytes_of(piece, plain.is_byte(index)) for index, piece in enumerate(x.piece for x in proto.pieces)
         }
@@ -47,12 +45,28 @@ class Pieces:
         self.special_tokens = {int(x) for x in listed.values if listed.section(x).flag("special", False)}
         self.special_tokens |= {self.vocabulary[text] for text in self.special.values() if text}
         self.special_tokens |= set(filter(plain.is_control, range(len(proto.pieces))))
-        longest_first = sorted(self._added, key=len, reverse=True)
-        self._splitter = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
+        self._splitter = _splitter(self._added)
+        self._user_defined = [piece.piece for piece in proto.pieces if piece.type == piece.USER_DEFINED]
         start = self.special.get("bos_token") if settings.flag("add_bos_token", True) else None
         self._start = None if start is None else self.vocabulary[start]
-        rules = [self._spaced, self._later is self._first, self._start, sorted(self._added.items())]
+        rules = [self._spaced, self._legacy, self._start, sorted(self._added.items())]
         self.definition = model + json.dumps(rules).encode()
+
+    @property
+    def added_tokens(self) -> dict[str, AddedToken]:
+        ids = {name: self.vocabulary[name] for name in (*self._user_defined, *self._added)}
+        return {name: AddedToken(token, token in self.special_tokens) for name, token in ids.items()}
+
+    def with_aliases(self, aliases: Mapping[str, str]) -> Callable[[str], list[int]]:
+        """An encoder that knows these tokens by their aliases alone, and adds none."""
+        other, proto = copy.copy(self), _parsed(self._model)
+        for piece in proto.pieces:
+            if piece.type in (piece.NORMAL, piece.USER_DEFINED):
+                piece.piece = aliases.get(piece.piece, piece.piece)
+        other._first, other._later = self._processors(proto)
+        other._added = {aliases.get(name, name): added for name, added in self._added.items()}
+        other._splitter = _splitter(other._added)
+        return lambda text: other.encode(text, add_start=False)
 
     def id_of(self, piece: str) -> int | None:
         return self.vocabulary.get(piece)
@@ -77,6 +91,17 @@ class Pieces:
         text = b"".join(self._texts.get(token, b"") for token in tokens).decode(errors="replace")
         return text.removeprefix(" ") if self._spaced else text
 
+    def _processors(self, proto: Any) -> tuple[Any, Any]:
+        """SentencePiece for the start of a text, and for what follows an added token."""
+        from sentencepiece import SentencePieceProcessor
+
+        def processor(*, spaced: bool) -> Any:
+            proto.normalizer_spec.add_dummy_prefix = spaced
+            return SentencePieceProcessor(model_proto=proto.SerializeToString())
+
+        first = processor(spaced=self._spaced)
+        return first, first if self._legacy else processor(spaced=False)
+
     def _read_added(self, settings: Fields, added_file: Fields) -> dict[str, _Added]:
         added = {text: _Added(added_file.natural(text)) for text in added_file.values}
         listed = settings.section("added_tokens_decoder")
@@ -90,6 +115,16 @@ class Pieces:
                 raise CheckpointError(f"{settings.source}: the special token {text!r} has no id")
             added.setdefault(text, _Added(self.vocabulary.get(text, 0)))
         return {text: entry for text, entry in added.items() if text}
+
+
+def _parsed(model: bytes) -> Any:
+    from sentencepiece import sentencepiece_model_pb2  # most models do not need it
+
+    return sentencepiece_model_pb2.ModelProto.FromString(model)  # type: ignore[attr-defined]
+
+
+def _splitter(added: Mapping[str, _Added]) -> re.Pattern[str]:
+    return re.compile(f"({'|'.join(map(re.escape, sorted(added, key=len, reverse=True)))})")
 
 
 def _bytes_of(piece: str, is_byte: bool) -> bytes:

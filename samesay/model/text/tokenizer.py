@@ -5,18 +5,22 @@ import functools
 import json
 import operator
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import tokenizers
 import xxhash
 
+from samesay import checks, json_text
 from samesay.errors import CheckpointError, InputError
 from samesay.model.files.fields import Fields, read_bytes, read_text
 from samesay.model.files.folder import Files
 from samesay.model.text import chat
-from samesay.model.text.encoding import PART, Encoding
+from samesay.model.text.control import AddedToken, ControlTokens
+from samesay.model.text.encoding import PART, Encoding, Excerpt
+from samesay.model.text.messages import Message, check_messages
 from samesay.model.text.pieces import Pieces
+from samesay.model.text.tools import TAGS
 
 _DEFINITIONS = "tokenizer.json", "tokenizer.model", "spiece.model"  # the first that a checkpoint has counts
 _THINKING_MARKERS = ("<think>", "</think>"), ("[THINK]", "[/THINK]")
@@ -53,6 +57,37 @@ class _Whole:
     @property
     def special_tokens(self) -> set[int]:
         return {token for token, added in self._inner.get_added_tokens_decoder().items() if added.special}
+
+    @property
+    def added_tokens(self) -> dict[str, AddedToken]:
+        added, named = self._inner.get_added_tokens_decoder(), self.special.values()
+        return {x.content: AddedToken(token, x.special or x.content in named) for token, x in added.items()}
+
+    def with_aliases(self, aliases: Mapping[str, str]) -> Callable[[str], list[int]]:
+        """An encoder that knows these tokens by their aliases alone, and adds none."""
+        model, added = self._inner.model, self._inner.get_added_tokens_decoder()
+        other = tokenizers.Tokenizer(model)  # which is shared, not copied
+        other.normalizer, other.pre_tokenizer = self._inner.normalizer, self._inner.pre_tokenizer
+        renamed = {
+            token: tokenizers.AddedToken(aliases[x.content], lstrip=x.lstrip, rstrip=x.rstrip, normalized=False)
+            for token, x in added.items()
+            if x.content in aliases
+        }
+        other.add_tokens(list((added := added | renamed).values()))
+        # A model that has a name in its own vocabulary may still arrive at it, and then it is spelled out.
+        unknown = getattr(model, "unk_token", None) or self.special.get("unk_token", "<unk>")
+        meant = {
+            token: [piece.id for character in name for piece in model.tokenize(character)]
+            for name in aliases.keys() - {unknown}
+            if (token := model.token_to_id(name)) is not None
+        }
+        meant |= {other.token_to_id(x.content): [token] for token, x in added.items()}
+
+        def encode(text: str) -> list[int]:
+            [encoding] = other.encode_batch([text], add_special_tokens=False)
+            return [token for found in encoding.ids for token in meant.get(found, (found,))]
+
+        return encode
 
     def token_bytes(self, count: int) -> list[bytes]:
         """Each token's bytes: what it adds after another. Only part of a character has to be read off its name."""
@@ -144,18 +179,49 @@ class Tokenizer:
 
     def encode_chat(
         self,
-        messages: Sequence[chat.Message],
+        messages: Sequence[Message],
         *,
         tools: Sequence[Any] = (),
         tool_format: str | None = None,
         reply: bool = True,
         now: datetime.datetime | None = None,
+        continue_final_message: bool = False,
+        template_args: Mapping[str, Any] | str | None = None,
+        allow_control_tokens: bool = False,
     ) -> list[int]:
-        """A conversation's tokens, ready for the assistant's `reply`. The template alone supplies special tokens.
+        """A conversation's tokens, ready for the assistant's `reply`. The template alone supplies control tokens.
 
-        `now` is for a template that shows the date.
+        `now` is for a template that shows the date. The last three arguments are as in `Sampling`.
         """
-        return self.encode_plainly(self.template.render(messages, tools, tool_format, now, reply=reply))
+        options = chat.ChatOptions(
+            now or datetime.datetime.now(),
+            json_text.check_depth(tools, "the list of tools"),
+            tool_format,
+            reply,
+            checks.flag("continue_final_message", continue_final_message),
+            json.loads(chat.check_template_args(template_args) or "{}"),
+            checks.flag("allow_control_tokens", allow_control_tokens),
+            self.thinking_markers or (),
+        )
+        return self.chat_excerpt(check_messages(messages), options, None).tokens
+
+    def chat_excerpt(self, messages: Sequence[Message], options: chat.ChatOptions, most: int | None) -> Excerpt:
+        """The tokens of checked messages. Tokenising stops soon after the `most`."""
+
+        def taken(encoding: Encoding) -> Excerpt:
+            return Excerpt(tokens := encoding.whole(), len(tokens)) if most is None else encoding.first(most)
+
+        if options.allow_control_tokens:
+            return taken(self.encoding(self.template.render(messages, options), add_start=False))
+        control = self._control
+        rendered = control.render(messages, options)
+        ordinary, own = self.encoding(plain := rendered.plain, add_start=False), control.count(rendered.text)
+        if control.count(plain) == own:
+            found = taken(ordinary)
+            # A normaliser can make a name of what only looks like one.
+            if sum(token in control.ids for token in found.tokens) <= own:
+                return found
+        return taken(self._encoding(control.aliased(rendered), self._encode_aliased))
 
     def difference(self, other: "Tokenizer") -> str | None:
         """A token to which the two tokenizers give different ids, if there is one."""
@@ -190,8 +256,18 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"the text is not valid Unicode: character {error.start} is a lone surrogate") from error
-        encode = functools.partial(self._inner.encode, add_start=add_start)
+        return self._encoding(text, functools.partial(self._inner.encode, add_start=add_start))
+
+    def _encoding(self, text: str, encode: Callable[[str], list[int]]) -> Encoding:
         return Encoding(text, encode, self._reach if len(text) > PART else 0)
+
+    @functools.cached_property
+    def _control(self) -> ControlTokens:
+        return ControlTokens(self._inner.added_tokens, self.template, {*TAGS, *(self.thinking_markers or ())})
+
+    @functools.cached_property
+    def _encode_aliased(self) -> Callable[[str], list[int]]:
+        return self._inner.with_aliases(self._control.aliases)
 
     @functools.cached_property
     def _reach(self) -> int:

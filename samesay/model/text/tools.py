@@ -10,6 +10,7 @@ from samesay import json_text
 from samesay.errors import InputError
 
 NAME = r"[A-Za-z0-9_.\-]{1,128}"
+TAGS = "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<tool_response>", "</tool_response>", "<tools>", "</tools>"
 
 
 class CallFormat(NamedTuple):
@@ -28,7 +29,7 @@ class CallFormat(NamedTuple):
     after_text: bool = True  # False if ordinary text could hold an opening, so that it counts only at the start
 
     def write(self, calls: Sequence[Mapping[str, Any]]) -> str:
-        each = (f'{self.head}"{x["name"]}"{self.middle}{_dumps(x["arguments"])}{self.tail}' for x in calls)
+        each = (f'{self.head}"{x["name"]}"{self.middle}{_arguments_text(x["arguments"])}{self.tail}' for x in calls)
         return self.openings[0] + self.leads[0] + (self.separator or "\n").join(each) + self.ending
 
     def read(self, text: str, decoder: json.JSONDecoder) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -67,17 +68,39 @@ def check_call(call: Any, number: int) -> dict[str, Any]:
             f"a tool call in message {number} must be like {{'name': 'f', 'arguments': {{}}}}, but is {call!r:.80}; "
             "reply.message is a reply in that form"
         )
-    if unknown := [key for key in function if key not in ("id", "index", "type", "name", "arguments")]:
+    known = "id", "index", "type", "name", "arguments", "parsed_arguments"  # OpenAI's client adds the last
+    if unknown := [key for key, value in function.items() if key not in known and value is not None]:
         raise InputError(f"a tool call in message {number} has {unknown[0]!r}, but can have a name and arguments")
-    given, what = function.get("arguments", {}), f"a tool call's arguments in message {number}"
-    try:
-        text = given if isinstance(given, str) else json.dumps(given)
-    except (TypeError, ValueError):
-        text = "null"
-    if not isinstance(arguments := json_text.loads(text, f"the text of {what}"), dict):
-        raise InputError(f"{what} must be a JSON object, but are {given!r:.80}")
+    arguments = _arguments(function.get("arguments"), f"a tool call's arguments in message {number}")
     identified = {} if call.get("id") is None else {"id": str(call["id"])}
     return {**identified, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def _arguments(given: Any, what: str) -> dict[str, Any] | str:
+    """A past call's arguments as an object, or as the text that the model wrote if that is not JSON."""
+    try:
+        text = given if isinstance(given, str) else json.dumps(given)
+        value = json.loads(text.strip() or "null")
+    except RecursionError:
+        value = json_text.loads(text, f"the text of {what}")  # which states the limit
+    except (TypeError, ValueError):
+        if isinstance(given, str):
+            return given
+        raise InputError(f"{what} cannot be written as JSON: {given!r:.80}") from None
+    if not isinstance(json_text.check_depth(value, f"the text of {what}"), dict | None):
+        raise InputError(f"{what} must be a JSON object, but are {given!r:.80}")
+    return value or {}
+
+
+def with_arguments_as_objects(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The messages for a template that takes only objects, with any other arguments as the one named "arguments"."""
+
+    def wrapped(call: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(arguments := call["function"]["arguments"], dict):
+            return call
+        return call | {"function": call["function"] | {"arguments": {"arguments": arguments}}}
+
+    return [x | {"tool_calls": list(map(wrapped, x["tool_calls"]))} if "tool_calls" in x else x for x in messages]
 
 
 def with_calls_as_text(messages: list[dict[str, Any]], form: CallFormat) -> list[dict[str, Any]]:
@@ -108,12 +131,16 @@ def with_tools_as_text(
     example = form.write([{"name": "the_tool", "arguments": {"a_parameter": "its value"}}])
     listed = "\n".join(_dumps(tool["function"]) for tool in tools)
     text = f"You can use these tools:\n<tools>\n{listed}\n</tools>\nTo call one, write:\n{example}"
-    first, *rest = messages
-    if first["role"] == "system":
+    first, *rest = messages or [{"role": "system", "content": ""}]
+    if first["role"] in ("system", "developer"):
         return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
     if has_system:
         return [{"role": "system", "content": text}, *messages]
     return [first | {"content": f"{text}\n\n{first['content']}"}, *rest]
+
+
+def _arguments_text(arguments: Mapping[str, Any] | str) -> str:
+    return arguments if isinstance(arguments, str) else _dumps(arguments)
 
 
 def _dumps(value: Any) -> str:

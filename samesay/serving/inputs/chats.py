@@ -8,8 +8,8 @@ import os
 from collections.abc import Callable, Sequence
 
 from samesay.errors import InputError
-from samesay.model.text.chat import Message
 from samesay.model.text.encoding import Excerpt
+from samesay.model.text.messages import SYSTEM_ROLES, Message
 
 Encode = Callable[[Sequence[Message]], Excerpt]
 _STRANGER = {"role": "user", "content": "\N{SNOWMAN}"}
@@ -32,7 +32,7 @@ class Layout:
 def encode_chat(messages: Sequence[Message], encode: Encode, most: int | None) -> tuple[Excerpt, int, Layout]:
     """A chat's tokens, how many were dropped, and its layout. Old turns go until `most` tokens or one turn remain."""
     kept = whole = encode(messages)
-    system = list(itertools.takewhile(lambda message: message["role"] in ("system", "developer"), messages))
+    system = list(itertools.takewhile(lambda message: message["role"] in SYSTEM_ROLES, messages))
     # A turn starts with a user's message, so a call is never parted from its result.
     starts = [len(system), *(i for i in range(len(system) + 1, len(messages)) if messages[i]["role"] == "user")]
 

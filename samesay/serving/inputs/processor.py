@@ -9,17 +9,21 @@ from typing import Any
 from samesay.decode.guard import guard_name
 from samesay.decode.lowering import SamplerSettings, StopRules
 from samesay.decode.processors import Frozen, name_of
-from samesay.decode.sampling import MAX_TOP_LOGPROBS, Sampling, ending_tokens, is_constrained
+from samesay.decode.sampling import CHAT_SETTINGS, MAX_TOP_LOGPROBS, Sampling, ending_tokens, is_constrained
 from samesay.errors import InputError
 from samesay.model import Tokenizer
-from samesay.model.text.chat import Message
+from samesay.model.text.chat import ChatOptions
 from samesay.model.text.encoding import Excerpt
+from samesay.model.text.messages import Message, check_messages
 from samesay.model.text.tools import CALL_FORMATS
 from samesay.serving.config import ResolvedConfig
-from samesay.serving.inputs import chats
+from samesay.serving.inputs import chats, continuing
 from samesay.serving.inputs.prompts import Prompt, plain_prompt
 from samesay.serving.structured.outline import Outline
 from samesay.serving.structured.state import GrammarCompiler, Rules
+
+# The settings that have done their work once a chat is tokens, at their defaults.
+_RENDERED: dict[str, Any] = {name: getattr(Sampling, name) for name in CHAT_SETTINGS}
 
 
 class PoolTooSmall(InputError):
@@ -68,7 +72,9 @@ class InputProcessor:
             raise InputError(
                 f"beams and end or stop tokens can number {most} in all, but are {sampling.beams} and {endings}"
             )
-        found, dropped, chat = self._fitted(plain_prompt(prompt), sampling)
+        found, dropped, chat = self._fitted(checked := _checked(prompt, sampling), sampling)
+        if sampling.continue_final_message:
+            sampling = continuing.settings_after(checked[-1], sampling)
         tokens = tuple(found.tokens)
         room = self.config.max_context - len(tokens)
         if room < 1:
@@ -86,7 +92,7 @@ class InputProcessor:
         )
         seed = sampling.seed if sampling.seed is not None else 0 if sampling.beams else self.new_seed()
         fitted = dataclasses.replace(
-            sampling, seed=seed, max_tokens=max_tokens, min_tokens=min(sampling.min_tokens, max_tokens)
+            sampling, seed=seed, max_tokens=max_tokens, min_tokens=min(sampling.min_tokens, max_tokens), **_RENDERED
         )
         frozen = {} if frozen is None else frozen
         for processor in sampling.processors:
@@ -99,7 +105,7 @@ class InputProcessor:
         return self._lowered(Request(tuple(tokens), Sampling(**settings)), [])
 
     def tokens_to_score(self, prompt: Prompt, kv_budget: int | None) -> tuple[int, ...]:
-        found, *_ = self._fitted(plain_prompt(prompt), Sampling())
+        found, *_ = self._fitted(_checked(prompt, Sampling()), Sampling())
         if len(tokens := tuple(found.tokens)) > self.config.max_context:
             raise InputError(f"the prompt has {found.amount} tokens, but the context holds {self.config.max_context}")
         self._check_pool(len(tokens) - 1, kv_budget, f"a prompt of {len(tokens)} tokens")
@@ -131,11 +137,12 @@ class InputProcessor:
         context, chat, dropped = self.config.max_context, None, 0
         keep = context - min(sampling.max_tokens, context // 2) if sampling.truncate else None
         if prompt and isinstance(prompt[0], Mapping):
-            tools = list(map(json.loads, sampling.tools))
+            options = self._chat_options(sampling)
 
             def encode(messages: Sequence[Message]) -> Excerpt:
-                text = self.tokenizer.template.render(messages, tools, sampling.tool_format, self.now, reply=True)
-                return self.tokenizer.encoding(text, add_start=False).first(context)
+                # The layout is found by encoding other chats, which end with a user's message.
+                own = options if messages[-1] is prompt[-1] else options._replace(continue_final_message=False)
+                return self.tokenizer.chat_excerpt(messages, own, context)
 
             found, dropped, chat = chats.encode_chat(prompt, encode, keep)
         elif isinstance(prompt, str):
@@ -150,6 +157,17 @@ class InputProcessor:
             start = int(tokens[0] == self.tokenizer.start_token and keep > 1)
             found, dropped = Excerpt(tokens[:start] + tokens[start - keep :], keep), found.total - keep
         return found, dropped, chat
+
+    def _chat_options(self, sampling: Sampling) -> ChatOptions:
+        return ChatOptions(
+            self.now or datetime.datetime.now(),
+            list(map(json.loads, sampling.tools)),
+            sampling.tool_format,
+            continue_final_message=sampling.continue_final_message,
+            template_args=json.loads(str(sampling.template_args or {})),
+            allow_control_tokens=sampling.allow_control_tokens,
+            markers=sampling.thinking_markers or self.tokenizer.thinking_markers or (),
+        )
 
     def _lowered(self, request: Request, processors: Sequence[Frozen]) -> Request:
         sampling = request.sampling
@@ -169,3 +187,12 @@ class InputProcessor:
                 f"{what} needs {pages} pages of {self.config.page_size} tokens, but the whole pool has "
                 f"{self.config.num_pages}; raise num_pages, ask for fewer tokens, or lower max_context and set truncate"
             )
+
+
+def _checked(prompt: Prompt, sampling: Sampling) -> Any:
+    """A prompt as text, checked messages or a list of ints."""
+    if (plain := plain_prompt(prompt)) and isinstance(plain[0], Mapping):
+        return check_messages(plain)
+    for name in sorted(sampling.changed & CHAT_SETTINGS - {"allow_control_tokens"}):  # which a raw prompt always does
+        raise InputError(f"{name} is for a chat, but the prompt is {'text' if isinstance(plain, str) else 'token ids'}")
+    return plain

@@ -8,7 +8,7 @@ import numpy as np
 
 from samesay import checks, json_text
 from samesay.errors import InputError
-from samesay.model.text.chat import Message
+from samesay.model.text.messages import Message
 
 Prompt = str | Sequence[Message] | Sequence[int] | np.ndarray | jax.Array
 Checked = TypeVar("Checked")

@@ -12,7 +12,7 @@ import grpc
 from samesay import json_text
 from samesay.decode.sampling import Sampling
 from samesay.errors import InputError, ServerError
-from samesay.model.text.chat import Message
+from samesay.model.text.messages import Message
 from samesay.serving.inputs.prompts import Prompt, as_prompts, check_each, with_settings
 from samesay.serving.outputs.replies import Chunk, Reply
 from samesay.serving.server.grpc import wire

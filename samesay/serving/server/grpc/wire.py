@@ -10,7 +10,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from samesay import json_text
 from samesay.decode.sampling import Sampling, check_kv_budget
 from samesay.errors import InputError
-from samesay.model.text.chat import check_message
+from samesay.model.text.messages import check_messages
 from samesay.serving.inputs.prompts import Prompt, plain_prompt
 from samesay.serving.outputs.replies import Chunk, Reply, ToolCall
 from samesay.serving.server.metrics import Summary
@@ -40,7 +40,7 @@ def read_request(request: Message) -> tuple[Any, ...]:
         case pb.GenerateRequest():
             return _read_prompt(request), _read_sampling(request.sampling)
         case pb.ScoreRequest():
-            return _read_prompt(request), check_kv_budget(optional(request, "kv_budget")), optional(request, "adapter")
+            return _read_prompt(request), check_kv_budget(optional(request, "kv_budget")), request.adapter or None
         case pb.TokenizeRequest():
             return (_read_prompt(request, ("text", "messages")),)
         case pb.DetokenizeRequest():
@@ -81,14 +81,15 @@ def prompt_fields(prompt: Prompt) -> dict[str, Any]:
         return {"prompt": plain}
     if not plain or not isinstance(plain[0], Mapping):
         return {"prompt_tokens": plain}
-    return {"messages": [_message(check_message(message, i)) for i, message in enumerate(plain)]}
+    return {"messages": list(map(_message, check_messages(plain)))}
 
 
 def _read_sampling(message: pb.Sampling) -> Sampling:
     fields = _present(message)
     if "thinking_markers" in fields:
         fields["thinking_markers"] = message.thinking_markers.opening, message.thinking_markers.closing
-    return Sampling(**fields)
+    # A client that fills in every field has no other way to say none.
+    return Sampling(**{name: x for name, x in fields.items() if x != "" or name not in ("adapter", "template_args")})
 
 
 def sampling_message(sampling: Sampling | None) -> pb.Sampling:
@@ -157,8 +158,9 @@ def _message(message: dict[str, Any]) -> pb.Message:
     return build(pb.Message, message | {"tool_calls": calls})
 
 
-def _call(identifier: str | None, name: str, arguments: dict[str, Any]) -> pb.ToolCall:
-    return build(pb.ToolCall, {"id": identifier, "name": name, "arguments": json.dumps(arguments)})
+def _call(identifier: str | None, name: str, arguments: dict[str, Any] | str) -> pb.ToolCall:
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments)
+    return build(pb.ToolCall, {"id": identifier, "name": name, "arguments": text})
 
 
 def _fields(part: Chunk | Reply) -> dict[str, Any]:
