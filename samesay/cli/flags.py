@@ -78,7 +78,7 @@ _SAMPLING: dict[str, dict[str, Any]] = {
     },
     "grammar": {"type": _explained(text_or_file), "metavar": "LARK", "help": "the answer fits this grammar; or @FILE"},
     "tools": {"type": _explained(json_list), "metavar": "JSON", "help": "a list of tools to offer; or @FILE"},
-    "tool_choice": {"help": "auto, required, or the name of the one to call (default: auto)"},
+    "tool_choice": {"help": "auto, none, required, or the name of the one to call (default: auto)"},
     "tool_format": {"help": "hermes, llama or mistral (default: as the chat template has it)"},
     "thinking_budget": {"type": int, "help": "close the reasoning after this many tokens"},
     "thinking_markers": {
@@ -90,6 +90,13 @@ _SAMPLING: dict[str, dict[str, Any]] = {
     "truncate": {"action": "store_true", "help": "drop a long chat's oldest turns, or a long prompt's oldest tokens"},
     "adapter": {"help": "a LoRA adapter in PEFT's format: a folder, a gs:// URL or a hub name"},
     "cache_salt": {"help": "share cached prefixes only with requests that have the same salt"},
+    "continue_final_message": {"action": "store_true", "help": "go on with the assistant's message that ends the chat"},
+    "template_args": {
+        "type": _explained(text_or_file),
+        "metavar": "JSON",
+        "help": 'for the chat template, as in {"enable_thinking": false}; or @FILE',
+    },
+    "allow_control_tokens": {"action": "store_true", "help": "a control token's name in a chat becomes that token"},
 }
 
 
