@@ -6,18 +6,16 @@ import importlib
 import itertools
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from samesay.cli import flags, models, prompts, terminal
 from samesay.decode.keys import new_seed
 from samesay.decode.sampling import Sampling
-from samesay.errors import CheckpointError, InputError
+from samesay.errors import InputError
 from samesay.serving.config import EngineConfig
 from samesay.serving.engine import Engine
-
-_SUGGESTED = "temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty"
-_NEUTRAL_IF_UNSUPPORTED = {"no_repeat_ngram_size": 0, "num_beams": 1}
+from samesay.serving.inputs.suggested import suggested_settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +32,7 @@ def run(options: argparse.Namespace) -> int:
     Sampling(**chosen)  # refuse bad flags before the wait for a model
     adapters, (pretrained, draft) = models.read_adapters(options), models.load_with_draft(options)
     prompts.check_chats(pretrained.tokenizer, options)
-    suggested = {} if options.beams else _suggested(pretrained.generation_config)
+    suggested = {} if options.beams else suggested_settings(pretrained.generation_config, _warn)
     sampling = Sampling(**{"seed": new_seed(), **suggested, **chosen})
     if options.seed is None and not options.beams:
         terminal.note(f"[to get this conversation again: --seed {sampling.seed}]")
@@ -97,19 +95,8 @@ def _turn(engine: Engine, messages: list[dict[str, Any]], sampling: Sampling, st
     return [*messages, reply.message]
 
 
-def _suggested(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The checkpoint's own sampling settings."""
-    for name, neutral in _NEUTRAL_IF_UNSUPPORTED.items():
-        if config.get(name) not in (None, neutral):
-            terminal.note(f"samesay: warning: the checkpoint suggests {name}={config[name]}, which is not applied")
-    settings = {name: config[name] for name in _SUGGESTED if config.get(name) is not None}
-    if config.get("do_sample") is False:
-        settings["temperature"] = 0
-    try:
-        Sampling(**settings)
-    except InputError as error:
-        raise CheckpointError(f"generation_config.json: {error}") from error
-    return settings
+def _warn(message: str) -> None:
+    terminal.note(f"samesay: warning: {message}")
 
 
 def _lines() -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Serve a model over gRPC. SIGTERM or Ctrl-C finishes the requests under way; a second one stops at once."""
+"""Serve a model over gRPC and OpenAI's HTTP API. SIGTERM or Ctrl-C finishes the requests under way; a second stops."""
 
 import argparse
 import contextlib
@@ -17,7 +17,9 @@ from samesay.serving.server.settings import Settings, check_token
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--host", help=f"the address to listen on (default: {Settings.host}, this machine alone)")
-    parser.add_argument("--port", type=int, help=f"0 takes any free one (default: {Settings.port})")
+    parser.add_argument("--port", type=int, help=f"for gRPC; 0 takes any free one (default: {Settings.port})")
+    parser.add_argument("--http-port", type=int, help="also serve OpenAI's HTTP API, on this port")
+    parser.add_argument("--served-model-name", metavar="NAME", help="what requests call the model (default: --model)")
     parser.add_argument("--metrics-port", type=int, help="serve Prometheus metrics over HTTP on this port")
     parser.add_argument("--record-log", type=Path, metavar="FILE", help="append each reply's record; they hold prompts")
     parser.add_argument("--max-queue", type=int, help=f"samples that may wait to run (default: {Settings.max_queue})")
@@ -57,7 +59,8 @@ def read_tokens(path: str | None) -> tuple[str, ...]:
 
 
 def run(options: argparse.Namespace) -> int:
-    from samesay.serving.server.grpc.transport import listen  # no other command needs gRPC or Prometheus
+    from samesay.serving.server.grpc import transport as grpc  # no other command needs these, or Prometheus
+    from samesay.serving.server.http import transport as http
     from samesay.serving.server.server import Server
 
     settings = Settings(**flags.given(options, Settings), tokens=read_tokens(options.token_file))
@@ -73,14 +76,18 @@ def run(options: argparse.Namespace) -> int:
             return processes.follow(lambda: models.load_core(options, config))
 
     with processes.leading(jax.process_count() > 1):
-        server = Server(settings, listen)
+        network.allow_many_connections()
+        server = Server(settings, grpc.listen, *([] if settings.http_port is None else [http.listen]))
     with server, contextlib.closing(models.load_core(options, config)) as core:
         if not options.no_warm_up:
             core.inputs.compiler.prepare()
             core.executor.warm_up().wait()
         signals: queue.SimpleQueue[None] = queue.SimpleQueue()
         with processes.on_signal(lambda: signals.put(None)):
-            server.serve(core, flags.model_name(options))
+            server.serve(core, options.served_model_name or flags.model_name(options))
+            for transport in server.transports[1:]:
+                scheme = "https" if settings.tls_cert else "http"
+                terminal.note(f"OpenAI's API at {scheme}://{network.address(settings.host, transport.port)}/v1")
             if server.metrics_port is not None:
                 terminal.note(f"Metrics at http://{network.address(settings.host, server.metrics_port)}/metrics")
             address = network.address(settings.host, server.transports[0].port)

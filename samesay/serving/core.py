@@ -1,4 +1,4 @@
-"""What is behind every front door: the library's `Engine`, the gRPC server and batch jobs."""
+"""What is behind every front door: the library's `Engine`, the server and batch jobs."""
 
 import contextlib
 import dataclasses
@@ -172,17 +172,21 @@ class Core:
         wake: Wake | None = None,
         weights: WeightsVersion | None = None,
         partition: str = "",
+        salt: str | None = None,
+        top: int = 0,
     ) -> Call[Answer[list[float]]]:
+        """A call with a job for each prompt of two tokens or more, which also keeps the `top` most likely tokens."""
         weights, number = weights or self.weights, next(self._numbers)
         answers: list[Answer[list[float]]] = [Answer(wake) for _ in prompts]
         jobs: list[Job] = []
         for tokens, answer in zip(prompts, answers, strict=True):
-            caching = self._caching(weights, kv_budget, adapter, partition)
+            caching = self._caching(weights, kv_budget, adapter, partition, salt)
             if len(tokens) > 1:
-                jobs.append(Scoring(tokens, caching, answer))
+                jobs.append(Scoring(tokens, caching, answer, top))
             else:
                 answer.set([])
-        return Call(number, answers, jobs, lambda: ["score", number, prompts, kv_budget, adapter, partition], weights)
+        description = ["score", number, prompts, kv_budget, adapter, partition, salt, top]
+        return Call(number, answers, jobs, lambda: description, weights)
 
     def logits(self, tokens: list[int], kv_budget: int | None, adapter: str | None) -> np.ndarray:
         """Waits for the logits that follow the tokens."""
@@ -240,8 +244,9 @@ class Core:
                 self.start(
                     calls.setdefault(number, self.generation(requests, partition=partition, continues=continues))
                 )
-            case "score", number, prompts, kv_budget, adapter, partition:
-                self.start(calls.setdefault(number, self.scoring(prompts, kv_budget, adapter, partition=partition)))
+            case "score", number, prompts, kv_budget, adapter, partition, salt, top:
+                call = self.scoring(prompts, kv_budget, adapter, partition=partition, salt=salt, top=top)
+                self.start(calls.setdefault(number, call))
             case "cancel", number:
                 self.cancel(calls.get(number) or self.generation([]))
             case ("warm_up",):

@@ -68,16 +68,22 @@ class Job(Sequence, abc.ABC):
 
 
 class Scoring(Job):
-    def __init__(self, tokens: Items[int], caching: Caching, answer: Answer[Any]) -> None:
+    def __init__(self, tokens: Items[int], caching: Caching, answer: Answer[Any], top: int = 0) -> None:
         super().__init__(list(tokens[:-1]), 0, len(tokens) - 1, *caching)
-        self._answer, self._following = answer, tokens[1:]
+        self._answer, self._following, self._top = answer, tokens[1:], top
         self._logprobs: list[float] = []
+        self.top_logprobs: list[dict[int, float]] = []  # whole once the answer is set
+
+    def row(self) -> Row:
+        return super().row()._replace(sampling=PADDING.settings._replace(top_logprobs=self._top))
 
     def given(self, end: int, count: int) -> Items[int]:
         return self._following[end - count : end]
 
     def accept(self, results: Results, first: int, last: int) -> None:
         self._logprobs += results.logprobs[first:last]
+        if self._top:
+            self.top_logprobs += [top_logprobs(results.drawn, row, self._top) for row in range(first, last)]
         if len(self._logprobs) == len(self._following):
             self._end(self._logprobs)
 

@@ -42,7 +42,6 @@ class Echo:
 class ChatChoice:
     def __init__(self, served: Served, request: CompletionRequest, index: int) -> None:
         self._served, self._request, self._index = served, request, index
-        self._opening: dict[str, Any] = {"role": "assistant", "content": ""}
 
     def whole(self, reply: Reply) -> dict[str, Any]:
         calls = self._calls(reply)
@@ -57,8 +56,7 @@ class ChatChoice:
     def part(self, chunk: Chunk) -> dict[str, Any]:
         """A call is sent whole, with the reply's end, since only then is it known to fit its tool."""
         calls = [{"index": i, **call} for i, call in enumerate(self._calls(chunk.reply))] if chunk.reply else []
-        delta = self._opening | _present(content=chunk.text, reasoning_content=chunk.reasoning, tool_calls=calls)
-        self._opening = {}
+        delta = _present(content=chunk.text, reasoning_content=chunk.reasoning, tool_calls=calls)
         return self._choice(chunk, chunk.reply) | {"delta": delta}
 
     def _choice(self, part: Reply | Chunk, ended: Reply | None) -> dict[str, Any]:

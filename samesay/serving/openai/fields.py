@@ -30,6 +30,10 @@ class Fields:
             raise self.error(name, "is missing", "missing_required_parameter")
         return self.take(name, kind)
 
+    def given(self, *names: str) -> dict[str, Any]:
+        """Takes those of these fields that are there, for something else to check."""
+        return {name: self._unread.pop(name) for name in names if name in self._unread}
+
     def section(self, name: str) -> "Fields":
         return Fields(self.take(name, dict, {}), self._prefix + name)
 

@@ -31,7 +31,7 @@ _WITHOUT_EFFECT = {  # on a reply, at OpenAI too
     "prompt_cache_options": dict,
 }
 _NEUTRAL = {"modalities": ["text"], "verbosity": "medium", "suffix": ""}
-_ADVICE = {
+ADVICE = {
     "audio": "replies are text",
     "functions": "use tools",
     "function_call": "use tool_choice",
@@ -43,6 +43,7 @@ _ADVICE = {
     "guard": "functions need the library",
     # vLLM's names
     "chat_template_kwargs": "use template_args",
+    "add_generation_prompt": "use continue_final_message",
     "stop_token_ids": "use stop_tokens",
     "guided_json": "use response_format",
     "guided_regex": "use regex",
@@ -79,7 +80,7 @@ def read_request(url: str, body: Any, served: Served) -> CompletionRequest:
     if url not in (CHAT, COMPLETIONS):
         raise RequestError(f"the url must be {CHAT} or {COMPLETIONS}, but is {url!r:.80}", "url", status=404)
     fields = Fields(body)
-    settings = {name: value for name in _SETTINGS if (value := fields.take(name)) is not None}
+    settings = fields.given(*_SETTINGS)
     asked = _chat(fields, settings) if url == CHAT else _completion(fields, settings, served)
     if (model := fields.take("model", str)) in served.adapters:
         settings["adapter"] = model
@@ -90,7 +91,7 @@ def read_request(url: str, body: Any, served: Served) -> CompletionRequest:
     for name, neutral in _NEUTRAL.items():
         if fields.take(name, default=neutral) != neutral:
             raise fields.error(name, f"is not supported, except as {neutral!r}", "unsupported_parameter")
-    fields.finish(_ADVICE)
+    fields.finish(ADVICE)
     return CompletionRequest(is_chat=url == CHAT, model=model, sampling=_sampling(settings, served), **asked)
 
 
@@ -110,9 +111,7 @@ def _chat(fields: Fields, settings: dict[str, Any]) -> dict[str, Any]:
     logprobs, settings["top_logprobs"] = fields.take("logprobs", bool, False), fields.take("top_logprobs", int, 0)
     if settings["top_logprobs"] and not logprobs:
         raise fields.error("top_logprobs", "needs logprobs to be true")
-    settings |= {name: value for name in _TOOL_SETTINGS if (value := fields.take(name)) is not None}
-    if not settings.get("tools") and settings.get("tool_choice") == "none":
-        del settings["tool_choice"]
+    settings |= fields.given(*_TOOL_SETTINGS)
     parallel = fields.take("parallel_tool_calls", bool, True)
     return {"prompts": [messages], "logprobs": logprobs, "parallel_tool_calls": parallel}
 
@@ -134,7 +133,7 @@ def _completion(fields: Fields, settings: dict[str, Any], served: Served) -> dic
         raise fields.error("best_of", "is not supported, except as n; use beams", "unsupported_parameter")
     if served.tokenizer.thinking_markers and "thinking_budget" not in settings:
         settings.setdefault("thinking_markers", ())  # a completion is all that the model writes
-    if not limit and (unused := sorted(settings.keys() & {"truncate", "beams"})):
+    if not limit and (unused := sorted(name for name in ("truncate", "beams") if settings.get(name))):
         raise fields.error(unused[0], "does nothing with max_tokens=0")
     return {"prompts": prompts, "echo": echo, "generates": limit != 0, "logprobs": top is not None}
 

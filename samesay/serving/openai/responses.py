@@ -12,7 +12,7 @@ from samesay.serving.outputs.replies import Chunk, Reply
 class Response:
     """The response to one request. A reply that failed raises a RequestError with the status 422.
 
-    `name` goes into its id, and `created` is in seconds since 1970. If the request has `echo`, give one for each prompt.
+    `name` goes into its id, and `created` is in seconds since 1970. With `echo`, each prompt has one of `echoes`.
     """
 
     def __init__(
@@ -40,6 +40,11 @@ class Response:
             prompts = [echo.tokens for echo in self._echoes]
         counts = sum(len(x.tokens) for x in replies), sum(x.reasoning_tokens for x in replies)
         return self.envelope | {"choices": choices, "usage": usage(sum(map(len, prompts)), *counts)}
+
+    def opening(self) -> list[dict[str, Any]]:
+        """The one choice in each chunk that opens a stream. A chat's say whose turn it is."""
+        empty = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        return [{"index": index, **empty} for index in range(self._request.sampling.n if self._request.is_chat else 0)]
 
     def part(self, prompt: int, prompt_tokens: Sequence[int], chunk: Chunk) -> dict[str, Any]:
         """The one choice in a streamed chunk, whose other fields are the `envelope`."""

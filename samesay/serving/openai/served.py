@@ -1,6 +1,5 @@
 """What translating needs to know of the model behind a door."""
 
-import codecs
 import dataclasses
 import functools
 import logging
@@ -30,6 +29,11 @@ class Served:
         name = name.encode(errors="replace").decode()
         return cls(name, core.fingerprint, inputs.tokenizer, inputs.vocabulary, tuple(weights.adapters), defaults)
 
+    def ready(self) -> "Served":
+        """Reads every token's bytes now, so that the first request for logprobs does not wait for it."""
+        _ = self.token_bytes
+        return self
+
     @functools.cached_property
     def token_bytes(self) -> list[bytes]:
         return self.tokenizer.token_bytes(self.vocabulary)
@@ -37,6 +41,6 @@ class Served:
     def token_text(self, token: int) -> str:
         r"""A token as OpenAI spells it: its text, or for part of a character, as in "bytes:\xe2\x80"."""
         try:
-            return codecs.decode(self.token_bytes[token])
+            return self.token_bytes[token].decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.token_bytes[token])

@@ -9,6 +9,7 @@ from typing import Any, Protocol, Self, TypeVar
 from samesay import network
 from samesay.errors import EngineError
 from samesay.serving.core import Core
+from samesay.serving.openai.served import Served
 from samesay.serving.server.frontend import Frontend
 from samesay.serving.server.metrics import Metrics
 from samesay.serving.server.record_log import RecordLog
@@ -57,6 +58,8 @@ class Server:
     def serve(self, core: Core, model: str) -> None:
         frontend = self.frontend
         frontend.core, frontend.model, frontend.fingerprint = core, model, core.fingerprint
+        if frontend.settings.http_port is not None:
+            frontend.served = Served.of(core, model).ready()
         frontend.metrics.executor = core.executor
         self._on_loop(self._open(core))
 

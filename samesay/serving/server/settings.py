@@ -1,4 +1,4 @@
-"""A server's settings and limits. Importing this does not import gRPC."""
+"""A server's settings and limits. Importing this imports no transport."""
 
 import dataclasses
 import ipaddress
@@ -20,6 +20,7 @@ MAX_LOGPROBS = 1 << 22
 class Settings:
     host: str = "127.0.0.1"
     port: int = 50051  # 0 takes any free one
+    http_port: int | None = None
     metrics_port: int | None = None
     max_queue: int = 1024
     drain_seconds: float = 30
@@ -31,6 +32,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         checks.integer("port", self.port, 0, 65535)
+        checks.integer("http_port", self.http_port or 0, 0, 65535)
         checks.integer("metrics_port", self.metrics_port or 0, 0, 65535)
         checks.integer("max_queue", self.max_queue, 0, 2**31 - 1)
         checks.real("drain_seconds", self.drain_seconds, "of at least 0", lambda x: x >= 0)
@@ -66,15 +68,18 @@ def check_token(token: str) -> str:
     return token
 
 
-def check_limits(sampling: Sampling, max_context: int) -> None:
+def check_limits(sampling: Sampling, prompts: int, max_context: int) -> None:
     """Refuses what is too much for a shared server, although the library would do it."""
-    logprobs = sampling.n * min(sampling.max_tokens, max_context) * (1 + sampling.top_logprobs)
-    for what, given, most in (
-        ("n", sampling.n, MAX_N),
-        ("the number of stop strings", len(sampling.stop), MAX_STOPS),
-        ("the length of a stop string", max(map(len, sampling.stop), default=0), MAX_STOP_LENGTH),
-        ("the size of logit_bias and stop_tokens", len(sampling.logit_bias) + len(sampling.stop_tokens), MOST_BIASES),
-        ("n x max_tokens x (1 + top_logprobs)", logprobs, MAX_LOGPROBS),
-    ):
-        if given > most:
-            raise InputError(f"{what} is {given}, and this server's limit is {most}")
+    n, samples = "n" if prompts == 1 else "prompts x n", prompts * sampling.n
+    logprobs = samples * min(sampling.max_tokens, max_context) * (1 + sampling.top_logprobs)
+    check_limit(n, samples, MAX_N)
+    check_limit("the number of stop strings", len(sampling.stop), MAX_STOPS)
+    check_limit("the length of a stop string", max(map(len, sampling.stop), default=0), MAX_STOP_LENGTH)
+    check_limit("the size of logit_bias and stop_tokens", len(sampling.logit_bias) + len(sampling.stop_tokens), MOST_BIASES)
+    check_limit("prompts x beams", prompts * (sampling.beams or 0), MAX_N)
+    check_limit(f"{n} x max_tokens x (1 + top_logprobs)", logprobs, MAX_LOGPROBS)
+
+
+def check_limit(what: str, given: int, most: int) -> None:
+    if given > most:
+        raise InputError(f"{what} is {given}, and this server's limit is {most}")

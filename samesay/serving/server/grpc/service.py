@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import grpc
 
+from samesay.decode.sampling import Sampling
 from samesay.serving.config import MOST_BIASES
 from samesay.serving.server import settings
 from samesay.serving.server.frontend import Frontend, Ticket
@@ -49,14 +50,17 @@ async def _answer(frontend: Frontend, method: str, request: Any, ticket: Ticket,
     call: tuple[Any, ...] = method, *values
     match call:
         case "Generate", prompt, sampling:
-            return await frontend.generate(ticket, prompt, sampling, wire.response)
+            generation = await frontend.prepare(ticket, [prompt], sampling, streamed=False)
+            return await frontend.generate(generation, wire.response)
         case "GenerateStream", prompt, sampling:
+            generation = await frontend.prepare(ticket, [prompt], sampling, streamed=True)
             try:
-                return await frontend.stream(ticket, prompt, sampling, wire.chunk_message, context.write)
+                return await frontend.stream(generation, lambda _, *part: wire.chunk_message(*part), context.write)
             except grpc.aio.BaseError as error:  # the client left in the middle of a write
                 raise asyncio.CancelledError from error
         case "Score", prompt, kv_budget, adapter:
-            tokens, logprobs = await frontend.score(ticket, prompt, kv_budget, adapter)
+            sampling = Sampling(kv_budget=kv_budget, adapter=adapter)
+            [(tokens, logprobs, _)] = await frontend.score(ticket, [prompt], sampling)
             return pb.ScoreResponse(tokens=tokens, logprobs=logprobs, fingerprint=frontend.fingerprint)
         case "Tokenize", prompt:
             return await frontend.tokenize(ticket, prompt, lambda tokens: pb.TokenizeResponse(tokens=tokens))

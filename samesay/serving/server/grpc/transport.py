@@ -64,7 +64,7 @@ async def listen(frontend: Frontend) -> GrpcTransport:
     reflection.enable_server_reflection([SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
     try:
         # gRPC does not say why it could not bind, and is content with one of a name's addresses.
-        network.try_port(settings.host, settings.port)
+        network.listening_socket(settings.host, settings.port).close()
         if settings.tls_cert and settings.tls_key:
             credentials = grpc.ssl_server_credentials([network.read_key_pair(settings.tls_cert, settings.tls_key)])
             port = server.add_secure_port(address, credentials)

@@ -1,0 +1,1 @@
+"""OpenAI's HTTP API, on Starlette and uvicorn. It only translates."""
