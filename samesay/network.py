@@ -24,7 +24,9 @@ def address(host: str, port: int) -> str:
 def listening_socket(host: str, port: int) -> socket.socket:
     """A socket that listens on the host's first address. Raises an OSError that names the cause if it cannot."""
     family, *_, place = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
-    return socket.create_server(place[:2], family=family, dualstack_ipv6=place[0] == "::" and socket.has_dualstack_ipv6())
+    return socket.create_server(
+        place[:2], family=family, dualstack_ipv6=place[0] == "::" and socket.has_dualstack_ipv6()
+    )
 
 
 def allow_many_connections() -> None:

@@ -1,4 +1,4 @@
-"""The gRPC server beside the library, and a batch job's memory."""
+"""The server, over gRPC and HTTP at once, beside the library, and a batch job's memory."""
 
 import argparse
 import contextlib
@@ -46,28 +46,33 @@ def _throughput(server: load.Server, engine: samesay.Engine, vocabulary: int, ro
     def rate(seed: int, *, remote: bool) -> float:
         work, start = load.errands(_A_ROUND, vocabulary, seed, troubled=False), time.perf_counter()
         if remote:
-            load.run(server.address, work)
-            assert all(errand.reply for errand in work)
+            load.run(server, work)
+            assert all(errand.result for errand in work)
         else:
             engine.generate([errand.prompt for errand in work], [errand.sampling for errand in work])
         return sum(errand.sampling.max_tokens for errand in work) / (time.perf_counter() - start)
 
-    table("work", "gRPC, tokens/s", "library, tokens/s", "ratio")
+    table("work", "server, tokens/s", "library, tokens/s", "ratio")
     figures = compare(lambda: rate(next(served), remote=True), lambda: rate(next(called), remote=False), rounds)
-    row(f"{_A_ROUND} requests from {load.CLIENTS} clients", *figures)
+    row(f"{_A_ROUND} requests from {load.CLIENTS} clients, half over HTTP", *figures)
 
 
 def _strain(server: load.Server, engine: samesay.Engine, vocabulary: int) -> None:
     work, marks = load.errands(_REQUESTS, vocabulary, -1000, distinct=_DISTINCT, troubled=True), [server.metrics()]
     for start in range(0, _REQUESTS, _REQUESTS // 4):
-        load.run(server.address, work[start : start + _REQUESTS // 4])
+        load.run(server, work[start : start + _REQUESTS // 4])
         marks.append(server.metrics())
-    finished = [errand for errand in work if errand.reply]
-    solo = {key: engine.generate([key[0]], key[1])[0] for key in {(x.prompt, x.sampling) for x in finished}}
+    finished = [errand for errand in work if errand.result]
+    solo = {
+        key: load.Result.of(engine.generate([key[0]], key[1])[0]) for key in {(x.prompt, x.sampling) for x in finished}
+    }
 
     table(f"{_REQUESTS} requests from {load.CLIENTS} clients", "result")
-    row("statuses", ", ".join(f"{count} {code}" for code, count in Counter(x.code for x in work).most_common()))
-    row("equal to the solo run", f"{sum(x.reply == solo[x.prompt, x.sampling] for x in finished)} of {len(finished)}")
+    for door in load.DOORS:
+        codes = Counter(x.code for x in work if x.door == door).most_common()
+        equal = [x.result == solo[x.prompt, x.sampling] for x in finished if x.door == door]
+        row(f"{door}: statuses", ", ".join(f"{count} {code}" for code, count in codes))
+        row(f"{door}: equal to the solo run", f"{sum(equal)} of {len(equal)}")
     row("pages in use afterwards", round(marks[-1]["used_pages"]))
     row("programs compiled after warm-up", round(marks[-1]["compilations_total"] - marks[0]["compilations_total"]))
     row("resident MB, every 500 requests", ", ".join(f"{x['process_resident_memory_bytes'] / 1e6:.0f}" for x in marks))

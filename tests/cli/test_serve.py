@@ -9,10 +9,10 @@ import signal
 import socket
 import subprocess
 import sys
-from collections import Counter
 from pathlib import Path
 
 import jax
+import openai
 import pytest
 
 import samesay
@@ -22,6 +22,7 @@ from scripts.benchmarks import load
 from tests import tiny
 from tests.serving.server.conftest import eventually
 
+DOCS = Path(__file__).parents[2] / "docs"
 SMALL = ["--max-context=96", "--max-step-tokens=64"]
 
 
@@ -30,6 +31,7 @@ SMALL = ["--max-context=96", "--max-step-tokens=64"]
     [
         (["--tls-cert", "c"], None, "both a certificate and its key"),
         ([], "", "a token must be"),
+        (["--http-port", 65536], None, "http_port must be an integer from 0 to 65535"),
         (["--token-file", "absent"], None, "cannot read absent"),
         (["--port", 0, "--record-log", "absent/log"], None, "cannot write the record log"),
         (["--coordinator", "nowhere", "--process", "0/2"], None, "--coordinator must be like"),
@@ -78,7 +80,7 @@ def test_under_load_every_reply_is_its_solo_run_and_sigterm_drains(folder, start
     monkeypatch.setenv("JAX_LOG_COMPILES", "1")
     work, engine = load.errands(2000, 300, 0, distinct=200, troubled=True), start(max_context=96)
     with load.server("--model", folder, *SMALL, "--num-pages=16") as server:
-        load.run(server.address, work)
+        load.run(server, work)
         eventually(lambda: not any(server.metrics()[name] for name in ("used_pages", "running", "waiting")))
         assert server.metrics()["preemptions_total"] > 0
         before, _, after = server.log.read_text().partition("Serving on")
@@ -92,22 +94,24 @@ def test_under_load_every_reply_is_its_solo_run_and_sigterm_drains(folder, start
         assert server.process.wait(60) == 0
     assert drained == engine.generate([[5]], sampling)
 
-    outcomes = Counter((errand.manner, errand.code) for errand in work)
-    del outcomes["late", "OK"]
-    troubles = {("cancelled", "CANCELLED"), ("late", "DEADLINE_EXCEEDED"), ("invalid", "INVALID_ARGUMENT")}
-    assert outcomes.keys() == {("whole", "OK"), ("streamed", "OK"), *troubles}
+    for door in load.DOORS:
+        outcomes = {(errand.manner, errand.code) for errand in work if errand.door == door} - {("late", "OK")}
+        troubles = {("cancelled", "CANCELLED"), ("late", "DEADLINE_EXCEEDED"), ("invalid", "INVALID_ARGUMENT")}
+        assert outcomes == {("whole", "OK"), ("streamed", "OK"), *troubles}
     solo = {key: engine.generate([key[0]], key[1])[0] for key in {(x.prompt, x.sampling) for x in work}}
-    assert all(x.reply == solo[x.prompt, x.sampling] for x in work if x.code == "OK")
+    assert all(x.result == load.Result.of(solo[x.prompt, x.sampling]) for x in work if x.code == "OK")
 
 
 @pytest.mark.slow
-def test_the_manuals_grpcurl_commands_work_through_reflection_alone(folder, engine):
+def test_the_manuals_examples_work_and_grpcurl_needs_only_reflection(folder, engine):
     assert shutil.which("grpcurl"), "this test needs grpcurl on PATH; .ci/run shows how to get it"
-    page = (Path(__file__).parents[2] / "docs" / "serving.md").read_text().replace("\\\n", "")
-    with load.server("--model", folder, "--no-warm-up") as server:
+    page, names = (DOCS / "serving.md").read_text().replace("\\\n", ""), {}
+    with load.server("--model", folder, "--no-warm-up", "--served-model-name=smol") as server:
         commands = [x.replace("127.0.0.1:50051", server.address) for x in re.findall(r"^grpcurl .*", page, re.M)]
         listed, whole, streamed, health = (subprocess.check_output(shlex.split(x), text=True) for x in commands)
         exec(re.search(r"```py\n(.*?)```", page, re.S)[1].replace("127.0.0.1:50051", server.address), {})
+        for example in re.findall(r"```py\n(.*?)```", (DOCS / "http.md").read_text(), re.S):
+            exec(example.replace("http://127.0.0.1:8000/v1", server.url), names)
     [reply] = engine.generate([[{"role": "user", "content": "Why is the sky blue?"}]], Sampling(seed=7, max_tokens=32))
     assert "samesay.v1.Inference.GetModelInfo" in listed
     assert json.loads(json.loads(whole)["completions"][0]["record"]) == reply.record
@@ -146,6 +150,11 @@ def test_on_two_hosts_the_first_serves_and_the_other_follows(folder, two_hosts):
                 for _ in client.stream([5], Sampling(n=50, max_tokens=60, ignore_eos=True)):
                     break
                 served = client.generate(prompts, sampling), client.generate("a", biased), client.score(prompts[0])
+                with openai.OpenAI(base_url=server.url, api_key="none") as http:
+                    [echo] = http.completions.create(
+                        model=str(folder), prompt=prompts[0], echo=True, max_tokens=0, logprobs=2
+                    ).choices
+                assert [echo.logprobs.token_logprobs[1:]] == served[2]
                 eventually(lambda: not server.metrics()["used_pages"])
                 assert server.metrics()["generated_tokens_total"] < 50 * 60
                 for process in (follower, server.process):

@@ -75,7 +75,9 @@ def check_limits(sampling: Sampling, prompts: int, max_context: int) -> None:
     check_limit(n, samples, MAX_N)
     check_limit("the number of stop strings", len(sampling.stop), MAX_STOPS)
     check_limit("the length of a stop string", max(map(len, sampling.stop), default=0), MAX_STOP_LENGTH)
-    check_limit("the size of logit_bias and stop_tokens", len(sampling.logit_bias) + len(sampling.stop_tokens), MOST_BIASES)
+    check_limit(
+        "the size of logit_bias and stop_tokens", len(sampling.logit_bias) + len(sampling.stop_tokens), MOST_BIASES
+    )
     check_limit("prompts x beams", prompts * (sampling.beams or 0), MAX_N)
     check_limit(f"{n} x max_tokens x (1 + top_logprobs)", logprobs, MAX_LOGPROBS)
 

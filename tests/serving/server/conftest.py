@@ -9,6 +9,7 @@ import samesay
 from samesay.serving.config import EngineConfig
 from samesay.serving.core import Core
 from samesay.serving.server.grpc.transport import listen
+from samesay.serving.server.http import transport as http
 from samesay.serving.server.server import Server
 from samesay.serving.server.settings import Settings
 from samesay.v1.inference_pb2_grpc import InferenceStub
@@ -18,7 +19,8 @@ class Served:
     """A server on loopback, and ways to call it."""
 
     def __init__(self, stack, core, settings, options):
-        self.core, self.server = core, stack.enter_context(Server(Settings(port=0, **settings), listen))
+        listeners = [listen, http.listen] if "http_port" in settings else [listen]
+        self.core, self.server = core, stack.enter_context(Server(Settings(port=0, **settings), *listeners))
         self.port, self.frontend = self.server.transports[0].port, self.server.frontend
         self.address = f"127.0.0.1:{self.port}"
         self.channel = stack.enter_context(grpc.insecure_channel(self.address, options))

@@ -15,7 +15,9 @@ def check_origin(headers: Headers, settings: Settings) -> None:
     """
     host, origin = headers.get("host", "localhost").lower(), headers.get("origin")
     if origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}"):
-        raise Refusal(Status.PERMISSION_DENIED, f"a web page on another origin, {origin!r:.80}, cannot call this server")
+        raise Refusal(
+            Status.PERMISSION_DENIED, f"a web page on another origin, {origin!r:.80}, cannot call this server"
+        )
     if is_loopback(settings.host) and not settings.tokens and not is_loopback(re.sub(r":\d*$", "", host)):
         raise Refusal(
             Status.PERMISSION_DENIED,
