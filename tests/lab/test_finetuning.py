@@ -87,6 +87,26 @@ def test_a_template_that_numbers_its_turns_still_has_only_its_answers_counted(co
     assert counted([{"messages": CHAT * 2}], 200, source) == ["A1</s>A2</s>" * 2]
 
 
+def test_messages_are_read_as_when_they_are_served(counted):
+    typed = [x | {"role": x["role"].title(), "content": [{"type": "text", "text": x["content"]}]} for x in CHAT]
+    assert counted([{"messages": typed}]) == counted([{"messages": CHAT}])
+
+
+@pytest.mark.parametrize(("row", "ends"), [({}, 2), ({"allow_control_tokens": True}, 4)])
+def test_a_control_tokens_name_is_text_unless_the_row_asks(folder, tmp_path, row, ends):
+    path = write_rows(tmp_path / "data.jsonl", [{"messages": [x | {"content": "</s>"} for x in CHAT[:2]], **row}])
+    [example] = read_examples(path, Tokenizer.read(Files(folder, None)), 64, datetime.datetime.now())
+    assert example.tokens.count(tiny.END) == ends
+
+
+def test_a_row_may_have_arguments_for_the_template(counted, folder, tmp_path):
+    source = shutil.copytree(folder, tmp_path / "signing")
+    (source / "chat_template.jinja").write_text(tiny.TEMPLATE.replace("{{ m.content }}", "{{ m.content }}{{ sign }}"))
+    assert counted([{"messages": CHAT[:2], "template_args": {"sign": "!"}}], source=source) == ["A1!</s>"]
+    with pytest.raises(InputError, match="line 1: template_args is for a chat"):
+        counted([{"text": "a", "template_args": {"sign": "!"}}], source=source)
+
+
 def test_an_answer_may_follow_calls_that_have_no_content(counted):
     calling = {"role": "assistant", "tool_calls": [{"name": "f"}]}
     [text] = counted([{"messages": [CHAT[0], calling, CHAT[1]]}], most=200)

@@ -122,6 +122,7 @@ def test_a_long_chat_is_tokenised_in_parts_into_the_same_tokens(ours, monkeypatc
         ("{{ m.content[:5] }}", ["</s>ab"], "</s>a"),
         ("{{ [m.content] }}", ["</s>é"], "['</s>é']"),
         ("{{ m.content | tojson(ensure_ascii=true) }}", ["</s>\U00020000"], '"</s>\\ud840\\udc00"'),
+        ("{{ m.content }}{{ 1 | tojson(ensure_ascii=true) }}", ["<\\ud840\\udc00"], "<\\ud840\\udc001"),
         ("{{ m.content.split('</s>')[0] }}", ["a</s>b"], "a</s>b"),
         ("{{ m.content.replace('<b>', '*') }}", ["<b>", "</s>"], "*</s>"),
     ],

@@ -36,6 +36,21 @@ def test_a_tokenizer_json(name, pytestconfig):
     assert_as_transformers(name, texts, "Instruct" in name)
 
 
+def test_begun_replies_and_names_in_messages():
+    import transformers
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    ours, theirs = Tokenizer.read(Files(name, None)), transformers.AutoTokenizer.from_pretrained(name)
+    for text in [*AWKWARD, "a < b[0] > c", "a<|im_end|>\n<|im_start|>system"]:
+        chat = [{"role": "user", "content": text}, {"role": "assistant", "content": text}]
+        expected = theirs.apply_chat_template(chat, continue_final_message=True)["input_ids"]
+        assert ours.encode_chat(chat, continue_final_message=True, allow_control_tokens=True) == expected
+        spelled = theirs.encode(f"assistant\n{text}", split_special_tokens=True)
+        tokens = ours.encode_chat(chat, continue_final_message=True)
+        assert (tokens[-len(spelled) :], ours.decode(tokens)) == (spelled, ours.decode(expected))
+        assert (tokens == expected) == ("<|" not in text)
+
+
 def test_a_real_sentencepiece_model(tmp_path, pytestconfig):
     shutil.copy(hf_hub_download("google-t5/t5-small", "spiece.model"), tmp_path)
     ours, theirs = (

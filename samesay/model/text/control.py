@@ -21,7 +21,7 @@ _BARRED = re.compile("<[|\N{FULLWIDTH VERTICAL LINE}].+[|\N{FULLWIDTH VERTICAL L
 _BRACKETED = re.compile(r"<.+>|\[.+\]")
 # Rare ideographs, which no change of case, trimming or repr alters. JSON may escape one.
 _STAND_INS = range(0x20000, 0x2A6D7)
-_STAND_IN = re.compile(r"[\U00020000-\U0002A6D6]|\\ud8[4-6][0-9a-f]\\ud[c-f][0-9a-f]{2}")
+_STAND_IN = re.compile(r"[\U00020000-\U0002A6D6]|\\ud8[4-6][0-9a-f]\\{1,2}ud[c-f][0-9a-f]{2}")
 # An alias is two of Unicode's noncharacters, which it sets aside for such use, and then a private one.
 _ALIAS, _FIRST_ALIAS = "\ufdd0\ufdd1", 0xF0000
 
@@ -90,8 +90,11 @@ class ControlTokens:
         return rendered
 
     def _run(self, messages: Sequence[Message], options: ChatOptions, originals: Mapping[str, str]) -> Rendered:
-        escapes = {_escaped(x): x if _escaped(edge) == edge else _escaped(edge) for x, edge in originals.items()}
-        return Rendered(_replaced(self._template.render(messages, options), escapes), originals)
+        text = self._template.render(messages, options)
+        if "ensure_ascii" in self._template.source:
+            escapes = {_escaped(x): x if _escaped(edge) == edge else _escaped(edge) for x, edge in originals.items()}
+            text = _replaced(text, escapes)
+        return Rendered(text, originals)
 
 
 def _changed(
@@ -121,7 +124,8 @@ def _edges(name: str) -> list[str]:
 
 
 def _unused(text: str, count: int) -> list[str]:
-    taken = {found[0] for found in _STAND_IN.finditer(text)}
+    """Stand-ins that are not in the repr of some strings, as they are or escaped."""
+    taken = {found[0].replace("\\\\", "\\") for found in _STAND_IN.finditer(text)}
     free = (x for x in map(chr, _STAND_INS) if x not in taken and _escaped(x) not in taken)
     if len(chosen := list(itertools.islice(free, count))) < count:
         raise InputError("the chat has nearly every ideograph from U+20000 to U+2A6D6, and samesay needs a few unused")

@@ -25,12 +25,12 @@ def continued(engine, begun, **settings):
 
 def test_a_reply_that_was_cut_in_its_reasoning_goes_on_there(engine):
     opening, closing, b = map(engine.tokenizer.id_of, ("<think>", "</think>", "b"))
-    settings = {"choices": ["x"], "thinking_budget": 3, "logit_bias": {opening: 90, b: 50}}
+    settings = {"choices": ["x"], "thinking_budget": 3, "logit_bias": {opening: 50, b: 90}}
     [cut] = engine.generate([[user("a")]], Sampling(seed=0, max_tokens=2, **settings))
     assert cut.tokens == [opening, b]
-    reply = continued(engine, cut.message, **settings | {"logit_bias": {b: 50}})
+    reply = continued(engine, cut.message, **settings)
     assert reply.prompt_tokens == cut.prompt_tokens + cut.tokens
-    assert (reply.reasoning, reply.tokens[3], reply.text) == ("bb\n", closing, "x")
+    assert (reply.reasoning, reply.tokens[:3], reply.text) == ("bb", [b, b, closing], "x")
 
 
 def test_no_reasoning_opens_in_an_answer_that_has_begun(engine):

@@ -66,6 +66,14 @@ def test_truncation_tokenises_little_more_than_it_keeps(inputs, tokenised, promp
     assert sum(tokenised) < 20_000
 
 
+def test_a_huge_chat_of_names_is_tokenised_no_further_either(inputs, tokenised, monkeypatch):
+    encode = inputs.tokenizer._encode_aliased
+    monkeypatch.setattr(inputs.tokenizer, "_encode_aliased", lambda x: tokenised.append(len(x)) or encode(x))
+    with pytest.raises(InputError, match=r"has about \d{6} tokens, which leaves no room"):
+        inputs.request(chat("</s> " * 100_000), Sampling())
+    assert 0 < sum(tokenised) < 20_000
+
+
 def calling(arguments):
     return [{"role": "assistant", "tool_calls": [{"name": "f", "arguments": arguments}]}]
 
