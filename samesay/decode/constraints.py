@@ -17,8 +17,23 @@ _BY_NAME = "properties", "patternProperties", "$defs", "definitions"
 _BY_PLACE = "items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "allOf", "oneOf"
 
 
+class _ModelText(str):
+    """The JSON text of a schema or tool that was given as a Pydantic model. Records and servers get just the text."""
+
+    model: type
+
+
+def model_of(given: Any) -> Any:
+    """The Pydantic model that this is, or that a checked schema or tool was made from. Otherwise None."""
+    if isinstance(given, _ModelText):
+        return given.model
+    return given if isinstance(given, type) and hasattr(given, "model_json_schema") else None
+
+
 def check_schema(schema: Any) -> str | None:
-    return None if schema is None else _sized("json_schema", _text("json_schema", _schema("json_schema", schema)))
+    if schema is None:
+        return None
+    return _with_model(_sized("json_schema", _text("json_schema", _schema("json_schema", schema))), model_of(schema))
 
 
 def check_pattern(name: str, pattern: Any) -> str | None:
@@ -45,13 +60,13 @@ def check_choices(choices: Any) -> tuple[str, ...] | None:
 def check_tools(tools: Any) -> tuple[str, ...]:
     if isinstance(tools, str) or not isinstance(tools, Sequence):
         raise InputError(f"tools must be a list, but is {tools!r:.80}")
-    functions: dict[str, Any] = {}
-    for function in map(_function, tools):
-        if functions.setdefault(function["name"], function) is not function:
-            raise InputError(f"two tools are named {function['name']!r}")
-    texts = tuple(_text("a tool", {"type": "function", "function": function}) for function in functions.values())
-    _sized("tools", "".join(texts))
-    return texts
+    texts: dict[str, str] = {}
+    for function, model in map(_function, tools):
+        if (name := function["name"]) in texts:
+            raise InputError(f"two tools are named {name!r}")
+        texts[name] = _with_model(_text("a tool", {"type": "function", "function": function}), model)
+    _sized("tools", "".join(texts.values()))
+    return tuple(texts.values())
 
 
 def check_tool_choice(choice: Any, tools: Sequence[str]) -> str:
@@ -113,7 +128,16 @@ def subschemas(schema: Any) -> Iterator[dict[str, Any]]:
             pending += [node[name] for name in _BY_PLACE if name in node]
 
 
-def _function(tool: Any) -> dict[str, Any]:
+def _with_model(text: str, model: type | None) -> str:
+    if model is None:
+        return text
+    kept = _ModelText(text)
+    kept.model = model
+    return kept
+
+
+def _function(tool: Any) -> tuple[dict[str, Any], type | None]:
+    """A tool's checked function, and the Pydantic model of its parameters if it has one."""
     given = json_text.loads(tool, "a tool") if isinstance(tool, str) else tool
     function = given.get("function", given) if isinstance(given, Mapping) else None
     if not isinstance(function, Mapping) or not re.fullmatch(NAME, str(name := function.get("name") or "")):
@@ -133,13 +157,13 @@ def _function(tool: Any) -> dict[str, Any]:
         kept["parameters"] = _schema(f"the parameters of {name}", kept["parameters"])
         if kept["parameters"].get("type", "object") != "object":
             raise InputError(f"the parameters of {name} must be of type object")
-    return kept
+    return kept, model_of(tool if isinstance(tool, str) else function.get("parameters"))
 
 
 def _schema(name: str, given: Any) -> dict[str, Any]:
-    if isinstance(given, type) and hasattr(given, "model_json_schema"):
+    if isinstance(given, type) and model_of(given):
         try:
-            given = given.model_json_schema()
+            given = model_of(given).model_json_schema()
         except Exception as error:
             raise InputError(f"{name} is a Pydantic model that has no JSON Schema: {error}") from error
     schema = json_text.loads(given if isinstance(given, str) else _text(name, given), name)

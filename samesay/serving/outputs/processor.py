@@ -1,5 +1,6 @@
 """The output processor: one sample's tokens as they come, turned into text, chunks and at last a reply."""
 
+import functools
 import logging
 from typing import Any, NamedTuple
 
@@ -11,8 +12,7 @@ from samesay.serving.outputs import records
 from samesay.serving.outputs.detokenizer import Detokenizer, StopFilter
 from samesay.serving.outputs.outlet import Outlet
 from samesay.serving.outputs.parser import ReplyParser
-from samesay.serving.outputs.replies import Chunk, Reply, TopLogprobs
-from samesay.serving.structured.checking import flaw_in
+from samesay.serving.outputs.replies import Chunk, Reply, ToolCall, TopLogprobs
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +38,7 @@ class OutputProcessor:
         self._detokenizer = Detokenizer(tokenizer, self._request.tokens)
         self._stop_filter = StopFilter(self._stops.strings) if self._stops.strings else None
         self._parser = ReplyParser(self._request.outline) if self._request.outline else None
+        self._checker = self._request.rules.checker if self._request.rules else None
         self._text_error: str | None = None
         self._tokens: list[int] = []
         self._logprobs: list[float] = []
@@ -73,21 +74,44 @@ class OutputProcessor:
         except Exception as fault:
             logger.debug("A reply could not be put together", exc_info=True)
             if not self.ended:
-                self._finish("error", error or f"{type(fault).__name__}: {fault}", [], {})
+                self._deliver("error", error or f"{type(fault).__name__}: {fault}", [], {})
 
     def end(self, reason: str, error: str | None = None) -> None:
         self._read(None)
         sampling = self._request.sampling
         salt = self._request.tokens, sampling.seed, self._sample
         calls, unread = self._parser.tool_calls(sampling, salt) if self._parser else ([], None)
-        if reason == "stop" and not (calls or unread):
-            unread = flaw_in(sampling, "".join(self._texts))
+        # A reply that is whole but not valid keeps its outcome, so that it replays whatever the check says.
+        whole = not self._text_error and reason not in ("error", "cancelled")
         if failure := self._text_error or (unread if reason == "stop" else None):
             reason, error = "error", failure
-        whole = reason not in ("error", "cancelled")
         outcome = records.outcome(self._tokens, self._logprobs, self._sampling_logprobs, self._top) if whole else None
         record = records.Record.of(self._origin, self._request, self._sample, outcome)
-        self._finish(reason, error, calls, record.to_json())
+        self._deliver(reason, error, calls, record.to_json())
+
+    def _deliver(self, reason: str, error: str | None, calls: list[ToolCall], record: dict[str, Any]) -> None:
+        """Ends the sample now. If there is anything to check, its reply follows from another thread."""
+        if self._checker is None:
+            return self._finish(reason, error, calls, record)
+        is_slow = bool(calls) or (reason == "stop" and self._request.sampling.json_schema is not None)
+        finish = self._check_and_finish if is_slow else self._finish
+        self._checker.in_turn(functools.partial(finish, reason, error, calls, record), is_slow=is_slow)
+        self.ended = True
+        return None
+
+    def _check_and_finish(self, reason: str, error: str | None, calls: list[ToolCall], record: dict[str, Any]) -> None:
+        assert self._checker is not None
+        try:
+            if calls:
+                valid, flaw = self._checker.valid_calls([(call.name, call.arguments) for call in calls])
+            else:
+                valid, flaw = 0, self._checker.flaw_in_answer("".join(self._texts))
+        except Exception as fault:
+            logger.debug("A reply could not be checked", exc_info=True)
+            valid, flaw = 0, f"the reply could not be checked: {type(fault).__name__}: {fault}"
+        if flaw and reason == "stop":
+            reason, error = "error", flaw
+        self._finish(reason, error, calls[:valid], record)
 
     def _read(self, token: int | None) -> None:
         """Turns a token into text, or with None, all that has been held back."""
@@ -102,7 +126,7 @@ class OutputProcessor:
             text = self._stop_filter.push(text) + (self._stop_filter.flush() if token is None else "")
         self._texts.append(text)
 
-    def _finish(self, reason: str, error: str | None, calls: list[Any], record: dict[str, Any]) -> None:
+    def _finish(self, reason: str, error: str | None, calls: list[ToolCall], record: dict[str, Any]) -> None:
         self.ended, parts = True, vars(self._since(0, None))
         del parts["reply"]
         ending: dict[str, Any] = {"tool_calls": calls, "finish_reason": reason, "error": error, "record": record}

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Callable
 from typing import Any
 
 from samesay.decode.constraints import AUTO, REQUIRED, functions_of, subschemas
@@ -17,13 +18,18 @@ _EXACT, _WIDEST = 2**53, 9e18
 _BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
 _UNUSABLE = re.compile(r"^[^\S\n]*[?!]?[\w-]+\s*\[[^\]\n]*\b(temperature|stop)\s*=", re.MULTILINE)
 
+Prepare = Callable[[dict[str, Any], bool], dict[str, Any]]  # `prepared`, or what relaxes a schema first
 
-def of_answer(sampling: Sampling) -> tuple[str, str] | None:
-    """The name of the setting that constrains the answer, and its grammar, if there is one."""
+
+def of_schema(schema: dict[str, Any]) -> str:
+    """The grammar of a schema that has been prepared."""
+    return json.dumps({"grammars": [{"json_schema": schema}]})
+
+
+def of_text(sampling: Sampling) -> tuple[str, str] | None:
+    """The name of the setting that constrains the answer, and its grammar, if there is one and it is not a schema."""
     import llguidance
 
-    if sampling.json_schema is not None:
-        return "json_schema", json.dumps({"grammars": [{"json_schema": _prepared(json.loads(sampling.json_schema))}]})
     if sampling.regex is not None:
         if (len(sampling.regex) - len(sampling.regex.rstrip("\\"))) % 2:
             raise InputError("the regex cannot be used: it ends in a backslash that escapes nothing")
@@ -37,7 +43,7 @@ def of_answer(sampling: Sampling) -> tuple[str, str] | None:
     return "grammar", _lark(sampling.grammar)
 
 
-def of_calls(sampling: Sampling, vocabulary: Vocabulary) -> str:
+def of_calls(sampling: Sampling, vocabulary: Vocabulary, prepare: Prepare) -> str:
     """The grammar of tool calls, from just after the marker that opens them."""
     form, functions = CALL_FORMATS[sampling.tool_format or ""], functions_of(sampling.tools)
     named = sampling.tool_choice not in (AUTO, REQUIRED)
@@ -53,7 +59,7 @@ def of_calls(sampling: Sampling, vocabulary: Vocabulary) -> str:
     def call(name: str) -> str:
         parameters = {"type": "object"} | (functions[name].get("parameters") or {"properties": {}})
         start = _quoted(f'{form.head}"{name}"{form.middle}')
-        return f"{start} %json {json.dumps(_prepared(parameters, closed=True))}"
+        return f"{start} %json {json.dumps(prepare(parameters, True))}"
 
     leads = " | ".join(map(literal, form.leads))
     more = "" if named or form.separator is None else f"({literal(form.separator)} call)*"
@@ -62,7 +68,7 @@ def of_calls(sampling: Sampling, vocabulary: Vocabulary) -> str:
     return _lark(f"{start}\ncall: ({calls}) {literal(form.tail)}")
 
 
-def _prepared(schema: dict[str, Any], *, closed: bool = False) -> dict[str, Any]:
+def prepared(schema: dict[str, Any], closed: bool) -> dict[str, Any]:
     """The schema as llguidance is to read it.
 
     An object gets only the properties that it lists, unless it says otherwise or schemas have to be merged. `closed`

@@ -21,7 +21,7 @@ from samesay.serving.structured.vocabulary import Mask, Vocabulary
 MAX_FORCED = 8192  # bytes in a row, all of which are tokenised again for each of their tokens
 MAX_MEMORY = 512 << 20
 # Processor time, as a last resort for work that llguidance does not count. What it counts takes far less.
-COMPILE_SECONDS, TOKEN_SECONDS = 4, 1
+COMPILE_SECONDS, TOKEN_SECONDS, CHECK_SECONDS = 4, 1, 4
 _MOST_KEPT = 64
 _QUICK_SECONDS = 0.05
 _LOOK_AHEAD = 16  # forced tokens
@@ -39,6 +39,14 @@ Outlook = tuple[Mask, bool] | str  # the tokens that may come next and whether t
 
 class Stuck(Exception):
     """A constraint cannot say what may come next."""
+
+
+class Unsupported(InputError):
+    """llguidance refuses a grammar for what it says, rather than for a limit."""
+
+
+class _Complaint(str):
+    """The words of such a refusal."""
 
 
 class _Process:
@@ -178,9 +186,25 @@ class Grammars:
         try:
             (start := self._start(text)).allowed()
         except Stuck as error:
-            raise InputError(f"the {what} cannot be used: {error}") from None
+            kind = Unsupported if isinstance(error.args[0], _Complaint) else InputError
+            raise kind(f"the {what} cannot be used: {error}") from None
         held = start if text in self._slow else None
         return lambda: copy.copy(held or self._start(text))
+
+    def asker(self) -> Callable[..., Any]:
+        """Calls a method of a new worker by name, for work on a schema. The call raises Stuck or InputError."""
+        process = self._fork()
+        return lambda name, *arguments: _returned(process.begin(name, COMPILE_SECONDS, *arguments))
+
+    def validate(self, schema: str, text: str) -> str | None:
+        """Why JSON does not fit a schema, if it does not. A new process decides, so nothing else can. Raises Stuck."""
+        return _returned(self._fork().begin("validate", CHECK_SECONDS, schema, text))
+
+    def _fork(self) -> _Process:
+        with self._lock:
+            if not self._root.is_alive():
+                self._root = _launched(self._vocabulary)
+        return self._root.fork()
 
     def _start(self, text: str) -> Match:
         with self._lock:
@@ -188,10 +212,8 @@ class Grammars:
                 self._quick[text] = start
             if (start := start or self._slow.get(text)) and start.process.is_alive():
                 return start
-            if not self._root.is_alive():
-                self._root = _launched(self._vocabulary)
         try:
-            process = self._root.fork().begin("compile", COMPILE_SECONDS, text)
+            process = self._fork().begin("compile", COMPILE_SECONDS, text)
             (seconds, *then), mask = process.result()
         except Stuck as error:
             return Match(self._root, (), str(error))
@@ -230,9 +252,16 @@ def _end(program: subprocess.Popen[bytes]) -> None:
     program.wait()
 
 
+def _returned(process: _Process) -> Any:
+    (value, refusal), _ = process.result()
+    if refusal:
+        raise InputError(refusal)
+    return value
+
+
 def _outlook(mask: bytes, may_end: bool, complaint: str) -> Outlook:
     if not complaint:
         return np.frombuffer(mask, np.uint32), may_end
     complaint = complaint.partition("<backtrace>")[0].partition("<non-verbose")[0]
     plain = (words for sign, words in _PLAINLY.items() if sign in complaint)
-    return next(plain, " ".join(complaint.split())[:400])
+    return next(plain, _Complaint(" ".join(complaint.split())[:400]))

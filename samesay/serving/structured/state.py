@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import json
 import threading
 from collections.abc import Collection, Mapping
 from typing import Self
@@ -15,6 +16,8 @@ from samesay.errors import InputError
 from samesay.model import Tokenizer
 from samesay.model.text.tools import CALL_FORMATS
 from samesay.serving.structured import grammars
+from samesay.serving.structured.checking import Checker
+from samesay.serving.structured.fitting import SchemaFitter
 from samesay.serving.structured.matching import Grammar, Grammars, Match, Stuck
 from samesay.serving.structured.outline import MOST_GAP, Outline, Phase, Place
 from samesay.serving.structured.vocabulary import Mask, Vocabulary, allows
@@ -38,6 +41,7 @@ class Rules:
     overshooting: Mapping[bytes, Mapping[bytes, Mask]]
     newlines: Mapping[int, Mask]  # the tokens that are at most so many
     free_text: Mask | None  # what an answer with no grammar may hold, if that is not everything
+    checker: Checker | None  # of finished replies, if there are schemas
 
 
 class GrammarCompiler:
@@ -46,36 +50,39 @@ class GrammarCompiler:
     def __init__(self, tokenizer: Tokenizer, size: int, end_tokens: Collection[int]) -> None:
         self._tokenizer, self._size, self._end_tokens = tokenizer, size, end_tokens
         self._lock = threading.Lock()
-        self._ready: tuple[Vocabulary, Grammars] | None = None
+        self._ready: tuple[Vocabulary, Grammars, SchemaFitter] | None = None
 
-    def prepare(self) -> tuple[Vocabulary, Grammars]:
+    def prepare(self) -> tuple[Vocabulary, Grammars, SchemaFitter]:
         with self._lock:
             if self._ready is None:
                 vocabulary = Vocabulary(self._tokenizer, self._size, self._end_tokens)
-                self._ready = vocabulary, Grammars(vocabulary)
+                self._ready = vocabulary, (compiled := Grammars(vocabulary)), SchemaFitter(compiled)
             return self._ready
 
     def rules(self, sampling: Sampling, outline: Outline | None) -> Rules | None:
         constrained = is_constrained(sampling)
         if not (constrained or sampling.tools) and sampling.thinking_budget is None:
             return None
-        (vocabulary, compiled), outline = self.prepare(), outline or _PLAIN
+        (vocabulary, compiled, fitter), outline = self.prepare(), outline or _PLAIN
         endings = ending_tokens(sampling, self._end_tokens)
         barred = forbids_calls(sampling.tool_choice, sampling.tools)
         may_call = bool(sampling.tools) and not barred
         if (constrained or may_call) and not any(token < self._size for token in endings):
             raise InputError("this model has no end token with which to finish; name one in stop_tokens")
-        answer = grammars.of_answer(sampling)
+        text, schema = grammars.of_text(sampling), sampling.json_schema
         markers = [*outline.awaited(Phase.START), *outline.thinking]
         openings = tuple(marker.decode() for marker in outline.awaited(outline.start.phase))
         if taken := [choice for choice in sampling.choices or () if choice.lstrip().startswith(openings)]:
             raise InputError(f"the choice {taken[0]!r:.80} starts with a marker, so it cannot be told from one")
         gaps = [vocabulary.spell(b"\n" * count, special=False) for count in range(1, MOST_GAP + 1)] if markers else []
+        answer = text and compiled.get(*text)
+        if schema is not None:
+            answer = fitter.get("json_schema", lambda prepare: grammars.of_schema(prepare(json.loads(schema), False)))
         return Rules(
             vocabulary,
             outline,
-            answer and compiled.get(*answer),
-            compiled.get("tools", grammars.of_calls(sampling, vocabulary)) if may_call else None,
+            answer,
+            fitter.get("tools", functools.partial(grammars.of_calls, sampling, vocabulary)) if may_call else None,
             constrained or (may_call and sampling.tool_choice != AUTO),
             sampling.thinking_budget,
             vocabulary.mask(endings),
@@ -84,6 +91,7 @@ class GrammarCompiler:
             {marker: vocabulary.overshooting(marker) for marker in markers},
             {most: vocabulary.mask(tokens[0] for tokens in gaps[:most]) for most in range(MOST_GAP + 1)},
             ~vocabulary.mask(_call_openers(vocabulary, sampling.tool_format or "")) if barred else None,
+            Checker(sampling, compiled) if may_call or schema is not None else None,
         )
 
 

@@ -1,4 +1,4 @@
-"""The program that runs llguidance, in processes of its own.
+"""The program that runs llguidance and validates JSON, in processes of its own.
 
 llguidance's copies of a matcher share a lexer, whose cache decides whether a limit is passed. Some of its work has no
 limit and cannot be interrupted, and it aborts when memory runs out. A fork is a true copy, and can die alone.
@@ -17,6 +17,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import psutil
+
+from samesay.errors import InputError
+from samesay.serving.structured import relaxing, validation
 
 _LENGTHS = struct.Struct("II")
 _STACK_BYTES = 64 << 20  # the compiler recurses along every chain of references
@@ -78,6 +81,7 @@ class Worker:
 
     def load(self, tokens: list[str], special: list[int], memory: int) -> tuple[list[Any], bytes]:
         """Takes the vocabulary, and limits the memory that may be used beyond it."""
+        import jsonschema_rs  # noqa: F401 (once, for all the forks)
         import llguidance
 
         # To llguidance, a first byte of 0xFF marks a special token. Its end token is one past ours, so that which
@@ -96,11 +100,41 @@ class Worker:
         """Makes the matcher. The result is the processor time that it took, and any complaint."""
         import llguidance
 
-        limits = llguidance.LLParserLimits(verbose_errors=False)
-        self._matcher = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+        self._matcher = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=_limits())
         mask = self._matcher.compute_bitmask()
         complaint = self._matcher.get_error() or "; ".join(self._matcher.get_grammar_warnings())
         return [time.process_time(), self._matcher.is_accepting(), complaint], mask
+
+    def complaint(self, grammar: str) -> tuple[list[Any], bytes]:
+        """The result is why llguidance refuses a grammar, or nothing. It and the next two end with any refusal."""
+        return [_complaint(grammar), None], b""
+
+    def relax(self, schema: str, level: int) -> tuple[list[Any], bytes]:
+        """The result is a schema for the grammar, provided that the whole can be checked."""
+
+        def compiles(part: dict[str, Any]) -> bool:
+            return not _complaint(json.dumps({"grammars": [{"json_schema": part}]}))
+
+        try:
+            validation.validator(json.loads(schema), self._give_up)
+            return [relaxing.relaxed(json.loads(schema), level, compiles), None], b""
+        except InputError as error:
+            return [None, str(error)], b""
+        except RecursionError:
+            return [None, "its parts are nested too deeply"], b""
+
+    def validate(self, schema: str, text: str) -> tuple[list[Any], bytes]:
+        """The result is why the JSON does not fit, or None."""
+        os.nice(10)  # the model's steps come first
+        try:
+            flaw = validation.validator(json.loads(schema), self._give_up)
+        except InputError:  # then it was not relaxed, and the grammar has enforced all of it
+            return [None, None], b""
+        return [flaw(text), None], b""
+
+    def _give_up(self, cause: str) -> None:
+        send(self._channel, [None, cause])
+        os._exit(0)
 
     def takes(self, token: int) -> tuple[list[Any], bytes]:
         """The result is whether the grammar has a place for this token, or has failed."""
@@ -116,6 +150,19 @@ class Worker:
             if may_end or self._matcher.is_error() or bits.bit_count() != 1 or len(forced) == most_forced:
                 return [forced, may_end, self._matcher.get_error()], mask
             forced.append(token := bits.bit_length() - 1)
+
+
+def _limits() -> Any:
+    import llguidance
+
+    return llguidance.LLParserLimits(verbose_errors=False)
+
+
+def _complaint(grammar: str) -> str:
+    import llguidance
+
+    _, messages = llguidance.LLMatcher.validate_grammar_with_warnings(grammar, limits=_limits())
+    return "; ".join(messages)
 
 
 def _limit(kind: int, value: int) -> None:

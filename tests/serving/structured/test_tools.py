@@ -65,7 +65,7 @@ def test_a_function_object_names_the_tool_to_call(choice):
 def test_with_a_choice_of_none_the_tools_are_shown_and_never_called(engine):
     reply = said(engine, SUM, tools=[ADD], tool_choice="none")
     assert (reply.text, reply.tool_calls, reply.finish_reason) == (SUM, [], "stop")
-    none, auto = (Sampling(tools=[ADD], tool_choice=choice, max_tokens=1) for choice in ("none", "auto"))
+    none, auto = (Sampling(tools=[NOW], tool_choice=choice, max_tokens=1) for choice in ("none", "auto"))
     shown, offered = engine.generate([HI, HI], [none, auto])
     assert shown.prompt_tokens == offered.prompt_tokens
     assert Sampling(tool_choice="none") == Sampling()
