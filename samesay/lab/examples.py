@@ -96,7 +96,7 @@ def _answered(fields: dict[str, Any], tokenizer: Tokenizer, now: datetime.dateti
         tokens = _ended(tokenizer, fields["prompt"] + fields["completion"])
         return [_marked(tokens, [(common_length(tokenizer.encode(fields["prompt"]), tokens), len(tokens))])]
     messages, options = check_messages(fields["messages"]), {x: fields[x] for x in _OF_CHATS if x in fields}
-    encode = functools.partial(tokenizer.encode_chat, now=now, **options)
+    encode: Callable[..., list[int]] = functools.partial(tokenizer.encode_chat, now=now, **options)
     encode(messages, reply=False)  # the template may refuse them
     answers = [index for index, message in enumerate(messages) if index and message["role"] == "assistant"]
     if not answers:
