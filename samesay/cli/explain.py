@@ -44,6 +44,8 @@ def run(options: argparse.Namespace) -> int:
         terminal.print_result(found)
     else:
         _print(found)
+    if not options.no_run and any("is not at hand" in note for note in found.notes):
+        terminal.note("[say where a model is with --model, and an adapter with --load-adapter]")
     if options.plot is not None:
         lab.plot(found, options.plot)
     return 0

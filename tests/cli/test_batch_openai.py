@@ -23,7 +23,7 @@ def request(name, url="/v1/chat/completions", **body):
 REQUESTS = [
     request("chat", messages=HI, n=2, logprobs=True, seed=2**63 + 1, max_completion_tokens=4),
     request("texts", "/v1/completions", prompt=["a", "b"], logprobs=1),
-    request("score", "/v1/completions", prompt=[5, 6, 7], echo=True, max_tokens=0, logprobs=0),
+    request("score", "/v1/completions", prompt=[[5], [5, 6, 7]], echo=True, max_tokens=0, logprobs=2),
     request("cut", messages=HI, response_format={"type": "json_object"}, max_tokens=1),
     request("other", "/v1/embeddings", input="a"),
     request("streamed", messages=HI, stream=True),
@@ -57,7 +57,10 @@ def test_requests_get_responses_with_the_librarys_bits_and_resume_to_the_same_by
     ]
     replies = engine.generate(["a", "b"], Sampling(seed=3, max_tokens=6))
     assert [x.logprobs.token_logprobs for x in Completion(**texts).choices] == [reply.logprobs for reply in replies]
-    assert score["choices"][0]["logprobs"]["token_logprobs"] == [None, *engine.score([[5, 6, 7]])[0]]
+    alone, scored = (choice["logprobs"] for choice in score["choices"])
+    assert (alone["token_logprobs"], scored["token_logprobs"]) == ([None], [None, *engine.score([[5, 6, 7]])[0]])
+    [after] = engine.generate([[5, 6]], Sampling(max_tokens=1, top_logprobs=2))
+    assert list(scored["top_logprobs"][2].values())[:2] == list(after.top_logprobs[0].values())
 
     whole = out.read_bytes()
     out.write_bytes(whole[: whole.index(b'"custom_id": "texts"')])

@@ -153,6 +153,20 @@ def test_an_answer_that_its_constraint_does_not_accept_is_a_failed_row(batch):
     assert lines[1]["text"] == "xxx"
 
 
+def test_so_is_one_that_ends_as_its_tokens_run_out_but_fails_the_last_check(batch):
+    twins = {"type": "array", "items": {"enum": [1, 2]}, "minItems": 2, "maxItems": 2, "not": {"const": [1, 1]}}
+    bias = dict.fromkeys(tiny.byte_tokenizer().encode("1", add_special_tokens=False).ids, 50)
+    bias |= dict.fromkeys(tiny.byte_tokenizer().encode(" ", add_special_tokens=False).ids, -50)
+    write_rows(Path("in.jsonl"), [{"prompt": "a", "json_schema": twins, "logit_bias": bias}])
+    assert batch("in.jsonl", "out.jsonl", "--max-tokens=5")[0] == 3
+    [line] = lines_of(Path("out.jsonl"))
+    assert (line["text"], line["finish_reason"], "does not fit its schema" in line["error"]) == (
+        "[1,1]",
+        "length",
+        True,
+    )
+
+
 @pytest.mark.parametrize("name", ["out.parquet", "out.csv"])
 def test_stopped_anywhere_a_table_ends_with_the_same_bytes_and_is_never_seen_in_part(batch, name, monkeypatch):
     source, out, journal = write_rows(Path("in.jsonl"), ROWS), Path(name), Path(f"{name}.part")

@@ -68,10 +68,11 @@ def test_so_it_does_in_a_job_that_is_under_way_and_in_rows_that_pandas_chose(rep
     assert replay(tmp_path / "chosen.csv", "--line=2", model=folder)[:2] == (0, [lines[2]["record"]])
 
 
-def test_what_cannot_be_found_is_asked_for_by_its_flag(replay, jobs, lines, folder, tmp_path, monkeypatch):
+def test_what_cannot_be_found_is_asked_for_by_its_flag(run, replay, jobs, lines, folder, tmp_path, monkeypatch):
     shutil.copy(jobs / "out.jsonl", out := tmp_path / "out.jsonl")
     monkeypatch.setattr("samesay.cli.flags.DEFAULT_MODEL", str(tiny.write(tmp_path / "other", seed=1)))
     assert "or in a .job beside it. Name its own with --model" in replay(out, "--line=1")[2]
+    assert "with --model" in run("explain", out, "--id=7", model=None)[2]
     assert "say where it is with --load-adapter" in replay(out, "--id=tuned", model=folder)[2]
     flag = f"--load-adapter={jobs / 'lora'}"
     assert replay(out, "--id=tuned", flag, model=folder)[:2] == (0, [lines[3]["record"]])

@@ -8,10 +8,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from samesay.errors import InputError
+from samesay.serving.answer import Answer
 from samesay.serving.batches.columns import Entry
 from samesay.serving.batches.rows import VERSION, Carried, error_line, reply_line
 from samesay.serving.batches.tasks import Line, Task, judged
-from samesay.serving.core import Core
+from samesay.serving.core import Call, Core
+from samesay.serving.execution.jobs import Scoring
 from samesay.serving.inputs.processor import InputProcessor
 from samesay.serving.inputs.prompts import check_each
 from samesay.serving.openai.choices import Echo
@@ -47,9 +49,11 @@ class OpenAIRows:
             requests = check_each(lambda prompt: inputs.request(prompt, sampling), asked.prompts)
             tokens = [request.tokens for request in requests]
         else:
+            sampling.check_vocabulary(inputs.vocabulary)
             requests, tokens = [], check_each(lambda x: inputs.tokens_to_score(x, sampling.kv_budget), asked.prompts)
         drawing = core.generation(requests, continues=True)
-        scoring = core.scoring(tokens if asked.echo and asked.logprobs else [], sampling.kv_budget, sampling.adapter)
+        scored, salt, top = tokens if asked.echo and asked.logprobs else [], sampling.cache_salt, sampling.top_logprobs
+        scoring = core.scoring(scored, sampling.kv_budget, sampling.adapter, salt=salt, top=top)
 
         def lines() -> list[Line]:
             outlets = zip(requests, drawing.results, strict=True)
@@ -60,15 +64,13 @@ class OpenAIRows:
             try:
                 if failure := next((reply.error for reply in replies if reply.error), None):
                     raise RequestError(f"the reply failed: {failure}", code="reply_failed", status=422)
-                scores = [answer.wait() for answer in scoring.results] or [None] * len(tokens)
-                echoed = zip(asked.prompts, tokens, scores, strict=True) if asked.echo else ()
-                echoes = [Echo(self._served, *parts) for parts in echoed]
+                echoes = self._echoes(asked, tokens, scoring) if asked.echo else []
                 body = Response(self._served, asked, self._name(row), self._created, echoes).whole(replies)
             except RequestError as error:
                 return [self._failure(row, error, samples)]
             return [self._line(row, 200, body, None, samples)]
 
-        answers = [*(outlet.replies for outlet in drawing.results), *scoring.results]
+        answers: list[Answer[Any]] = [*(outlet.replies for outlet in drawing.results), *scoring.results]
         return Task(lines, [call for call in (drawing, scoring) if call.jobs], answers, len(tokens) * sampling.n)
 
     def refusal(self, entry: Entry, error: InputError) -> Line:
@@ -91,14 +93,22 @@ class OpenAIRows:
             raise fields.error("stream", "cannot be true in a batch file")
         if asked.echo and self._plainly:
             raise fields.error("echo", "has no column in a table; write JSON Lines")
-        if asked.echo and asked.sampling.top_logprobs:
-            raise fields.error("logprobs", "can only be 0 with echo, in a batch file", "unsupported_parameter")
         if asked.fingerprint not in (None, served.fingerprint):
             raise fields.error("fingerprint", f"is {asked.fingerprint:.80}, but the job's is {served.fingerprint}")
         if asked.model not in (None, served.name, *served.adapters) and not self._warned:
             self._warned = True
             logger.warning("line %d asks for the model %.80r, but %s answers", entry.line, asked.model, served.name)
         return asked
+
+    def _echoes(self, asked: CompletionRequest, tokens: list[tuple[int, ...]], scoring: Call[Any]) -> list[Echo]:
+        prompts = zip(asked.prompts, tokens, strict=True)
+        if not asked.logprobs:
+            return [Echo(self._served, prompt, ids) for prompt, ids in prompts]
+        tops = (job.top_logprobs for job in scoring.jobs if isinstance(job, Scoring))  # one token alone has no job
+        return [
+            Echo(self._served, prompt, ids, answer.wait(), next(tops) if len(ids) > 1 else [])
+            for (prompt, ids), answer in zip(prompts, scoring.results, strict=True)
+        ]
 
     def _name(self, row: Carried) -> str:
         return hashlib.sha256(f"{self._job} {row.line}".encode()).hexdigest()[:32]

@@ -11,7 +11,6 @@ from samesay.serving.batches.rows import Carried, Defaults, error_line, read_row
 from samesay.serving.core import Call, Core
 from samesay.serving.inputs.processor import InputProcessor, Request
 from samesay.serving.outputs.replies import Reply
-from samesay.serving.structured.checking import flaw_in
 from samesay.serving.structured.matching import Stuck
 from samesay.serving.structured.state import GrammarState
 
@@ -71,6 +70,7 @@ def judged(request: Request, reply: Reply) -> Reply:
     except Stuck:
         could_end = False
     if could_end:
-        return dataclasses.replace(reply, error=None if reply.tool_calls else flaw_in(request.sampling, reply.text))
+        checker = None if reply.tool_calls else rules.checker  # the engine has checked any calls
+        return dataclasses.replace(reply, error=checker.flaw_in_answer(reply.text) if checker else None)
     error = f"the answer was cut short at {len(reply.tokens)} tokens, before it met its constraint; raise max_tokens"
     return dataclasses.replace(reply, error=error)
