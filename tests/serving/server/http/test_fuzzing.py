@@ -11,6 +11,7 @@ from tests.schemas import array, record
 from tests.serving.server.http.conftest import CHAT, TEXT
 
 pytestmark = pytest.mark.slow
+UNSHRUNK = {"phases": [hypothesis.Phase.generate], "suppress_health_check": list(hypothesis.HealthCheck)}
 FLAG, WORDS, ANY = {"type": "boolean"}, {"type": "string", "maxLength": 12}, {}
 
 
@@ -95,11 +96,11 @@ def test_no_request_gets_a_5xx(door, name, examples):
     for mode in schemathesis.GenerationMode:
 
         @hypothesis.given(operation.as_strategy(generation_mode=mode))
-        @hypothesis.settings(max_examples=examples, suppress_health_check=list(hypothesis.HealthCheck))
+        @hypothesis.settings(max_examples=examples, **UNSHRUNK)
         def call(case):
             response = case.call(base_url=door.url.removesuffix("/v1"))
             statuses[response.status_code] += 1
-            assert response.status_code < 500
+            assert response.status_code < 500, response.text
             assert '"type":"server_error"' not in response.text  # which is how a stream says it
 
         call()
