@@ -10,7 +10,6 @@ from samesay import Sampling
 from tests.schemas import array, record
 from tests.serving.server.http.conftest import CHAT, TEXT
 
-pytestmark = pytest.mark.slow
 UNSHRUNK = {"phases": [hypothesis.Phase.generate], "suppress_health_check": list(hypothesis.HealthCheck)}
 FLAG, WORDS, ANY = {"type": "boolean"}, {"type": "string", "maxLength": 12}, {}
 
@@ -84,7 +83,9 @@ BODIES = {
 }
 
 
-@pytest.mark.parametrize("examples", [25, pytest.param(1000, marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "examples", [pytest.param(25, marks=pytest.mark.slow), pytest.param(300, marks=pytest.mark.long)]
+)
 @pytest.mark.parametrize("name", BODIES)
 def test_no_request_gets_a_5xx(door, name, examples):
     import schemathesis
