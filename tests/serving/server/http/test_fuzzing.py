@@ -99,7 +99,7 @@ def test_no_request_gets_a_5xx(door, name, examples):
         @hypothesis.given(operation.as_strategy(generation_mode=mode))
         @hypothesis.settings(max_examples=examples, **UNSHRUNK)
         def call(case):
-            response = case.call(base_url=door.url.removesuffix("/v1"))
+            response = case.call(base_url=door.url.removesuffix("/v1"), timeout=300)  # it may wait for a compilation
             statuses[response.status_code] += 1
             assert response.status_code < 500, response.text
             assert '"type":"server_error"' not in response.text  # which is how a stream says it
