@@ -1,16 +1,28 @@
 """Finds the grammar for a request's schemas: each as it is written if llguidance takes that, and otherwise relaxed."""
 
 import functools
+import itertools
 import json
+import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+from samesay.decode.constraints import subschemas
 from samesay.errors import InputError
 from samesay.serving.structured import grammars
 from samesay.serving.structured.matching import Grammar, Grammars, Stuck, Unsupported
-from samesay.serving.structured.relaxing import Level
+from samesay.serving.structured.relaxing import Level, without_definition
 
-_MOST_KEPT = 64
+MAX_OPTIONAL = 3000  # properties in a row. The parser's work before a key grows with the square of their number.
+_MOST_KEPT, _MOST_EMPTY = 64, 8
+_EMPTY_DEFINITION = re.compile(r"Unsatisfiable.*while processing \S*#/\$defs/(\d+)", re.DOTALL)
+
+Write = Callable[[grammars.Prepare], str]
+
+
+class _Written(NamedTuple):
+    text: str
+    optional: int  # properties, for which the parser needs room
 
 
 class SchemaFitter:
@@ -18,32 +30,56 @@ class SchemaFitter:
 
     def __init__(self, compiled: Grammars) -> None:
         self._compiled = compiled
-        self._relaxed: dict[str, str] = {}  # grammars, by the one that was refused
+        self._relaxed: dict[_Written, _Written] = {}  # by the grammar that was refused
 
-    def get(self, what: str, write: Callable[[grammars.Prepare], str]) -> Grammar:
+    def get(self, what: str, write: Write) -> Grammar:
         """Compiles what `write` gives. `what` names its setting in an InputError."""
-        if (text := self._relaxed.get(written := write(grammars.prepared))) is None:
+        if (relaxed := self._relaxed.get(written := _written(write, grammars.prepared))) is None:
             try:
-                return self._compiled.get(what, written)
+                return self._compiled.get(what, *written)
             except Unsupported:
                 pass
             try:
-                text = write(functools.partial(_fitted, self._compiled.asker()))
+                relaxed = _written(write, functools.partial(_fitted, self._compiled.asker()))
             except (Stuck, InputError) as error:
                 raise InputError(f"the {what} cannot be used: {error}") from None
-            self._relaxed = dict([*self._relaxed.items(), (written, text)][-_MOST_KEPT:])
-        return self._compiled.get(what, text)
+            self._relaxed = dict([*self._relaxed.items(), (written, relaxed)][-_MOST_KEPT:])
+        return self._compiled.get(what, *relaxed)
+
+
+def _written(write: Write, prepare: grammars.Prepare) -> _Written:
+    runs: list[int] = []
+
+    def measured(schema: dict[str, Any], closed: bool) -> dict[str, Any]:
+        ready = prepare(schema, closed)
+        runs.extend(run for node in subschemas(ready) for run in _optional_runs(node))
+        return ready
+
+    text = write(measured)
+    if (longest := max(runs, default=0)) > MAX_OPTIONAL:
+        raise InputError(f"an object has {longest} optional properties in a row, and the limit is {MAX_OPTIONAL}")
+    return _Written(text, min(sum(runs), MAX_OPTIONAL))
+
+
+def _optional_runs(node: dict[str, Any]) -> list[int]:
+    listed, required = node.get("properties"), node.get("required")
+    names = set(map(str, required)) if isinstance(required, list) else set()
+    groups = itertools.groupby(listed if isinstance(listed, dict) else (), names.__contains__)
+    return [len(list(run)) for is_required, run in groups if not is_required]
 
 
 def _fitted(ask: Callable[..., Any], schema: dict[str, Any], closed: bool) -> dict[str, Any]:
-    text, complaints = json.dumps(schema), []
+    text = json.dumps(schema)
     if not ask("complaint", grammars.of_schema(as_written := grammars.prepared(schema, closed))):
         return as_written
     for level in Level:
         relaxed = grammars.prepared(ask("relax", text, level), closed)
-        if not (complaint := ask("complaint", grammars.of_schema(relaxed))):
-            return relaxed
-        complaints.append(complaint)
+        for _ in range(_MOST_EMPTY):
+            if not (complaint := ask("complaint", grammars.of_schema(relaxed))):
+                return relaxed
+            if not (empty := _EMPTY_DEFINITION.match(complaint)):
+                break
+            relaxed = without_definition(relaxed, empty[1])
         if complaint.startswith("Unsatisfiable"):  # a looser grammar would only write replies that fail
             break
-    raise InputError(" ".join(complaints[-1].split())[:400])
+    raise InputError(" ".join(complaint.split())[:400])

@@ -181,15 +181,18 @@ class Grammars:
         self._quick: dict[str, Match] = {}  # the one last used is last
         self._slow: weakref.WeakValueDictionary[str, Match] = weakref.WeakValueDictionary()
 
-    def get(self, what: str, text: str) -> Grammar:
-        """Compiles a grammar on the caller's time. `what` names its setting in an InputError."""
+    def get(self, what: str, text: str, optional: int = 0) -> Grammar:
+        """Compiles a grammar on the caller's time. `what` names its setting in an InputError.
+
+        `optional` is how many optional properties it has, which the parser gets room for.
+        """
         try:
-            (start := self._start(text)).allowed()
+            (start := self._start(text, optional)).allowed()
         except Stuck as error:
             kind = Unsupported if isinstance(error.args[0], _Complaint) else InputError
             raise kind(f"the {what} cannot be used: {error}") from None
         held = start if text in self._slow else None
-        return lambda: copy.copy(held or self._start(text))
+        return lambda: copy.copy(held or self._start(text, optional))
 
     def asker(self) -> Callable[..., Any]:
         """Calls a method of a new worker by name, for work on a schema. The call raises Stuck or InputError."""
@@ -206,14 +209,14 @@ class Grammars:
                 self._root = _launched(self._vocabulary)
         return self._root.fork()
 
-    def _start(self, text: str) -> Match:
+    def _start(self, text: str, optional: int) -> Match:
         with self._lock:
             if start := self._quick.pop(text, None):
                 self._quick[text] = start
             if (start := start or self._slow.get(text)) and start.process.is_alive():
                 return start
         try:
-            process = self._fork().begin("compile", COMPILE_SECONDS, text)
+            process = self._fork().begin("compile", COMPILE_SECONDS, text, optional)
             (seconds, *then), mask = process.result()
         except Stuck as error:
             return Match(self._root, (), str(error))

@@ -1,4 +1,4 @@
-"""A schema's regular expressions. People write JavaScript's, and the grammar and the check both read Rust's."""
+"""A schema's regular expressions. People write JavaScript's or POSIX's, and the grammar and the check are stricter."""
 
 import re
 from collections.abc import Collection
@@ -9,9 +9,13 @@ _PIECES = re.compile(
     rf"{_ESCAPE}|\[\^\]|\[\^?\]?(?:{_POSIX}|\\.|[^\]\\])*\]|\{{\d+(?:,\d*)?\}}|\(\?<?[=!]|.", flags=re.DOTALL
 )
 _MEMBERS = re.compile(f"{_ESCAPE}|{_POSIX}|.", flags=re.DOTALL)
-_SETS = re.compile(r"\\[dDsSwWpP]")
+_SETS = re.compile(r"\\[dDsSwWpP]|.+-.")  # which cannot be an end of a range
 _RESPELLED = {"{": r"\{", "}": r"\}", "[^]": r"[\s\S]", r"\<": "<", r"\>": ">", r"\0": r"\x00"}
 _RESPELLED_IN_CLASS = {"[": r"\[", r"\<": "<", r"\>": ">", r"\0": r"\x00", r"\b": r"\x08"}
+_RANGES = {"alnum": "0-9A-Za-z", "alpha": "A-Za-z", "ascii": r"\x00-\x7f", "blank": r" \t", "cntrl": r"\x00-\x1f\x7f"}
+_RANGES |= {"digit": "0-9", "graph": "!-~", "lower": "a-z", "print": " -~", "punct": r"!-/:-@\[-`\{-~"}
+_RANGES |= {"space": r" \t-\r", "upper": "A-Z", "word": "0-9A-Za-z_", "xdigit": "0-9A-Fa-f"}
+_RESPELLED_IN_CLASS |= {f"[:{name}:]": ranges for name, ranges in _RANGES.items()}
 
 
 def respelled(pattern: str) -> str:

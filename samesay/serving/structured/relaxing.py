@@ -3,6 +3,7 @@
 What it lacks is said in other words where that is possible, and otherwise left to the check of the finished reply.
 """
 
+import contextlib
 import enum
 import functools
 import graphlib
@@ -20,6 +21,7 @@ from samesay.serving.structured.negation import Negator, all_of, any_of
 _MOST_WAYS = 32  # into which conditions may split one schema. The parser follows all of them at once.
 _MOST_PERMUTED = 4  # values, all of whose orders are listed for uniqueItems
 _MERGED = "$ref", "allOf", "anyOf"
+_OF_STRINGS = "pattern", "format", "minLength", "maxLength"
 _UNSPOKEN = {"oneOf", "discriminator", "not", "if", "then", "else", "dependentRequired", "dependentSchemas"}
 _UNSPOKEN |= {"uniqueItems", "contains", "minContains", "maxContains", "propertyNames"}
 _UNSPOKEN |= {"unevaluatedItems", "unevaluatedProperties"}
@@ -50,12 +52,25 @@ class Level(enum.IntEnum):
 
     CONDITIONS = 0  # are kept, as alternatives
     MERGES = 1  # of allOf, anyOf and $ref are kept
-    PARTS = 2  # of a schema are not merged: the first stands for all
+    RECURSION = 2  # is not merged with anything, since llguidance cannot merge what it is still defining
+    PARTS = 3  # of a schema are not merged: the first stands for all
 
 
 def relaxed(schema: dict[str, Any], level: int, compiles: Callable[[dict[str, Any]], bool]) -> dict[str, Any]:
     """The schema for the grammar. `compiles` says whether llguidance takes a small one."""
     return _Relaxer(dialects.plain(schema), Level(level), compiles).whole()
+
+
+def without_definition(schema: dict[str, Any], name: str) -> dict[str, Any]:
+    """A relaxed schema with False for a definition that nothing fits, which llguidance refuses even where optional."""
+
+    def changed(node: Schema) -> Any:
+        return (
+            node if isinstance(node, bool) else node.get("$ref") != DEFINITION + name and dialects.mapped(node, changed)
+        )
+
+    definitions = {other: changed(node) for other, node in schema["$defs"].items() if other != name}
+    return (changed(schema) or {"allOf": [False]}) | {"$defs": definitions}
 
 
 class _Relaxer:
@@ -127,7 +142,9 @@ class _Relaxer:
         if isinstance(given, bool):
             return given
         node = dialects.mapped({key: value for key, value in given.items() if key not in _UNSPOKEN}, self._relax)
-        also = [*self._string(node), *self._array(node, given), *self._object(node, given)]
+        self._string(node)
+        self._array(node, given)
+        also = self._object(node, given)
         if "oneOf" in given:
             alternatives = self._exclusive(given)
             also += [] if node.setdefault("anyOf", alternatives) is alternatives else [{"anyOf": alternatives}]
@@ -140,9 +157,26 @@ class _Relaxer:
         early = list(itertools.takewhile(lambda keyword: keyword != "properties", node))
         merges = {keyword: -1 if keyword in early else 1 for keyword in (*_MERGED, "const", "enum")}
         node = dict(sorted(node.items(), key=lambda item: merges.get(item[0], 0)))
-        if self._level is Level.PARTS:
+        if not self._merges(given):
             return _unmerged(node)
         return {"allOf": [node, *also]} if also else node
+
+    def _merges(self, node: dict[str, Any]) -> bool:
+        if self._level is Level.RECURSION:
+            return self._recursive.isdisjoint(_references(node))
+        return self._level is not Level.PARTS
+
+    @functools.cached_property
+    def _recursive(self) -> set[str]:
+        """The names of the definitions from which references go on for ever."""
+        order = graphlib.TopologicalSorter({name: _references(node) for name, node in self._definitions.items()})
+        with contextlib.suppress(graphlib.CycleError):
+            order.prepare()
+        names = set(self._definitions)
+        while finite := order.get_ready():
+            order.done(*finite)
+            names.difference_update(finite)
+        return names
 
     def _conditions(self, given: dict[str, Any]) -> Iterator[Schema]:
         if "not" in given:
@@ -179,50 +213,52 @@ class _Relaxer:
         options = pattern, patterns.without_look_around(pattern)
         return next((option for option in options if self._compiles({"type": "string", "pattern": option})), None)
 
-    def _string(self, node: dict[str, Any]) -> list[Schema]:
-        """Changes a node's keywords for strings, and gives what else it must fit. So do the next two."""
+    def _string(self, node: dict[str, Any]) -> None:
+        """Changes a node's keywords for strings. The next two do so for arrays and objects."""
         name, pattern = node.pop("format", None), "pattern" in node and self._pattern(node.pop("pattern"))
         if pattern := pattern or _SHAPES.get(name):
             node["pattern"] = pattern
         if name in _FORMATS:
             node["format"] = _FORMATS[name]
-        bounds = {key: node[key] for key in ("pattern", "format", "minLength", "maxLength") if key in node}
+        bounds = {key: node[key] for key in _OF_STRINGS if key in node}
         if self._level > Level.CONDITIONS and len(bounds) > 1:
             for keyword in ("maxLength", "minLength", "format"):
                 if not self._compiles({"type": "string"} | {key: node[key] for key in bounds if key in node}):
                     node.pop(keyword, None)
-        return []
 
-    def _array(self, node: dict[str, Any], given: dict[str, Any]) -> list[Schema]:
+    def _array(self, node: dict[str, Any], given: dict[str, Any]) -> None:
         if "unevaluatedItems" in given and given.keys().isdisjoint((*_MERGED, "oneOf", "if", "contains")):
             node.setdefault("items", self._relax(given["unevaluatedItems"]))
         if "contains" in given:
             node["minItems"] = max(node.get("minItems", 0), given.get("minContains", 1))
         values = None if "prefixItems" in given else self._values(given.get("items", True))
         if not given.get("uniqueItems") or values is None:
-            return []
+            return
         values = list({json.dumps(value): value for value in values}.values())
         node["maxItems"] = min(node.get("maxItems", len(values)), len(values))
-        if len(values) > _MOST_PERMUTED or self._level is not Level.CONDITIONS or given.get("type") != "array":
-            return []
-        orders = (itertools.permutations(values, count) for count in range(len(values) + 1))
-        return [{"enum": list(map(list, itertools.chain(*orders)))}]
+        if len(values) <= _MOST_PERMUTED and given.get("type") == "array" and node.keys().isdisjoint(("const", "enum")):
+            counts = range(int(node.get("minItems", 0)), int(node["maxItems"]) + 1)
+            node["enum"] = [list(order) for count in counts for order in itertools.permutations(values, count)]
+            del node["items"]
 
     def _object(self, node: dict[str, Any], given: dict[str, Any]) -> list[Schema]:
+        """It also gives other schemas that the node must fit."""
         applied = *_MERGED, "oneOf", "if", "dependentSchemas"
         if "unevaluatedProperties" in given and given.keys().isdisjoint(applied):
             node.setdefault("additionalProperties", self._relax(given["unevaluatedProperties"]))
-        if "propertyNames" in given and "patternProperties" not in node:
-            self._limit_names(node, given["propertyNames"])
+        also = self._limit_names(node, given["propertyNames"]) if "propertyNames" in given else []
         if "patternProperties" in node:
             self._part_patterns(node)
+        return also + self._count_properties(node)
+
+    def _count_properties(self, node: dict[str, Any]) -> list[Schema]:
         required = node.get("required", [])
         optional = [name for name in node.get("properties", ()) if name not in required]
         if not optional and self._level is Level.CONDITIONS:
             return []
         # llguidance counts properties only where none that is listed is optional.
         node.pop("maxProperties", None)
-        missing = node.pop("minProperties", 0) - len(required)
+        missing = int(node.pop("minProperties", 0)) - len(required)
         if (
             missing <= 0
             or self._level is not Level.CONDITIONS
@@ -231,31 +267,49 @@ class _Relaxer:
             return []
         return [any_of([{"required": list(names)} for names in itertools.combinations(optional, missing)])]
 
-    def _limit_names(self, node: dict[str, Any], names: Schema) -> None:
-        value, rules = node.get("additionalProperties", True), self._resolved(self._relax(self._resolved(names)))
+    def _limit_names(self, node: dict[str, Any], names: Schema) -> list[Schema]:
+        """Says propertyNames as properties or as a pattern: in the node, or in the schema that is given back."""
+        is_bare = node.keys().isdisjoint(("properties", "patternProperties"))
+        value = node.get("additionalProperties", True) if is_bare else True
+        rules = dict(self._resolved(names))
+        limited: dict[str, Any] = {"additionalProperties": False}
+        self._string(rules)
         if (listed := [] if names is False else self._values(names)) is not None:
-            own = node.get("properties", {})
-            node["properties"] = {name: own.get(name, value) for name in listed if isinstance(name, str)}
-        elif "pattern" in rules:
-            node["patternProperties"] = {rules["pattern"]: value}
-            if node.get("properties"):  # whose values the pattern's schema would bind too
-                del node["patternProperties"]
-        elif "properties" not in node and rules.keys() & ("minLength", "maxLength"):
-            node["patternProperties"] = {f"^(?s:.){{{rules.get('minLength', 0)},{rules.get('maxLength', '')}}}$": value}
+            limited["properties"] = {name: value for name in listed if isinstance(name, str)}
+        elif not is_bare:  # a pattern that only listed names fit would leave the grammar no way on after a comma
+            for name in node.get("properties", ()):
+                if not self._compiles({key: rules[key] for key in _OF_STRINGS if key in rules} | {"const": name}):
+                    node["properties"][name] = False
+            return []
+        elif rules.keys() & ("pattern", "minLength", "maxLength"):
+            length = f"^(?s:.){{{rules.get('minLength', 0)},{rules.get('maxLength', '')}}}$"
+            limited["patternProperties"] = {rules.get("pattern", length): value}
         else:
-            return
-        node["additionalProperties"] = False
+            return []
+        node.update(limited if is_bare else {})
+        return [] if is_bare else [limited]
 
     def _part_patterns(self, node: dict[str, Any]) -> None:
         """llguidance takes only patterns of names that cannot overlap. Others become one."""
         parts = node.pop("patternProperties")
         usable = [self._pattern(pattern) for pattern in parts]
+        if "properties" in node and not self._merges(node):  # each is merged with the patterns that it fits
+            return
         if None in usable:
             node["additionalProperties"] = any_of([node.get("additionalProperties", True), *parts.values()])
         elif len(set(usable)) == len(parts) and self._compiles({"patternProperties": dict.fromkeys(usable, True)}):
             node["patternProperties"] = dict(zip(usable, parts.values(), strict=True))
         else:
             node["patternProperties"] = {"|".join(f"(?:{x})" for x in usable): any_of(list(parts.values()))}
+
+
+def _references(node: Schema) -> list[str]:
+    """The names of the definitions that a schema refers to, at any depth."""
+    if isinstance(node, bool):
+        return []
+    names = [node["$ref"].removeprefix(DEFINITION)] if "$ref" in node else []
+    dialects.mapped(node, lambda part: names.extend(_references(part)))
+    return names
 
 
 def _merged_in(node: Schema) -> list[str]:
@@ -275,7 +329,11 @@ def _ways(node: Schema) -> int:
 
 
 def _unmerged(node: dict[str, Any]) -> Schema:
-    """One of a schema's parts, to stand for all: its own properties if it has any."""
-    if "properties" not in node and (keyword := next((x for x in _MERGED if x in node), None)):
-        return node["allOf"][0] if keyword == "allOf" else {keyword: node[keyword]}
-    return {keyword: value for keyword, value in node.items() if keyword not in _MERGED}
+    """One of a schema's parts, to stand for all: its own properties if it has any. Its type is handed down."""
+    if "properties" in node or node.keys().isdisjoint(_MERGED):
+        return {keyword: value for keyword, value in node.items() if keyword not in _MERGED}
+    if "$ref" in node:
+        return {"$ref": node["$ref"]}
+    typed = {"type": node["type"]} if "type" in node else {}
+    parts = node.get("anyOf") or node["allOf"][:1]
+    return any_of([_unmerged(typed | part) if isinstance(part, dict) else part and typed for part in parts])

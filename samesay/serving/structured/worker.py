@@ -96,11 +96,11 @@ class Worker:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # from here on, the engine reports a death
         return [None], b""
 
-    def compile(self, grammar: str) -> tuple[list[Any], bytes]:
+    def compile(self, grammar: str, optional: int) -> tuple[list[Any], bytes]:
         """Makes the matcher. The result is the processor time that it took, and any complaint."""
         import llguidance
 
-        self._matcher = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=_limits())
+        self._matcher = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=_limits(optional))
         mask = self._matcher.compute_bitmask()
         complaint = self._matcher.get_error() or "; ".join(self._matcher.get_grammar_warnings())
         return [time.process_time(), self._matcher.is_accepting(), complaint], mask
@@ -152,10 +152,16 @@ class Worker:
             forced.append(token := bits.bit_length() - 1)
 
 
-def _limits() -> Any:
+def _limits(optional: int = 0) -> Any:
+    """llguidance's limits, with room for the four items that each optional property adds to a row of its parser."""
     import llguidance
 
-    return llguidance.LLParserLimits(verbose_errors=False)
+    usual = llguidance.LLParserLimits()
+    return llguidance.LLParserLimits(
+        max_items_in_row=usual.max_items_in_row + 4 * optional,
+        step_max_items=usual.step_max_items + 100 * optional,
+        verbose_errors=False,
+    )
 
 
 def _complaint(grammar: str) -> str:
