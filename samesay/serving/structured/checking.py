@@ -16,7 +16,7 @@ from samesay.decode.constraints import functions_of, model_of
 from samesay.decode.sampling import Sampling
 from samesay.errors import Error, InputError
 from samesay.serving.structured.matching import Grammars, Stuck
-from samesay.serving.structured.validation import described
+from samesay.serving.structured.schemas.validation import described
 
 
 class Checker:

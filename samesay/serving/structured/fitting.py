@@ -11,7 +11,7 @@ from samesay.decode.constraints import subschemas
 from samesay.errors import InputError
 from samesay.serving.structured import grammars
 from samesay.serving.structured.matching import Grammar, Grammars, Stuck, Unsupported
-from samesay.serving.structured.relaxing import Level, without_definition
+from samesay.serving.structured.schemas.relaxing import Level, without_definition
 
 MAX_OPTIONAL = 3000  # properties in a row. The parser's work before a key grows with the square of their number.
 _MOST_KEPT, _MOST_EMPTY = 64, 8

@@ -19,7 +19,7 @@ from typing import Any
 import psutil
 
 from samesay.errors import InputError
-from samesay.serving.structured import relaxing, validation
+from samesay.serving.structured.schemas import relaxing, validation
 
 _LENGTHS = struct.Struct("II")
 _STACK_BYTES = 64 << 20  # the compiler recurses along every chain of references

@@ -6,7 +6,8 @@ import jsonschema
 import pytest
 
 from samesay import InputError, Sampling
-from samesay.serving.structured import fitting, matching, patterns
+from samesay.serving.structured import fitting, matching
+from samesay.serving.structured.schemas import patterns
 from samesay.serving.structured.state import GrammarCompiler, GrammarState
 from samesay.serving.structured.vocabulary import allows
 from tests import tiny

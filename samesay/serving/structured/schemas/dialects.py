@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import unquote, urljoin
 
 from samesay.errors import InputError
-from samesay.serving.structured.patterns import respelled
+from samesay.serving.structured.schemas.patterns import respelled
 
 Schema = dict[str, Any] | bool
 DEFINITION = "#/$defs/"

@@ -4,8 +4,8 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from samesay.serving.structured import patterns
-from samesay.serving.structured.dialects import Schema
+from samesay.serving.structured.schemas import patterns
+from samesay.serving.structured.schemas.dialects import Schema
 
 _TYPES = "null", "boolean", "number", "string", "array", "object"
 _OPPOSITES = {"minimum": "exclusiveMaximum", "maximum": "exclusiveMinimum"}

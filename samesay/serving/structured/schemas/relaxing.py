@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from samesay.errors import InputError
-from samesay.serving.structured import dialects, patterns
-from samesay.serving.structured.dialects import DEFINITION, Schema
-from samesay.serving.structured.negation import Negator, all_of, any_of
+from samesay.serving.structured.schemas import dialects, patterns
+from samesay.serving.structured.schemas.dialects import DEFINITION, Schema
+from samesay.serving.structured.schemas.negation import Negator, all_of, any_of
 
 _MOST_WAYS = 32  # into which conditions may split one schema. The parser follows all of them at once.
 _MOST_PERMUTED = 4  # values, all of whose orders are listed for uniqueItems
@@ -70,7 +70,11 @@ def without_definition(schema: dict[str, Any], name: str) -> dict[str, Any]:
         )
 
     definitions = {other: changed(node) for other, node in schema["$defs"].items() if other != name}
-    return (changed(schema) or {"allOf": [False]}) | {"$defs": definitions}
+    return _document(changed(schema), definitions)
+
+
+def _document(top: Schema, definitions: dict[str, Schema]) -> dict[str, Any]:
+    return (top if isinstance(top, dict) else {"allOf": [top]}) | {"$defs": definitions}
 
 
 class _Relaxer:
@@ -86,8 +90,7 @@ class _Relaxer:
             raise InputError("it has circular references, by which a schema is defined as itself") from None
         for node in (self._top, *self._definitions.values()):
             self._require_tags(node)
-        top: Any = self._relax(self._top)
-        return top | {"$defs": {name: self._relax(node) for name, node in self._definitions.items()}}
+        return _document(self._relax(self._top), {name: self._relax(node) for name, node in self._definitions.items()})
 
     def _target(self, reference: str) -> Schema:
         return self._definitions[reference.removeprefix(DEFINITION)]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from samesay.errors import InputError
-from samesay.serving.structured import dialects
+from samesay.serving.structured.schemas import dialects
 
 MAX_VISITS = 1_000_000  # to definitions, which is how a short schema makes work that grows exponentially
 _VISIT = "x-visit"

@@ -1,0 +1,1 @@
+"""What worker processes do with a JSON Schema: read it, relax it for the grammar, and validate against it."""
