@@ -149,6 +149,8 @@ def _response_format(fields: Fields, settings: dict[str, Any]) -> None:
             named.take(name, its_kind)
         named.finish()
     fields.finish()
+    if settings.get("tools") and settings.get("tool_choice", "auto") not in ("auto", "none"):
+        return  # the reply must be a call, so it has no answer to shape
     if kind != "text" and settings.setdefault("json_schema", schema) is not schema:
         raise RequestError("response_format and json_schema each say what the answer must be; give one", "json_schema")
 

@@ -81,6 +81,12 @@ def test_every_setting_but_functions_and_the_adapter_is_a_field(served):
     assert read_request(CHAT, LEAST[CHAT] | body | {"model": "a"}, served).sampling == Sampling(adapter="a")
 
 
+@pytest.mark.parametrize(("choice", "shaped"), [("auto", True), ("none", True), ("required", False), ("f", False)])
+def test_a_response_format_has_no_part_in_a_reply_that_must_be_a_call(served, choice, shaped):
+    fields = {"tools": [{"name": "f"}], "tool_choice": choice, "response_format": {"type": "json_object"}}
+    assert (read_request(CHAT, LEAST[CHAT] | fields, served).sampling.json_schema is not None) == shaped
+
+
 def test_a_completion_keeps_a_models_reasoning_in_its_text_unless_asked(served, monkeypatch):
     monkeypatch.setattr(served.tokenizer, "thinking_markers", MARKERS)
     bodies = [(COMPLETIONS, {}), (COMPLETIONS, {"thinking_budget": 3}), (CHAT, {})]
