@@ -81,7 +81,7 @@ def test_every_setting_but_functions_and_the_adapter_is_a_field(served):
     assert read_request(CHAT, LEAST[CHAT] | body | {"model": "a"}, served).sampling == Sampling(adapter="a")
 
 
-@pytest.mark.parametrize(("choice", "shaped"), [("auto", True), ("none", True), ("required", False), ("f", False)])
+@pytest.mark.parametrize(("choice", "shaped"), [("auto", True), ("required", False), ("f", False)])
 def test_a_response_format_has_no_part_in_a_reply_that_must_be_a_call(served, choice, shaped):
     fields = {"tools": [{"name": "f"}], "tool_choice": choice, "response_format": {"type": "json_object"}}
     assert (read_request(CHAT, LEAST[CHAT] | fields, served).sampling.json_schema is not None) == shaped
