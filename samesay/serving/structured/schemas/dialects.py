@@ -30,6 +30,7 @@ _SINCE = dict.fromkeys(("contains", "propertyNames"), 6) | dict.fromkeys(("if", 
 _SINCE |= dict.fromkeys(("dependentRequired", "dependentSchemas", "minContains", "maxContains"), 2019)
 _SINCE |= {"unevaluatedItems": 2019, "unevaluatedProperties": 2019, "prefixItems": 2020}
 _LATEST = 2020
+_KINDS: dict[type, str] = {list: "a list", dict: "an object", str: "a string"}
 
 
 def mapped(node: dict[str, Any], change: Callable[[Any], Any]) -> dict[str, Any]:
@@ -153,6 +154,5 @@ def _joined(base: str, reference: str) -> str:
 
 def _typed(keyword: str, value: Any, kind: type) -> Any:
     if not isinstance(value, kind):
-        wanted = {list: "a list", dict: "an object", str: "a string"}[kind]
-        raise InputError(f"{keyword} needs {wanted}, but has {value!r:.80}")
+        raise InputError(f"{keyword} needs {_KINDS[kind]}, but has {value!r:.80}")
     return value
