@@ -81,7 +81,8 @@ PYTHON = {
             beams=None, length_penalty=1.0, seed=None, n=1, first_sample=0, max_tokens=256, min_tokens=0, stop=(),
             stop_tokens=(), ignore_eos=False, top_logprobs=0, json_schema=None, regex=None, choices=None, grammar=None,
             tools=(), tool_choice='auto', tool_format=None, thinking_budget=None, thinking_markers=None, guard=None,
-            kv_budget=None, truncate=False, adapter=None, cache_salt=None)
+            kv_budget=None, truncate=False, adapter=None, cache_salt=None, continue_final_message=False,
+            template_args=None, allow_control_tokens=False)
         ServerError(message, code='UNKNOWN')
         Stats(*, total_pages, used_pages, cached_pages, free_pages, cache_bytes, running, waiting, steps, overlaps,
             computed_tokens, generated_tokens, cached_tokens, preemptions, evictions, drafted_tokens, accepted_tokens,
@@ -151,7 +152,8 @@ PYTHON = {
         Tokenizer
         Tokenizer.decode(tokens)
         Tokenizer.encode(text)
-        Tokenizer.encode_chat(messages, *, tools=(), tool_format=None, reply=True, now=None)
+        Tokenizer.encode_chat(messages, *, tools=(), tool_format=None, reply=True, now=None, continue_final_message=False,
+            template_args=None, allow_control_tokens=False)
         Tokenizer.end_token
         Tokenizer.start_token
         adapt(model, adapter)
@@ -283,7 +285,8 @@ INTERNAL = {
     "Split": "sensitive",
     "Stats": "of",
     "Step": "__init__ adapters angles attend dropout dropped in_group kv_heads ragged",
-    "Tokenizer": """__init__ chat_fingerprint difference encode_plainly encoding fingerprint id_of read shows_date
+    "Tokenizer": """__init__ chat_excerpt
+        chat_fingerprint difference encode_plainly encoding fingerprint id_of read shows_date
         source special_tokens template thinking_markers token_bytes tool_format whole_text""",
     "Variant": "budget",
 }
@@ -299,17 +302,19 @@ PROCESSES = "--distributed --coordinator --process"
 SETTINGS = """--temperature --top-k --top-p --min-p --mirostat-tau --mirostat-eta --typical-p --logit-bias
     --repetition-penalty --frequency-penalty --presence-penalty --length-penalty --seed --max-tokens --min-tokens --stop
     --stop-tokens --ignore-eos --json-schema --regex --choices --grammar --tools --tool-choice --tool-format
-    --thinking-budget --thinking-markers --kv-budget --truncate --adapter --cache-salt"""
+    --thinking-budget --thinking-markers --kv-budget --truncate --adapter --cache-salt --template-args
+    --allow-control-tokens --continue-final-message"""
 ONE_SAMPLE = f"{SETTINGS} --beams --first-sample"
 SAMPLES = f"{ONE_SAMPLE} --n --top-logprobs"
 COMMANDS = {
     "generate": f"{PROMPT} --json --best --vote {ENGINE} {SAMPLES}",
-    "chat": f"--system --stats {ENGINE} {ONE_SAMPLE}",
+    "chat": f"--system --stats {ENGINE} {ONE_SAMPLE.replace('--continue-final-message', '')}",
     "batch": f"""INPUT OUTPUT --chat --system --date --format --encoding --shard --force --load-adapter
+        --prompt-column --template
         {ENGINE} {SAMPLES} {PROCESSES}""",
     "serve": f"""--host --port --metrics-port --record-log --max-queue --drain-seconds --no-warm-up --token-file
-        --tls-cert --tls-key --load-adapter {ENGINE} {PROCESSES}""",
-    "replay": f"FILE --json --load-adapter {MODEL} {LIMITS}",
+        --http-port --served-model-name --tls-cert --tls-key --load-adapter {ENGINE} {PROCESSES}""",
+    "replay": f"FILE --id --line --sample --json --load-adapter {MODEL} {LIMITS}",
     "check": f"--seed --speed --shape --only --seconds --out {MODEL} {DRAFT}",
     "quantize": """MODEL OUT --quant --bits --revision --dtype --calibration --window --windows --damping --act-order
         --no-act-order""",
@@ -317,9 +322,9 @@ COMMANDS = {
         --dropout --epochs --steps --batch-size --accumulation --max-length --seed --save-every""",
     "eval": f"""FILE --task --config --plot --json --window --windows --strategy --style --shots --extract --encoding
         {SOURCE} {SETTINGS}""",
-    "inspect": f"{PROMPT} --position --top --html --plot --json {ENGINE} {ONE_SAMPLE}",
+    "inspect": f"{PROMPT} --id --line --sample --load-adapter --position --top --html --plot --json {ENGINE} {ONE_SAMPLE}",
     "probe": f"{PROMPT} --seeds --strategy --sweep --plot --json {ENGINE} {ONE_SAMPLE}",
-    "explain": "FIRST SECOND --model --load-adapter --no-run --plot --json",
+    "explain": "FIRST SECOND --id --line --sample --model --load-adapter --no-run --plot --json",
 }
 
 METHODS = """
@@ -338,7 +343,8 @@ MESSAGES = """
         repetition_penalty=9 frequency_penalty=10 presence_penalty=11 beams=12 length_penalty=13 seed=14 n=15
         first_sample=16 max_tokens=17 min_tokens=18 stop=19 stop_tokens=20 ignore_eos=21 top_logprobs=22 kv_budget=23
         truncate=24 adapter=25 json_schema=26 regex=27 choices=28 grammar=29 tools=30 tool_choice=31 tool_format=32
-        thinking_budget=33 thinking_markers=34 cache_salt=35
+        thinking_budget=33 thinking_markers=34 cache_salt=35 continue_final_message=36 template_args=37
+        allow_control_tokens=38
     GenerateRequest: prompt=1 messages=2 prompt_tokens=3 sampling=4 fingerprint=5
     TopLogprobs: tokens=1 logprobs=2
     Completion: text=1 tokens=2 logprobs=3 sampling_logprobs=4 top_logprobs=5 sample=6 finish_reason=7 error=8 record=9

@@ -204,11 +204,12 @@ class Sampling:
             raise InputError(f"{name} cannot be used with beams, which go by the model's own logprobs")
 
     def _check_constraints(self) -> None:
-        given = sorted(self.changed & CONSTRAINTS) + ["tool_choice"] * ("tool_choice" in self.changed)
+        calls = bool(self.tools) and not constraints.forbids_calls(self.tool_choice, self.tools)
+        given = sorted(self.changed & CONSTRAINTS) + ["tool_choice"] * (calls and "tool_choice" in self.changed)
         if len(given) > 1:
             raise InputError(f"{given[0]} and {given[1]} each say what the answer must be; give one")
         unfit = {"ignore_eos", "min_tokens", *["stop"] * bool(given)} & self.changed
-        if unfit and (given or self.tools):
+        if unfit and (given or calls):
             raise InputError(f"{min(unfit)} cannot be used with {[*given, 'tools'][0]}, which says where a reply ends")
 
     @functools.cached_property

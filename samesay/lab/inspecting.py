@@ -68,8 +68,8 @@ def inspect(
         raise EngineError(reply.error)
     if position >= len(reply.tokens):
         raise InputError(f"position is {position}, but the reply's run from 0 to {len(reply.tokens) - 1}")
-    drawn = dataclasses.replace(sampling, seed=reply.record["sampling"]["seed"], truncate=False)
-    request, before = core.inputs.request(reply.prompt_tokens, drawn), slice(position)
+    drawn = dataclasses.replace(sampling, seed=reply.record["sampling"]["seed"])
+    request, before = core.inputs.request(prompt, drawn), slice(position)
     stages = Moment(core, request, reply.sample, reply.tokens[before], reply.sampling_logprobs[before]).stages
     first, last = stages["model"], stages[next(reversed(stages))]
     likeliest = (token for x in (first, last) for token in np.argsort(-x, kind="stable")[:top] if x[token] > -np.inf)

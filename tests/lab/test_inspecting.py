@@ -109,3 +109,9 @@ def test_a_probe_checks_every_strategy_before_it_runs_one(engine):
         with pytest.raises(InputError):
             lab.probe(engine, "Hi", strategies)
     assert engine.stats().steps == 0
+
+
+def test_a_continued_reply_can_be_inspected(engine):
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "the"}]
+    found = lab.inspect(engine, chat, Sampling(seed=0, max_tokens=2, continue_final_message=True))
+    assert found.reply.prompt_tokens == engine.tokenizer.encode_chat(chat, continue_final_message=True)

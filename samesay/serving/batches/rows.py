@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from samesay.decode.sampling import Sampling
 from samesay.errors import InputError
+from samesay.model.text.messages import SYSTEM_ROLES
 from samesay.serving.batches.cells import read_cell
 from samesay.serving.batches.columns import PROMPTS, SETTINGS, Entry, meaning
 from samesay.serving.batches.template import Template
@@ -131,7 +132,7 @@ def _prompt(given: Mapping[str, Any], defaults: Defaults) -> Any:
     if defaults.chat and isinstance(prompt, str):
         prompt = [{"role": "user", "content": prompt}]
     is_chat = isinstance(prompt, list) and prompt and isinstance(prompt[0], dict)
-    if defaults.system is None or not is_chat or prompt[0].get("role") == "system":
+    if defaults.system is None or not is_chat or str(prompt[0].get("role")).strip().lower() in SYSTEM_ROLES:
         return prompt
     return [{"role": "system", "content": defaults.system}, *prompt]
 

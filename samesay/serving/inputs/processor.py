@@ -6,6 +6,7 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from samesay.decode.constraints import forbids_calls
 from samesay.decode.guard import guard_name
 from samesay.decode.lowering import SamplerSettings, StopRules
 from samesay.decode.processors import Frozen, name_of
@@ -125,7 +126,8 @@ class InputProcessor:
                     "this model's chat template asks for tool calls in a form that samesay does not know; "
                     f"tool_format can hold it to one of {', '.join(CALL_FORMATS)}"
                 )
-            if is_constrained(sampling) and not CALL_FORMATS[name].after_text:
+            calls = not forbids_calls(sampling.tool_choice, sampling.tools)
+            if calls and is_constrained(sampling) and not CALL_FORMATS[name].after_text:
                 raise InputError(f"tools cannot go with a constraint here: a call in {name}'s format is just JSON")
         return dataclasses.replace(sampling, **defaults) if defaults else sampling
 
