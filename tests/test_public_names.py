@@ -152,8 +152,8 @@ PYTHON = {
         Tokenizer
         Tokenizer.decode(tokens)
         Tokenizer.encode(text)
-        Tokenizer.encode_chat(messages, *, tools=(), tool_format=None, reply=True, now=None, continue_final_message=False,
-            template_args=None, allow_control_tokens=False)
+        Tokenizer.encode_chat(messages, *, tools=(), tool_format=None, reply=True, now=None,
+            continue_final_message=False, template_args=None, allow_control_tokens=False)
         Tokenizer.end_token
         Tokenizer.start_token
         adapt(model, adapter)
@@ -322,7 +322,8 @@ COMMANDS = {
         --dropout --epochs --steps --batch-size --accumulation --max-length --seed --save-every""",
     "eval": f"""FILE --task --config --plot --json --window --windows --strategy --style --shots --extract --encoding
         {SOURCE} {SETTINGS}""",
-    "inspect": f"{PROMPT} --id --line --sample --load-adapter --position --top --html --plot --json {ENGINE} {ONE_SAMPLE}",
+    "inspect": f"""{PROMPT} --id --line --sample --load-adapter --position --top --html --plot --json
+        {ENGINE} {ONE_SAMPLE}""",
     "probe": f"{PROMPT} --seeds --strategy --sweep --plot --json {ENGINE} {ONE_SAMPLE}",
     "explain": "FIRST SECOND --id --line --sample --model --load-adapter --no-run --plot --json",
 }

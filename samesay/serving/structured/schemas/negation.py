@@ -35,7 +35,7 @@ class Negator:
             return not node
         if depth > _MOST_DEPTH:
             return True
-        ways = []
+        ways: list[Schema] = []
         for keyword, value in node.items():
             for way in self._breaches(keyword, value, depth + 1):
                 if way is True:

@@ -210,7 +210,8 @@ class _Relaxer:
 
     def _differ_in_type(self, *nodes: Schema) -> bool:
         kinds = [self._resolved(node).get("type") for node in nodes]
-        return all(isinstance(kind, str) for kind in kinds) and len({x.replace("integer", "number") for x in kinds}) > 1
+        named = [kind.replace("integer", "number") for kind in kinds if isinstance(kind, str)]
+        return len(named) == len(kinds) and len(set(named)) > 1
 
     def _usable_pattern(self, pattern: str) -> str | None:
         options = pattern, patterns.without_look_around(pattern)
