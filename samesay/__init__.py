@@ -8,7 +8,7 @@ from samesay.version import __version__
 
 if TYPE_CHECKING:
     from samesay import cache, decode, lab, model, quant
-    from samesay.decode import Sampling
+    from samesay.decode import Sampling, Steer
     from samesay.decode.guard import Guard
     from samesay.serving.engine import Engine, load
     from samesay.serving.execution.stats import Stats
@@ -34,6 +34,7 @@ __all__ = [
     "Sampling",
     "ServerError",
     "Stats",
+    "Steer",
     "ToolCall",
     "Vote",
     "__version__",
@@ -48,7 +49,7 @@ __all__ = [
 ]
 _PACKAGES = "cache", "decode", "lab", "model", "quant"
 _HOMES = {
-    "decode": ("Sampling",),
+    "decode": ("Sampling", "Steer"),
     "decode.guard": ("Guard",),
     "serving.outputs.choosing": ("Vote", "best_of", "vote"),
     "serving.engine": ("Engine", "load"),

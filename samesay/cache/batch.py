@@ -1,37 +1,79 @@
 """A batch: one flat, ragged axis of tokens that prefill and decode share."""
 
 import dataclasses
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from samesay.errors import InputError
 from samesay.kernels.interface import Count, Ragged
-from samesay.kernels.segments import owners
+from samesay.kernels.segments import located, owners
+
+
+class Steering(NamedTuple):
+    """Vectors to add to the input of each block."""
+
+    table: Float[Array, "entries layers hidden"]
+    chosen: Int[Array, " sequences"]  # each one's entry, or -1
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Batch:
+    """A step's tokens, and where they go. Positions are not stored, so they cannot disagree with the cache's slots."""
+
     tokens: Int[Array, " tokens"]
-    positions: Int[Array, " tokens"]
     ragged: Ragged
     outputs: Int[Array, " rows"]  # the indices of the tokens whose logits are wanted
     live_outputs: Count
+    evicted: Int[Array, " sequences"] | None = None  # positions that have left the cache
     adapters: Int[Array, " sequences"] | None = None  # of an adapted model's, or -1. None: its first, for all.
+    steering: Steering | None = None
 
     @property
     def live_tokens(self) -> Count:
         return self.ragged.starts[-1]
 
     @property
+    def owners(self) -> Int[Array, " tokens"]:
+        """Each token's sequence."""
+        return located(jnp.asarray(self.ragged.starts), len(self.tokens))[0]
+
+    @property
+    def positions(self) -> Int[Array, " tokens"]:
+        """Each token's position in its sequence, and 0 for padding."""
+        token, ragged = jnp.arange(len(self.tokens), dtype=jnp.int32), self.ragged
+        ends = jnp.asarray(ragged.lengths if self.evicted is None else ragged.lengths + self.evicted)
+        return jnp.where(token < self.live_tokens, (ends - ragged.starts[1:])[self.owners] + token, 0)
+
+    @property
     def output_lengths(self) -> Int[Array, " rows"]:
         """How many tokens each output comes after."""
         return self.positions[self.outputs] + 1
+
+    def clashing(self, num_pages: int, page_size: int) -> Bool[Array, " sequences"]:
+        """The sequences that write to a page which another writes too."""
+        places, count = self.ragged.places(len(self.tokens), num_pages, page_size), len(self.ragged.lengths)
+        first = jnp.full(num_pages + 1, count, jnp.int32).at[places.page].min(places.sequence)
+        last = jnp.zeros_like(first).at[places.page].max(places.sequence)
+        return jnp.zeros(count, bool).at[places.sequence].max(places.housed & (first != last)[places.page])
+
+    def steerer(self) -> Callable[[int, Array], Array]:
+        """A function that steers the input of a layer. Whatever gets no vector keeps its bits."""
+        if self.steering is None:
+            return lambda _, x: x
+        table, chosen = self.steering.table, self.steering.chosen[self.owners]
+
+        def steer(layer: int, x: Array) -> Array:
+            vectors = table[chosen, layer]
+            return jnp.where((chosen >= 0)[:, None] & (vectors != 0), x + vectors, x)
+
+        return steer
 
 
 class Span(NamedTuple):
@@ -53,8 +95,12 @@ class BatchShape(NamedTuple):
 
 
 def make_batch(spans: Sequence[Span], shape: BatchShape | None = None) -> Batch:
-    """Lays the spans end to end in NumPy arrays, padded to `shape`. Logits come out in the same order."""
-    if not spans or any(span.start < 0 or not 0 <= span.outputs <= len(span.tokens) for span in spans):
+    """Lays the spans end to end, padded to `shape`. Logits come out in the same order.
+
+    Tokens, starts and pages may be traced. What is not traced becomes NumPy arrays.
+    """
+    early = any(not isinstance(span.start, jax.core.Tracer) and span.start < 0 for span in spans)
+    if not spans or early or any(not 0 <= span.outputs <= len(span.tokens) for span in spans):
         raise InputError("a batch needs a span or more, each with start >= 0 and no more outputs than tokens")
     shape = shape or BatchShape(
         tokens=max(1, sum(len(span.tokens) for span in spans)),
@@ -62,43 +108,40 @@ def make_batch(spans: Sequence[Span], shape: BatchShape | None = None) -> Batch:
         sequences=len(spans),
         pages=max(len(span.pages) for span in spans),
     )
-    tokens: list[int] = []
-    positions: list[int] = []
-    outputs: list[int] = []
-    starts = [0]
-    page_table: Any = np.full((shape.sequences, shape.pages), -1, np.int32)  # so too few pages is an error
-    for row, span in enumerate(spans):
-        tokens.extend(span.tokens)
-        positions.extend(range(span.start, span.start + len(span.tokens)))
-        outputs.extend(range(len(tokens) - span.outputs, len(tokens)))
-        starts.append(len(tokens))
-        page_table[row, : len(span.pages)] = span.pages
+    starts = [0, *itertools.accumulate(len(span.tokens) for span in spans)]
+    outputs = [range(end - span.outputs, end) for span, end in zip(spans, starts[1:], strict=True)]
+    pages = [_joined([span.pages], shape.pages, -1) for span in spans]  # so too few pages is an error
     lengths = [span.start + len(span.tokens) - span.evicted for span in spans]
     adapters = [-1 if span.adapter is None else span.adapter for span in spans]
-    ragged = Ragged(_padded(starts, shape.sequences + 1, len(tokens)), _padded(lengths, shape.sequences), page_table)
+    ragged = Ragged(
+        _joined([starts], shape.sequences + 1, starts[-1]),
+        _joined([lengths], shape.sequences),
+        _joined(pages, shape.sequences * shape.pages, -1).reshape(shape.sequences, shape.pages),
+    )
     return Batch(
-        _padded(tokens, shape.tokens),
-        _padded(positions, shape.tokens),
+        _joined([span.tokens for span in spans], shape.tokens),
         ragged,
-        _padded(outputs, shape.outputs),
-        _padded([len(outputs)], 1).reshape(()),
-        _padded(adapters, shape.sequences, -1) if any(span.adapter is not None for span in spans) else None,
+        _joined(outputs, shape.outputs),
+        _joined([[sum(map(len, outputs))]], 1).reshape(()),
+        _joined([[span.evicted for span in spans]], shape.sequences),
+        _joined([adapters], shape.sequences, -1) if any(span.adapter is not None for span in spans) else None,
     )
 
 
 def pack_batch(
-    tokens: Int[Array, "sequences width"], counts: Array, start: Array, held: Array, page_table: Array, size: int
+    tokens: Int[Array, "sequences width"], counts: Array, held: Array, page_table: Array, size: int
 ) -> Batch:
     """`make_batch` on the device, for `size` tokens and one output a sequence.
 
-    Each sequence brings its first `counts` tokens from position `start` on, and has `held` in the cache.
+    Each sequence has `held` tokens in the cache, and brings its first `counts` of these.
     """
     starts, sequence, offset = owners(counts, size)
     ragged, outputs = Ragged(starts, held + counts, page_table), jnp.maximum(starts[1:] - 1, 0)
-    return Batch(tokens[sequence, offset], start[sequence] + offset, ragged, outputs, jnp.int32(len(counts)))
+    return Batch(tokens[sequence, offset], ragged, outputs, jnp.int32(len(counts)))
 
 
-def _padded(values: list[int], size: int, fill: int = 0) -> Any:
-    array = np.full(size, fill, np.int32)
-    array[: len(values)] = values
-    return array
+def _joined(parts: Sequence[Any], size: int, fill: int = 0) -> Any:
+    """The parts end to end, filled up to this size."""
+    xp: Any = jnp if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(parts)) else np
+    arrays = [xp.asarray(list(part) if isinstance(part, range) else part, np.int32) for part in parts]
+    return xp.concatenate([*arrays, xp.full(size - sum(map(len, arrays)), fill, np.int32)])

@@ -103,6 +103,8 @@ class Row(NamedTuple):
         if self.sampling.seed is None:
             raise InputError("a pure function cannot draw a seed of its own; set one in Sampling")
         check_pure(self.sampling)
+        if self.sampling.steer:
+            raise InputError("a Row says how to draw, and cannot steer the model; give steer= to decode.prefill")
         return SamplerSettings.of(self.sampling)
 
 

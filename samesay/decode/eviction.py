@@ -74,7 +74,7 @@ def evict(model: CausalLM, cache: KVCache, eviction: Eviction) -> KVCache:
 
 def _evict(model: CausalLM, cache: KVCache, eviction: Eviction) -> tuple[None, KVCache]:
     step = _Evicting(**vars(model.step_of(eviction.window)), eviction=eviction, copies=model.division.copies)
-    return None, model.hidden(cache, eviction.window.tokens, step)[1]
+    return None, model.hidden(cache, eviction.window, step)[1]
 
 
 @jax.tree_util.register_dataclass

@@ -1,6 +1,7 @@
 """A whole generation as one pure function: no engine, and no trip to the host."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -10,17 +11,17 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from samesay import checks
-from samesay.cache import Batch, KVCache
 from samesay.cache.batch import pack_batch
 from samesay.decode import keys, speculation
-from samesay.decode.draws import FOR_EVER, Draws, Row, make_draws
-from samesay.decode.sampling import Sampling, check_pure, ending_tokens
+from samesay.decode.drawing import check_drawable, draws_for
+from samesay.decode.draws import Draws
+from samesay.decode.kit import State, advance, begin, read, rewind
+from samesay.decode.sampling import Sampling, ending_tokens
+from samesay.decode.steering import Steer
 from samesay.errors import InputError
-from samesay.model import CausalLM, forward
+from samesay.model import CausalLM
 from samesay.model.parallel.sharding import on_mesh
-from samesay.model.token_arrays import check_tokens
-
-_PAGE = 64
+from samesay.model.token_arrays import Padded, check_tokens
 
 
 class Generated(NamedTuple):
@@ -42,6 +43,7 @@ def generate(
     key: Array | None = None,
     *,
     lengths: Int[Array, " prompts"] | None = None,
+    mask: Bool[Array, "prompts width"] | None = None,
     draft: CausalLM | None = None,
     draft_tokens: int = 4,
     kv_quant: str | None = None,
@@ -49,11 +51,12 @@ def generate(
     """The replies that an engine would give, inside your own `jit` or `pmap`.
 
     Args:
-        model: The model. It and `draft`, `prompts`, `key` and `lengths` may be traced; the rest are static.
-        prompts: Token ids. Each row is padded on the right with anything.
+        model: The model. It, `draft` and the arrays may be traced, and so may some of `sampling`.
+        prompts: Token ids. Padding may be anything.
         sampling: What needs the host is refused, such as stop strings and schemas, and so is `top_logprobs`.
         key: The seed, if `sampling` has none: one JAX key, or one for each prompt.
-        lengths: Of each prompt, if they are padded. A traced one that is out of range fails its row.
+        lengths: Of each prompt, if they are padded on the right. A traced one that is out of range fails its row.
+        mask: False for padding, which may be on either side.
         draft: A model with the same tokenizer, which changes only the time taken.
         draft_tokens: How many tokens it drafts for each step.
         kv_quant: As for `samesay.load`.
@@ -67,23 +70,21 @@ def generate(
     most = checks.integer("draft_tokens", draft_tokens, 1, checks.MAX_DRAFT_TOKENS)
     if draft is not None and draft.mesh != model.mesh:
         raise InputError("the draft model must be on the model's mesh")
-    check_pure(sampling)
-    sampling.check_vocabulary(model.config.vocabulary)
-    prompts, lengths = check_tokens(prompts, lengths, model.config.vocabulary, model.config.context - 1)
-    seeds = keys.seed_words(sampling.seed, key, len(prompts))
-    prompts, lengths, seeds = (jnp.repeat(x, sampling.n, axis=0) for x in (prompts, lengths, seeds))
+    check_drawable(sampling, model.config.vocabulary)
+    padded = check_tokens(prompts, lengths, mask, model.config.vocabulary, model.config.context - 1)
+    seeds = keys.seed_words(sampling.seed, key, len(padded.tokens))
+    given = jax.tree.map(lambda x: jnp.repeat(x, sampling.n, axis=0), (padded, seeds))
     loop = _Loop(sampling, most if draft is not None else 0, kv_quant)
-    return on_mesh(
-        lambda models, _, *given: (loop.run(*models, *given), None), (model, draft), None, prompts, lengths, seeds
-    )[0]
+    return on_mesh(lambda models, _, *given: (loop.run(*models, *given), None), (model, draft), None, *given)[0]
 
 
-class _State(NamedTuple):
+class _Progress(NamedTuple):
     generated: Generated
     going: Bool[Array, " rows"]
-    last: Int[Array, "rows 2"]  # tokens. A drafter may not have seen either.
+    last: Int[Array, "rows 2"]  # tokens. The model has not seen the second, and a drafter may not have seen either.
     draws: Draws
-    caches: list[KVCache]
+    state: State
+    drafter: State | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,70 +93,68 @@ class _Loop:
     most: int  # drafts in a step
     kv_quant: str | None
 
-    def run(self, model: CausalLM, draft: CausalLM | None, prompts: Array, lengths: Array, seeds: Array) -> Generated:
-        (rows, width), max_tokens = prompts.shape, self.sampling.max_tokens
-        room = jnp.minimum(max_tokens, model.config.context - lengths)
-        pages = -(-min(width + max_tokens, model.config.context) // _PAGE)
-        table = jnp.arange(rows * pages, dtype=jnp.int32).reshape(rows, pages)
-
-        def batch_of(tokens: Array, counts: Array, start: Array, size: int) -> Batch:
-            return pack_batch(tokens, counts, start, start, table, size)
-
-        def prefilled(model: CausalLM, batch: Batch) -> KVCache:
-            return forward(model, model.own_empty_cache(table.size, _PAGE, self.kv_quant), batch)[1]
-
-        def advance(state: _State) -> _State:
-            known, caches = lengths + state.generated.lengths, list(state.caches)
-            going = state.going.astype(jnp.int32)
-            counts = going * jnp.minimum(self.most, room - state.generated.lengths - 1)
-            drafts = speculation.Drafts(jnp.zeros((rows, 1), jnp.int32), counts)
-            if draft is not None:
-                goal = speculation.Goal(counts, jnp.float32(0))
-                unseen = jnp.minimum(known, 2) * going
-                tokens = jnp.where((known > 1)[:, None], state.last, state.last[:, 1:])
-                batch, vocabulary = batch_of(tokens, unseen, known - unseen, 2 * rows), model.config.vocabulary
-                drafts, caches[1] = speculation.draft(draft, caches[1], batch, state.draws, goal, self.most, vocabulary)
-            batch = batch_of(state.last[:, 1:], going, known - 1, rows * (self.most + 1))
-            verified, caches[0] = speculation.verify(model, caches[0], batch, state.draws, drafts)
-            return self._recorded(state._replace(caches=caches), verified, model, room)
-
-        prefill = batch_of(prompts, jnp.maximum(lengths - 1, 0), jnp.zeros_like(lengths), prompts.size)
-        prefill = dataclasses.replace(prefill, live_outputs=jnp.int32(0))
-        caches = [prefilled(model, prefill)]
-        if draft is not None:
-            caches.append(prefilled(draft, speculation.within_vocabulary(draft, prefill)))
-        zeros, none = jnp.zeros((rows, max_tokens), jnp.float32), jnp.zeros_like(lengths)
-        empty = Generated(
-            jnp.full(zeros.shape, -1, jnp.int32), none, zeros, zeros, none > 0, lengths == 0, jnp.int32(0)
+    def run(self, model: CausalLM, draft: CausalLM | None, prompts: Padded, seeds: Array) -> Generated:
+        (rows, width), lengths, max_tokens = prompts.tokens.shape, prompts.lengths, self.sampling.max_tokens
+        capacity = min(width + max_tokens, model.config.context)
+        room, known = (
+            jnp.minimum(max_tokens, model.config.context - lengths),
+            prompts._replace(lengths=lengths - 1).held,
         )
-        last = jnp.take_along_axis(prompts, jnp.maximum(lengths[:, None] + np.array([[-2, -1]], np.int32), 0), axis=1)
-        start = _State(empty, lengths > 0, last, self._draws(prompts, lengths, seeds), caches)
-        return lax.while_loop(lambda state: state.going.any(), advance, start).generated
 
-    def _draws(self, prompts: Array, lengths: Array, seeds: Array) -> Draws:
-        """As for prompts of one token, and then moved to the real ones."""
-        sampling = dataclasses.replace(self.sampling, seed=0)
-        samples = [sampling.first_sample + row % sampling.n for row in range(len(prompts))]
-        draws = jax.tree.map(jnp.asarray, make_draws([Row(sampling, x, (0, 0), -1, [0], 1) for x in samples]))
-        held = jnp.arange(prompts.shape[1], dtype=jnp.int32)[None] < lengths[:, None]
-        if edits := draws.edits:
-            history = jnp.pad(jnp.where(held, prompts, -1), [(0, 0), (0, sampling.max_tokens)], constant_values=-1)
-            until = jnp.where(
-                edits.biased_until < FOR_EVER, edits.biased_until + lengths[:, None] - 1, edits.biased_until
-            )
-            endless = edits.endless_until + lengths - 1
-            edits = dataclasses.replace(
-                edits, history=history, prompt_length=lengths, biased_until=until, endless_until=endless
-            )
-        return dataclasses.replace(draws, seed=seeds, digest=keys.digests(prompts, held), edits=edits)
+        def prefilled(model: CausalLM, tokens: Array, steer: Sequence[Steer]) -> State:
+            """With all of each prompt but its last token."""
+            state = begin(model, lengths, lengths + room, capacity, self.kv_quant, steer)
+            return read(model, state, tokens, known, None)[1]
 
-    def _recorded(self, state: _State, verified: speculation.Verified, model: CausalLM, room: Array) -> _State:
-        drawn, old = verified.drawn, state.generated
+        def one_step(old: _Progress) -> _Progress:
+            counts = jnp.where(old.going, jnp.minimum(self.most, room - old.generated.lengths - 1), 0)
+            drafts, drafter = speculation.Drafts(jnp.zeros((rows, 1), jnp.int32), counts), old.drafter
+            if draft is not None and drafter is not None:
+                drafts, drafter = self._drafted(draft, drafter, old, counts)
+            fed = jnp.where(old.going, counts + 1, 0)
+            tokens = jnp.concatenate([old.last[:, 1:], drafts.tokens[:, : self.most]], axis=1)
+            place = jnp.arange(self.most + 1, dtype=jnp.int32)[None]
+            logits, state = advance(model, old.state, tokens, mask=place < fed[:, None])
+            first = jnp.arange(rows, dtype=jnp.int32) * (self.most + 1)
+            tried = speculation.Tried(
+                drafts, logits.reshape(tokens.size, -1), first, old.state.lengths + 1, jnp.int32(rows)
+            )
+            verified = speculation.accept(model, tried, old.draws)
+            state = rewind(state, jnp.maximum(fed - verified.counts, 0))
+            return self._recorded(old._replace(state=state, drafter=drafter), verified, model, room)
+
+        drafter = None
+        state = prefilled(model, prompts.tokens, self.sampling.steer)
+        if draft is not None:  # which may lack an id that only pads the model's vocabulary
+            drafter = prefilled(draft, jnp.minimum(prompts.tokens, draft.config.vocabulary - 1), ())
+        whole = state.holding(prompts.tokens, prompts.held & ~known)
+        draws, usable = draws_for(whole, self.sampling, seeds)
+        going = usable & ~whole.failed
+        zeros, none = jnp.zeros((rows, max_tokens), jnp.float32), jnp.zeros_like(lengths)
+        empty = Generated(jnp.full(zeros.shape, -1, jnp.int32), none, zeros, zeros, none > 0, ~going, jnp.int32(0))
+        last = jnp.take_along_axis(whole.tokens, jnp.maximum(lengths[:, None] + np.array([[-2, -1]], np.int32), 0), 1)
+        start = _Progress(empty, going, last, draws, state, drafter)
+        return lax.while_loop(lambda progress: progress.going.any(), one_step, start).generated
+
+    def _drafted(
+        self, draft: CausalLM, drafter: State, old: _Progress, counts: Array
+    ) -> tuple[speculation.Drafts, State]:
+        """Of the drafter's state, only the cache is kept up."""
+        known = old.state.lengths + 1
+        unseen = jnp.where(old.going, jnp.minimum(known, 2), 0)
+        tokens = jnp.where((known > 1)[:, None], old.last, old.last[:, 1:])
+        batch = pack_batch(tokens, unseen, known - unseen, drafter.page_table, tokens.size)
+        goal, vocabulary = speculation.Goal(counts, jnp.float32(0)), old.state.vocabulary
+        drafts, cache = speculation.draft(draft, drafter.cache, batch, old.draws, goal, self.most, vocabulary)
+        return drafts, dataclasses.replace(drafter, cache=cache)
+
+    def _recorded(self, progress: _Progress, verified: speculation.Verified, model: CausalLM, room: Array) -> _Progress:
+        drawn, old = verified.drawn, progress.generated
         place = jnp.arange(drawn.tokens.shape[1], dtype=jnp.int32)[None]
         stops = jnp.isin(drawn.tokens, np.array(sorted(ending_tokens(self.sampling, model.end_tokens)), np.int32))
         failed = jnp.isnan(drawn.logprobs + drawn.sampling_logprobs)
         counts = jnp.minimum(verified.counts, jnp.where(stops | failed, place + 1, place.size).min(axis=1))
-        kept = (place < counts[:, None]) & state.going[:, None]
+        kept = (place < counts[:, None]) & progress.going[:, None]
         ended, kept = kept & failed, kept & ~failed
         at = jnp.arange(len(kept))[:, None], jnp.where(kept, old.lengths[:, None] + place, self.sampling.max_tokens)
         new = Generated(
@@ -167,7 +166,7 @@ class _Loop:
             old.failed | ended.any(axis=1),
             old.steps + 1,
         )
-        going = state.going & ~new.stopped & ~new.failed & (new.lengths < room)
-        latest = jnp.concatenate([state.last, drawn.tokens], axis=1)
+        going = progress.going & ~new.stopped & ~new.failed & (new.lengths < room)
+        latest = jnp.concatenate([progress.last, drawn.tokens], axis=1)
         last = jnp.take_along_axis(latest, counts[:, None] + np.array([[0, 1]], np.int32), axis=1)
-        return _State(new, going, last, verified.draws, state.caches)
+        return progress._replace(generated=new, going=going, last=last, draws=verified.draws)

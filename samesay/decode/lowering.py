@@ -5,8 +5,10 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Self
 
 from samesay import decimals
+from samesay.decode import traced
 from samesay.decode.processors import Processor
 from samesay.decode.sampling import RULED_OUT, Sampling, ending_tokens
+from samesay.errors import InputError
 
 _NATS_IN_A_BIT = decimals.log(2)
 
@@ -46,6 +48,8 @@ class SamplerSettings(NamedTuple):
     def of(cls, sampling: Sampling, processors: Sequence[Processor] | None = None) -> Self:
         """Lowers settings that have a seed. Any `processors` run in place of their own."""
         assert isinstance(sampling.seed, int)
+        if unknown := traced.of(sampling):
+            raise InputError(f"{min(unknown)} is traced, which only decode.draw and decode.generate can take")
         biases = [Bias(x, -math.inf if y == RULED_OUT else y, None) for x, y in dict(sampling.logit_bias).items()]
         biases += [Bias(x, -math.inf, sampling.min_tokens) for x in sampling.stop_tokens if sampling.min_tokens]
         edits = EditSettings(

@@ -57,10 +57,10 @@ class Spans(NamedTuple):
         wanted = jnp.arange(len(self.given), dtype=jnp.int32) < bounds[-1]
         batch = Batch(
             jnp.where(live & known[span], newest, self.tokens),
-            jnp.where(live, start[span] + offset, 0),
             Ragged(starts, start + counts - evicted, page_tables[:, slots]),
             jnp.where(wanted, starts[owner + 1] - outputs[owner] + place, 0),
             bounds[-1],
+            evicted,
             self.adapters,
         )
         return batch, Rows(slots[owner], self.given, batch.output_lengths, batch.live_outputs)

@@ -13,10 +13,11 @@ import jax
 
 from samesay import checks, json_text
 from samesay.cache.budget import MIN_BUDGET
-from samesay.decode import constraints
+from samesay.decode import constraints, traced
 from samesay.decode.guard import Guard, check_guard
 from samesay.decode.keys import seed_number
 from samesay.decode.processors import Processor
+from samesay.decode.steering import Steer, check_steers
 from samesay.errors import InputError
 from samesay.model.text.chat import check_template_args
 
@@ -48,6 +49,8 @@ class Sampling:
     through the temperature and the filters, each in the order listed.
 
     The same prompt under the same seed always gives the same reply. For different ones, use `n` or `first_sample`.
+
+    For `decode.draw` and `decode.generate`, the temperature, the filters and the three penalties may be traced.
 
     Attributes:
         temperature: Divides the logits. 0 is greedy.
@@ -86,6 +89,7 @@ class Sampling:
         kv_budget: The most tokens to keep in the cache. Past it, those least attended to are evicted.
         truncate: Makes room for the reply by dropping a chat's oldest turns, or another prompt's oldest tokens.
         adapter: A LoRA adapter: a name given to `Engine.load_adapter`, or a folder.
+        steer: Vectors to add to the model's residual stream, at every position of the prompt and the reply.
         cache_salt: Only requests with the same one share cached prefixes. It changes no bit, and is in no record.
         continue_final_message: Goes on with the assistant's message that ends the chat, and opens no new turn.
         template_args: Variables for the chat template, as in `{"enable_thinking": False}`. They are kept as JSON text.
@@ -129,12 +133,15 @@ class Sampling:
     kv_budget: int | None = _setting(None, _Trait.NEEDS_HOST)
     truncate: bool = _setting(False, _Trait.FITS_BEAMS)
     adapter: str | None = _setting(None, _Trait.FITS_BEAMS)
+    steer: Sequence[Steer] = _setting((), _Trait.FITS_BEAMS)
     cache_salt: str | None = _setting(None, _Trait.FITS_BEAMS)
     continue_final_message: bool = _setting(False, _OF_CHATS)
     template_args: Mapping[str, Any] | str | None = _setting(None, _OF_CHATS)
     allow_control_tokens: bool = _setting(False, _OF_CHATS)
 
     def __post_init__(self) -> None:
+        unknown = traced.of(self)
+        vars(self).update(traced.stand_ins(unknown))
         json_text.check_depth(vars(self), "a setting")
         n = checks.integer("n", self.n, 1, MAX_SAMPLES)
         checked = {
@@ -180,12 +187,13 @@ class Sampling:
             "kv_budget": check_kv_budget(self.kv_budget),
             "truncate": checks.flag("truncate", self.truncate),
             "adapter": check_adapter(self.adapter),
+            "steer": check_steers(self.steer),
             "cache_salt": _cache_salt(self.cache_salt),
             "continue_final_message": checks.flag("continue_final_message", self.continue_final_message),
             "template_args": check_template_args(self.template_args),
             "allow_control_tokens": checks.flag("allow_control_tokens", self.allow_control_tokens),
         }
-        for name, value in checked.items():
+        for name, value in (checked | unknown).items():
             object.__setattr__(self, name, value)
         self._check_together()
 
@@ -215,7 +223,10 @@ class Sampling:
     @functools.cached_property
     def changed(self) -> frozenset[str]:
         """The names of the settings that are not at their defaults."""
-        return frozenset(x.name for x in dataclasses.fields(self) if getattr(self, x.name) != x.default)
+        unknown = traced.of(self)
+        return frozenset(
+            x.name for x in dataclasses.fields(self) if x.name in unknown or vars(self)[x.name] != x.default
+        )
 
     def check_vocabulary(self, size: int) -> None:
         """Refuses what does not fit a model of this many tokens."""

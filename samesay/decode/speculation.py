@@ -19,7 +19,7 @@ from samesay.decode.draws import Drawn, Draws
 from samesay.decode.sampler import Weightless, sample
 from samesay.kernels.interface import Count, Ragged
 from samesay.kernels.segments import owners
-from samesay.model import CausalLM, forward
+from samesay.model.causal import CausalLM, own_forward
 
 # A draft is right about as often as its probability to this power, as measured for SmolLM2-135M drafting for 1.7B.
 _CONFIDENCE = 0.7
@@ -63,7 +63,7 @@ def draft(
 
     def one_more(state: _Drafting) -> _Drafting:
         batch, (tokens, counts) = state.batch, state.drafts
-        logits, cache = forward(model, state.cache, within_vocabulary(model, batch))
+        logits, cache = own_forward(model, state.cache, within_vocabulary(model, batch))
         logits = jnp.pad(logits[:, :vocabulary], [(0, 0), (0, lacking)], constant_values=-1e30)
         drawn, draws = sample(model, logits, state.draws, batch.output_lengths, batch.live_outputs)
         tokens = tokens.at[:, counts.max()].set(drawn.tokens)
@@ -71,10 +71,8 @@ def draft(
         chance = state.chance * jnp.exp(_CONFIDENCE * drawn.logprobs)
         going = state.going & (counts < goal.counts) & ~(chance < goal.least_chance)
         held, table = batch.ragged.lengths, batch.ragged.page_table
-        following = pack_batch(
-            drawn.tokens[:, None], going.astype(jnp.int32), batch.output_lengths, held, table, len(batch.tokens)
-        )
-        following = dataclasses.replace(following, live_outputs=batch.live_outputs, adapters=batch.adapters)
+        packed = pack_batch(drawn.tokens[:, None], going.astype(jnp.int32), held, table, len(batch.tokens))
+        following = dataclasses.replace(batch, tokens=packed.tokens, ragged=packed.ragged, outputs=packed.outputs)
         return _Drafting(Drafts(tokens, counts), going, chance, cache, following, draws)
 
     none = Drafts(jnp.zeros((len(goal.counts), most), jnp.int32), jnp.zeros_like(goal.counts))
@@ -110,7 +108,7 @@ def try_drafts(model: CausalLM, cache: KVCache, batch: Batch, drafts: Drafts) ->
     """The half of `verify` that runs the model."""
     rows, most = drafts.tokens.shape
     longer, first = _with_drafts(batch, drafts, min(len(batch.tokens), rows * (most + 1)))
-    logits, cache = forward(model, cache, longer)
+    logits, cache = own_forward(model, cache, longer)
     return Tried(drafts, logits, first, batch.output_lengths, batch.live_outputs), cache
 
 
@@ -160,11 +158,10 @@ def _with_drafts(batch: Batch, drafts: Drafts, outputs: int) -> tuple[Batch, Int
     starts = moved[ragged.starts]
     lengths = ragged.lengths + jnp.diff(starts) - jnp.diff(ragged.starts)
     first, output_row, place = owners(counts + 1, outputs)
-    return Batch(
-        tokens,
-        batch.positions[source] + past,
-        Ragged(starts, lengths, ragged.page_table),
-        jnp.minimum(moved[batch.outputs[output_row]] + place, size - 1),
-        batch.live_outputs + counts.sum(dtype=jnp.int32),
-        batch.adapters,
+    return dataclasses.replace(
+        batch,
+        tokens=tokens,
+        ragged=Ragged(starts, lengths, ragged.page_table),
+        outputs=jnp.minimum(moved[batch.outputs[output_row]] + place, size - 1),
+        live_outputs=batch.live_outputs + counts.sum(dtype=jnp.int32),
     ), first[:-1]

@@ -94,6 +94,9 @@ class Accelerated:
     def draw(self, logits: Array, keys: Array, filters: Filters, live: Count) -> tuple[Array, Array]:
         return self._for(SAMPLING).draw(logits, keys, filters, live)
 
+    def temper(self, logits: Array, temperature: Array) -> Array:
+        return self._for(SAMPLING).temper(logits, temperature)
+
     def logprobs(self, logits: Array, tokens: Array, wanted: Array, capacity: int, live: Count) -> Logprobs:
         return self._for(SAMPLING).logprobs(logits, tokens, wanted, capacity, live)
 

@@ -1,4 +1,4 @@
-"""Gives any backend gradients. The values are the backend's own, bit for bit; the derivatives are plain JAX's.
+"""Gives any backend derivatives. The values are the backend's own, bit for bit; the derivatives are plain JAX's.
 
 Rounding inside a kernel counts as if it had not happened. Every row must be live.
 """
@@ -11,35 +11,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from samesay.kernels import formulas, quantised
 from samesay.kernels.formulas import Activation
 from samesay.kernels.interface import Count, Kernels, Logprobs, Routes, Routing, Scores, Weights
 from samesay.kernels.padding import pad_axis
 from samesay.kernels.segments import Segments
+from samesay.kernels.tangents import as_if
 
 _QUERIES = 256  # at a time, so that attention's memory grows with the length and not with its square
 
 
 def with_gradient(exact: Callable[..., Any], plain: Callable[..., Any], *arguments: Any) -> Any:
-    """`exact(*arguments)` in float32, with the gradient of `plain`. That must take every array as an argument."""
+    """`exact(*arguments)` in float32, with the derivatives of `plain`. That must take every array as an argument."""
     value = jax.tree.map(lambda x: x.astype(jnp.float32), exact(*lax.stop_gradient(arguments)))
-    return _as_if(plain, value, arguments)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _as_if(plain: Callable[..., Any], value: Any, arguments: Any) -> Any:
-    return value
-
-
-def _backward(plain: Callable[..., Any], arguments: Any, cotangent: Any) -> tuple[None, Any]:
-    # Only the arguments are kept, and a matrix is not widened until its turn has come.
-    arguments, cotangent = lax.optimization_barrier((arguments, cotangent))
-    return None, jax.vjp(plain, *arguments)[1](cotangent)
-
-
-_as_if.defvjp(lambda _, value, arguments: (value, arguments), _backward)
+    return as_if(plain, value, arguments)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,15 +91,21 @@ class Differentiable:
             return shares / shares.sum(axis=1, keepdims=True) if routing.normalised else shares
 
         exact = self.exact.route(*lax.stop_gradient((logits, bias)), routing, live)
-        return Routes(exact.chosen, _as_if(plain, exact.shares, (logits, exact.chosen)))
+        return Routes(exact.chosen, as_if(plain, exact.shares, (logits, exact.chosen)))
+
+    def temper(self, logits: Array, temperature: Array) -> Array:
+        def plain(logits: Array, temperature: Array) -> Array:
+            return (logits - logits.max(axis=1, keepdims=True)) / temperature[:, None]
+
+        return with_gradient(self.exact.temper, plain, logits, temperature)
 
     def logprobs(self, logits: Array, tokens: Array, wanted: Array, capacity: int, live: Count) -> Logprobs:
         def plain(logits: Array, tokens: Array) -> Array:
             return jnp.take_along_axis(jax.nn.log_softmax(logits), tokens, axis=1, mode="clip")
 
         exact = self.exact.logprobs(lax.stop_gradient(logits), tokens, wanted, capacity, live)
-        chosen = _as_if(plain, exact.chosen[:, None], (logits, tokens[:, None]))[:, 0]
-        return Logprobs(chosen, exact.top_tokens, _as_if(plain, exact.top_logprobs, (logits, exact.top_tokens)))
+        chosen = as_if(plain, exact.chosen[:, None], (logits, tokens[:, None]))[:, 0]
+        return Logprobs(chosen, exact.top_tokens, as_if(plain, exact.top_logprobs, (logits, exact.top_tokens)))
 
     def _widened(self, bare: Weights, arrays: Any, depth: int) -> Float[Array, "outputs depth"]:
         rows = self.exact.layout.unpack(bare._replace(arrays=arrays))
@@ -120,8 +113,10 @@ class Differentiable:
         return quantised.WIDEN[bare.form](*trimmed)[:, :depth]
 
 
-def causal_attention(qkv: Float[Array, "length all_heads head_dim"], kv_heads: int, scores: Scores) -> Array:
-    """Over one whole sequence, in plain JAX."""
+def causal_attention(
+    qkv: Float[Array, "length all_heads head_dim"], positions: Int[Array, " length"], kv_heads: int, scores: Scores
+) -> Array:
+    """Attention over whole sequences that lie end to end, in plain JAX."""
     length, _, head_dim = qkv.shape
     queries, keys, values = jnp.split(qkv, [qkv.shape[1] - 2 * kv_heads, qkv.shape[1] - kv_heads], axis=1)
     size = min(length, _QUERIES)
@@ -133,9 +128,8 @@ def causal_attention(qkv: Float[Array, "length all_heads head_dim"], kv_heads: i
         logits = formulas.soft_cap(logits, scores.cap) if scores.cap else logits
         own = jnp.minimum(first + jnp.arange(size, dtype=jnp.int32), length - 1)
         back = own[:, None] - jnp.arange(length, dtype=jnp.int32)[None]
-        weights = jax.nn.softmax(
-            jnp.where(((back >= 0) & (back < (scores.window or length)))[None, None], logits, -jnp.inf)
-        )
+        visible = (back >= 0) & (back <= positions[own][:, None]) & (back < (scores.window or length))
+        weights = jax.nn.softmax(jnp.where(visible[None, None], logits, -jnp.inf))
         return jnp.einsum("hgqk,khd->qhgd", weights, values, precision=lax.Precision.HIGHEST)
 
     attended = lax.map(lambda pair: attend(*pair), (jnp.arange(len(blocks), dtype=jnp.int32) * size, blocks))

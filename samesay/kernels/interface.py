@@ -247,6 +247,12 @@ class Kernels(Protocol):
     ) -> tuple[Int[Array, " rows"], Float[Array, " rows"]]:
         """A token by Gumbel-max, and its logprob after the filters. `noise.gumbel` defines the noise."""
 
+    def temper(self, logits: Float[Array, "rows vocabulary"], temperature: Float[Array, " rows"]) -> Array:
+        """The logits less their greatest, over the temperature, rounded as `draw` rounds them.
+
+        So their `logprobs` are those of a `draw` with no other filter.
+        """
+
     def logprobs(
         self,
         logits: Float[Array, "rows vocabulary"],

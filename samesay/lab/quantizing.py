@@ -162,11 +162,9 @@ def _calibrate(weights: Weights | stored.Restored, windows: np.ndarray, bits: in
     spans = [Span(tokens, 0, range(i * width, (i + 1) * width), 0) for i, tokens in enumerate(windows.tolist())]
     batch = jax.tree.map(jnp.asarray, make_batch(spans))
     layer = model.cache_shapes(count * width, _PAGE, None).layers[0]
-    step, pages = model.step_of(batch), jax.tree.map(jnp.zeros_like, layer)
-    x = model.embed(batch.tokens, step)
+    pages = jax.tree.map(jnp.zeros_like, layer)
     with tqdm(
         desc="GPTQ", total=sum(map(is_solved, jax.tree.leaves(weights.empty))), unit="matrix", mininterval=2
     ) as progress:
-        for block in model.blocks:
-            x, pages = block(x, pages, step)
+        model.hidden(None, batch, model.step_of(batch), lambda _, block, x, __, step: (block(x, pages, step)[0], None))
     return jax.tree.map(lambda leaf: leaf.solved if isinstance(leaf, _Pending) else leaf, model)

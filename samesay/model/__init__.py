@@ -12,16 +12,19 @@ from samesay.model.files.fields import Fields
 from samesay.model.lora.adapter import Adapter
 from samesay.model.lora.adapting import adapt, merge
 from samesay.model.rewriting import quantize
-from samesay.model.scoring import logits, score
 from samesay.model.text.tokenizer import Tokenizer
+from samesay.model.whole.scoring import logits, score
+from samesay.model.whole.tapping import Activations, activations
 
 __all__ = [
+    "Activations",
     "Adapter",
     "CausalLM",
     "Config",
     "Fields",
     "Pretrained",
     "Tokenizer",
+    "activations",
     "adapt",
     "forward",
     "layers",

@@ -1,7 +1,7 @@
 """What every family has in common: an embedding, blocks over a paged cache, and a head."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import jax
@@ -22,6 +22,9 @@ from samesay.model.layers import Attention, Linear, Norm, Step
 from samesay.model.layers.slots import BY_VOCABULARY
 from samesay.model.parallel.division import Division
 from samesay.model.parallel.sharding import SHARED_OUT, on_mesh
+from samesay.model.token_arrays import refuse
+
+Visit = Callable[[int, nnx.Module, Array, Pages, Step], tuple[Array, Pages]]  # of a layer's number, and its block
 
 
 class CausalLM(nnx.Module):
@@ -79,6 +82,12 @@ class CausalLM(nnx.Module):
 
     __str__ = __repr__
 
+    def __call__(self, tokens: Int[Array, "rows width"], **options: Any) -> Float[Array, "rows width vocabulary"]:
+        """`samesay.model.logits` of this model."""
+        from samesay.model.whole.scoring import logits  # which is built on this module
+
+        return logits(self, tokens, **options)
+
     def blank(self) -> Self:
         """The same model, with a `Slot` for each parameter."""
         family: Any = type(self)
@@ -95,23 +104,27 @@ class CausalLM(nnx.Module):
         return logits if cap is None else step.kernels.soft_cap(logits, cap, step.live)
 
     def step_of(self, batch: Batch) -> Step:
-        ragged, angles = (
-            batch.ragged,
-            tuple(rope.angles(self.kernels.maths, batch.positions) for rope in self.config.ropes),
-        )
+        ragged, positions = batch.ragged, batch.positions
+        angles = tuple(rope.angles(self.kernels.maths, positions) for rope in self.config.ropes)
         if batch.adapters is None:
             adapters = Segments(jnp.stack([ragged.starts[0], batch.live_tokens]), jnp.zeros(1, jnp.int32))
         else:
             adapters = Segments(ragged.starts, batch.adapters)
         heads = self.division.kv_heads
-        return Step(ragged, batch.live_tokens, batch.positions, angles, adapters, None, self.kernels, heads)
+        return Step(ragged, batch.live_tokens, positions, angles, adapters, None, self.kernels, heads)
 
-    def hidden(self, cache: KVCache, tokens: Array, step: Step) -> tuple[Float[Array, "tokens hidden"], KVCache]:
-        x, arrays, groups = self.embed(tokens, step), list(cache.layers), cache.groups
+    def hidden(
+        self, cache: KVCache | None, batch: Batch, step: Step, visit: Visit | None = None
+    ) -> tuple[Float[Array, "tokens hidden"], KVCache]:
+        """The one loop over the blocks. A `visit` runs each of them in its own way."""
+        cache = cache or KVCache((None,) * len(self.blocks))
+        x, arrays, groups = step.dropped(self.embed(batch.tokens, step), "embedding"), list(cache.layers), cache.groups
         steps = [step.in_group(group) for group in range(len(groups.specs))] if groups else [step]
         homes = groups.homes if groups else [(0, index) for index in range(len(arrays))]
-        for block, (group, index) in zip(self.blocks, homes, strict=True):
-            x, arrays[index] = run_block(block, x, arrays[index], steps[group])
+        steer = batch.steerer()
+        for layer, (block, (group, index)) in enumerate(zip(self.blocks, homes, strict=True)):
+            given = block, steer(layer, x), arrays[index], steps[group]
+            x, arrays[index] = visit(layer, *given) if visit else run_block(*given)
         return x, KVCache(tuple(arrays), groups)
 
     def empty_cache(self, num_pages: int, page_size: int = 16, kv_quant: str | None = None) -> KVCache:
@@ -158,11 +171,17 @@ def check_kv_quant(kv_quant: str | None) -> str | None:
 
 def forward(model: CausalLM, cache: KVCache, batch: Batch) -> tuple[Float[Array, "rows vocabulary"], KVCache]:
     """The logits after each of `batch.outputs`, and the cache with the batch's keys and values written in."""
-    return on_mesh(_forward, model, cache, jax.tree.map(jnp.asarray, batch))
+    batch = jax.tree.map(jnp.asarray, batch)
+    stored = jax.eval_shape(lambda pages: model.kernels.from_pages(pages, model.config.head_dim), cache.layers[0])
+    clashing = batch.clashing(*stored.shape[:2])
+    refuse(clashing, "span {row} writes to a page that another writes too; each branch needs a page of its own")
+    logits, cache = on_mesh(own_forward, model, cache, batch)
+    return jnp.where(clashing[batch.owners[batch.outputs]][:, None], jnp.nan, logits), cache
 
 
-def _forward(model: CausalLM, cache: KVCache, batch: Batch) -> tuple[Array, KVCache]:
-    x, cache = model.hidden(cache, batch.tokens, step := model.step_of(batch))
+def own_forward(model: CausalLM, cache: KVCache, batch: Batch) -> tuple[Array, KVCache]:
+    """`forward` on one device, for a batch whose pages samesay has given out itself."""
+    x, cache = model.hidden(cache, batch, step := model.step_of(batch))
     return model.logits(x[batch.outputs], dataclasses.replace(step, live=batch.live_outputs)), cache
 
 

@@ -1,12 +1,15 @@
+import dataclasses
 import math
 
 import chex
 import jax
+import numpy as np
 import pytest
 
 from samesay import InputError, Sampling
 from samesay.cache import Span, make_batch
 from samesay.decode import Row, digest, make_draws, step
+from samesay.model import forward
 from tests import tiny
 
 
@@ -49,3 +52,18 @@ def test_the_step_runs_under_pmap(pretrained):
 def test_settings_that_need_the_host_are_refused(settings, message):
     with pytest.raises(InputError, match=message):
         make_draws([Row(Sampling(**settings), 0, (0, 0))])
+
+
+def test_a_batch_cannot_be_moved_without_its_slots_and_two_branches_cannot_write_one_page(pretrained):
+    model, batch = pretrained().model, make_batch([Span([4], 20, [0, 1]), Span([5], 20, [0, 1]), Span([6], 16, [0, 2])])
+    assert batch.positions.tolist() == [20, 20, 16]
+    with pytest.raises(TypeError, match="positions"):
+        dataclasses.replace(batch, positions=batch.positions + 1)
+    with pytest.raises(InputError, match="span 0 writes to a page that another writes too"):
+        forward(model, model.empty_cache(3), batch)
+
+    def traced(model, token, start):
+        spans = [Span([token], start, [0, 1]), Span([5], 20, [0, 1]), Span([6], start - 4, [0, 2])]
+        return forward(model, model.empty_cache(3), make_batch(spans))[0]
+
+    assert np.isnan(jax.jit(traced)(model, 4, 20)).all(axis=1).tolist() == [True, True, False]

@@ -144,6 +144,23 @@ def test_logits_that_are_not_finite_are_flagged_in_their_row_alone(kernels, bad)
     assert np.isnan(chosen).tolist() == [False, True, True]
 
 
+@pytest.mark.fused
+def test_tempered_logits_have_the_logprobs_of_a_draw(kernels):
+    assert_tempered_as_drawn(kernels)
+
+
+def assert_tempered_as_drawn(kernels):
+    rows, live = [Row(Sampling(seed=3, temperature=x), 0, (1, 2)) for x in np.geomspace(0.03, 9, 16)], jnp.int32(16)
+    logits, draws = 6 * normal(0, 16, 1500), make_draws(rows)
+    tokens, drawn = _draw(kernels, logits, draws)
+
+    @jax.jit
+    def scored(logits, temperature, tokens):
+        return kernels.logprobs(kernels.temper(logits, temperature), tokens, 0 * tokens, 1, live).chosen
+
+    assert_same_bits(scored(logits, draws.filters.temperature, tokens), drawn)
+
+
 def test_the_noise_is_frozen():
     key, ids = np.uint32([0xFFFFFFF0, 7]), np.uint32([0, 1, 2, 200_000, 2**32 - 1])
     theirs = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.wrap_key_data(key, impl="threefry2x32"), ids)

@@ -1,5 +1,7 @@
 """The differentiable forward pass."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -131,3 +133,44 @@ def test_the_backward_pass_keeps_only_each_blocks_input_and_widens_no_matrix_ear
 
     for_each_block = (temporaries(5) - temporaries(3)) / 2  # which is mostly the adapter, padded to whole panels
     assert for_each_block < 4 * TOKENS.size * 2048  # less than one of its MLP's three activations
+
+
+@pytest.mark.fused
+def test_at_a_temperature_it_gives_the_sampling_logprobs_however_rows_are_padded_or_packed(pretrained, engine):
+    prompts, sampling = [tiny.tokens(30), [5], tiny.tokens(9)], Sampling(seed=1, max_tokens=20, ignore_eos=True)
+    replies = engine.generate(prompts, dataclasses.replace(sampling, temperature=0.7))
+    first, second, third = (reply.prompt_tokens + reply.tokens for reply in replies)
+    tokens = np.array([[*first, *second, -7], [*[-7] * 41, *third, -7, -7]])
+    segments = np.array([[4] * 50 + [0] * 21 + [-1], [-1] * 41 + [4] * 29 + [-1] * 2])
+
+    @jax.jit
+    def run(model, segments, temperature):
+        packed = score(model, tokens, segments=segments, max_segments=2, temperature=temperature)
+        return packed, score(model, tokens, mask=segments == 4, temperature=0.7)
+
+    packed, padded = map(np.asarray, run(pretrained().model, segments, 0.7))
+    own = [packed[0, 29:49], packed[0, 50:70], packed[1, 49:69]]
+    assert [x.tolist() for x in own] == [reply.sampling_logprobs for reply in replies]
+    assert not np.concatenate([packed[0, [49, 70]], packed[1, :41], packed[1, 69:]]).any()
+    assert np.array_equal(padded, np.where(segments[:, 1:] == 4, packed, 0))
+    segments[0, 60:] = 4  # one segment too many, and a gap in the mask
+    assert [np.isnan(x).all(axis=1).tolist() for x in run(pretrained().model, segments, 0.7)] == [[True, False]] * 2
+
+
+@pytest.mark.slow
+def test_packed_sequences_have_the_gradients_and_the_dropout_that_they_have_alone(pretrained):
+    def both(tokens, **options):
+        gradient = jax.grad(lambda model: total(model, tokens, key=jax.random.key(1), **options), has_aux=True)
+        return jax.jit(gradient)(pretrained().model)
+
+    (apart, alone), (packed, together) = both(TOKENS), both(TOKENS.reshape(1, -1), segments=np.arange(140)[None] // 70)
+    assert together[0].tolist() == [*alone[0].tolist(), 0, *alone[1].tolist()]
+    for one, other in zip(*map(jax.tree.leaves, jax.device_get((apart, packed))), strict=True):
+        np.testing.assert_allclose(one, other, atol=1e-4 * np.abs(one).max())
+
+
+@pytest.mark.slow
+def test_neither_pass_holds_every_positions_logits(tmp_path):
+    model, tokens = load(families.write(tmp_path, "llama", vocab_size=20_000)).model, np.ones((32, 256), int)
+    gradient = jax.jit(jax.grad(lambda model: total(model, tokens, temperature=0.7)[0]))
+    assert gradient.lower(model).compile().memory_analysis().temp_size_in_bytes < tokens.size * 20_000 * 4 / 2

@@ -110,6 +110,9 @@ class Native:
         call = self._call("draw", (_ints(len(logits)), _floats(len(logits))))
         return call(live, logits, keys, *jax.tree.leaves(filters))
 
+    def temper(self, logits: Array, temperature: Array) -> Array:
+        return self.maths.divide(logits - logits.max(axis=1, keepdims=True), temperature)
+
     def logprobs(self, logits: Array, tokens: Array, wanted: Array, capacity: int, live: Count) -> Logprobs:
         rows = len(logits)
         call = self._call("logprobs", (_floats(rows), _ints(rows, capacity), _floats(rows, capacity)))

@@ -57,6 +57,7 @@ class Gpu:
         return rows.route(logits, bias, routing, live, self.interpret)
 
     soft_cap = staticmethod(pointwise.soft_cap)
+    temper = staticmethod(pointwise.temper)
     to_pages = staticmethod(attention.to_pages)
     from_pages = staticmethod(attention.from_pages)
 

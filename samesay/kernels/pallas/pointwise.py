@@ -15,3 +15,8 @@ def soft_cap(x: Array, cap: float, live: Count) -> Array:
 def sigmoid(x: Array) -> Array:
     """For use inside a kernel."""
     return 1 / (1 + jnp.exp(-x))
+
+
+def temper(logits: Array, temperature: Array) -> Array:
+    """`Kernels.temper`. The kernels multiply by the inverse, since they go over a row many times."""
+    return (logits - logits.max(axis=1, keepdims=True)) * (1 / temperature)[:, None]

@@ -29,4 +29,5 @@ class Reference:
     from_pages = staticmethod(attention.from_pages)
     attention = staticmethod(attention.attention)
     draw = staticmethod(sampling.draw)
+    temper = staticmethod(sampling.temper)
     logprobs = staticmethod(sampling.logprobs)

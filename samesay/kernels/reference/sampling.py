@@ -19,6 +19,10 @@ def draw(logits: Array, keys: Array, filters: Filters, live: Count) -> tuple[Arr
     return by_row(draw_row, live, logits, keys, filters)
 
 
+def temper(logits: Array, temperature: Array) -> Array:
+    return by_row(lambda logits, own: (logits - logits.max()) / own, jnp.int32(len(logits)), logits, temperature)
+
+
 def logprobs(logits: Array, tokens: Array, wanted: Array, capacity: int, live: Count) -> Logprobs:
     def logprobs_row(logits: Array, token: Array, wanted: Array) -> Logprobs:
         shifted = logits - logits.max()

@@ -62,6 +62,7 @@ class Tpu:
         return rows.route(logits, bias, routing, live, self.interpret)
 
     soft_cap = staticmethod(pointwise.soft_cap)
+    temper = staticmethod(pointwise.temper)
     to_pages = staticmethod(paging.to_pages)
     from_pages = staticmethod(paging.from_pages)
 

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
@@ -95,6 +96,9 @@ class Xla:
 
     def draw(self, logits: Array, keys: Array, filters: Filters, live: Count) -> tuple[Array, Array]:
         return self._by_few_rows(sampling.draw, live, logits, keys, filters)
+
+    def temper(self, logits: Array, temperature: Array) -> Array:
+        return self._by_few_rows(sampling.temper, jnp.int32(len(logits)), logits, temperature)
 
     def logprobs(self, logits: Array, tokens: Array, wanted: Array, capacity: int, live: Count) -> Logprobs:
         return self._by_few_rows(functools.partial(sampling.logprobs, capacity), live, logits, tokens, wanted)

@@ -54,6 +54,10 @@ def filtered(logits: Tile, filters: Filters) -> tuple[Tile, Tile]:
     return scaled, lax.cond(is_typical.any(), typical, lambda: likely)
 
 
+def temper(logits: Tile, temperature: Float[Array, " rows"]) -> Tile:
+    return (logits - logits.max(axis=1, keepdims=True)) / temperature[:, None]
+
+
 def logprobs(capacity: int, logits: Tile, tokens: Array, wanted: Array) -> Logprobs:
     peak = logits.max(axis=1, keepdims=True)
     log_mass = jnp.log(_sum(jnp.where(jnp.isfinite(logits), jnp.exp(logits - peak), jnp.nan)))

@@ -53,8 +53,13 @@ class Linear(nnx.Module):
         return cast(Matrix, self.weight.get_value())
 
     def __call__(self, x: Array, step: Step, residual: Array | None = None) -> Array:
-        if residual is not None and step.dropout is not None:
+        if residual is None:
+            return self._project(x, step, None)
+        if step.dropout is not None:
             return step.add(residual, self(x, step), self.site)
+        return step.joined(self._project(x, step, residual), lambda: self(x, step))
+
+    def _project(self, x: Array, step: Step, residual: Array | None) -> Array:
         matrix = self.matrix
         y = matrix.multiply(step.kernels, x, step.live, residual)
         if self.bias is not None:

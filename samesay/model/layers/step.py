@@ -2,6 +2,7 @@
 
 import dataclasses
 import zlib
+from collections.abc import Callable
 from typing import Self
 
 import jax
@@ -74,4 +75,9 @@ class Step:
         return jnp.where(self.dropout.kept(x.shape[1], site), self.scale(x, 1 / (1 - self.dropout.rate)), 0)
 
     def add(self, residual: Array, branch: Array, site: str) -> Array:
-        return residual + self.dropped(branch.astype(jnp.float32), site)
+        branch = self.dropped(branch.astype(jnp.float32), site)
+        return self.joined(residual + branch, lambda: branch)
+
+    def joined(self, total: Array, branch: Callable[[], Array]) -> Array:
+        """The stream, once a branch has been added to it. This is where a subclass reads or patches the branch."""
+        return total

@@ -21,7 +21,7 @@ from samesay.decode.draws import Edits
 from samesay.decode.progress import Chains, Guesses, Latest, Progress, Rows, Spans
 from samesay.decode.sampler import Weightless
 from samesay.decode.speculation import Drafts, Goal, Tried
-from samesay.model import CausalLM, forward
+from samesay.model.causal import CausalLM, own_forward
 
 Result = tuple[tuple[Any, Any], Any]
 
@@ -30,7 +30,7 @@ def logits(model: CausalLM, cache: KVCache, spans: Spans, state: tuple[Array, La
     """The first half of a step. The state is the page tables, each slot's newest tokens, and any drafts after them."""
     (batch, rows), drafts = spans.unpacked(*state[:2]), state[2]
     if drafts is None:
-        values, cache = forward(model, cache, batch)
+        values, cache = own_forward(model, cache, batch)
         return (None, (values, rows)), cache
     tried, cache = speculation.try_drafts(model, cache, batch, jax.tree.map(lambda x: x[rows.slots], drafts))
     return (None, (tried, rows)), cache
@@ -69,7 +69,7 @@ class Draft:
 def read_ahead(model: CausalLM, cache: KVCache, spans: Spans, state: tuple[Array, Latest]) -> Result:
     """Brings a draft model's cache up to date."""
     batch = speculation.within_vocabulary(model, spans.unpacked(*state)[0])
-    return (None, None), model.hidden(cache, batch.tokens, model.step_of(batch))[1]
+    return (None, None), model.hidden(cache, batch, model.step_of(batch))[1]
 
 
 def align(model: Weightless, _: None, guesses: Guesses, latest: Latest) -> Result:
