@@ -104,6 +104,8 @@ def _differentiate_again(operands: Any, tangents: Any, *, linear: _Linearised) -
 
 
 def _batch(_: Any, operands: Any, axes: Any, *, linear: _Linearised) -> tuple[Any, Any]:
+    if all(axis is None for axis in axes):
+        return _tangent.bind(*operands, linear=linear), [None] * len(linear.results)
     results = jax.vmap(jax.checkpoint(linear.forward), tuple(axes))(*operands)
     return results, [0] * len(results)
 

@@ -151,7 +151,7 @@ def test_tempered_logits_have_the_logprobs_of_a_draw(kernels):
 
 def assert_tempered_as_drawn(kernels):
     rows, live = [Row(Sampling(seed=3, temperature=x), 0, (1, 2)) for x in np.geomspace(0.03, 9, 16)], jnp.int32(16)
-    logits, draws = 6 * normal(0, 16, 1500), make_draws(rows)
+    logits, draws = 6 * normal(16, 1500), make_draws(rows)
     tokens, drawn = _draw(kernels, logits, draws)
 
     @jax.jit

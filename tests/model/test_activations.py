@@ -58,7 +58,7 @@ def test_gradients_reach_a_patch_and_pass_through_what_is_read(pretrained):
     model, both = pretrained().model, jax.jit(jax.value_and_grad(loss))
     direction = np.random.RandomState(0).normal(size=model.config.hidden).astype(np.float32)
     slope = (both(1e-3 * direction, model)[0] - both(-1e-3 * direction, model)[0]) / 2e-3
-    assert both(0 * direction, model)[1] @ direction == pytest.approx(slope, rel=5e-3)
+    assert float(both(0 * direction, model)[1] @ direction) == pytest.approx(float(slope), rel=5e-3)
 
 
 @pytest.mark.parametrize(

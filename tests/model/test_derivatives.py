@@ -43,7 +43,7 @@ def test_both_derivatives_are_the_finite_differences_of_the_float64_model(pretra
         }
         return oracle.scores(changed, tiny.CONFIG, TOKENS[0].tolist()).sum()
 
-    first, second = derivatives(pretrained().model, load(tiny.write(tmp_path, direction)).model)
+    first, second = map(float, derivatives(pretrained().model, load(tiny.write(tmp_path, direction)).model))
     assert first == pytest.approx((moved(1e-5) - moved(-1e-5)) / 2e-5, rel=1e-4)
     assert second == pytest.approx((moved(1e-5) - 2 * moved(0) + moved(-1e-5)) / 1e-10, rel=1e-3)
 
@@ -55,5 +55,5 @@ def test_in_other_families_the_second_derivative_is_the_slope_of_the_first(tmp_p
     model, rng = load(families.write(tmp_path, family)).model, np.random.RandomState(0)
     direction = jax.tree.map(lambda x: x * rng.normal(size=x.shape).astype(np.float32), model)
     slope = jax.jit(lambda x, *models: jax.grad(along(*models))(x))
-    second = jax.jit(outer(slope))(0.0, model, direction)
-    assert second == pytest.approx((slope(3e-4, model, direction) - slope(-3e-4, model, direction)) / 6e-4, rel=1e-2)
+    ahead, behind = (float(slope(x, model, direction)) for x in (3e-4, -3e-4))
+    assert float(jax.jit(outer(slope))(0.0, model, direction)) == pytest.approx((ahead - behind) / 6e-4, rel=1e-2)

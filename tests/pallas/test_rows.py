@@ -11,6 +11,7 @@ from samesay.kernels.reference import Reference
 from samesay.kernels.tpu import Tpu
 from samesay.kernels.tpu import sampling as tpu_sampling
 from tests.kernels.helpers import assert_same_bits, normal
+from tests.kernels.test_sampling import assert_tempered_as_drawn
 from tests.pallas.helpers import assert_lowers, sums
 
 pytestmark = [pytest.mark.pallas, pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")]
@@ -142,3 +143,7 @@ def test_the_tpu_makes_no_pass_and_no_noise_that_no_live_row_of_a_tile_needs(mon
     assert work(16, temperature=1, floor=0.1) == (5, 1)
     assert work(16, temperature=1, top_k=3) == (20, 1)
     assert work(16, temperature=1, top_p=0.5) == work(16, temperature=1, typical_p=0.5) == (21, 1)
+
+
+def test_tempered_logits_have_the_logprobs_of_a_draw(interpreted):
+    assert_tempered_as_drawn(interpreted("float32"))
