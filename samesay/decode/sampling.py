@@ -1,13 +1,15 @@
 """A request's settings, checked once."""
 
 import dataclasses
+import difflib
 import enum
 import functools
+import inspect
 import math
 import numbers
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 
@@ -24,6 +26,21 @@ MAX_TOP_LOGPROBS = 64
 MAX_SAMPLES = 100_000
 _LONGEST_SALT = 1024
 RULED_OUT = -1e30  # the bias that stands for -inf
+# What transformers, vLLM and OpenAI call a setting.
+_ELSEWHERE = {
+    "max_tokens": ("max_new_tokens", "max_completion_tokens", "max_length"),
+    "min_tokens": ("min_new_tokens", "min_length"),
+    "temperature": ("do_sample",),
+    "n": ("num_return_sequences",),
+    "beams": ("num_beams",),
+    "stop": ("stop_strings", "stop_sequences"),
+    "stop_tokens": ("stop_token_ids", "eos_token_id"),
+    "top_logprobs": ("logprobs",),
+    "processors": ("logits_processor", "logits_processors"),
+}
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 class _Trait(enum.Flag):
@@ -51,7 +68,7 @@ class Sampling:
 
     Attributes:
         temperature: Divides the logits. 0 is greedy.
-        top_k: Keeps the k most likely tokens. 0 keeps all.
+        top_k: Keeps the k most likely tokens. 0 or -1 keeps all.
         top_p: Keeps the fewest most likely tokens whose probabilities reach this sum.
         min_p: Keeps the tokens at least this fraction as likely as the most likely one.
         mirostat_tau: Turns on Mirostat 2, which cuts off unlikely tokens so as to hold this mean surprise, in bits.
@@ -69,7 +86,7 @@ class Sampling:
         first_sample: The number of the first of them.
         max_tokens: The most tokens in a reply. It also ends when it fills the context.
         min_tokens: Nothing ends the reply before it has this many, but for the context.
-        stop: Strings that end the reply, and are left out of its text.
+        stop: Strings that end the reply, and are left out of its text. None means no string.
         stop_tokens: Token ids that end the reply, beside the checkpoint's end tokens.
         ignore_eos: Goes on past the checkpoint's end tokens.
         top_logprobs: How many of the most likely tokens to report at each position.
@@ -139,7 +156,7 @@ class Sampling:
         n = checks.integer("n", self.n, 1, MAX_SAMPLES)
         checked = {
             "temperature": checks.real("temperature", self.temperature, "of at least 0", lambda x: x >= 0),
-            "top_k": checks.integer("top_k", self.top_k, 0),
+            "top_k": max(0, checks.integer("top_k", self.top_k, -1)),
             "top_p": checks.real("top_p", self.top_p, "above 0 and at most 1", lambda x: 0 < x <= 1),
             "min_p": checks.real("min_p", self.min_p, "from 0 to 1", lambda x: 0 <= x <= 1),
             "mirostat_tau": None
@@ -159,7 +176,7 @@ class Sampling:
             "first_sample": checks.integer("first_sample", self.first_sample, 0, 2**32 - n),
             "max_tokens": (max_tokens := checks.integer("max_tokens", self.max_tokens, 1)),
             "min_tokens": checks.integer("min_tokens, which cannot exceed max_tokens,", self.min_tokens, 0, max_tokens),
-            "stop": tuple(map(_stop_string, _listed("stop", [self.stop] if isinstance(self.stop, str) else self.stop))),
+            "stop": _stop_strings(self.stop),
             "stop_tokens": tuple(
                 checks.integer("a stop token", x, 0) for x in _listed("stop_tokens", self.stop_tokens)
             ),
@@ -224,6 +241,30 @@ class Sampling:
                 raise InputError(f"{what} {last} is out of range: the model's ids run from 0 to {size - 1}")
         if self.top_logprobs > size:
             raise InputError(f"top_logprobs is {self.top_logprobs}, but the model has {size} tokens")
+
+
+def _setting_meant(name: str) -> str | None:
+    own = [field.name for field in dataclasses.fields(Sampling)]
+    known = (setting for setting, others in _ELSEWHERE.items() if name in others)
+    return next(known, None) or next(iter(difflib.get_close_matches(name, own, 1, 0.8)), None)
+
+
+def takes_a_sampling(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Makes a function refuse a keyword that it lacks with an InputError, which names the setting that was meant."""
+    known, called = frozenset(inspect.signature(function).parameters), function.__qualname__.removesuffix(".__init__")
+
+    @functools.wraps(function)
+    def checked(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        if unknown := keywords.keys() - known:
+            meant = _setting_meant(name := min(unknown))
+            cure = f"use Sampling({meant}=...)" if meant else "help(samesay.Sampling) lists the settings"
+            raise InputError(f"{called} takes no {name!r:.80}; {cure}")
+        return function(*arguments, **keywords)
+
+    return checked
+
+
+Sampling.__init__ = takes_a_sampling(Sampling.__init__)  # type: ignore[method-assign]
 
 
 @functools.cache
@@ -302,6 +343,11 @@ def _listed(name: str, values: Any) -> Iterable[Any]:
         return sorted(values) if isinstance(values, set | frozenset) else list(values)
     except TypeError as error:
         raise InputError(f"{name} must be a list, but is {values!r:.80}") from error
+
+
+def _stop_strings(given: Any) -> tuple[str, ...]:
+    listed = () if given is None else [given] if isinstance(given, str) else _listed("stop", given)
+    return tuple(map(_stop_string, listed))
 
 
 def _stop_string(value: Any) -> str:
