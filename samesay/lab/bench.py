@@ -45,7 +45,7 @@ class Bench:
     def renamed(self, model: Mapping[str, Any]) -> Mapping[str, Any]:
         """A record's model, with the name that its weights have today if they have been found."""
         origins = [*map(_origin, self._given), *self._known.values()]
-        return next((named for x in origins if (named := x.recognised(model)) != model), model)
+        return next((x.recognised(model) for x in origins if _holds(x, model)), model)
 
     def converted(self, model: Mapping[str, Any], like: Mapping[str, Any]) -> str | None:
         """The name that a record's weights get in the formats of another. None if no source here can tell."""

@@ -15,7 +15,7 @@ Model = Mapping[str, Any]  # as in a record
 Convert = Callable[[Model, Model], str | None]  # names the first's weights in the second's formats, if it can
 
 ROUNDING = "dtype", "quant", "recipe"  # what turns a checkpoint into the weights that a model holds
-_WEIGHTS = "weights", "tokenizer", "end_tokens"
+_WEIGHTS = "weights", "family", "tokenizer", "end_tokens"
 _BACKEND = "kernels", "device", "system", "mesh"
 _TOOLS = "tools", "tool_choice", "tool_format"
 # A setting that means nothing without another goes with it.
@@ -88,7 +88,8 @@ def _of_the_model(first: Recipe, second: Recipe, convert: Convert) -> Iterator[C
     def made(names: tuple[str, ...], weights: str | None) -> Recipe | None:
         return None if weights is None else first._replace(model=_taking(names, a, b) | {"weights": weights})
 
-    if detail := _told(_WEIGHTS[1:] if b_as_a == a.get("weights") else _WEIGHTS, a, b):
+    alike = {"weights": b_as_a == a.get("weights"), "family": not (a.get("family") and b.get("family"))}
+    if detail := _told(tuple(name for name in _WEIGHTS if not alike.get(name)), a, b):
         if (unrounded_part(a.get("weights")) is None) != (unrounded_part(b.get("weights")) is None):
             detail += "; samesay 0.1.0 named weights in another way, so only their model can tell if they are the same"
         if (other := made(_WEIGHTS, b_as_a)) and "tokenizer" in detail:

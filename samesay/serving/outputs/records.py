@@ -15,7 +15,7 @@ from samesay.decode.guard import guard_name
 from samesay.decode.processors import name_of
 from samesay.decode.sampling import CHAT_SETTINGS, Sampling, is_constrained
 from samesay.errors import InputError
-from samesay.model import Pretrained
+from samesay.model import CausalLM, Pretrained, families
 from samesay.serving.inputs.chats import Layout
 from samesay.serving.inputs.processor import Request
 from samesay.serving.outputs import setups
@@ -45,6 +45,7 @@ class Origin:
     def of(cls, pretrained: Pretrained, kv_quant: str | None) -> "Origin":
         model = {
             "weights": pretrained.fingerprint,
+            "family": family_name(type(pretrained.model)),
             "tokenizer": pretrained.tokenizer.fingerprint,
             "end_tokens": list(pretrained.end_tokens),
             "dtype": pretrained.model.dtype,
@@ -58,10 +59,11 @@ class Origin:
         """Stored fields, with the name and the recipe that their weights have here, if they are these weights.
 
         A former name is that of the weights before they were quantised, so it takes the recipe to complete it.
+        Fields that name no family were stored before any did, and are taken to be of this one.
         """
         name, own = recorded.get("weights"), {x: self.model[x] for x in ("weights", "recipe")}
         same = name == own["weights"] or (name in self.former_names and recorded.get("recipe") == own["recipe"])
-        return {**recorded, **own} if same else dict(recorded)
+        return {**recorded, **(own if same else {}), "family": recorded.get("family") or self.model["family"]}
 
     def other_model(self, recorded: Mapping[str, Any]) -> str:
         """Says how a record's model differs from this one. Empty if it is the same."""
@@ -128,6 +130,12 @@ class Record:
             raise InputError(f"the record's strategy is {strategy!r}, which its settings contradict")
         guard = _field({"guard": None, **settings}, "guard", str | None)
         return cls(origin, request, sample, _field(fields, "outcome", str | None), processors, guard)
+
+
+def family_name(family: type[CausalLM]) -> str:
+    """The name of a model's class, after that of its module unless it is built in."""
+    is_built_in = family.__module__.startswith(f"{families.__name__}.")
+    return family.__qualname__ if is_built_in else f"{family.__module__}.{family.__qualname__}"
 
 
 def callbacks(sampling: Sampling) -> tuple[tuple[str, ...], str | None]:

@@ -4,7 +4,9 @@ import json
 import pytest
 
 import samesay
-from samesay import InputError, ReplayError, Sampling
+from samesay import InputError, ReplayError, Sampling, lab
+from samesay.model import families as registry
+from samesay.serving.outputs.records import family_name
 from tests import tiny
 
 SAMPLING = Sampling(temperature=0.8, top_p=0.9, seed=2**63 + 1, n=2, max_tokens=12, stop="never", top_logprobs=2)
@@ -112,3 +114,29 @@ def test_a_record_needs_every_field(engine, reply):
     for junk in ("{", "[]", None):
         with pytest.raises(InputError, match="JSON"):
             engine.replay(junk)
+
+
+class Twin(registry.llama.Llama):
+    """Another family, which reads the same checkpoints."""
+
+
+def test_a_record_names_the_family_that_made_it(engine, folder, monkeypatch):
+    monkeypatch.setattr(registry, "_FAMILIES", dict(registry._FAMILIES))
+    samesay.model.register("llama", Twin)
+    with samesay.load(folder, num_pages=64) as twin:
+        ours, theirs = (x.generate([[5]], Sampling(seed=1, max_tokens=1))[0].record for x in (engine, twin))
+        assert theirs == ours | {"model": ours["model"] | {"family": f"{__name__}.Twin"}}
+        assert twin._core.fingerprint != engine._core.fingerprint
+        with pytest.raises(ReplayError, match=r"another model: family was Llama and is .*\.Twin here$"):
+            twin.replay(ours)
+        [found] = lab.explain(ours, theirs).differences
+        assert (found.kind, found.detail[:14]) == ("weights", 'family "Llama"')
+
+        unnamed = theirs | {"model": {name: x for name, x in theirs["model"].items() if name != "family"}}
+        assert twin.replay(unnamed).record == theirs
+        assert lab.explain(unnamed, theirs).differences == []
+
+
+def test_the_built_in_families_keep_the_names_that_records_have_for_them():
+    names = "Gemma2 Gemma3 Gpt2 Llama Mistral Mixtral Qwen2 Qwen3 Qwen3Moe SmolLM3"
+    assert set(map(family_name, registry._FAMILIES.values())) >= set(names.split())

@@ -40,7 +40,7 @@ def test_a_version_2_record_opens_whole_and_names_the_same_model(engine):
     assert Record.from_json(NEW["record"]).to_json() == NEW["record"]
     with pytest.warns(UserWarning, match="no bits to check this one against$"):
         reply = engine.replay(NEW["record"] | {"outcome": None})
-    assert (reply.tokens, reply.record["model"]) == (NEW["tokens"], NEW["record"]["model"])
+    assert (reply.tokens, reply.record["model"]) == (NEW["tokens"], NEW["record"]["model"] | {"family": "Llama"})
 
 
 @pytest.mark.filterwarnings("error")
