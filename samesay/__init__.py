@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from samesay.serving.execution.stats import Stats
     from samesay.serving.outputs.choosing import Vote, best_of, vote
     from samesay.serving.outputs.handle import Handle
-    from samesay.serving.outputs.replies import Chunk, Reply, ToolCall
+    from samesay.serving.outputs.replies import Chunk, Likelihood, Reply, ToolCall
     from samesay.serving.server.grpc.client import AsyncClient, Client, ModelInfo
 
 __all__ = [
@@ -28,6 +28,7 @@ __all__ = [
     "Guard",
     "Handle",
     "InputError",
+    "Likelihood",
     "ModelInfo",
     "ReplayError",
     "Reply",
@@ -53,7 +54,7 @@ _HOMES = {
     "serving.outputs.choosing": ("Vote", "best_of", "vote"),
     "serving.engine": ("Engine", "load"),
     "serving.outputs.handle": ("Handle",),
-    "serving.outputs.replies": ("Chunk", "Reply", "ToolCall"),
+    "serving.outputs.replies": ("Chunk", "Likelihood", "Reply", "ToolCall"),
     "serving.server.grpc.client": ("AsyncClient", "Client", "ModelInfo"),
     "serving.execution.stats": ("Stats",),
 }

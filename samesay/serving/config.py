@@ -8,6 +8,7 @@ from samesay.cache.spec import Spec
 from samesay.errors import InputError
 
 MOST_BIASES = 4096  # that warming up provides for: a request's logit_bias and stop_tokens together
+_MOST_SCORED = 512  # in a step. Each takes a float for every token of the vocabulary, and more would be no faster.
 _LARGEST_BATCH = 1 << 16  # each of them has a row of state on the device, running or not
 
 
@@ -25,9 +26,14 @@ class ResolvedConfig:
     replicas: int = 1  # copies of the model, each of which has these sizes
 
     @property
-    def max_step_outputs(self) -> int:
-        """Rows of logits in a step. Scoring wants one for every token, so a small batch limit must not throttle it."""
+    def usual_step_outputs(self) -> int:
+        """The rows of logits that a step has room for, unless it scores more tokens than that."""
         return max(self.max_batch, 64)
+
+    @property
+    def max_step_outputs(self) -> int:
+        """The most rows of logits in a step. Scoring wants one for every token."""
+        return max(self.usual_step_outputs, min(self.max_step_tokens, _MOST_SCORED))
 
     @property
     def capacity(self) -> int:

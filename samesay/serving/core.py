@@ -29,17 +29,21 @@ from samesay.serving.device.runner import Runner
 from samesay.serving.execution.beams import Search
 from samesay.serving.execution.executor import Executor
 from samesay.serving.execution.hosts import Description, Hosts
-from samesay.serving.execution.jobs import Caching, Generation, Job, Peek, Scoring
+from samesay.serving.execution.jobs import Caching, Generation, Job, Peek
+from samesay.serving.execution.likelihoods import likelihood_jobs
 from samesay.serving.execution.loop import StepLoop
 from samesay.serving.execution.replicas import Replicas
+from samesay.serving.execution.scores import Scores
 from samesay.serving.execution.sizing import resolve
 from samesay.serving.execution.weights import WeightsVersion
+from samesay.serving.inputs.pairs import Pair
 from samesay.serving.inputs.processor import InputProcessor, Request
 from samesay.serving.outputs import setups
 from samesay.serving.outputs.guards import Watch
 from samesay.serving.outputs.outlet import Outlet
 from samesay.serving.outputs.processor import OutputContext
 from samesay.serving.outputs.records import llguidance_version
+from samesay.serving.outputs.replies import Likelihood
 from samesay.serving.speculative.drafters import Drafter, SmallModel
 from samesay.serving.speculative.loading import check_fit
 from samesay.serving.speculative.speculator import Speculator
@@ -178,15 +182,29 @@ class Core:
         """A call with a job for each prompt of two tokens or more, which also keeps the `top` most likely tokens."""
         weights, number = weights or self.weights, next(self._numbers)
         answers: list[Answer[list[float]]] = [Answer(wake) for _ in prompts]
+        scores = Scores(self.inputs.config.page_size, top)
         jobs: list[Job] = []
         for tokens, answer in zip(prompts, answers, strict=True):
             caching = self._caching(weights, kv_budget, adapter, partition, salt)
             if len(tokens) > 1:
-                jobs.append(Scoring(tokens, caching, answer, top))
+                jobs.append(scores.job(tokens, caching, answer))
             else:
                 answer.set([])
         description = ["score", number, prompts, kv_budget, adapter, partition, salt, top]
         return Call(number, answers, jobs, lambda: description, weights)
+
+    def likelihoods(
+        self,
+        pairs: Sequence[Pair],
+        kv_budget: int | None = None,
+        adapter: str | None = None,
+        weights: WeightsVersion | None = None,
+    ) -> Call[Answer[Likelihood]]:
+        """A call with a result for each pair of a context and a continuation."""
+        version, number = weights or self.weights, next(self._numbers)
+        answers: list[Answer[Likelihood]] = [Answer() for _ in pairs]
+        jobs = likelihood_jobs(pairs, answers, lambda: self._caching(version, kv_budget, adapter))
+        return Call(number, answers, jobs, lambda: ["loglikelihood", number, pairs, kv_budget, adapter], version)
 
     def logits(self, tokens: list[int], kv_budget: int | None, adapter: str | None) -> np.ndarray:
         """Waits for the logits that follow the tokens."""

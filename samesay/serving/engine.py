@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from samesay.compilation import keep_compilations
 from samesay.decode.guard import Guard
 from samesay.decode.processors import Processor
-from samesay.decode.sampling import Sampling, check_adapter, check_kv_budget
+from samesay.decode.sampling import Sampling, check_adapter, check_kv_budget, takes_a_sampling
 from samesay.errors import EngineError, InputError, ReplayError
 from samesay.model import Adapter, CausalLM, Pretrained, Tokenizer
 from samesay.model.causal import check_kv_quant
@@ -23,13 +23,14 @@ from samesay.serving.adapter_folders import AdapterFolders
 from samesay.serving.config import EngineConfig
 from samesay.serving.core import Call, Core
 from samesay.serving.execution.stats import Stats
+from samesay.serving.inputs.pairs import Continuation, check_pairs
 from samesay.serving.inputs.processor import Request
 from samesay.serving.inputs.prompts import Prompt, as_prompts, check_each, with_settings
 from samesay.serving.outputs import setups
 from samesay.serving.outputs.handle import Handle
 from samesay.serving.outputs.outlet import Outlet
 from samesay.serving.outputs.records import Record, callbacks
-from samesay.serving.outputs.replies import Chunk, Reply
+from samesay.serving.outputs.replies import Chunk, Likelihood, Reply
 from samesay.serving.speculative.drafters import Drafter
 from samesay.serving.speculative.loading import check_draft, load_draft
 
@@ -119,6 +120,7 @@ class Engine:
     def tokenizer(self) -> Tokenizer:
         return self._inputs.tokenizer
 
+    @takes_a_sampling
     def generate(
         self, prompts: Iterable[Prompt] | Prompt, sampling: Sampling | Sequence[Sampling] | None = None
     ) -> list[Reply]:
@@ -126,12 +128,14 @@ class Engine:
         request = functools.partial(self._inputs.request, frozen={})
         return self._complete(self._generation(check_each(request, *with_settings(prompts, sampling)), streamed=False))
 
+    @takes_a_sampling
     def stream(self, prompt: Prompt, sampling: Sampling | None = None) -> Generator[Chunk, None, None]:
         """The reply in chunks, as it is drawn. Leaving the loop early cancels the request."""
         request = self._inputs.request(prompt, sampling)
         self._folders.weights_for([adapter := request.sampling.adapter]).fingerprint_of(adapter)
         return self._stream(request)
 
+    @takes_a_sampling
     def submit(self, prompt: Prompt, sampling: Sampling | None = None) -> Handle:
         """Starts a request, and returns at once."""
         core, call = self._core, self._generation([self._inputs.request(prompt, sampling)], streamed=True)
@@ -143,12 +147,28 @@ class Engine:
     ) -> list[list[float]]:
         """For each prompt, the logprob of every token after the first; NaN where the logits were not finite.
 
+        A chat that ends with the assistant's message is scored as written. Any other runs up to where a reply begins.
         To get the logprobs of a reply that had a `kv_budget` or an `adapter`, give the same.
         """
         kv_budget, adapter = check_kv_budget(kv_budget), check_adapter(adapter)
         weights = self._folders.weights_for([adapter])
         checked = check_each(lambda prompt: self._inputs.tokens_to_score(prompt, kv_budget), as_prompts(prompts))
         with self._core.running(call := self._core.scoring(checked, kv_budget, adapter, weights=weights)):
+            return [answer.wait() for answer in call.results]
+
+    def loglikelihood(
+        self, pairs: Iterable[tuple[Prompt, Continuation]], *, kv_budget: int | None = None, adapter: str | None = None
+    ) -> list[Likelihood]:
+        """For each (context, continuation), the logprobs that `score` gives the continuation's tokens.
+
+        A context is any prompt, and is computed once however many pairs have it. A continuation is text or token ids.
+        Two texts are tokenised as one, and a token that spans their seam belongs to the continuation. After a chat,
+        the continuation begins the assistant's reply, or goes on with the assistant's message if that is the last.
+        """
+        kv_budget, adapter = check_kv_budget(kv_budget), check_adapter(adapter)
+        weights = self._folders.weights_for([adapter])
+        checked = check_pairs(self._inputs, pairs, kv_budget)
+        with self._core.running(call := self._core.likelihoods(checked, kv_budget, adapter, weights)):
             return [answer.wait() for answer in call.results]
 
     def replay(

@@ -51,11 +51,15 @@ def test_calls_that_continue_one_another_run_as_one_call_does(start, monkeypatch
     assert core.executor.stats().wait().steps <= whole.stats().steps + 1
 
 
-@pytest.mark.parametrize("door", ["score", "generate"])
+@pytest.mark.parametrize("door", ["score", "generate", "loglikelihood"])
 def test_a_short_request_does_not_wait_for_8000_tokens(tmp_path, monkeypatch, door):
     with samesay.load(tiny.write(tmp_path, max_position_embeddings=8192), num_pages=600) as engine:
         core, tokens, gate = engine._core, tiny.tokens(8000), Gate(monkeypatch)
-        call = core.scoring([tokens]) if door == "score" else core.generation([core.inputs.request(tokens, SHORT)])
+        call = {
+            "score": lambda: core.scoring([tokens]),
+            "generate": lambda: core.generation([core.inputs.request(tokens, SHORT)]),
+            "loglikelihood": lambda: core.likelihoods([((5, 6), tuple(tokens[at:][:80])) for at in range(100)]),
+        }[door]()
         core.start(call)
         gate.reach(2)
         assert steps_to_first_token(engine, gate) == 1

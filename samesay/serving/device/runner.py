@@ -75,7 +75,8 @@ class Runner:
         size = self.launcher.bucket(tokens, self.config.max_step_tokens)
         rows = size if drafts is None else self.launcher.bucket(max(len(work), len(given)), size)
         spans, variant = self._spans(work, given, size, rows), drafts and drafts.tokens.shape
-        label = f"the {size}-token step{' with drafts' * bool(drafts)}"
+        scores = len(given) > self.config.usual_step_outputs
+        label = f"the {size}-token step{' for scoring' * scores}{' with drafts' * bool(drafts)}"
         state = self._page_tables, latest, drafts
         return self._run(programs.logits, label, spans, state, variant, adapted=spans.adapters is not None)
 
@@ -136,7 +137,10 @@ class Runner:
         sequences, adapters = min(rows, self.config.max_batch), None
         if self._adapted and any(sequence.adapter for sequence, *_ in work):
             adapters = padded([self._numbers[sequence.adapter] for sequence, *_ in work], sequences, -1)
-        outputs_given = padded(given, min(rows, self.config.max_step_outputs), -1)
+        # Even padded rows of logits take time to clear, so a prefill does not run the program that has room to score.
+        usual = self.config.usual_step_outputs
+        outputs = min(rows, usual) if len(given) <= usual else min(size, self.config.max_step_outputs)
+        outputs_given = padded(given, outputs, -1)
         return Spans(padded(tokens, size, 0), padded(columns, 5 * sequences, 0).reshape(-1, 5), outputs_given, adapters)
 
     def _evict(self, order: Compaction) -> None:

@@ -3,6 +3,7 @@
 import abc
 import copy
 import math
+from collections.abc import Callable
 from collections.abc import Sequence as Items
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ from samesay.serving.scheduling.sequence import Sequence
 from samesay.serving.structured.matching import Stuck
 from samesay.serving.structured.state import GrammarState
 from samesay.serving.structured.vocabulary import Mask, allows
+
+Report = Callable[["Scoring | EngineError"], None]  # takes a job that has all its logprobs, or why it has not
 
 
 class Caching(NamedTuple):
@@ -68,39 +71,44 @@ class Job(Sequence, abc.ABC):
 
 
 class Scoring(Job):
-    def __init__(self, tokens: Items[int], caching: Caching, answer: Answer[Any], top: int = 0) -> None:
-        super().__init__(list(tokens[:-1]), 0, len(tokens) - 1, *caching)
-        self._answer, self._following, self._top = answer, tokens[1:], top
-        self._logprobs: list[float] = []
-        self.top_logprobs: list[dict[int, float]] = []  # whole once the answer is set
+    """Finds the logprobs of the tokens from `start` on, and the `top` most likely tokens in each one's place.
+
+    The tokens before `start` need no logits, so the cache can stand in for them. `report` is told once that it ended.
+    """
+
+    def __init__(self, tokens: Items[int], start: int, caching: Caching, report: Report, top: int = 0) -> None:
+        super().__init__(list(tokens[:-1]), start - 1, len(tokens) - 1, *caching)
+        self._report, self._start, self._scored, self._top = report, start, tokens[start:], top
+        self.logprobs: list[float] = []
+        self.top_logprobs: list[dict[int, float]] = []
 
     def row(self) -> Row:
         return super().row()._replace(sampling=PADDING.settings._replace(top_logprobs=self._top))
 
     def given(self, end: int, count: int) -> Items[int]:
-        return self._following[end - count : end]
+        last = end + 1 - self._start
+        return self._scored[last - count : last]
 
     def accept(self, results: Results, first: int, last: int) -> None:
-        self._logprobs += results.logprobs[first:last]
+        self.logprobs += results.logprobs[first:last]
         if self._top:
             self.top_logprobs += [top_logprobs(results.drawn, row, self._top) for row in range(first, last)]
-        if len(self._logprobs) == len(self._following):
-            self._end(self._logprobs)
+        if len(self.logprobs) == len(self._scored):
+            self._end(self)
 
     def abort(self, error: str | None) -> None:
         self._end(EngineError(error or "the engine was closed while scoring"))
 
     def _end(self, result: Any) -> None:
         self.ended = True
-        self._answer.set(result)
+        self._report(result)
 
 
 class Peek(Scoring):
     """Fetches the logits that follow some tokens."""
 
     def __init__(self, tokens: list[int], caching: Caching, answer: Answer[Any]) -> None:
-        super().__init__([*tokens, 0], caching, answer)
-        self.wanted = len(tokens) - 1
+        super().__init__([*tokens, 0], len(tokens), caching, answer.set)
 
     def accept(self, results: Results, first: int, last: int) -> None:
         self._end(results.logits(first))

@@ -32,15 +32,18 @@ def warm_up(loop: StepLoop) -> Iterator[object]:
         for changes in _changes(own, sequences if own is runner else sequences[:1]):
             own.apply(changes)
             yield None
-    steps: list[tuple[int, int, Any]] = [(tokens, 1, None) for tokens in buckets(config.max_step_tokens)]
+    usual, sizes = config.usual_step_outputs, buckets(config.max_step_tokens)
+    scoring = [(tokens, usual + 1) for tokens in sizes if min(tokens, config.max_step_outputs) > usual]
+    steps: list[tuple[int, int, Any]] = [(tokens, 1, None) for tokens in sizes] + [(*x, None) for x in scoring]
     sampler.seat({0: (plain := PADDING._replace(tokens=[0, 0]))}, [0])
     drafter = speculator.drafter.runner if speculator else None
     if speculator:
         guesses: Any = (np.zeros((config.max_batch, width), np.int32) for width in (2 * speculator.most + 3, 3))
         drafts = sampler.align(Guesses(*guesses))
-        for tokens in buckets(config.max_step_tokens)[1:]:
-            steps += [(tokens, rows, drafts) for rows in {min(x, config.max_step_outputs) for x in buckets(tokens)}]
-    for own, tokens in itertools.product(loop.runners[1:], buckets(config.max_step_tokens)):
+        for tokens in sizes[1:]:
+            steps += [(tokens, rows, drafts) for rows in {min(x, usual) for x in buckets(tokens)}]
+        steps += [(*x, drafts) for x in scoring]
+    for own, tokens in itertools.product(loop.runners[1:], sizes):
         own.read_ahead([(sequences[0], 0, 1, 0)], tokens, sampler.latest)
         yield None
 

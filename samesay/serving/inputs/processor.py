@@ -25,6 +25,8 @@ from samesay.serving.structured.state import GrammarCompiler, Rules
 
 # The settings that have done their work once a chat is tokens, at their defaults.
 _RENDERED: dict[str, Any] = {name: getattr(Sampling, name) for name in CHAT_SETTINGS}
+_PLAIN = Sampling()
+_EMPTY = "the prompt is empty; a model needs at least one token to continue from"
 
 
 class PoolTooSmall(InputError):
@@ -86,7 +88,7 @@ class InputProcessor:
             )
         max_tokens = min(sampling.max_tokens, room)
         # A reply is never cut to fit the pool, or it would depend on the pool's size. The last token needs no slot.
-        self._check_pool(
+        self.check_pool(
             len(tokens) + max_tokens - 1,
             sampling.kv_budget,
             f"a prompt of {len(tokens)} tokens with max_tokens={max_tokens}",
@@ -106,11 +108,30 @@ class InputProcessor:
         return self._lowered(Request(tuple(tokens), Sampling(**settings)), [])
 
     def tokens_to_score(self, prompt: Prompt, kv_budget: int | None) -> tuple[int, ...]:
-        found, *_ = self._fitted(_checked(prompt, Sampling()), Sampling())
-        if len(tokens := tuple(found.tokens)) > self.config.max_context:
+        found = self.as_written(prompt, left_open=False)
+        if not (tokens := tuple(found.tokens)):
+            raise InputError(_EMPTY)
+        if len(tokens) > self.config.max_context:
             raise InputError(f"the prompt has {found.amount} tokens, but the context holds {self.config.max_context}")
-        self._check_pool(len(tokens) - 1, kv_budget, f"a prompt of {len(tokens)} tokens")
+        self.check_pool(len(tokens) - 1, kv_budget, f"a prompt of {len(tokens)} tokens")
         return tokens
+
+    def as_written(self, prompt: Prompt, *, left_open: bool) -> Excerpt:
+        """A prompt's tokens, with no turn opened after an assistant's last message, which is closed or `left_open`.
+
+        Tokenising stops once the context is passed by more than a token.
+        """
+        checked, most = _checked(prompt, _PLAIN), self.config.max_context + 1
+        if isinstance(checked, str):
+            found = self.tokenizer.encoding(checked, add_start=True).first(most)
+        elif checked and isinstance(checked[0], Mapping):
+            answered, options = checked[-1]["role"] == "assistant", self._chat_options(_PLAIN)
+            options = options._replace(reply=not answered, continue_final_message=answered and left_open)
+            found = self.tokenizer.chat_excerpt(checked, options, most)
+        else:
+            found = Excerpt(checked, len(checked))
+        self.check_ids(found.tokens)
+        return found
 
     def _with_model_defaults(self, sampling: Sampling) -> Sampling:
         """The settings with the model's markers and tool format, so that a record does not depend on the template."""
@@ -154,7 +175,7 @@ class InputProcessor:
             found = Excerpt(prompt, len(prompt))
         self.check_ids(tokens := found.tokens)
         if not tokens:
-            raise InputError("the prompt is empty; a model needs at least one token to continue from")
+            raise InputError(_EMPTY)
         if keep and not chat and found.total > keep:
             start = int(tokens[0] == self.tokenizer.start_token and keep > 1)
             found, dropped = Excerpt(tokens[:start] + tokens[start - keep :], keep), found.total - keep
@@ -183,7 +204,7 @@ class InputProcessor:
             bad = next(token for token in tokens if not 0 <= token < self.vocabulary)
             raise InputError(f"token id {bad} is out of range: the model's ids run from 0 to {self.vocabulary - 1}")
 
-    def _check_pool(self, positions: int, kv_budget: int | None, what: str) -> None:
+    def check_pool(self, positions: int, kv_budget: int | None, what: str) -> None:
         if (pages := self.config.pages_needed(positions, kv_budget)) > self.config.num_pages:
             raise PoolTooSmall(
                 f"{what} needs {pages} pages of {self.config.page_size} tokens, but the whole pool has "

@@ -20,12 +20,22 @@ def as_prompts(prompts: Any) -> list[Any]:
         prompts = prompts.tolist()
     if isinstance(prompts, str):
         return [prompts]
+    check_not_a_table(prompts, "prompts", "a column, as in table[name]")
     if isinstance(prompts, Mapping):
         json_text.check_depth(prompts, "prompts")
     if isinstance(prompts, bytes | Mapping | set | frozenset) or not isinstance(prompts, Iterable):
         raise InputError(f"prompts must be a list of texts, chats or lists of token ids, but is {prompts!r:.80}")
     listed = list(prompts)
     return [listed] if listed and isinstance(listed[0], Mapping | int | np.integer) else listed
+
+
+def check_not_a_table(given: Any, name: str, cure: str) -> None:
+    """Refuses a data frame, an Arrow table or a data set. Iterating over one gives its columns' names, or its rows."""
+    for attribute in ("column_names", "columns"):
+        if hasattr(type(given), attribute):
+            names = getattr(given, attribute)
+            columns = f", with the columns {list(names)!r:.200}" if isinstance(names, Iterable) else ""
+            raise InputError(f"{name} is a whole {type(given).__name__}{columns}; pass {cure}")
 
 
 def with_settings(prompts: Any, sampling: Any) -> tuple[list[Any], list[Any]]:
@@ -37,7 +47,7 @@ def with_settings(prompts: Any, sampling: Any) -> tuple[list[Any], list[Any]]:
     return listed, settings
 
 
-def check_each(check: Callable[..., Checked], *columns: list[Any]) -> list[Checked]:
+def check_each(check: Callable[..., Checked], *columns: list[Any], name: str = "prompts") -> list[Checked]:
     """Checks all the prompts before any starts, and says which one was refused."""
     checked = []
     for index, arguments in enumerate(zip(*columns, strict=True)):
@@ -46,7 +56,7 @@ def check_each(check: Callable[..., Checked], *columns: list[Any]) -> list[Check
         except InputError as error:
             if len(columns[0]) == 1:
                 raise
-            raise InputError(f"prompts[{index}]: {error}") from None
+            raise InputError(f"{name}[{index}]: {error}") from None
     return checked
 
 

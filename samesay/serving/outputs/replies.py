@@ -1,6 +1,7 @@
 """What an engine gives back."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -90,6 +91,29 @@ class Chunk:
     @property
     def finish_reason(self) -> str | None:
         return None if self.reply is None else self.reply.finish_reason
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Likelihood:
+    """How likely a continuation is after its context.
+
+    Attributes:
+        tokens: The continuation as the model saw it.
+        logprobs: Each one's logprob, as `Engine.score` gives it; NaN where the logits were not finite.
+        is_greedy: Whether greedy decoding would have drawn every one of them.
+    """
+
+    tokens: list[int]
+    logprobs: list[float]
+    is_greedy: bool
+
+    @property
+    def total(self) -> float:
+        """The logprob of the whole continuation: the exact sum of `logprobs`, rounded once."""
+        return math.fsum(self.logprobs)
+
+    def __repr__(self) -> str:
+        return f"Likelihood(total={self.total!r}, is_greedy={self.is_greedy}, {len(self.tokens)} tokens)"
 
 
 def joined(chunks: Sequence[Chunk], sample: int) -> Chunk:

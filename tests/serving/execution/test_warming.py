@@ -3,7 +3,7 @@ import random
 import pytest
 
 from samesay import Sampling
-from samesay.serving.config import MOST_BIASES
+from samesay.serving.config import MOST_BIASES, ResolvedConfig
 from samesay.serving.speculative.drafters import Lookup
 from tests import tiny
 from tests.compiling import compilations
@@ -21,7 +21,8 @@ def every_kind_of_request():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("drafter", ["ngram", "model"])
-def test_nothing_compiles_after_warming_up_and_no_reply_changes(start, pretrained, drafter):
+def test_nothing_compiles_after_warming_up_and_no_reply_changes(start, pretrained, monkeypatch, drafter):
+    monkeypatch.setattr(ResolvedConfig, "usual_step_outputs", 4)  # so that scoring has a step of its own at this size
     draft = {"ngram": Lookup(), "model": pretrained(dtype=None, quant=None)}[drafter]
     limits = {"max_context": 64, "max_batch": 4, "max_step_tokens": 16}
     prompts, settings = map(list, zip(*every_kind_of_request(), strict=True))
@@ -41,3 +42,18 @@ def test_nothing_compiles_after_warming_up_and_no_reply_changes(start, pretraine
     assert stats.drafted_tokens
     assert alone == together == start(**limits).generate(prompts, settings)
     assert before == alone[:1]
+
+
+@pytest.mark.long
+def test_warming_up_compiles_the_steps_that_score_more_than_64_tokens(start):
+    engine = start(draft=Lookup(), draft_tokens=3, max_context=90, max_batch=4, max_step_tokens=300)
+    engine.warm_up()
+    before = engine.stats()
+    with compilations() as events:
+        handle = engine.submit([9], Sampling(seed=1, max_tokens=89, logit_bias={9: 30}))
+        for count in (1, 4):
+            engine.score([tiny.tokens(80, seed) for seed in range(count)])
+        handle.result()
+        steps = engine.stats().steps
+        engine.score([tiny.tokens(80)])
+    assert (events, engine.stats().compilations, engine.stats().steps) == ([], before.compilations, steps + 1)

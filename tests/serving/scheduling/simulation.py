@@ -17,6 +17,7 @@ from samesay.serving.scheduling.scheduler import Scheduler
 from samesay.serving.scheduling.sequence import Sequence
 
 REQUESTS_A_WORLD = 50
+KINDS = "one", "one", "one", "samples", "score", "beams"  # of request. There are "choices" too.
 STATE = Spec(2)  # a layer with a fixed-size state
 SPECS = [(Spec(),), (Spec(),), (Spec(5),), (Spec(7), Spec(), Spec(7)), (STATE, Spec()), (STATE, Spec(9))]
 MOST_IDLE = 1  # plans in a row in which the oldest flow has no work: it may be waiting for its last results
@@ -46,8 +47,9 @@ class Job(Sequence):
 
 
 class World:
-    def __init__(self, seed):
+    def __init__(self, seed, kinds):
         self.rng = rng = random.Random(seed)
+        self.kinds = kinds
         self.config = ResolvedConfig(
             page_size=rng.choice([1, 2, 5, 16]),
             num_pages=rng.randint(2, 30),
@@ -76,9 +78,9 @@ class World:
         return int(self.rng.random() < 0.05)
 
     def arrive(self):
-        rng, kind = self.rng, self.rng.choice(["one", "one", "one", "samples", "score", "beams"])
+        rng, kind = self.rng, self.rng.choice(self.kinds)
         while True:
-            budget = Budget.of(rng.randint(16, 24)) if kind != "beams" and rng.random() < 0.2 else None
+            budget = Budget.of(rng.randint(16, 24)) if kind not in ("beams", "choices") and rng.random() < 0.2 else None
             limit = rng.randint(1, self.config.max_context)
             if self.config.pages_needed(limit, budget and budget.slots) <= self.config.num_pages:
                 break
@@ -88,6 +90,9 @@ class World:
             jobs = [Job(tokens, 0, limit, salt, budget, scores=True)]
         elif kind == "beams":
             jobs = self.beams([tokens], salt, min(4, limit - len(tokens)), [])
+        elif kind == "choices":  # a context, from whose end continuations of up to `rounds` tokens are scored
+            [stem] = jobs = self.beams([tokens], salt, limit - len(tokens), [])
+            stem.scores = True
         else:
             count = 1 if kind == "one" else rng.randint(2, 5)
             jobs = [Job(list(tokens), len(tokens) - 1, limit, salt, budget) for _ in range(count)]
@@ -223,7 +228,14 @@ class World:
     def next_round(self, job):
         for beam in job.parents + job.search * (not job.rounds):
             self.cache.discard_tail(beam)
-        if job.rounds:
+        if job.rounds and job.scores:
+            counts = [self.rng.randint(1, job.rounds) for _ in range(self.rng.randint(2, 4))]
+            branches = self.beams([job.tokens + [self.token() for _ in range(x)] for x in counts], job.salt, 0, [job])
+            for branch in branches:
+                branch.scores, branch.wanted, branch.owed = True, len(job.tokens), len(job.tokens)
+            self.add(branches, job.flow, first=True)
+            self.events["branches"] += len(branches)
+        elif job.rounds:
             texts = [[*self.rng.choice(job.search).tokens, token] for token in range(self.rng.randint(1, 4))]
             self.add(self.beams(texts, job.salt, job.rounds - 1, job.search), job.flow, first=True)
 
@@ -244,12 +256,12 @@ class World:
         return self.events + Counter(counts, evicted=self.cache.evictions)
 
 
-def simulate(requests, first_seed=0):
+def simulate(requests, first_seed=0, kinds=KINDS):
     """How often each thing happened."""
     events = Counter()
     for seed in range(first_seed, first_seed + requests // REQUESTS_A_WORLD):
         try:
-            events += World(seed).play()
+            events += World(seed, kinds).play()
         except Exception as error:
             error.add_note(f"in World({seed})")
             raise
@@ -257,5 +269,5 @@ def simulate(requests, first_seed=0):
 
 
 if __name__ == "__main__":
-    print(dict(simulate(int(sys.argv[1]))))
+    print(dict(simulate(int(sys.argv[1]), kinds=(*KINDS, "choices"))))
     assert "jax" not in sys.modules

@@ -38,6 +38,11 @@ def test_every_sequence_reads_its_own_history_and_gets_each_output_once():
     assert min(events[name] for name in (*kinds, "lost with the device")) > 10
 
 
+def test_so_does_every_continuation_that_forks_from_a_context():
+    events = simulate(250, kinds=("one", "choices", "choices"))
+    assert min(events[name] for name in ("branches", "copied", "preempted", "slid")) > 10
+
+
 @pytest.mark.parametrize(
     ("place", "fault", "message"),
     [
@@ -66,6 +71,13 @@ def test_decoding_goes_on_beside_a_long_prefill():
     for start, end, outputs in [(0, 15, 0), (15, 30, 0), (30, 40, 1)]:
         (first, *_, drawn), second = step(scheduler)
         assert (first, drawn, second) == (short, 1, (long, start, end, outputs))
+
+
+@pytest.mark.parametrize(("max_step_tokens", "scored"), [(200, 200), (512, 512), (4096, 512)])
+def test_scoring_fills_a_step_up_to_a_bound_on_its_logits(max_step_tokens, scored):
+    scheduler = scheduler_with(num_pages=2000, max_step_tokens=max_step_tokens)
+    scheduler.add([sequence := Sequence(list(range(5000)), 0, 5000, b"")], 0)
+    assert step(scheduler) == [(sequence, 0, scored, scored)]
 
 
 @pytest.mark.parametrize("prefix_cache", [True, False])
