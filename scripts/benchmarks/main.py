@@ -10,6 +10,7 @@ from pathlib import Path
 from costs import constraints, costs, eviction
 from doors import batch, serving, strain
 from fallback import fallback
+from harness import harness
 from host import host
 from latency import latency
 from learning import adapters, experts, finetuning, swap
@@ -42,6 +43,7 @@ PARTS = {
     "experts": experts,
     "adapters": adapters,
     "swap": swap,
+    "harness": harness,
 }
 
 
