@@ -25,9 +25,9 @@ def test_each_device_samples_a_reply_of_its_own(folder, pytestconfig):
 
 
 @pytest.mark.slow
-def test_the_policy_gradient_loop_raises_its_reward(folder, pytestconfig):
-    rewards = [float(line.split()[3].rstrip(",")) for line in run("policy_gradient.py", folder, pytestconfig)]
-    assert sum(rewards[-3:]) > sum(rewards[:3])
+def test_grpo_raises_its_reward(folder, pytestconfig):
+    rewards = [float(line.split()[3].rstrip(",")) for line in run("grpo.py", folder, pytestconfig)]
+    assert sum(rewards[-3:]) > 2 * sum(rewards[:3])
 
 
 @pytest.mark.slow

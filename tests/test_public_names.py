@@ -116,6 +116,7 @@ PYTHON = {
         CausalLM.end_tokens
         CausalLM.head_name
         CausalLM.kernels
+        CausalLM.__call__(tokens, **options)
         CausalLM.logits(x, step)
         CausalLM.mesh
         CausalLM.module_name(name)
@@ -156,16 +157,20 @@ PYTHON = {
             continue_final_message=False, template_args=None, allow_control_tokens=False)
         Tokenizer.end_token
         Tokenizer.start_token
+        Activations(residual, attention, mlp)
+        activations(model, tokens, *, lengths=None, mask=None, patch=None, kv_quant=None)
         adapt(model, adapter)
         forward(model, cache, batch)
         layers
         load(model, *, revision=None, dtype=None, quant=None, mesh=None, invariant=True)
-        logits(model, tokens, *, lengths=None, kv_quant=None, key=None, dropout=None)
+        logits(model, tokens, *, lengths=None, mask=None, segments=None, max_segments=None, patch=None,
+            kv_quant=None, key=None, dropout=None)
         merge(model, adapter)
         quantize(model, quant)
         register(model_type, family)
         save(pretrained, out)
-        score(model, tokens, *, lengths=None, kv_quant=None, key=None, dropout=None)
+        score(model, tokens, *, lengths=None, mask=None, segments=None, max_segments=None, temperature=None,
+            patch=None, kv_quant=None, key=None, dropout=None)
         with_weights(pretrained, params)
     """,
     "samesay.model.layers": """
@@ -210,9 +215,21 @@ PYTHON = {
         Row(sampling, sample, digest, given=-1, tokens=(), prompt_length=0, allowance=None)
         Sampling
         digest(tokens)
-        generate(model, prompts, sampling, key=None, *, lengths=None, draft=None, draft_tokens=4, kv_quant=None)
+        State
+        State.failed
+        State.lengths
+        State.room
+        State.tokens
+        Steer
+        advance(model, state, tokens, *, mask=None)
+        draw(logits, state, sampling, key=None)
+        generate(model, prompts, sampling, key=None, *, lengths=None, mask=None, draft=None, draft_tokens=4,
+            kv_quant=None)
         make_draws(rows, size=None)
+        prefill(model, prompts, *, room=256, mask=None, lengths=None, kv_quant=None, steer=())
+        rewind(state, count)
         step(model, cache, batch, draws)
+        take(state, rows)
     """,
     "samesay.quant": """
         Matrix
@@ -233,7 +250,7 @@ PYTHON = {
             tokens_per_second)
         Explanation(*, same, differences, position, shared, sides, causes, verdict, notes)
         Gptq(*, text, window=512, windows=64, damping=0.01, act_order=True)
-        Inspection(*, prompt, reply, pieces, position, candidates, stages, texts)
+        Inspection(*, prompt, reply, pieces, position, candidates, stages, texts, lens=<factory>)
         Probe(*, strategy, replies, counts, agreement, repetition, entropy, logprob, lengths)
         Probe.distinct
         Question(question, answer)
@@ -247,7 +264,7 @@ PYTHON = {
             extract=None)
         explain(a, b, models=(), *, adapters=())
         finetune(model, data, out, training=None, *, held_out=None, quant=None, revision=None, dtype=None)
-        inspect(engine, prompt, sampling=None, *, position=0, top=8)
+        inspect(engine, prompt, sampling=None, *, position=0, top=8, lens=False)
         plot(found, path)
         probe(engine, prompt, strategies, *, seeds=16)
         quantize(model, quant='int4', *, bits=None, gptq=None, revision=None, dtype=None)
@@ -258,6 +275,7 @@ PYTHON = {
 # What the lab's results hold lists of.
 PARTS = """
     Difference(*, kind, detail, effect=None, position=None, untried=None)
+    Layer(*, blocks, top, probability, rank)
     Side(*, tokens, logprobs, reproduced, token=None, text=None, probability=None, rival_probability=None, margin=None)
     Stage(*, name, kept, entropy, probabilities)
 """
@@ -265,7 +283,8 @@ PARTS = """
 # Members that have no underscore only because other modules of samesay use them. They may change or go.
 INTERNAL = {
     "Attention": "OUT QKV head_dim key_norm query_norm rope scores spec out qkv",
-    "Batch": "__init__ adapters live_outputs live_tokens output_lengths ragged",
+    "Batch": "__init__ adapters clashing evicted live_outputs live_tokens output_lengths owners ragged steerer steering",
+    "State": "__init__ cache config holding limits page_table prompt_lengths sampler steering vocabulary",
     "CausalLM": """blank cache_bytes_per_token cache_shapes division embedding groups head hidden own_empty_cache
         pool_shapes step_of""",
     "Config": "identity ropes",
@@ -284,7 +303,7 @@ INTERNAL = {
     "Sampling": "changed check_vocabulary",
     "Split": "sensitive",
     "Stats": "of",
-    "Step": "__init__ adapters angles attend dropout dropped in_group kv_heads ragged",
+    "Step": "__init__ adapters angles attend dropout dropped in_group joined kv_heads ragged",
     "Tokenizer": """__init__ chat_excerpt
         chat_fingerprint difference encode_plainly encoding fingerprint id_of read shows_date
         source special_tokens template thinking_markers token_bytes tool_format whole_text""",
@@ -322,7 +341,7 @@ COMMANDS = {
         --dropout --epochs --steps --batch-size --accumulation --max-length --seed --save-every""",
     "eval": f"""FILE --task --config --plot --json --window --windows --strategy --style --shots --extract --encoding
         {SOURCE} {SETTINGS}""",
-    "inspect": f"""{PROMPT} --id --line --sample --load-adapter --position --top --html --plot --json
+    "inspect": f"""{PROMPT} --id --line --sample --load-adapter --position --top --lens --html --plot --json
         {ENGINE} {ONE_SAMPLE}""",
     "probe": f"{PROMPT} --seeds --strategy --sweep --plot --json {ENGINE} {ONE_SAMPLE}",
     "explain": "FIRST SECOND --id --line --sample --model --load-adapter --no-run --plot --json",

@@ -89,6 +89,11 @@ _SAMPLING: dict[str, dict[str, Any]] = {
     "kv_budget": {"type": int, "help": "keep at most this many tokens in the cache, evicting the least attended"},
     "truncate": {"action": "store_true", "help": "drop a long chat's oldest turns, or a long prompt's oldest tokens"},
     "adapter": {"help": "a LoRA adapter in PEFT's format: a folder, a gs:// URL or a hub name"},
+    "steer": {
+        "type": _explained(json_list),
+        "metavar": "JSON",
+        "help": 'steering vectors, as in [{"layer": 9, "vector": [...]}]; or @FILE',
+    },
     "cache_salt": {"help": "share cached prefixes only with requests that have the same salt"},
     "continue_final_message": {"action": "store_true", "help": "go on with the assistant's message that ends the chat"},
     "template_args": {

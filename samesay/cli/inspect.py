@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--top", type=int, default=8, help="how many alternatives; the first table shows up to 4 (default: 8)"
     )
+    parser.add_argument("--lens", action="store_true", help="show what each layer would have said at that position")
     parser.add_argument("--html", metavar="FILE", help="save a page, on which each token shows its alternatives")
     saved.add_rows(
         parser, "With one, the prompt is the name of OUT. The row gives the model and all settings but the flags."
@@ -47,7 +48,7 @@ def run(options: argparse.Namespace) -> int:
     if options.html is not None:
         pictures.check_path(options.html, pictures.HTML)
     with (_of_row if options.rows or options.sample else _of_prompt)(options, config) as (engine, prompt, sampling):
-        found = lab.inspect(engine, prompt, sampling, position=position, top=options.top)
+        found = lab.inspect(engine, prompt, sampling, position=position, top=options.top, lens=options.lens)
     if options.json:
         terminal.print_result(found)
     else:
@@ -104,6 +105,13 @@ def _print(found: lab.Inspection) -> None:
     rows.append(["tokens kept", *(str(stage.kept) for stage in found.stages), ""])
     rows.append(["entropy, nats", *(f"{stage.entropy:.2f}" for stage in found.stages), ""])
     terminal.print_table(rows, "<" + ">" * len(found.stages) + "<")
+    if found.lens:
+        print(f"\nToken {found.position}, through the logit lens:")
+        rows = [["blocks", "chance", "rank", "likeliest"]]
+        for layer in found.lens:
+            best = "  ".join(f"{texts[token]} {percent(chance)}" for token, chance in list(layer.top.items())[:4])
+            rows.append([str(layer.blocks), percent(layer.probability), str(layer.rank), best])
+        terminal.print_table(rows, ">>><")
 
 
 def _has_colour() -> bool:

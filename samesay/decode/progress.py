@@ -11,9 +11,10 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from samesay.cache import Batch
+from samesay.cache.batch import Steering
 from samesay.decode.draws import Draws, Edits, Row, draws_without_edits
 from samesay.decode.processors import Processor
 from samesay.decode.speculation import Drafts
@@ -46,8 +47,14 @@ class Spans(NamedTuple):
     columns: Int[Array, "sequences 5"]  # each one's slot, start, and counts of tokens, outputs and evicted positions
     given: Int[Array, " rows"]
     adapters: Int[Array, " sequences"] | None
+    steered: Int[Array, " sequences"] | None = None  # each one's slot if it is steered, or else -1
 
-    def unpacked(self, page_tables: Int[Array, "groups slots width"], latest: Latest) -> tuple[Batch, Rows]:
+    def unpacked(
+        self,
+        page_tables: Int[Array, "groups slots width"],
+        latest: Latest,
+        vectors: Float[Array, "slots layers hidden"] | None = None,
+    ) -> tuple[Batch, Rows]:
         slots, start, counts, outputs, evicted = self.columns.T
         known, start = start == LATEST, jnp.where(start == LATEST, latest.length[slots] - counts, start)
         starts, span, offset = owners(counts, len(self.tokens))
@@ -62,6 +69,7 @@ class Spans(NamedTuple):
             bounds[-1],
             evicted,
             self.adapters,
+            None if self.steered is None or vectors is None else Steering(vectors, self.steered),
         )
         return batch, Rows(slots[owner], self.given, batch.output_lengths, batch.live_outputs)
 

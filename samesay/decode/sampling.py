@@ -287,6 +287,12 @@ CONSTRAINTS = _having(_Trait.CONSTRAINS)
 CHAT_SETTINGS = _having(_Trait.RENDERS)
 
 
+def as_json(value: Any) -> Any:
+    """A setting's value as JSON can hold it, and as `Sampling` takes it back."""
+    is_steers = isinstance(value, tuple) and value and isinstance(value[0], Steer)
+    return [dict(vars(steer)) for steer in value] if is_steers else value
+
+
 def is_constrained(sampling: Sampling) -> bool:
     return not sampling.changed.isdisjoint(CONSTRAINTS)
 

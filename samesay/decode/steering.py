@@ -60,19 +60,25 @@ def check_steers(given: Any) -> tuple[Steer, ...]:
     return tuple(one if isinstance(one, Steer) else Steer(**one) for one in listed)
 
 
+def check_fit(steers: Sequence[Steer], layers: int, hidden: int) -> None:
+    for steer in steers:
+        if steer.layer >= layers:
+            raise InputError(f"layer {steer.layer} cannot be steered: the model's run from 0 to {layers - 1}")
+        if len(steer.vector) != hidden:
+            raise InputError(f"a steering vector has {len(steer.vector)} values, but the model's width is {hidden}")
+
+
 def steering_table(steers: Sequence[Steer], config: Config) -> np.ndarray:
     """What to add at each layer, as `[layers, hidden]`. Vectors for one layer are summed in their order."""
+    check_fit(steers, config.layers, config.hidden)
     table = np.zeros((config.layers, config.hidden), np.float32)
     for steer in steers:
-        if steer.layer >= config.layers:
-            raise InputError(f"layer {steer.layer} cannot be steered: the model's run from 0 to {config.layers - 1}")
-        if len(steer.vector) != config.hidden:
-            raise InputError(f"a steering vector has {len(steer.vector)} values, but the model's have {config.hidden}")
         with np.errstate(over="ignore"):  # which gives logits that are not finite, and fails that request alone
             table[steer.layer] += np.array(steer.vector, np.float32)
     return table
 
 
-def steering_name(table: np.ndarray) -> bytes:
+def steering_name(steers: Sequence[Steer]) -> str:
     """Tells apart the cached prefixes of requests that are steered differently."""
-    return hashlib.blake2b(table.tobytes(), digest_size=20).digest()
+    values = (np.array([steer.layer, *steer.vector], np.float32).tobytes() for steer in steers)
+    return hashlib.sha256(b"".join(values)).hexdigest()

@@ -173,6 +173,8 @@ def _told(names: tuple[str, ...], a: Mapping[str, Any], b: Mapping[str, Any]) ->
     def shown(name: str, value: Any) -> str:
         if name == "tools":
             return visible(f"[{', '.join(json.loads(tool)['function']['name'] for tool in value)}]")
+        if name == "steer":
+            return f"at layers {[steer.layer for steer in value]}" if value else "nowhere"
         if name in ("numerics", "weights"):  # which may differ only at their ends
             return visible(f"{json.dumps(value):.200}")
         return quoted(value, 44) if isinstance(value, str) else visible(f"{json.dumps(value):.60}")

@@ -7,6 +7,7 @@ import numpy as np
 from samesay import checks
 from samesay.decode.sampling import MAX_TOP_LOGPROBS, Sampling
 from samesay.errors import EngineError, InputError
+from samesay.lab.lens import Layer, look
 from samesay.lab.stages import Moment
 from samesay.lab.wording import token_texts
 from samesay.serving.engine import Engine, core_of
@@ -43,7 +44,8 @@ class Inspection:
         position: The index of the token in the reply whose draw is taken apart.
         candidates: The tokens most likely there, at the first stage or the last, and the one that was drawn.
         stages: The distribution after each setting, in the order that they apply.
-        texts: The text of each of the candidates, the reply's tokens and their alternatives.
+        texts: The text of each token that the other fields name.
+        lens: If asked for, what each layer would have said at the position.
     """
 
     prompt: str
@@ -53,16 +55,28 @@ class Inspection:
     candidates: list[int]
     stages: list[Stage]
     texts: dict[int, str]
+    lens: list[Layer] = dataclasses.field(default_factory=list)
 
 
 def inspect(
-    engine: Engine, prompt: Prompt, sampling: Sampling | None = None, *, position: int = 0, top: int = 8
+    engine: Engine,
+    prompt: Prompt,
+    sampling: Sampling | None = None,
+    *,
+    position: int = 0,
+    top: int = 8,
+    lens: bool = False,
 ) -> Inspection:
-    """Draws a reply with `top` alternatives at each token, and shows what each setting did at one `position`."""
+    """Draws a reply with `top` alternatives at each token, and shows what each setting did at one `position`.
+
+    With `lens`, it also looks there through the logit lens, which compiles the model once more.
+    """
     core, position = core_of(engine), checks.integer("position", position, 0)
     top = checks.integer("top", top, 1, min(MAX_TOP_LOGPROBS, core.inputs.vocabulary))
     if not isinstance(sampling := sampling or Sampling(), Sampling) or sampling.n != 1:
         raise InputError("inspect needs a samesay.Sampling for one sample; choose it with first_sample, not n")
+    if checks.flag("lens", lens) and sampling.kv_budget:
+        raise InputError("the logit lens reads the whole sequence, so it cannot be used with kv_budget")
     [reply] = engine.generate([prompt], dataclasses.replace(sampling, top_logprobs=max(top, sampling.top_logprobs)))
     if reply.error and position >= len(reply.tokens):
         raise EngineError(reply.error)
@@ -74,6 +88,8 @@ def inspect(
     first, last = stages["model"], stages[next(reversed(stages))]
     likeliest = (token for x in (first, last) for token in np.argsort(-x, kind="stable")[:top] if x[token] > -np.inf)
     candidates = sorted({*map(int, likeliest), reply.tokens[position]}, key=lambda token: (-first[token], token))
+    layers = look(core, sampling, [*request.tokens, *reply.tokens[before]], reply.tokens[position], top) if lens else []
+    named = [*reply.top_logprobs, *(layer.top for layer in layers)]
     detokenizer = Detokenizer(engine.tokenizer, reply.prompt_tokens)
     pieces = list(map(detokenizer.push, reply.tokens))
     pieces[-1] += detokenizer.flush()
@@ -84,7 +100,8 @@ def inspect(
         position=position,
         candidates=candidates,
         stages=[_stage(name, logprobs, candidates) for name, logprobs in stages.items()],
-        texts=token_texts(core, {*candidates, *reply.tokens, *(x for each in reply.top_logprobs for x in each)}),
+        texts=token_texts(core, {*candidates, *reply.tokens, *(x for each in named for x in each)}),
+        lens=layers,
     )
 
 

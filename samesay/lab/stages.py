@@ -43,22 +43,22 @@ class Moment:
             for logprob in sampling_logprobs:
                 mirostat = sampler.adapted(mirostat, jnp.array([logprob], jnp.float32))
             self._row = self._row._replace(allowance=int(mirostat.allowance[0]))
-        raw = logits = jnp.asarray(core.logits(known, request.sampling.kv_budget, request.sampling.adapter))[None]
+        raw = logits = jnp.asarray(core.logits(known, sampling))[None]
         maths, length = core.weights.pretrained.model.kernels.maths, jnp.array([len(known)], jnp.int32)
-        self.stages = {"model": _normalised(raw[0])}
+        self.stages = {"model": normalised(raw[0])}
         for name, draws in self._in_turn(_EDITS):
             assert draws.edits is not None
             logits = edit(maths, raw, draws.edits, length, core.inputs.end_tokens, jnp.int32(1))
-            self.stages[name] = _normalised(logits[0])
+            self.stages[name] = normalised(logits[0])
         if (allowed := _allowed(request, tokens)) is not None:
-            self.stages["constraint"] = _normalised((logits := restrict(logits, jnp.asarray(allowed)[None]))[0])
-        self.scores = _normalised(logits[0])
+            self.stages["constraint"] = normalised((logits := restrict(logits, jnp.asarray(allowed)[None]))[0])
+        self.scores = normalised(logits[0])
         if sampling.temperature == 0:
             self.stages["greedy"] = np.where(np.arange(len(self.scores)) == self.scores.argmax(), 0, -np.inf)
             return
         for name, draws in self._in_turn(_FILTERS):
             [scaled], [weights] = _filtered(logits, sampler.filters_of(maths, draws))
-            self.stages[name] = self.scores = _normalised(jnp.where(weights > 0, scaled, -jnp.inf))
+            self.stages[name] = self.scores = normalised(jnp.where(weights > 0, scaled, -jnp.inf))
         draws = self._draws(sampling)
         noise = _gumbel(keys.token_keys(draws.seed, draws.sample, draws.digest)[0], len(self.scores))
         self.scores = self.scores + np.asarray(noise)
@@ -88,6 +88,6 @@ def _allowed(request: Request, tokens: Sequence[int]) -> np.ndarray | None:
         raise EngineError(f"the constraint failed: {error}") from None
 
 
-def _normalised(logits: Any) -> np.ndarray:
+def normalised(logits: Any) -> np.ndarray:
     shifted = (wide := np.asarray(logits, np.float64)) - wide.max()
     return shifted - np.log(np.exp(shifted).sum())

@@ -18,6 +18,8 @@ from jax.sharding import Mesh
 from samesay import forks
 from samesay.cache.budget import Budget
 from samesay.decode.keys import new_seed
+from samesay.decode.sampling import Sampling
+from samesay.decode.steering import Steer, steering_name
 from samesay.errors import EngineError
 from samesay.model import Adapter, Pretrained
 from samesay.model.parallel.replicas import replicas_of
@@ -102,7 +104,11 @@ class Core:
             hosts = Hosts(model.mesh, setup, self._imitate if led else None)
         sizes, seeds = resolve(config, model, small, kv_quant, hosts), hosts.new_seed if hosts else new_seed
         tokens = pretrained.tokenizer, model.config.vocabulary, pretrained.end_tokens
-        self.inputs, self._is_alone = InputProcessor(*tokens, sizes, seeds, GrammarCompiler(*tokens)), hosts is None
+        stream = model.config.layers, model.config.hidden
+        self.inputs, self._is_alone = (
+            InputProcessor(*tokens, sizes, seeds, GrammarCompiler(*tokens), stream),
+            hosts is None,
+        )
 
         overlap = first_device(model.mesh).platform != "cpu" or sizes.replicas > 1
 
@@ -206,10 +212,10 @@ class Core:
         jobs = likelihood_jobs(pairs, answers, lambda: self._caching(version, kv_budget, adapter))
         return Call(number, answers, jobs, lambda: ["loglikelihood", number, pairs, kv_budget, adapter], version)
 
-    def logits(self, tokens: list[int], kv_budget: int | None, adapter: str | None) -> np.ndarray:
-        """Waits for the logits that follow the tokens."""
+    def logits(self, tokens: list[int], sampling: Sampling) -> np.ndarray:
+        """Waits for the logits that follow the tokens, under those of the settings that change the model's."""
         weights, answer = self.weights, Answer[np.ndarray]()
-        job = Peek(tokens, self._caching(weights, kv_budget, adapter), answer)
+        job = Peek(tokens, self._caching(weights, sampling.kv_budget, sampling.adapter, steer=sampling.steer), answer)
         with self.running(Call(next(self._numbers), [answer], [job], lambda: ["logits", tokens], weights)):
             return answer.wait()
 
@@ -278,7 +284,9 @@ class Core:
         self, weights: WeightsVersion, watch: Watch, partition: str, request: Request, outlet: Outlet
     ) -> Sequence[Job]:
         sampling = request.sampling
-        caching = self._caching(weights, sampling.kv_budget, sampling.adapter, partition, sampling.cache_salt)
+        caching = self._caching(
+            weights, sampling.kv_budget, sampling.adapter, partition, sampling.cache_salt, sampling.steer
+        )
         context = OutputContext(request, outlet, self.inputs.tokenizer, weights.origin_with(sampling.adapter))
 
         def stop(sample: int) -> None:
@@ -300,9 +308,10 @@ class Core:
         adapter: str | None,
         partition: str = "",
         salt: str | None = None,
+        steer: Sequence[Steer] = (),
     ) -> Caching:
         """Settles whose pages a request may share. Without the prefix cache, that is only its own samples'."""
         fingerprint = weights.fingerprint_of(adapter)
-        shared = hashlib.sha256(json.dumps([fingerprint, partition, salt]).encode()).digest()
+        shared = hashlib.sha256(json.dumps([fingerprint, partition, salt, steering_name(steer)]).encode()).digest()
         own = shared if self.inputs.config.prefix_cache else secrets.token_bytes(32)
-        return Caching(own, Budget.of(kv_budget) if kv_budget else None, fingerprint)
+        return Caching(own, Budget.of(kv_budget) if kv_budget else None, fingerprint, steer)

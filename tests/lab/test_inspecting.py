@@ -2,13 +2,15 @@ import dataclasses
 import html.parser
 import math
 
+import jax
 import numpy as np
 import pytest
 
-from samesay import InputError, Sampling, lab
+from samesay import InputError, Sampling, Steer, lab
 from samesay.lab.stages import Moment
+from samesay.model import activations
 from samesay.serving.engine import core_of
-from tests import tiny
+from tests import families, tiny
 from tests.serving.structured.helpers import wishing
 
 FILTERS = {"temperature": 1.5, "top_k": 90, "top_p": 0.9, "min_p": 0.1, "typical_p": 0.8}
@@ -41,6 +43,27 @@ def test_the_first_stage_is_the_model_and_the_last_is_what_the_engine_drew_from(
     for at, token in enumerate(reply.tokens):
         moment = Moment(core, core.inputs.request("Once", sampling), 2, reply.tokens[:at], reply.sampling_logprobs[:at])
         assert moment.scores.argmax() == token
+
+
+@pytest.mark.slow
+def test_the_lens_goes_from_the_embedding_to_the_models_own_answer(engine, pretrained, tmp_path):
+    model, weights = pretrained().model, tiny.weights()
+    engine.load_adapter("a", families.random_adapter(model, rank=2))
+    steer = [Steer(1, np.linspace(-1, 1, model.config.hidden))]
+    found = lab.inspect(engine, "Once", Sampling(seed=3, max_tokens=3, adapter="a", steer=steer), position=2, lens=True)
+    assert [layer.blocks for layer in found.lens] == [0, 1, 2]
+    assert math.log(found.lens[2].probability) == pytest.approx(found.reply.logprobs[2], abs=1e-5)
+    assert list(found.lens[2].top) == list(found.reply.top_logprobs[2])
+
+    embedded = np.asarray(jax.jit(activations)(model, np.array([found.reply.tokens[1:2]])).residual[0][0, 0])
+    first = weights["lm_head.weight"] @ (embedded * weights["model.norm.weight"])
+    assert list(found.lens[0].top) == np.argsort(-first)[:8].tolist()
+    assert found.lens[0].rank == 1 + (first > first[found.reply.tokens[2]]).sum()
+    for name in ("lens.svg", "lens.html"):
+        lab.plot(found, tmp_path / name)
+        assert "logit lens" in (tmp_path / name).read_text()
+    with pytest.raises(InputError, match="kv_budget"):
+        lab.inspect(engine, "Once", Sampling(kv_budget=40), lens=True)
 
 
 def test_each_filter_keeps_what_it_should(engine):

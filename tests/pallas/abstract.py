@@ -50,7 +50,7 @@ def abstract_model(monkeypatch, config, kernels, mesh, quant):
 
 def _both_halves(model, cache, spans, state):
     page_tables, progress, drafts = state
-    (_, (values, rows)), cache = programs.logits(model, cache, spans, (page_tables, progress.latest, drafts))
+    (_, (values, rows)), cache = programs.logits(model, cache, spans, (page_tables, progress.latest, None, drafts))
     allowed = drafts and jax.lax.optimization_barrier(
         np.ones((len(values.logits), mask_words(model.config.vocabulary)), np.uint32)
     )

@@ -116,6 +116,27 @@ def test_an_adapter_made_by_peft_gives_its_logits_and_comes_back_to_it(tmp_path,
     np.testing.assert_allclose(their_logits(again).detach().numpy(), expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("case", ["llama", *(pytest.param(x, marks=pytest.mark.long) for x in families.UNLIKE_LLAMA)])
+def test_activations_are_theirs(tmp_path, case):
+    theirs, branches = saved(tmp_path, case), {"attention": [], "mlp": []}
+    # What is added to the stream, which in Gemma has been through a norm.
+    names = {"gemma2": ("post_attention_layernorm", "post_feedforward_layernorm"), "gpt2": ("attn", "mlp")}
+    for block in theirs.transformer.h if case == "gpt2" else theirs.model.layers:
+        for own, name in zip(branches.values(), names.get(case, ("self_attn", "mlp")), strict=True):
+            getattr(block, name).register_forward_hook(
+                lambda _, __, out, own=own: own.append(out[0] if isinstance(out, tuple) else out)
+            )
+    tokens, mask = np.array([tiny.tokens(30, seed) for seed in range(2)]), np.arange(30)[None] >= np.array([[0], [7]])
+    positions = torch.tensor(np.maximum(mask.cumsum(axis=1) - 1, 0))
+    with torch.no_grad():
+        given = {"attention_mask": torch.tensor(mask), "position_ids": positions, "output_hidden_states": True}
+        branches["residual"] = theirs(torch.tensor(tokens), **given).hidden_states
+    ours = jax.jit(samesay.model.activations)(samesay.model.load(tmp_path).model, tokens, mask=mask)
+    for name, layers in branches.items():
+        for our, their in zip(getattr(ours, name), layers, strict=True):
+            np.testing.assert_allclose(np.asarray(our)[mask], their.numpy()[mask], atol=1e-4, rtol=0, err_msg=name)
+
+
 def test_real_gpt2_gives_their_greedy_text():
     import torch
     import transformers

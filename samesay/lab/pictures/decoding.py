@@ -14,13 +14,17 @@ from samesay.lab.tasks import Accuracy
 from samesay.lab.wording import percent, quoted
 
 _MOST_LABELS = 64
+_LENS_TOKENS = 6
 
 
 def draw_inspection(figure: Any, found: Inspection) -> None:
     reply, rows = found.reply, range(len(found.candidates))
     height = 1.3 + 0.26 * len(rows)
-    figure.set_size_inches(max(11, 1.7 * len(found.stages)), height + 3.2)
-    top, bottom = figure.subfigures(2, 1, height_ratios=[height, 3.2])
+    heights = [height, 3.2, *[1 + 0.2 * len(found.lens)] * bool(found.lens)]
+    figure.set_size_inches(max(11, 1.7 * len(found.stages)), sum(heights))
+    top, bottom, *last = figure.subfigures(len(heights), 1, height_ratios=heights)
+    for part in last:
+        _draw_lens(part, found)
     top.suptitle(f"Token {found.position}, after each setting. The one drawn is orange.", x=0.01, ha="left")
     colours = ["C1" if token == reply.tokens[found.position] else "C0" for token in found.candidates]
     all_axes = top.subplots(1, len(found.stages), sharex=True, sharey=True, squeeze=False)[0]
@@ -40,6 +44,22 @@ def draw_inspection(figure: Any, found: Inspection) -> None:
     axes.legend(frameon=False, loc="lower right", bbox_to_anchor=(1, 0.98))
     if len(places) <= _MOST_LABELS:
         axes.set_xticks(places, [quoted(found.texts[x], 14)[1:-1] for x in reply.tokens], rotation=90, fontsize=8)
+
+
+def _draw_lens(figure: Any, found: Inspection) -> None:
+    drawn, rows = found.reply.tokens[found.position], [layer.blocks for layer in found.lens]
+    shown = [list(layer.top.items())[:_LENS_TOKENS] for layer in found.lens]
+    grid, ranks = figure.subplots(1, 2, sharey=True, width_ratios=[4, 1])
+    grid.imshow([[chance for _, chance in row] for row in shown], cmap="Blues", vmin=0, vmax=1.6, aspect="auto")
+    for row, cells in enumerate(shown):
+        for column, (token, chance) in enumerate(cells):
+            style = {"color": "C1", "weight": "bold"} if token == drawn else {}
+            label = f"{quoted(found.texts[token], 14)} {percent(chance)}"
+            grid.text(column, row, label, ha="center", va="center", fontsize=8, **style)
+    grid.set(title="The logit lens: the likeliest tokens after each block", xticks=[], ylabel="blocks")
+    grid.set_yticks(rows, rows, fontsize=8)
+    ranks.semilogx([layer.rank for layer in found.lens], rows, "o-", color="C1", markersize=3)
+    ranks.set_title("rank of the one drawn", fontsize=10)
 
 
 def draw_probes(figure: Any, probes: Sequence[Probe]) -> None:

@@ -63,6 +63,19 @@ Point at a token for the alternatives. The reply ended in "{{ reply.finish_reaso
 <tr><td>tokens kept</td>{% for stage in found.stages %}<td>{{ stage.kept }}</td>{% endfor %}</tr>
 <tr><td>entropy, nats</td>{% for stage in found.stages %}<td>{{ "%.2f" % stage.entropy }}</td>{% endfor %}</tr>
 </table>
+{% if found.lens -%}
+<h2>Token {{ found.position }}, through the logit lens</h2>
+<table>
+<tr><th>blocks</th><th>chance</th><th>rank</th><th colspan="{{ found.lens[0].top | length }}">likeliest</th></tr>
+{% for layer in found.lens -%}
+<tr><td>{{ layer.blocks }}</td><td>{{ layer.probability | percent }}</td><td>{{ layer.rank }}</td>
+{%- for token, chance in layer.top.items() %}
+<td class="band{{ chance | band }}{{ ' drawn' if token == reply.tokens[found.position] }}">
+{{- found.texts[token] | quoted }} {{ chance | percent }}</td>
+{%- endfor %}</tr>
+{% endfor -%}
+</table>
+{% endif -%}
 <h2>Record</h2>
 <details><summary class="note">For samesay replay</summary><div class="text prompt">{{ record }}</div></details>
 </html>

@@ -60,11 +60,11 @@ def logit_lens(
     model: CausalLM, tokens: Int[Array, " width"], length: Array, patch: Patches, kv_quant: str | None
 ) -> Float[Array, "layers+1 vocabulary"]:
     """The logits after a sequence if the model stopped at the input of each block, and then its real ones."""
-    layout = Layout.of(model.config, tokens[None], length[None], None, None, None)
+    layout = Layout.of(model.config, tokens[None], None, None, None, None)
 
-    def head(passed: Passed, layout: Layout) -> Array:
+    def head(passed: Passed, _: Layout) -> Array:
         streams = [*(passed.seen["residual", layer] for layer in range(model.config.layers)), passed.x]
-        last = jnp.stack([x[layout.held.sum() - 1] for x in streams])
+        last = jnp.stack([x[length - 1] for x in streams])
         return passed.model.logits(last, dataclasses.replace(passed.step, live=jnp.int32(len(last))))
 
     return Pass.of(model, layout, kv_quant, None, None, patch).run(model, head)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from samesay.decode.keys import new_seed
-from samesay.decode.sampling import Sampling
+from samesay.decode.sampling import Sampling, as_json
 from samesay.errors import EngineError, InputError
 from samesay.serving.batches.columns import PROMPTS, Entry, meaning
 from samesay.serving.batches.openai_rows import OpenAIRows
@@ -55,7 +55,7 @@ class Job:
         self.seed, self._defaults = sampling.seed, dataclasses.replace(defaults, sampling=given)
         # In OpenAI's rows, even a flag that repeats our default overrides the checkpoint's.
         named = set(given) if source.format == "openai" else sampling.changed
-        settings = {name: getattr(sampling, name) for name in sorted(named - {"cache_salt"})}
+        settings = {name: as_json(getattr(sampling, name)) for name in sorted(named - {"cache_salt"})}
         kept = output.job["settings"].get("date") if output.job else None
         settings["date"] = self._date = str(defaults.date or kept or datetime.date.today())
         settings |= {"chat": defaults.chat, "system": defaults.system}

@@ -26,9 +26,9 @@ from samesay.model.causal import CausalLM, own_forward
 Result = tuple[tuple[Any, Any], Any]
 
 
-def logits(model: CausalLM, cache: KVCache, spans: Spans, state: tuple[Array, Latest, Drafts | None]) -> Result:
-    """The first half of a step. The state is the page tables, each slot's newest tokens, and any drafts after them."""
-    (batch, rows), drafts = spans.unpacked(*state[:2]), state[2]
+def logits(model: CausalLM, cache: KVCache, spans: Spans, state: tuple[Array, Latest, Any, Drafts | None]) -> Result:
+    """The first half of a step. The state is the page tables, and each slot's newest tokens, steering and drafts."""
+    (batch, rows), drafts = spans.unpacked(*state[:3]), state[3]
     if drafts is None:
         values, cache = own_forward(model, cache, batch)
         return (None, (values, rows)), cache

@@ -1,5 +1,6 @@
 """Owns a model's cache and page tables on the device, and pads each piece of work to a bucket that has a program."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from collections.abc import Sequence as Items
 from typing import Any
@@ -10,9 +11,11 @@ from jaxtyping import Array
 
 from samesay import checks
 from samesay.cache import KVCache
+from samesay.cache.batch import Steering
 from samesay.decode.eviction import make_eviction
 from samesay.decode.progress import LATEST, Chains, Latest, Progress, Rows, Spans
 from samesay.decode.speculation import Drafts, Goal
+from samesay.decode.steering import Steer, steering_table
 from samesay.errors import InputError
 from samesay.model import CausalLM
 from samesay.model.lora.adapting import Stack, attach
@@ -40,6 +43,8 @@ class Runner:
         self._numbers: dict[str | None, int] = {}  # of the adapters in the stack
         self._cache: KVCache | None = None
         self._page_tables: Array | None = None
+        self._vectors: Array | None = None  # each slot's steering, once a sequence has had any
+        self._steers: dict[int, Items[Steer]] = {}  # what those were made from
         self.allocate()
 
     @property
@@ -77,7 +82,10 @@ class Runner:
         spans, variant = self._spans(work, given, size, rows), drafts and drafts.tokens.shape
         scores = len(given) > self.config.usual_step_outputs
         label = f"the {size}-token step{' for scoring' * scores}{' with drafts' * bool(drafts)}"
-        state = self._page_tables, latest, drafts
+        state: Any = self._page_tables, latest, None, drafts
+        if any([own[0].steer for own in work]):  # noqa: C419 - a list is the faster
+            spans, label = spans._replace(steered=self._steered(work, len(spans.columns))), f"{label} with steering"
+            state = self._page_tables, latest, self._vectors, drafts
         return self._run(programs.logits, label, spans, state, variant, adapted=spans.adapters is not None)
 
     def draft(
@@ -118,7 +126,8 @@ class Runner:
             raise InputError(f"{pool} does not fit on the device; {_CURE} ({error})") from error
 
     def release_cache(self) -> None:
-        self._cache = self._page_tables = None
+        self._cache = self._page_tables = self._vectors = None
+        self._steers.clear()
 
     def release_all(self) -> None:
         del self.model, self.stack, self._plain, self._adapted
@@ -143,10 +152,28 @@ class Runner:
         outputs_given = padded(given, outputs, -1)
         return Spans(padded(tokens, size, 0), padded(columns, 5 * sequences, 0).reshape(-1, 5), outputs_given, adapters)
 
+    def _steered(self, work: Items[Work[Any]], size: int) -> Any:
+        """Writes the vectors of the sequences that are new to their slots, and gives `Spans.steered`."""
+        config = self.model.config
+        if self._vectors is None:
+            shape = self.config.max_batch, config.layers, config.hidden
+            self._vectors = self.launcher.place(np.zeros(shape, np.float32))
+        for sequence, *_ in work:
+            if sequence.steer and self._steers.get(sequence.slot) is not sequence.steer:
+                sent = (padded([sequence.slot], 1, 0),), steering_table(sequence.steer, config)[None]
+                self._vectors = self.launcher.start(programs.put, self._vectors, sent).owned
+                self._steers[sequence.slot] = sequence.steer
+        return padded([sequence.slot if sequence.steer else -1 for sequence, *_ in work], size, -1)
+
     def _evict(self, order: Compaction) -> None:
         sequence, length, budget, source, target = order
         adapter = self._numbers[sequence.adapter] if sequence.adapter else None
         eviction = make_eviction(sequence.tokens[:length], budget, source, target, self.config.page_size, adapter)
+        if sequence.steer:
+            steering: Any = steering_table(sequence.steer, self.model.config)[None], padded([0], 1, 0)
+            eviction = dataclasses.replace(
+                eviction, window=dataclasses.replace(eviction.window, steering=Steering(*steering))
+            )
         self._run(
             programs.evict, f"eviction for budgets up to {eviction.capacity}", eviction, adapted=adapter is not None
         )

@@ -8,7 +8,7 @@ from collections.abc import Sequence as Items
 from typing import Any, NamedTuple
 
 from samesay.cache.budget import Budget
-from samesay.decode import Row, digest
+from samesay.decode import Row, Steer, digest
 from samesay.decode.draws import PADDING
 from samesay.errors import EngineError
 from samesay.serving.answer import Answer
@@ -29,6 +29,7 @@ class Caching(NamedTuple):
     salt: bytes
     budget: Budget | None
     adapter: str | None
+    steer: Items[Steer] = ()
 
 
 class Job(Sequence, abc.ABC):

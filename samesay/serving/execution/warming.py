@@ -1,6 +1,6 @@
 """Runs each program that a request could need, on one token, so that no request waits for a compiler.
 
-Left out are only programs for users' own processors, and for more than `MOST_BIASES`.
+Left out are only programs for users' own processors, for steering, and for more than `MOST_BIASES`.
 """
 
 import itertools

@@ -10,7 +10,8 @@ from samesay.decode.constraints import forbids_calls
 from samesay.decode.guard import guard_name
 from samesay.decode.lowering import SamplerSettings, StopRules
 from samesay.decode.processors import Frozen, name_of
-from samesay.decode.sampling import CHAT_SETTINGS, MAX_TOP_LOGPROBS, Sampling, ending_tokens, is_constrained
+from samesay.decode.sampling import CHAT_SETTINGS, MAX_TOP_LOGPROBS, Sampling, as_json, ending_tokens, is_constrained
+from samesay.decode.steering import check_fit
 from samesay.errors import InputError
 from samesay.model import Tokenizer
 from samesay.model.text.chat import ChatOptions
@@ -48,7 +49,7 @@ class Request:
 
     def describe(self) -> list[Any]:
         """The tokens and settings as JSON values, which are the same in every process."""
-        settings = {name: getattr(self.sampling, name) for name in sorted(self.sampling.changed)}
+        settings = {name: as_json(getattr(self.sampling, name)) for name in sorted(self.sampling.changed)}
         settings["processors"] = list(map(name_of, self.sampling.processors))
         settings["guard"] = guard_name(self.sampling.guard)
         return [self.tokens, settings]
@@ -62,6 +63,7 @@ class InputProcessor:
     config: ResolvedConfig
     new_seed: Callable[[], int]
     compiler: GrammarCompiler
+    stream: tuple[int, int]  # the model's number of layers, and their width
     now: datetime.datetime | None = None  # for chat templates that show the date
 
     def request(self, prompt: Prompt, sampling: Sampling | None, frozen: dict[int, Frozen] | None = None) -> Request:
@@ -70,6 +72,7 @@ class InputProcessor:
             raise InputError(f"sampling must be a samesay.Sampling, but is {sampling!r:.80}")
         sampling = self._with_model_defaults(sampling or Sampling())
         sampling.check_vocabulary(self.vocabulary)
+        check_fit(sampling.steer, *self.stream)
         endings, most = len(ending_tokens(sampling, self.end_tokens)), min(MAX_TOP_LOGPROBS, self.vocabulary)
         if sampling.beams and sampling.beams + endings > most:
             raise InputError(

@@ -13,7 +13,7 @@ import numpy as np
 from samesay import checks, json_text
 from samesay.decode.guard import guard_name
 from samesay.decode.processors import name_of
-from samesay.decode.sampling import CHAT_SETTINGS, Sampling, is_constrained
+from samesay.decode.sampling import CHAT_SETTINGS, Sampling, as_json, is_constrained
 from samesay.errors import InputError
 from samesay.model import CausalLM, Pretrained, families
 from samesay.serving.inputs.chats import Layout
@@ -88,7 +88,7 @@ class Record:
     def to_json(self) -> dict[str, Any]:
         sampling = self.request.sampling
         written = _ALWAYS | sampling.changed
-        settings = {name: getattr(sampling, name) for name in _SETTINGS if name in written}
+        settings = {name: as_json(getattr(sampling, name)) for name in _SETTINGS if name in written}
         settings |= {name: value for name in ("processors", "guard") if (value := getattr(self, name))}
         return {
             "version": VERSION,

@@ -1,6 +1,7 @@
 """What the scheduler schedules: tokens, and how far they are computed. Host code: it imports no JAX."""
 
 import dataclasses
+from typing import Any
 
 from samesay.cache.budget import Budget
 from samesay.cache.pool import page_name
@@ -28,6 +29,7 @@ class Sequence:
     salt: bytes  # only sequences with the same salt share pages
     budget: Budget | None = None
     adapter: str | None = None  # its fingerprint
+    steer: Any = ()  # its steering vectors, which only the runner reads
     forks: bool = False  # others go on from its end, as beams do
     names: list[bytes] = dataclasses.field(default_factory=list)  # of its full pages, as far as they were needed
 

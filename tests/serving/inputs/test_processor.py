@@ -29,7 +29,9 @@ DEEP = functools.reduce(lambda inner, _: [inner], range(20_000), [])
 def inputs(folder):
     tokenizer = Tokenizer.read(Files(folder, None))
     compiler = GrammarCompiler(tokenizer, 301, [tiny.END])
-    return InputProcessor(tokenizer, 301, [tiny.END], EngineConfig().resolve(256, 64, (Spec(),)), lambda: 0, compiler)
+    return InputProcessor(
+        tokenizer, 301, [tiny.END], EngineConfig().resolve(256, 64, (Spec(),)), lambda: 0, compiler, (2, 8)
+    )
 
 
 @pytest.fixture

@@ -39,6 +39,7 @@ def test_the_message_has_every_setting_of_the_librarys_and_each_scalar_can_be_le
         Sampling(seed=1, max_tokens=9, repetition_penalty=1.3, frequency_penalty=0.1, presence_penalty=0.2),
         Sampling(seed=1, max_tokens=9, mirostat_tau=3, mirostat_eta=0.3, kv_budget=33, truncate=True),
         Sampling(beams=3, n=2, length_penalty=0.5, max_tokens=5),
+        Sampling(seed=1, max_tokens=3, steer=[samesay.Steer(0, [0.1] * tiny.CONFIG["hidden_size"])]),
     ],
 )
 def test_it_gives_the_librarys_replies_whole_and_streamed(served, engine, sampling):

@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError, Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from samesay import json_text
-from samesay.decode.sampling import Sampling, check_kv_budget
+from samesay.decode.sampling import Sampling, as_json, check_kv_budget
 from samesay.errors import InputError
 from samesay.model.text.messages import check_messages
 from samesay.serving.inputs.prompts import Prompt, plain_prompt
@@ -88,6 +88,8 @@ def _read_sampling(message: pb.Sampling) -> Sampling:
     fields = _present(message)
     if "thinking_markers" in fields:
         fields["thinking_markers"] = message.thinking_markers.opening, message.thinking_markers.closing
+    if "steer" in fields:
+        fields["steer"] = [{"layer": x.layer, "vector": list(x.vector)} for x in message.steer]
     # A client that fills in every field has no other way to say none.
     return Sampling(**{name: x for name, x in fields.items() if x != "" or name not in ("adapter", "template_args")})
 
@@ -97,7 +99,7 @@ def sampling_message(sampling: Sampling | None) -> pb.Sampling:
         raise InputError(f"sampling must be a samesay.Sampling, but is {sampling!r:.80}")
     if sampling and (sampling.processors or sampling.guard is not None):
         raise InputError("processors and guards are functions, and cannot be sent to a server")
-    fields = {name: getattr(sampling, name) for name in sampling.changed} if sampling else {}
+    fields = {name: as_json(getattr(sampling, name)) for name in sampling.changed} if sampling else {}
     if "thinking_markers" in fields:
         fields["thinking_markers"] = dict(zip(("opening", "closing"), fields["thinking_markers"], strict=False))
     return build(pb.Sampling, fields | {"logit_bias": dict(fields.get("logit_bias", ()))})
