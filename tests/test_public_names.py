@@ -46,6 +46,7 @@ PYTHON = {
         Engine.close()
         Engine.generate(prompts, sampling=None)
         Engine.load_adapter(name, adapter)
+        Engine.loglikelihood(pairs, *, kv_budget=None, adapter=None)
         Engine.release_cache()
         Engine.replay(record, *, processors=(), guard=None)
         Engine.score(prompts, *, kv_budget=None, adapter=None)
@@ -71,6 +72,8 @@ PYTHON = {
         Handle.result(timeout=None)
         Handle.stream()
         InputError
+        Likelihood(*, tokens, logprobs, is_greedy)
+        Likelihood.total
         ModelInfo(*, model, fingerprint, identity, vocabulary, max_context, end_tokens, adapters)
         ReplayError
         Reply(*, text, reasoning, reasoning_tokens, tool_calls, tokens, logprobs, sampling_logprobs, top_logprobs,
@@ -81,12 +84,13 @@ PYTHON = {
             beams=None, length_penalty=1.0, seed=None, n=1, first_sample=0, max_tokens=256, min_tokens=0, stop=(),
             stop_tokens=(), ignore_eos=False, top_logprobs=0, json_schema=None, regex=None, choices=None, grammar=None,
             tools=(), tool_choice='auto', tool_format=None, thinking_budget=None, thinking_markers=None, guard=None,
-            kv_budget=None, truncate=False, adapter=None, cache_salt=None, continue_final_message=False,
+            kv_budget=None, truncate=False, adapter=None, steer=(), cache_salt=None, continue_final_message=False,
             template_args=None, allow_control_tokens=False)
         ServerError(message, code='UNKNOWN')
         Stats(*, total_pages, used_pages, cached_pages, free_pages, cache_bytes, running, waiting, steps, overlaps,
             computed_tokens, generated_tokens, cached_tokens, preemptions, evictions, drafted_tokens, accepted_tokens,
             compilations)
+        Steer(layer, vector)
         ToolCall(*, id, name, arguments)
         Vote(*, answer, reply, counts, abstained)
         __version__
@@ -250,7 +254,7 @@ PYTHON = {
             tokens_per_second)
         Explanation(*, same, differences, position, shared, sides, causes, verdict, notes)
         Gptq(*, text, window=512, windows=64, damping=0.01, act_order=True)
-        Inspection(*, prompt, reply, pieces, position, candidates, stages, texts, lens=<factory>)
+        Inspection(*, prompt, reply, pieces, position, candidates, stages, texts, lens=...)
         Probe(*, strategy, replies, counts, agreement, repetition, entropy, logprob, lengths)
         Probe.distinct
         Question(question, answer)
@@ -283,7 +287,8 @@ PARTS = """
 # Members that have no underscore only because other modules of samesay use them. They may change or go.
 INTERNAL = {
     "Attention": "OUT QKV head_dim key_norm query_norm rope scores spec out qkv",
-    "Batch": "__init__ adapters clashing evicted live_outputs live_tokens output_lengths owners ragged steerer steering",
+    "Batch": """__init__ adapters clashing evicted live_outputs live_tokens output_lengths owners ragged steerer
+        steering""",
     "State": "__init__ cache config holding limits page_table prompt_lengths sampler steering vocabulary",
     "CausalLM": """blank cache_bytes_per_token cache_shapes division embedding groups head hidden own_empty_cache
         pool_shapes step_of""",
@@ -322,7 +327,7 @@ SETTINGS = """--temperature --top-k --top-p --min-p --mirostat-tau --mirostat-et
     --repetition-penalty --frequency-penalty --presence-penalty --length-penalty --seed --max-tokens --min-tokens --stop
     --stop-tokens --ignore-eos --json-schema --regex --choices --grammar --tools --tool-choice --tool-format
     --thinking-budget --thinking-markers --kv-budget --truncate --adapter --cache-salt --template-args
-    --allow-control-tokens --continue-final-message"""
+    --allow-control-tokens --continue-final-message --steer"""
 ONE_SAMPLE = f"{SETTINGS} --beams --first-sample"
 SAMPLES = f"{ONE_SAMPLE} --n --top-logprobs"
 COMMANDS = {
@@ -364,7 +369,8 @@ MESSAGES = """
         first_sample=16 max_tokens=17 min_tokens=18 stop=19 stop_tokens=20 ignore_eos=21 top_logprobs=22 kv_budget=23
         truncate=24 adapter=25 json_schema=26 regex=27 choices=28 grammar=29 tools=30 tool_choice=31 tool_format=32
         thinking_budget=33 thinking_markers=34 cache_salt=35 continue_final_message=36 template_args=37
-        allow_control_tokens=38
+        allow_control_tokens=38 steer=39
+    Steer: layer=1 vector=2
     GenerateRequest: prompt=1 messages=2 prompt_tokens=3 sampling=4 fingerprint=5
     TopLogprobs: tokens=1 logprobs=2
     Completion: text=1 tokens=2 logprobs=3 sampling_logprobs=4 top_logprobs=5 sample=6 finish_reason=7 error=8 record=9

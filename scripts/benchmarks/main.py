@@ -12,6 +12,7 @@ from doors import batch, serving, strain
 from fallback import fallback
 from harness import harness
 from host import host
+from kit import kit
 from latency import latency
 from learning import adapters, experts, finetuning, swap
 from paging import growth, paging
@@ -43,6 +44,7 @@ PARTS = {
     "experts": experts,
     "adapters": adapters,
     "swap": swap,
+    "kit": kit,
     "harness": harness,
 }
 

@@ -118,6 +118,8 @@ def test_an_adapter_made_by_peft_gives_its_logits_and_comes_back_to_it(tmp_path,
 
 @pytest.mark.parametrize("case", ["llama", *(pytest.param(x, marks=pytest.mark.long) for x in families.UNLIKE_LLAMA)])
 def test_activations_are_theirs(tmp_path, case):
+    import torch
+
     theirs, branches = saved(tmp_path, case), {"attention": [], "mlp": []}
     # What is added to the stream, which in Gemma has been through a norm.
     names = {"gemma2": ("post_attention_layernorm", "post_feedforward_layernorm"), "gpt2": ("attn", "mlp")}
