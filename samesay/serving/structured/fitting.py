@@ -23,6 +23,7 @@ Write = Callable[[grammars.Prepare], str]
 class _Written(NamedTuple):
     text: str
     optional: int  # properties, for which the parser needs room
+    schemas: tuple[str, ...]  # as they were given
 
 
 class SchemaFitter:
@@ -31,12 +32,21 @@ class SchemaFitter:
     def __init__(self, compiled: Grammars) -> None:
         self._compiled = compiled
         self._relaxed: dict[_Written, _Written] = {}  # by the grammar that was refused
+        self._check_schemas = functools.lru_cache(_MOST_KEPT)(compiled.check_schemas)
 
     def get(self, what: str, write: Write) -> Grammar:
-        """Compiles what `write` gives. `what` names its setting in an InputError."""
-        if (relaxed := self._relaxed.get(written := _written(write, grammars.prepared))) is None:
+        """Compiles what `write` gives, provided that replies can be checked. `what` names its setting in an error."""
+        grammar = self._grammar(what, write, written := _written(write, grammars.prepared))
+        try:
+            self._check_schemas(written.schemas)
+        except (Stuck, InputError) as error:
+            raise InputError(f"the {what} cannot be used: {error}") from None
+        return grammar
+
+    def _grammar(self, what: str, write: Write, written: _Written) -> Grammar:
+        if (relaxed := self._relaxed.get(written)) is None:
             try:
-                return self._compiled.get(what, *written)
+                return self._compiled.get(what, written.text, written.optional)
             except Unsupported:
                 pass
             try:
@@ -44,13 +54,15 @@ class SchemaFitter:
             except (Stuck, InputError) as error:
                 raise InputError(f"the {what} cannot be used: {error}") from None
             self._relaxed = dict([*self._relaxed.items(), (written, relaxed)][-_MOST_KEPT:])
-        return self._compiled.get(what, *relaxed)
+        return self._compiled.get(what, relaxed.text, relaxed.optional)
 
 
 def _written(write: Write, prepare: grammars.Prepare) -> _Written:
     runs: list[int] = []
+    schemas: list[str] = []
 
     def measured(schema: dict[str, Any], closed: bool) -> dict[str, Any]:
+        schemas.append(json.dumps(schema))
         ready = prepare(schema, closed)
         runs.extend(run for node in subschemas(ready) for run in _optional_runs(node))
         return ready
@@ -58,7 +70,7 @@ def _written(write: Write, prepare: grammars.Prepare) -> _Written:
     text = write(measured)
     if (longest := max(runs, default=0)) > MAX_OPTIONAL:
         raise InputError(f"an object has {longest} optional properties in a row, and the limit is {MAX_OPTIONAL}")
-    return _Written(text, min(sum(runs), MAX_OPTIONAL))
+    return _Written(text, min(sum(runs), MAX_OPTIONAL), tuple(schemas))
 
 
 def _optional_runs(node: dict[str, Any]) -> list[int]:

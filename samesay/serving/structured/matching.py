@@ -199,6 +199,10 @@ class Grammars:
         process = self._fork()
         return lambda name, *arguments: _returned(process.begin(name, COMPILE_SECONDS, *arguments))
 
+    def check_schemas(self, schemas: Iterable[str]) -> None:
+        """Raises InputError or Stuck unless `validate` can use each of these."""
+        _returned(self._fork().begin("check_schemas", COMPILE_SECONDS, *schemas))
+
     def validate(self, schema: str, text: str) -> str | None:
         """Why JSON does not fit a schema, if it does not. A new process decides, so nothing else can. Raises Stuck."""
         return _returned(self._fork().begin("validate", CHECK_SECONDS, schema, text))

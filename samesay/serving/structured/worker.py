@@ -23,6 +23,7 @@ from samesay.serving.structured.schemas import relaxing, validation
 
 _LENGTHS = struct.Struct("II")
 _STACK_BYTES = 64 << 20  # the compiler recurses along every chain of references
+_TOO_DEEP = "its parts are nested too deeply"
 
 
 def send(channel: socket.socket, message: list[Any], data: bytes = b"", files: Sequence[int] = ()) -> None:
@@ -106,7 +107,7 @@ class Worker:
         return [time.process_time(), self._matcher.is_accepting(), complaint], mask
 
     def complaint(self, grammar: str) -> tuple[list[Any], bytes]:
-        """The result is why llguidance refuses a grammar, or nothing. It and the next two end with any refusal."""
+        """The result is why llguidance refuses a grammar, or nothing. It and the next three end with any refusal."""
         return [_complaint(grammar), None], b""
 
     def relax(self, schema: str, level: int) -> tuple[list[Any], bytes]:
@@ -121,16 +122,23 @@ class Worker:
         except InputError as error:
             return [None, str(error)], b""
         except RecursionError:
-            return [None, "its parts are nested too deeply"], b""
+            return [None, _TOO_DEEP], b""
+
+    def check_schemas(self, *schemas: str) -> tuple[list[Any], bytes]:
+        """Refuses a schema that `validate` could not use. llguidance passes over some parts that are malformed."""
+        try:
+            for schema in schemas:
+                validation.validator(json.loads(schema), self._give_up)
+        except InputError as error:
+            return [None, str(error)], b""
+        except RecursionError:
+            return [None, _TOO_DEEP], b""
+        return [None, None], b""
 
     def validate(self, schema: str, text: str) -> tuple[list[Any], bytes]:
         """The result is why the JSON does not fit, or None."""
         os.nice(10)  # the model's steps come first
-        try:
-            flaw = validation.validator(json.loads(schema), self._give_up)
-        except InputError:  # then it was not relaxed, and the grammar has enforced all of it
-            return [None, None], b""
-        return [flaw(text), None], b""
+        return [validation.validator(json.loads(schema), self._give_up)(text), None], b""
 
     def _give_up(self, cause: str) -> None:
         send(self._channel, [None, cause])

@@ -133,6 +133,16 @@ def test_a_date_has_to_be_in_the_calendar(compiler):
     assert fates == ["check", None]
 
 
+def test_a_schema_that_only_the_grammar_takes_is_refused_and_never_left_unchecked(compiler):
+    date = TEXT | {"format": "date"}
+    malformed = record(day=date | {"minItems": -1})
+    tools = [{"name": "f", "parameters": malformed}, {"name": "relaxed", "parameters": record(once=UNIQUE)}]
+    for settings in ({"json_schema": malformed}, {"tools": tools, "tool_format": "hermes"}):
+        with pytest.raises(InputError, match="cannot be used: its minItems is not valid"):
+            compiler.rules(Sampling(**settings), None)
+    assert fate(compiler, date | {"items": []}, "2023-02-29") == "check"
+
+
 def test_only_a_complaint_relaxes_a_schema_and_only_once(compiler, monkeypatch):
     asked, asker = [], matching.Grammars.asker
     monkeypatch.setattr(matching.Grammars, "asker", lambda self: asked.append(1) or asker(self))

@@ -120,6 +120,8 @@ def _modernise(node: dict[str, Any]) -> None:
     """Replaces what older drafts spelled otherwise, whichever draft the schema claims."""
     if isinstance(node.get("items"), list):
         node["prefixItems"], node["items"] = node["items"], node.get("additionalItems", True)
+    if node.get("prefixItems") == []:
+        del node["prefixItems"]
     for name, needs in _typed("dependencies", node.get("dependencies", {}), dict).items():
         keyword = "dependentRequired" if isinstance(needs, list | str) else "dependentSchemas"
         node[keyword] = _typed(keyword, node.get(keyword, {}), dict) | {
