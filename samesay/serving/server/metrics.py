@@ -1,8 +1,9 @@
 """What a server tells Prometheus."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -11,6 +12,7 @@ from prometheus_client.registry import Collector
 from samesay import network
 from samesay.errors import EngineError, InputError
 from samesay.serving.execution.executor import Executor
+from samesay.serving.server.settings import is_loopback, names_loopback
 
 _SECONDS = [base * 10.0**power for power in range(-3, 3) for base in (1, 1.5, 2.5, 4, 6)]
 _PATIENCE = 8  # seconds for a step to end, which is within Prometheus's own default
@@ -80,6 +82,8 @@ class Metrics(Collector):
             server, _ = start_http_server(port, host.strip("[]"), self.registry)
         except OSError as error:
             raise InputError(f"cannot serve metrics on {network.address(host, port)}: {error.strerror}") from error
+        if is_loopback(host) and (application := server.get_app()):
+            server.set_app(_for_loopback(application))
         with server:
             try:
                 yield server.server_port
@@ -100,3 +104,15 @@ class Metrics(Collector):
                 stats = self.executor.stats().wait(_PATIENCE)
                 for family, fields in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
                     yield from (family(f"samesay_{x}", meaning, getattr(stats, x)) for x, meaning in fields.items())
+
+
+def _for_loopback(application: WSGIApplication) -> WSGIApplication:
+    """Keeps out a web page whose own name has been pointed at this machine (DNS rebinding)."""
+
+    def guarded(environment: WSGIEnvironment, start: StartResponse) -> Iterable[bytes]:
+        if names_loopback(environment.get("HTTP_HOST", "localhost")):
+            return application(environment, start)
+        start("403 Forbidden", [("Content-Type", "text/plain")])
+        return [b"the Host header must be localhost or a loopback address\n"]
+
+    return guarded

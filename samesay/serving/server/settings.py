@@ -2,6 +2,7 @@
 
 import dataclasses
 import ipaddress
+import re
 from pathlib import Path
 
 from samesay import checks, storage
@@ -60,6 +61,11 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host.strip("[]")).is_loopback
     except ValueError:
         return host.lower() == "localhost"
+
+
+def names_loopback(header: str) -> bool:
+    """Whether a Host header names this machine. A web page whose own name has been pointed here sends that instead."""
+    return is_loopback(re.sub(r":\d*$", "", header))
 
 
 def check_token(token: str) -> str:

@@ -7,6 +7,7 @@ import stat
 import subprocess
 import threading
 import tracemalloc
+import urllib.error
 import urllib.request
 from collections import Counter
 
@@ -227,6 +228,9 @@ def test_metrics_count_requests_tokens_and_pages(serve):
     expected = {"serving": 1, "prompt_tokens_total": 2, "completion_tokens_total": 200, "generated_tokens_total": 200}
     expected |= {"first_token_seconds_count": 1, "used_pages": 0, "total_pages": 64}
     assert {name: values[name] for name in expected} == expected
+    with pytest.raises(urllib.error.HTTPError, match="403") as refused:
+        urllib.request.urlopen(urllib.request.Request(page.url, headers={"Host": "rebound.example"}))
+    refused.value.close()
 
 
 def test_the_record_log_is_private_replays_and_never_costs_a_reply(serve, engine, tmp_path, monkeypatch, caplog):

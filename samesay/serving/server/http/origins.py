@@ -1,10 +1,8 @@
 """Keeps web pages out. A browser lets any page send requests to the machine that it runs on."""
 
-import re
-
 from starlette.datastructures import Headers
 
-from samesay.serving.server.settings import Settings, is_loopback
+from samesay.serving.server.settings import Settings, is_loopback, names_loopback
 from samesay.serving.server.status import Refusal, Status
 
 
@@ -18,7 +16,7 @@ def check_origin(headers: Headers, settings: Settings) -> None:
         raise Refusal(
             Status.PERMISSION_DENIED, f"a web page on another origin, {origin!r:.80}, cannot call this server"
         )
-    if is_loopback(settings.host) and not settings.tokens and not is_loopback(re.sub(r":\d*$", "", host)):
+    if is_loopback(settings.host) and not settings.tokens and not names_loopback(host):
         raise Refusal(
             Status.PERMISSION_DENIED,
             f"this server answers to localhost and its addresses, but the Host header is {host!r:.80}; "
