@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import hashlib
+import json
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -16,7 +18,7 @@ logger = logging.getLogger(__name__)
 @dataclasses.dataclass(frozen=True)
 class Served:
     name: str
-    fingerprint: str
+    fingerprint: str  # the engine's, and a hash of any defaults, since they too decide a reply
     tokenizer: Tokenizer
     vocabulary: int
     adapters: tuple[str, ...]  # each is also the name of a model
@@ -27,7 +29,10 @@ class Served:
         weights, inputs = core.weights, core.inputs
         defaults = suggested_settings(weights.pretrained.generation_config, logger.warning)
         name = name.encode(errors="replace").decode()
-        return cls(name, core.fingerprint, inputs.tokenizer, inputs.vocabulary, tuple(weights.adapters), defaults)
+        fingerprint = core.fingerprint
+        if defaults:
+            fingerprint += f"-{hashlib.sha256(json.dumps(defaults, sort_keys=True).encode()).hexdigest()[:8]}"
+        return cls(name, fingerprint, inputs.tokenizer, inputs.vocabulary, tuple(weights.adapters), defaults)
 
     def ready(self) -> "Served":
         """Reads every token's bytes now, so that the first request for logprobs does not wait for it."""

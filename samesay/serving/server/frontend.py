@@ -95,12 +95,17 @@ class Frontend:
             raise Refusal(Status.UNAVAILABLE, self.admission.closed)
 
     @contextlib.contextmanager
-    def admitted(self, partition: str, size: int, sequences: int, fingerprint: str | None) -> Iterator[Ticket]:
-        """Holds a request's place in the queue, or refuses it. `fingerprint` is the one that it is pinned to."""
+    def admitted(
+        self, partition: str, size: int, sequences: int, fingerprint: str | None, *, own: str | None = None
+    ) -> Iterator[Ticket]:
+        """Holds a request's place in the queue, or refuses it.
+
+        `fingerprint` is the one that it is pinned to, and `own` is the door's, if that covers more than the engine's.
+        """
         self.check_open()
-        if fingerprint not in (None, self.fingerprint):
+        if fingerprint not in (None, own := own or self.fingerprint):
             pin = f"the request is pinned to the fingerprint {fingerprint!r:.80}"
-            raise Refusal(Status.FAILED_PRECONDITION, f"{pin}, but this server's is {self.fingerprint!r}")
+            raise Refusal(Status.FAILED_PRECONDITION, f"{pin}, but this server's is {own!r}")
         if sequences > MAX_N:
             sequences = 0  # it is invalid, and must not be told to retry
         with self.admission.holding(sequences, size, self.core.inputs.config.capacity + self.settings.max_queue):

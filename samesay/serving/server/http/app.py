@@ -87,7 +87,8 @@ class _Paths:
         request, size = await self._read(exchange, lambda body: read_request(path, body, frontend.served))
         self._check_model(request.model)
         sequences = len(request.prompts) * max(request.sampling.n, request.sampling.beams or 0)
-        with frontend.admitted(partition, size, sequences, request.fingerprint) as ticket:
+        own = frontend.served.fingerprint
+        with frontend.admitted(partition, size, sequences, request.fingerprint, own=own) as ticket:
             return await exchange.unless_left(complete(frontend, ticket, request, exchange))
 
     async def tokenize(self, exchange: Exchange, partition: str) -> Response:

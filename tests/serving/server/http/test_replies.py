@@ -164,6 +164,11 @@ def test_what_a_request_leaves_out_comes_from_the_checkpoint_over_http_alone(ope
         [choice] = door.call(CHAT, {"messages": HI, "seed": 1, "max_tokens": 5, **EXTRAS, **given}).body["choices"]
         assert choice["record"] == library.generate([HI], Sampling(seed=1, max_tokens=5, **used))[0].record
     assert door.served.client.generate("a", Sampling(max_tokens=1))[0].record["sampling"]["temperature"] == 1
+    short, of_engine = {"prompt": "a", "max_tokens": 1}, door.served.core.fingerprint
+    own = door.call(TEXT, short).body["system_fingerprint"]
+    assert own.startswith(f"{of_engine}-")
+    assert door.call(TEXT, short | {"fingerprint": own}).status == 200
+    assert f"this server's is {own!r}" in door.call(TEXT, short | {"fingerprint": of_engine}).message
 
 
 @pytest.mark.parametrize("manner", ["whole", "streamed"])
