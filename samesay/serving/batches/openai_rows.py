@@ -1,6 +1,5 @@
 """The rows of OpenAI's batch files. Each holds the body of a request, and is answered with that of a response."""
 
-import dataclasses
 import datetime
 import hashlib
 import logging
@@ -38,7 +37,7 @@ class OpenAIRows:
     ) -> None:
         assert inputs.now is not None
         self._core, self._inputs, self._job, self._plainly = core, inputs, job, plainly
-        self._served = dataclasses.replace(served, defaults={**({} if "beams" in flags else served.defaults), **flags})
+        self._served, self._flags = served, flags
         self._created = int(inputs.now.replace(tzinfo=datetime.UTC).timestamp())
         self._warned = False
 
@@ -86,9 +85,9 @@ class OpenAIRows:
             raise fields.error("method", "must be POST")
         url, body = fields.need("url", str), fields.need("body", dict)
         fields.finish()
-        if "max_tokens" in served.defaults and body.get("max_tokens") is body.get("max_completion_tokens") is None:
-            body = body | {"max_tokens": served.defaults["max_tokens"]}
-        asked = read_request(url, body, served)
+        if "max_tokens" in self._flags and body.get("max_tokens") is body.get("max_completion_tokens") is None:
+            body = body | {"max_tokens": self._flags["max_tokens"]}
+        asked = read_request(url, body, served, self._flags)
         if asked.stream:
             raise fields.error("stream", "cannot be true in a batch file")
         if asked.echo and self._plainly:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from samesay import checks
@@ -75,13 +76,16 @@ class CompletionRequest:
     fingerprint: str | None = None  # that it is pinned to
 
 
-def read_request(url: str, body: Any, served: Served) -> CompletionRequest:
-    """The request in a body that was sent to `url`. Messages and tools are left for the input processor to check."""
+def read_request(url: str, body: Any, served: Served, flags: Mapping[str, Any] = {}) -> CompletionRequest:
+    """The request in a body that was sent to `url`. Messages and tools are left for the input processor to check.
+
+    `flags` are a batch job's settings. The body overrides them, and they override the checkpoint's.
+    """
     if url not in (CHAT, COMPLETIONS):
         raise RequestError(f"the url must be {CHAT} or {COMPLETIONS}, but is {url!r:.80}", "url", status=404)
     fields = Fields(body)
     settings = fields.given(*_SETTINGS)
-    asked = _chat(fields, settings) if url == CHAT else _completion(fields, settings, served)
+    asked = _chat(fields, settings) if url == CHAT else _completion(fields, settings)
     if (model := fields.take("model", str)) in served.adapters:
         settings["adapter"] = model
     _response_format(fields.section("response_format"), settings)
@@ -92,6 +96,9 @@ def read_request(url: str, body: Any, served: Served) -> CompletionRequest:
         if fields.take(name, default=neutral) != neutral:
             raise fields.error(name, f"is not supported, except as {neutral!r}", "unsupported_parameter")
     fields.finish(ADVICE)
+    settings = {**flags, **settings}
+    if url == COMPLETIONS and served.tokenizer.thinking_markers and "thinking_budget" not in settings:
+        settings.setdefault("thinking_markers", ())  # a completion is all that the model writes
     return CompletionRequest(is_chat=url == CHAT, model=model, sampling=_sampling(settings, served), **asked)
 
 
@@ -116,7 +123,7 @@ def _chat(fields: Fields, settings: dict[str, Any]) -> dict[str, Any]:
     return {"prompts": [messages], "logprobs": logprobs, "parallel_tool_calls": parallel}
 
 
-def _completion(fields: Fields, settings: dict[str, Any], served: Served) -> dict[str, Any]:
+def _completion(fields: Fields, settings: dict[str, Any]) -> dict[str, Any]:
     prompt = fields.need("prompt")
     prompts = prompt if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list) else [prompt]
     if not all(isinstance(x, str) or (isinstance(x, list) and set(map(type, x)) <= {int}) for x in prompts):
@@ -131,8 +138,6 @@ def _completion(fields: Fields, settings: dict[str, Any], served: Served) -> dic
         settings["top_logprobs"] = top
     if fields.take("best_of", int, 1) not in (1, settings.get("n")):
         raise fields.error("best_of", "is not supported, except as n; use beams", "unsupported_parameter")
-    if served.tokenizer.thinking_markers and "thinking_budget" not in settings:
-        settings.setdefault("thinking_markers", ())  # a completion is all that the model writes
     if not limit and (unused := sorted(name for name in ("truncate", "beams") if settings.get(name))):
         raise fields.error(unused[0], "does nothing with max_tokens=0")
     return {"prompts": prompts, "echo": echo, "generates": limit != 0, "logprobs": top is not None}

@@ -81,7 +81,7 @@ def test_every_setting_but_functions_and_the_adapter_is_a_field(served):
     assert read_request(CHAT, LEAST[CHAT] | body | {"model": "a"}, served).sampling == Sampling(adapter="a")
 
 
-@pytest.mark.parametrize(("choice", "shaped"), [("auto", True), ("required", False), ("f", False)])
+@pytest.mark.parametrize(("choice", "shaped"), [("auto", True), ("none", True), ("required", False), ("f", False)])
 def test_a_response_format_has_no_part_in_a_reply_that_must_be_a_call(served, choice, shaped):
     fields = {"tools": [{"name": "f"}], "tool_choice": choice, "response_format": {"type": "json_object"}}
     assert (read_request(CHAT, LEAST[CHAT] | fields, served).sampling.json_schema is not None) == shaped
@@ -95,6 +95,17 @@ def test_a_completion_keeps_a_models_reasoning_in_its_text_unless_asked(served, 
         None,
         None,
     ]
+
+
+def test_a_jobs_flags_hold_for_a_beam_search_and_for_a_completions_reasoning(served, monkeypatch):
+    monkeypatch.setattr(served.tokenizer, "thinking_markers", MARKERS)
+    served, flags = dataclasses.replace(served, defaults={"top_k": 3}), {"adapter": "a", "seed": 3}
+    for body, more in (({"beams": 2}, {}), ({}, {"beams": 2})):
+        got = read_request(CHAT, LEAST[CHAT] | body, served, flags | more).sampling
+        assert got == Sampling(beams=2, max_tokens=NO_LIMIT, **flags)
+    for flags in ({"thinking_budget": 3}, {"thinking_markers": MARKERS}):
+        got = read_request(COMPLETIONS, LEAST[COMPLETIONS], served, flags).sampling
+        assert got == Sampling(top_k=3, max_tokens=NO_LIMIT, **flags)
 
 
 def test_tokens_with_one_text_stay_apart_and_minus_infinity_is_a_number(served):
