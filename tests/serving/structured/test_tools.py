@@ -71,6 +71,15 @@ def test_with_a_choice_of_none_the_tools_are_shown_and_never_called(engine):
     assert Sampling(tool_choice="none") == Sampling()
 
 
+@pytest.mark.parametrize("form", ["hermes", "llama"])
+def test_tools_that_are_only_shown_go_with_a_schema(engine, form):
+    settings = {"tools": [ADD], "tool_choice": "none", "tool_format": form, "json_schema": THING}
+    reply = said(engine, text := '{"name": "add", "ready": true}', **settings)
+    assert (reply.text, reply.tool_calls, reply.finish_reason) == (text, [], "stop")
+    with pytest.raises(InputError, match="json_schema and tool_choice"):
+        Sampling(**settings | {"tools": [{"name": "none"}]})
+
+
 def test_a_choice_of_none_rules_out_the_token_that_opens_a_call(engine, monkeypatch):
     monkeypatch.setitem(CALL_FORMATS, "hermes", CALL_FORMATS["hermes"]._replace(openings=("@",)))
     text = said(engine, "a@b", tools=[ADD], tool_choice="none").text
