@@ -9,6 +9,7 @@ SHORT = "--max-tokens=6", "--num-pages=64"
 PNG = b"\x89PNG"
 
 
+@pytest.mark.slow
 def test_inspect_prints_and_saves_and_lets_no_control_character_through(run, engine, tmp_path, monkeypatch):
     [bell] = engine.tokenizer.encode_plainly("\a")
     command = "inspect", "Hi", "--seed=1", "--top-k=3", f"--logit-bias={bell}=50", *SHORT

@@ -31,12 +31,12 @@ def test_on_each_lesser_instruction_set(case, isa, monkeypatch):
 
 
 def _meshes():
-    """CI takes every format to three devices, and two formats to each other mesh."""
+    """CI takes each format to one mesh, and some format to every mesh."""
     shapes = [(1, 1), (1, 2), (1, 3), (1, 4), (2, 2)]
-    usual = {"float32": (1, 1), "bfloat16": (1, 4), "float16": (1, 2), "int8": (2, 2), "int4": (1, 4), "nf4": (2, 2)}
+    usual = {"float32": (1, 1), "bfloat16": (1, 3), "float16": (1, 2), "int8": (2, 2), "int4": (1, 4), "nf4": (1, 3)}
     for case in CASES:
         for shape in shapes:
-            mark = pytest.mark.slow if shape in ((1, 3), usual[case]) else pytest.mark.long
+            mark = pytest.mark.slow if shape == usual[case] else pytest.mark.long
             yield pytest.param(case, shape, marks=mark, id=f"{case}-{shape[0]}x{shape[1]}")
 
 

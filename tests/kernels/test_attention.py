@@ -71,7 +71,7 @@ def test_the_reference_attends_over_keys_as_the_cache_stores_them(dtype):
         ("float16", 4, 128, 100),
         ("bfloat16", 7, 80, 1),
         ("int8", 3, 20, 5),
-        ("int8", 2, 64, 16),
+        pytest.param("int8", 2, 64, 16, marks=pytest.mark.long),
     ],
 )
 def test_native_matches_the_reference(native, dtype, group, head_dim, page_size):
@@ -80,6 +80,7 @@ def test_native_matches_the_reference(native, dtype, group, head_dim, page_size)
     np.testing.assert_allclose(actual, expected, atol=5e-6, equal_nan=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
 @pytest.mark.fused
 def test_chunks_neighbours_and_page_size_change_no_bit(kernels, dtype):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from samesay.kernels.cpu import build
+from samesay.kernels.cpu import build, library
 
 pytestmark = pytest.mark.emulated
 HERE = Path(__file__).parent
@@ -25,16 +25,20 @@ def expected(tmp_path_factory):
     return lines
 
 
-@pytest.mark.parametrize("version", ["armv8-a", "armv8.2-a+dotprod"])
+@pytest.mark.parametrize("version", ["armv8-a", pytest.param("armv8.2-a+dotprod", marks=pytest.mark.long)])
 def test_neon_under_qemu(tmp_path, expected, version):
     assert (
         probe(tmp_path, "neon", "aarch64-linux-gnu-g++", ["qemu-aarch64"], ["-static", f"-march={version}"]) == expected
     )
 
 
-def test_avx512_through_simde(tmp_path, expected):
+@pytest.mark.parametrize(
+    "isa", [pytest.param("avx512", marks=[pytest.mark.long] * ("avx512" in library.instruction_sets()))]
+)
+def test_through_simde(tmp_path, expected, isa):
+    """Where the processor has these instructions itself, the other tests run them."""
     flags = ["-mavx2", "-mno-avx512f", "-O1", "-w", "-Wno-psabi", "-include", HERE / "emulated_avx512.h"]
-    assert probe(tmp_path, "avx512", flags=flags) == expected
+    assert probe(tmp_path, isa, flags=flags) == expected
 
 
 def test_clang_gives_the_bits_of_gcc(tmp_path, expected):
@@ -51,6 +55,7 @@ def test_the_portable_kernels_run_on_a_processor_without_avx(tmp_path, expected)
     assert probe(tmp_path, "portable", runner=["qemu-x86_64", "-cpu", "core2duo"]) == expected
 
 
+@pytest.mark.long
 def test_the_portable_kernels_on_a_processor_that_fuses(tmp_path, expected):
     assert probe(tmp_path, "portable", "aarch64-linux-gnu-g++", ["qemu-aarch64"], ["-static"]) == expected
 

@@ -39,6 +39,7 @@ def draw(kernels, logits, samples=64, **settings):
     return jax.device_get(_draw(kernels, np.tile(np.asarray(logits, np.float32), (samples, 1)), draws))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
 def test_frequencies_match_the_filtered_softmax(native, settings):
     assert_frequencies(native, settings)

@@ -13,7 +13,7 @@ from tests import families
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        pytest.param("portable", {}, marks=pytest.mark.slow),
+        pytest.param("portable", {}, marks=pytest.mark.long),
         pytest.param("xla", {"dtype": "bfloat16", "quant": "int4"}, marks=[pytest.mark.slow, pytest.mark.fused]),
         pytest.param("reference", {"dtype": "bfloat16", "quant": "int4"}, marks=pytest.mark.long),
     ],

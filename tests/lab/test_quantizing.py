@@ -26,6 +26,7 @@ def divergence(exact, rounded):
     return (np.exp(p) * (p - q)).sum(axis=1).mean()
 
 
+@pytest.mark.slow
 def test_gptq_beats_rounding_on_held_out_text_and_its_fingerprint_names_its_result(folder, pretrained, capsys):
     solved = quantize(folder, gptq=SETTINGS)
     assert "8/8" in capsys.readouterr().err
@@ -36,7 +37,7 @@ def test_gptq_beats_rounding_on_held_out_text_and_its_fingerprint_names_its_resu
     assert quantize(folder, gptq=Gptq(text=TEXT[1000:], window=64, windows=40)).fingerprint != solved.fingerprint
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_three_bits_are_worse_than_four_and_gptq_helps_there_too(folder, pretrained):
     solved, rounded = quantize(folder, bits=3, gptq=SETTINGS), quantize(folder, bits=3)
     assert solved.recipe["bits"] == rounded.recipe["bits"] == 3

@@ -109,7 +109,7 @@ def test_a_failure_among_many_arrays_leaves_none_running_to_print_a_traceback(tm
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("command", ["finetune", "quantize"])
+@pytest.mark.parametrize("command", [pytest.param("finetune", marks=pytest.mark.long), "quantize"])
 def test_a_command_that_runs_out_of_room_ends_in_one_line(folder, tmp_path, command):
     data, out = write_rows(tmp_path / "data.jsonl", ROWS), tmp_path / "out"
     arguments = [data, out, f"--model={folder}", "--steps=1"] if command == "finetune" else [folder, out]

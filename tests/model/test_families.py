@@ -59,6 +59,7 @@ def test_which_layers_have_a_window(tmp_path):
     assert (windows("qwen3_moe"), windows("gemma2")) == ((19, 19, 19), (19, None, 19))
 
 
+@pytest.mark.slow
 def test_windows_give_their_pages_back_and_no_bit_changes(tmp_path):
     folder = families.write(tmp_path, "gemma3_text", num_hidden_layers=4, sliding_window_pattern=4)
     prompt, sampling = tiny.tokens(150), Sampling(seed=1, max_tokens=90, ignore_eos=True)
@@ -88,7 +89,11 @@ def test_a_family_of_the_users_own(tmp_path, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "options"),
-    [("gemma2", {"quant": "int8"}), ("qwen3_moe", {"quant": "int4"}), ("gpt2", {"dtype": "bfloat16"})],
+    [
+        ("gemma2", {"quant": "int8"}),
+        ("qwen3_moe", {"quant": "int4"}),
+        pytest.param("gpt2", {"dtype": "bfloat16"}, marks=pytest.mark.long),
+    ],
 )
 def test_the_promises_cases_hold(tmp_path, family, options):
     findings = list(Trial(load(families.write(tmp_path, family), **options)).findings())
@@ -96,7 +101,10 @@ def test_the_promises_cases_hold(tmp_path, family, options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", [name for name in families.CONFIGS if name != "llama"])
+@pytest.mark.parametrize(
+    "family",
+    [x if x in families.UNLIKE_LLAMA else pytest.param(x, marks=pytest.mark.long) for x in list(families.CONFIGS)[1:]],
+)
 def test_it_runs_quantised_sharded_and_with_drafts(tmp_path, family):
     folder, mesh = families.write(tmp_path, family), jax.make_mesh((2,), ("model",))
     sampling, limits = Sampling(seed=1, max_tokens=30, ignore_eos=True), EngineConfig(num_pages=16, max_step_tokens=4)
@@ -117,7 +125,7 @@ class Repeating(Lookup):
         return [9] * count
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_experts_can_be_calibrated_and_saved(tmp_path, pytestconfig):
     folder, text = families.write(tmp_path / "model", "mixtral"), (pytestconfig.rootpath / "LICENSE").read_text()
     calibrated = quantize(folder, gptq=Gptq(text=text, window=64, windows=24))

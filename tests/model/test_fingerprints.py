@@ -25,7 +25,7 @@ def test_only_a_vector_changes_the_unrounded_part(pretrained, tmp_path, tensor, 
     [
         (3, True, None, ""),
         (2, False, None, ""),
-        (None, True, None, "xla"),
+        pytest.param(None, True, None, "xla", marks=pytest.mark.long),
         pytest.param(4, True, "int4", "", marks=pytest.mark.slow),
         pytest.param(2, True, "int8", "gpu-interpreted", marks=pytest.mark.slow),
         pytest.param(2, True, "nf4", "tpu-interpreted", marks=pytest.mark.slow),

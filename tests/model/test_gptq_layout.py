@@ -56,7 +56,12 @@ def write(folder, tensors, settings):
 
 
 @pytest.mark.parametrize(
-    ("group", "act_order", "version"), [(32, False, "gptq_v2"), (128, True, "gptq"), (-1, False, "gptq")]
+    ("group", "act_order", "version"),
+    [
+        pytest.param(32, False, "gptq_v2", marks=pytest.mark.long),
+        (128, True, "gptq"),
+        pytest.param(-1, False, "gptq", marks=pytest.mark.long),
+    ],
 )
 def test_the_weights_are_exactly_those_that_the_checkpoint_stands_for(tmp_path, group, act_order, version):
     tensors, meant, settings = gptq_checkpoint(group, act_order, version)
@@ -84,7 +89,15 @@ def test_an_import_with_activation_order_computes_its_model_and_can_be_saved(tmp
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("group", "act_order"), [(32, False), (128, False), (64, True), (-1, False)])
+@pytest.mark.parametrize(
+    ("group", "act_order"),
+    [
+        (32, False),
+        pytest.param(128, False, marks=pytest.mark.long),
+        (64, True),
+        pytest.param(-1, False, marks=pytest.mark.long),
+    ],
+)
 def test_an_import_computes_its_model_on_a_mesh(tmp_path, monkeypatch, group, act_order):
     monkeypatch.setenv("SAMESAY_KERNELS", "reference")
     tensors, meant, settings = gptq_checkpoint(group, act_order)

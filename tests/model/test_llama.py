@@ -21,6 +21,7 @@ def logprobs(model):
     return jax.nn.log_softmax(logits)
 
 
+@pytest.mark.slow
 def test_every_backend_computes_a_llama(folder, kernels, monkeypatch):
     monkeypatch.setenv("SAMESAY_KERNELS", kernels.name.removeprefix("cpu-"))
     model = samesay.model.load(folder).model
@@ -63,7 +64,7 @@ def test_a_model_splits_and_merges_as_any_flax_module(pretrained):
     chex.assert_trees_all_equal(logprobs(nnx.merge(*nnx.split(model))), logprobs(model))
 
 
-@pytest.mark.parametrize("name", ["portable", "reference"])
+@pytest.mark.parametrize("name", ["portable", pytest.param("reference", marks=pytest.mark.long)])
 @pytest.mark.parametrize("kv_quant", [None, "int8"])
 def test_a_step_updates_the_cache_in_place_with_no_memory_in_proportion_to_it(folder, monkeypatch, name, kv_quant):
     monkeypatch.setenv("SAMESAY_KERNELS", name)

@@ -38,6 +38,7 @@ def load(tmp_path_factory):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_dim", "devices", "own"),
     [
@@ -75,7 +76,9 @@ def test_a_device_is_sent_its_share_and_no_more(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("quant", ["int8", "int4", "nf4"])
+@pytest.mark.parametrize(
+    "quant", [pytest.param("int8", marks=pytest.mark.long), "int4", pytest.param("nf4", marks=pytest.mark.long)]
+)
 def test_quantised_shards_are_the_same_weights_however_they_are_made(load, tmp_path, quant):
     whole, sharded = load(quant=quant), load(quant=quant, mesh=mesh())
     assert (sharded.recipe, sharded.fingerprint) == (whole.recipe, whole.fingerprint)

@@ -55,7 +55,7 @@ def test_a_model_generates_through_the_kernels_and_keeps_its_bits(wide, monkeypa
     ("name", "family", "quant"),
     [
         pytest.param("gpu-interpreted", "llama", None, marks=pytest.mark.slow),
-        pytest.param("tpu-interpreted", "llama", "int4", marks=pytest.mark.slow),
+        pytest.param("tpu-interpreted", "llama", "int4", marks=pytest.mark.long),
         pytest.param("gpu-interpreted", "qwen3_moe", "int4", marks=pytest.mark.long),
         pytest.param("tpu-interpreted", "qwen3_moe", None, marks=pytest.mark.long),
     ],
@@ -73,7 +73,7 @@ def test_two_and_four_devices_give_one_devices_bits(tmp_path, monkeypatch, name,
     assert_same_bits(results[1:], results[:1] * 2)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_gpu_cuts_a_sum_where_the_whole_matrix_says():
     """A quarter of these outputs would be too few to fill the chip, and by themselves would have their depth cut."""
     from samesay.kernels.gpu import Gpu
@@ -86,7 +86,7 @@ def test_the_gpu_cuts_a_sum_where_the_whole_matrix_says():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["gpu-interpreted", "tpu-interpreted"])
+@pytest.mark.parametrize("name", [pytest.param("gpu-interpreted", marks=pytest.mark.long), "tpu-interpreted"])
 def test_experts_and_an_adapter_go_through_the_kernels_and_have_gradients(tmp_path, monkeypatch, name):
     folder = families.write(tmp_path, "qwen3_moe", head_dim=64, num_hidden_layers=1, mlp_only_layers=[])
     native, tokens = samesay.model.load(folder).model, np.array([tiny.tokens(20)])

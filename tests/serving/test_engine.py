@@ -247,7 +247,7 @@ def test_nothing_compiles_once_each_bucket_has_run(start):
         assert events  # the listener does hear compilations
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_programs_of_processors_that_are_no_longer_used_are_freed(engine, monkeypatch):
     monkeypatch.setattr("samesay.serving.device.launcher._MOST_PASSING", 1)
     mappings = []

@@ -28,7 +28,7 @@ def steps_to_first_token(engine, gate, sampling=SHORT):
     return None
 
 
-@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("overlap", [pytest.param(False, marks=pytest.mark.long), True])
 @pytest.mark.parametrize("limits", [{"max_batch": 64, "num_pages": 999}, {"max_batch": 8}, {"num_pages": 14}], ids=str)
 def test_a_short_request_does_not_wait_for_64_samples(start, monkeypatch, overlap, limits):
     engine, gate = start(overlap=overlap, max_step_tokens=64, **limits), Gate(monkeypatch)

@@ -218,6 +218,7 @@ def test_an_engine_lives_as_long_as_its_handles_and_then_frees_its_weights(folde
     assert weights() is None
 
 
+@pytest.mark.slow
 def test_a_program_that_exits_mid_request_ends_cleanly_and_never_imported_torch(folder):
     program = (
         "import samesay, sys\n"

@@ -40,7 +40,7 @@ def both(tmp_path):
     return run
 
 
-@pytest.mark.parametrize("scenario", ["work", "replicas"])
+@pytest.mark.parametrize("scenario", [pytest.param("work", marks=pytest.mark.long), "replicas"])
 def test_both_get_the_same_replies_and_they_match_one_device(both, tmp_path, scenario):
     statuses, (first, second), errors = both(scenario)
     assert statuses == [0, 0], errors
@@ -53,6 +53,7 @@ def test_both_get_the_same_replies_and_they_match_one_device(both, tmp_path, sce
         assert all(one.replay(reply["record"]).logprobs == reply["logprobs"] for reply in first["replies"][:3])
 
 
+@pytest.mark.long
 def test_they_keep_the_promise(both):
     statuses, results, errors = both("promise")
     assert statuses == [0, 0], errors
@@ -81,7 +82,7 @@ def test_different_settings_are_refused_on_both(both):
     assert all("InputError: the processes of the mesh did not all load the same" in error for error in errors)
 
 
-@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("victim", [0, pytest.param(1, marks=pytest.mark.long)])
 def test_if_one_dies_the_other_ends_with_an_error(both, victim):
     statuses, results, errors = both(f"kill {victim}")
     assert statuses[victim] == 9

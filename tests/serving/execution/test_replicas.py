@@ -57,7 +57,7 @@ def results(replies):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shape", [(2, 2), (3, 1)])
+@pytest.mark.parametrize("shape", [(2, 2), pytest.param((3, 1), marks=pytest.mark.long)])
 def test_replicas_share_the_work_and_give_one_devices_bits(folder, pretrained, tmp_path, shape):
     mesh, limits = Mesh(np.reshape(jax.devices()[: np.prod(shape)], shape), ("data", "model")), {"max_step_tokens": 4}
     prompts = [[*tiny.tokens(32, index % 3), index] for index in range(9)]

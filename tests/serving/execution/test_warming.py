@@ -20,7 +20,7 @@ def every_kind_of_request():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("drafter", ["ngram", "model"])
+@pytest.mark.parametrize("drafter", [pytest.param("ngram", marks=pytest.mark.long), "model"])
 def test_nothing_compiles_after_warming_up_and_no_reply_changes(start, pretrained, drafter):
     draft = {"ngram": Lookup(), "model": pretrained(dtype=None, quant=None)}[drafter]
     limits = {"max_context": 64, "max_batch": 4, "max_step_tokens": 16}

@@ -50,6 +50,7 @@ def with_adapters(engine, **adapters):
     return engine
 
 
+@pytest.mark.slow
 def test_one_prompt_under_each_adapter_and_none_equals_its_cold_run(start, adapters):
     cold = [with_adapters(start(), **{name: adapters[name]}).generate([PROMPT], under(name))[0] for name in "ab"]
     cold += start().generate([PROMPT], SAMPLING)

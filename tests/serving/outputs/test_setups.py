@@ -44,7 +44,7 @@ def test_a_recipe_changes_no_fingerprint(pretrained):
     assert fingerprint(dataclasses.replace(loaded, provenance=other)) == fingerprint(loaded)
 
 
-@pytest.mark.parametrize("backend", ["reference", "xla"])
+@pytest.mark.parametrize("backend", ["reference", pytest.param("xla", marks=pytest.mark.long)])
 def test_kernels_without_a_definition_spell_out_what_can_change_their_bits(folder, monkeypatch, backend):
     monkeypatch.setenv("SAMESAY_KERNELS", backend)
     setup = setups.describe(load(folder, mesh=mesh()).model)

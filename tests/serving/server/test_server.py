@@ -73,13 +73,15 @@ def test_a_full_queue_refuses_at_once_and_harms_nobody_in_it(serve, gate):
 
 
 @pytest.mark.slow
-def test_each_of_3000_calls_at_once_is_served_or_told_that_the_queue_is_full_and_is_counted(serve):
+def test_each_of_3000_calls_at_once_is_served_or_told_that_the_queue_is_full_and_is_counted(serve, gate):
     served, request = serve(max_queue=100), pb.GenerateRequest(prompt="a", sampling={"seed": 1, "max_tokens": 2})
-    expected, sent = served.stub.Generate(request).completions, threading.Event()
+    sent = threading.Event()
     served.server._loop.call_soon_threadsafe(sent.wait, 60)  # so that they pile up, however fast the machine
     calls = [served.stub.Generate.future(request, timeout=120) for _ in range(3000)]
     sent.set()
-    codes = Counter(call.code().name for call in calls)
+    eventually(lambda: any(call.done() for call in calls))  # a refusal, since the engine is held up
+    gate.open()
+    codes, expected = Counter(call.code().name for call in calls), served.stub.Generate(request).completions
     assert codes.keys() == {"OK", "RESOURCE_EXHAUSTED"}
     assert all(call.result().completions == expected for call in calls if call.code().name == "OK")
     codes["OK"] += 1

@@ -48,9 +48,9 @@ def workload(rng):
     [
         ("scripted", {"draft_tokens": 32, "max_step_tokens": 64, "max_batch": 4}),
         ("scripted", {"draft_tokens": 3, "num_pages": 12, "max_step_tokens": 16, "overlap": True}),
-        ("int4", {"draft_tokens": 4, "num_pages": 12, "max_step_tokens": 16}),
+        pytest.param("int4", {"draft_tokens": 4, "num_pages": 12, "max_step_tokens": 16}, marks=pytest.mark.long),
         ("int4", {"num_pages": 12, "max_step_tokens": 16, "overlap": True}),
-        ("stranger", {"draft_tokens": 1, "num_pages": 12, "max_step_tokens": 16}),
+        pytest.param("stranger", {"draft_tokens": 1, "num_pages": 12, "max_step_tokens": 16}, marks=pytest.mark.long),
     ],
     ids=str,
 )

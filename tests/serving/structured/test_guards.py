@@ -89,6 +89,7 @@ def test_cancelling_does_not_wait_for_a_guard_to_catch_up(engine):
     assert (reply.finish_reason, reply.error, reply.text, len(seen)) == ("cancelled", None, "", 1)
 
 
+@pytest.mark.slow
 def test_where_it_stops_is_the_same_under_drafts_and_replays(start, engine):
     prompt, sampling = wishing(engine, "0123456789 SECRET 0123456789", guard=Censor())
     [reply], drafted = engine.generate([prompt], sampling), start(draft=Lookup(), draft_tokens=8, overlap=True)

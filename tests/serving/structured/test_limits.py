@@ -79,6 +79,7 @@ def walked(state, tokens):
     return state
 
 
+@pytest.mark.slow
 def test_replies_that_exhaust_a_grammar_do_not_fail_others_that_share_it(start):
     engine = start(max_batch=16, num_pages=200)
     ids = [engine.tokenizer.encode_plainly(digit)[0] for digit in "01"]
@@ -92,6 +93,7 @@ def test_replies_that_exhaust_a_grammar_do_not_fail_others_that_share_it(start):
     assert together[-2:] == [start().generate(["Hi"], sampling)[0] for sampling in settings[-2:]]
 
 
+@pytest.mark.slow
 def test_a_reply_fails_at_the_same_token_under_speculation(start, engine):
     [zero], [letter] = map(engine.tokenizer.encode_plainly, "0q")
     sampling = Sampling(seed=0, regex=FORKED, max_tokens=125, logit_bias={zero: 50, letter: 50})
@@ -279,6 +281,7 @@ def test_a_worker_that_cannot_start_is_an_error_of_the_engine(compiler, monkeypa
         compiler.rules(Sampling(regex="a"), None)
 
 
+@pytest.mark.slow
 def test_a_sample_that_has_ended_holds_no_process(start):
     engine, process = start(max_batch=2), psutil.Process()
     core, sampling = engine._core, Sampling(seed=0, n=40, regex="[a-z]{4}", max_tokens=8)

@@ -43,16 +43,17 @@ def workload(rng):
         yield "x" * rng.choice([1, 15, 40]) + PROMPT, Sampling(seed=rng.getrandbits(64), **constraint, **settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("drafter", "limits"),
     [
         (None, {"overlap": True, "num_pages": 12, "max_step_tokens": 16}),
-        ("scripted", {"draft_tokens": 8, "max_step_tokens": 64, "max_batch": 4}),
+        pytest.param("scripted", {"draft_tokens": 8, "max_step_tokens": 64, "max_batch": 4}, marks=pytest.mark.long),
         *(
             pytest.param(
                 name,
                 {"draft_tokens": 3, "num_pages": 12, "max_step_tokens": 16, "overlap": True},
-                marks=pytest.mark.slow,
+                marks=pytest.mark.slow if name == "scripted" else pytest.mark.long,
             )
             for name in ("scripted", "int4", "ngram")
         ),
@@ -119,6 +120,7 @@ def test_a_batch_file_gives_them_too(run, engine, tmp_path, suffix):  # noqa: F8
     assert "regex cannot be used" in failed["error"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("constraint", CONSTRAINTS, ids=lambda constraint: "+".join(constraint))
 def test_and_so_does_the_command_line(run, engine, tmp_path, constraint):  # noqa: F811
     flags = ["--raw", "--seed=1", "--max-tokens=90", "--num-pages=64"]

@@ -65,6 +65,7 @@ def test_a_budget_that_is_not_reached_changes_nothing(engine):
     assert bounded.record["outcome"] == free.record["outcome"]
 
 
+@pytest.mark.slow
 def test_a_budget_of_3_holds_under_drafts_and_after_a_closed_block_in_the_history(start, engine):
     prompt = "<think>an old thought</think>done</s>[user]More</s>[assistant]<think>"
     free = Sampling(seed=1, max_tokens=20, thinking_markers=MARKERS, ignore_eos=True, logit_bias=not_early(engine))
