@@ -3,6 +3,7 @@
 from samesay.model import layers
 from samesay.model.causal import CausalLM, forward
 from samesay.model.checkpoints.checkpoint import Pretrained
+from samesay.model.checkpoints.exports.exporting import export
 from samesay.model.checkpoints.loading import load
 from samesay.model.checkpoints.stored import save
 from samesay.model.checkpoints.updating import with_weights
@@ -23,6 +24,7 @@ __all__ = [
     "Pretrained",
     "Tokenizer",
     "adapt",
+    "export",
     "forward",
     "layers",
     "load",

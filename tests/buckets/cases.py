@@ -20,7 +20,7 @@ from samesay.cli import quantize
 from samesay.cli.main import main
 from samesay.lab import finetuning
 from samesay.lab.runs import Run
-from samesay.model import Adapter, load, save
+from samesay.model import Adapter, export, load, save
 from tests import families
 from tests.buckets.mock import Bucket
 from tests.digests import CHECKPOINT_V1, weights_digest
@@ -94,6 +94,17 @@ def test_quantize_reads_one_folder_of_a_bucket_and_writes_another(bucket, folder
         (path := tmp_path / "copy" / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)
     assert_same_bits(load(tmp_path / "copy").model, expected.model)
+
+
+def test_an_export_goes_to_a_bucket_whole_or_not_at_all(bucket, pretrained):
+    loaded = pretrained(quant="int8")
+    bucket.refuses = lambda method, name: (method, name) == ("POST", "out/config.json")
+    with pytest.raises(CheckpointError, match=r"could not write gs://bucket/out: .*does not have access"):
+        export(loaded, "gs://bucket/out")
+    assert bucket.objects == {}
+    bucket.refuses = lambda method, name: False
+    assert export(loaded, "gs://bucket/out", shard_gb=3e-4).size == sum(map(len, bucket.objects.values()))
+    assert_same_bits(load("gs://bucket/out").model, loaded.model)
 
 
 def test_an_earlier_checkpoint_opens_from_a_bucket(bucket):

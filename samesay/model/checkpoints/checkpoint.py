@@ -1,6 +1,7 @@
 """What a checkpoint holds beside its weights, and the loaded whole."""
 
 import dataclasses
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +20,8 @@ from samesay.model.parallel.division import Division
 from samesay.model.parallel.sharding import first_device
 from samesay.model.text.tokenizer import Tokenizer
 
+TENSOR_NAMES = "samesay_tensor_names.json"  # what the first checkpoint called the tensors that its family renames
+FIRST_TYPE = "samesay_model_type"  # in an export of one part of a model: the type by which its fingerprint knows it
 # The files that this module and the tokenizer read, beside the tokenizer's own.
 COMPANIONS = (
     "config.json",
@@ -27,6 +30,7 @@ COMPANIONS = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    TENSOR_NAMES,
 )
 
 
@@ -99,7 +103,8 @@ class Checkpoint:
         self.fields.require("is_causal", True)
         if family.architectures:
             self.fields.require("architectures", *([name] for name in family.architectures))
-        self.config = dataclasses.replace(family.read_config(self.fields), family=self.fields.text("model_type"))
+        known_as = self.fields.text(FIRST_TYPE, self.fields.text("model_type"))
+        self.config = dataclasses.replace(family.read_config(self.fields), family=known_as)
         self.tokenizer = Tokenizer.read(files)
         self._generation = files.fields("generation_config.json")
         self._companions = {name: read_text(path).encode() for name in COMPANIONS if (path := files.find(name))}
@@ -116,6 +121,11 @@ class Checkpoint:
         self._end_tokens = tuple(
             sorted(token for token in named if token is not None and 0 <= token < self.config.vocabulary)
         )
+
+    def keep_names(self, renamed: Mapping[str, str]) -> None:
+        """Keeps the stored name of each tensor that the layers call otherwise, for an export to use again."""
+        if renamed:
+            self._companions[TENSOR_NAMES] = json.dumps(renamed, sort_keys=True).encode()
 
     def empty(self, dtype: str, *, tied: bool) -> CausalLM:
         model = self._target.empty(self.family, dataclasses.replace(self.config, tied=tied), dtype)

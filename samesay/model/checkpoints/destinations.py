@@ -2,6 +2,8 @@
 
 import contextlib
 import errno
+import glob
+import logging
 import os
 import secrets
 import shutil
@@ -16,18 +18,27 @@ from samesay.model.checkpoints import slabs
 from samesay.model.files import buckets
 from samesay.model.files.buckets import AnyPath
 
+logger = logging.getLogger(__name__)
 _CLAIM, TRIAL = ".unfinished-", ".trial-"  # how the names of what is there only during a write begin
 Writer = Callable[[AnyPath], None]  # fills an empty folder, and ends with the file that readers look for
 _EPATH_ROOTS = ("gs", "s3", "az", "hf")  # epath reads /gs/name as gs://name
 
 
+def locate_folder(out: str | os.PathLike[str]) -> AnyPath:
+    """The path that `out` names, on this machine or in a bucket."""
+    if not isinstance(out, str | os.PathLike):
+        raise InputError(f"the place to write must be a folder or a gs:// URL, but is {out!r:.80}")
+    if not buckets.in_bucket(path := buckets.locate(out)):
+        return path.absolute()
+    if str(path).count("/") < 3:
+        raise InputError(f"{path} is a whole bucket; name a folder in it, as in {path}/run")
+    return path
+
+
 def locate(out: str | os.PathLike[str]) -> AnyPath:
     """The path that `out` names, if Orbax can write under it."""
-    if buckets.in_bucket(path := buckets.locate(out)):
-        if str(path).count("/") < 3:
-            raise InputError(f"{path} is a whole bucket; name a folder in it, as in {path}/run")
+    if buckets.in_bucket(path := locate_folder(out)):
         return path
-    path = path.absolute()
     if awkward := sorted(set(str(path.resolve())) & set("[]*?\\")):  # Orbax reads them as patterns, and loses files
         raise InputError(f"cannot write {path}: Orbax does not support {awkward[0]} in a path")
     if (root := "".join(path.parts[1:2])) in _EPATH_ROOTS:
@@ -74,8 +85,7 @@ def rehearse(folder: AnyPath, out: AnyPath) -> None:
 def write_whole(path: AnyPath, write: Writer) -> None:
     """Writes a folder. If `path` has been taken, or fails, the model goes to another, which the error names."""
     try:
-        if not (isinstance(path, Path) and _written_beside(path, write)):
-            _write_in_place(path, write)
+        write_there(path, write)
     except CheckpointError:
         raise
     except Exception as error:  # of as many kinds as `buckets.failing_as` takes
@@ -85,10 +95,18 @@ def write_whole(path: AnyPath, write: Writer) -> None:
         raise CheckpointError(f"{failure}, so the model is in {kept}") from error
 
 
+def write_there(path: AnyPath, write: Writer) -> None:
+    """Writes a folder, and removes what it wrote if that fails."""
+    if not (isinstance(path, Path) and _written_beside(path, write)):
+        _write_in_place(path, write)
+
+
 def _written_beside(path: Path, write: Writer) -> bool:
     """Writes a hidden folder, and renames it. False if the file system will not rename that."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{path.name}{_CLAIM}", dir=path.parent) as scratch:
+    for other in sorted(path.parent.glob(glob.escape(prefix := f".{path.name}{_CLAIM}") + "*")):
+        logger.warning("%s is from another write to %s; remove it if that one was stopped", other, path.name)
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=path.parent) as scratch:
         (probe := Path(scratch, "probe")).mkdir()
         (probe / "file").touch()  # an empty folder may be renamed where no other is
         if not _renames(probe):

@@ -10,6 +10,7 @@ from samesay import checks, forks
 from samesay.errors import InputError
 from samesay.model.checkpoints import stored
 from samesay.model.checkpoints.checkpoint import Checkpoint, Pretrained, Target
+from samesay.model.checkpoints.exports import exact
 from samesay.model.checkpoints.gptq_layout import GptqLayout
 from samesay.model.checkpoints.weights import Weights, fill
 from samesay.model.files.folder import Files
@@ -69,12 +70,14 @@ class Source:
             manifest.verify_companions(files)
         self.checkpoint, self._manifest = Checkpoint(files, target), manifest
         self._layout = None if manifest else GptqLayout.find(self.checkpoint)
-        self.recipe = manifest.recipe if manifest else self._layout.recipe if self._layout else None
+        self._exported = None if manifest else exact.Manifest.find(files)
+        known = manifest or self._exported or self._layout
+        self.recipe = known.recipe if known else None
 
     def weights(self, dtype: str | None) -> Weights | stored.Restored:
         if self._manifest:
             return stored.Restored(self.checkpoint, self._manifest, dtype)
-        return Weights(self.checkpoint, self._layout, dtype)
+        return Weights(self.checkpoint, self._layout, self._exported, dtype)
 
 
 def dtype_name(dtype: DTypeLike | None) -> str | None:

@@ -56,7 +56,7 @@ class Manifest:
                 f"{files.name} has format version {version}, and this samesay reads {VERSION}; upgrade it"
             )
         values = dict(fields.values)
-        if values.pop("checksum", None) != _checksum(values):
+        if values.pop("checksum", None) != checksum(values):
             raise CheckpointError(f"{fields.source} has been altered: its checksum does not match")
         if version == 1:
             recipe, former = recipes.upgraded(values["recipe"]), values["fingerprint"]
@@ -65,7 +65,7 @@ class Manifest:
 
     def write(self, folder: AnyPath) -> None:
         values = dataclasses.asdict(self)
-        (folder / MANIFEST).write_text(json.dumps(values | {"checksum": _checksum(values)}, indent=1) + "\n")
+        (folder / MANIFEST).write_text(json.dumps(values | {"checksum": checksum(values)}, indent=1) + "\n")
 
     def verify_companions(self, files: Files) -> None:
         """Checks every file but the weights, which may be large and not yet downloaded."""
@@ -178,7 +178,7 @@ def _slabs(slot: Slot, array: np.ndarray) -> Slabs:
     return Slabs.of(array, 0, round_up(-(-outputs // _MOST_SLABS), _SLAB))
 
 
-def _checksum(values: dict[str, Any]) -> str:
+def checksum(values: dict[str, Any]) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(values, sort_keys=True).encode())
 
 

@@ -13,9 +13,11 @@ import xxhash
 
 from samesay.model.causal import CausalLM
 from samesay.model.checkpoints.checkpoint import Checkpoint
+from samesay.model.checkpoints.exports import exact
 from samesay.model.checkpoints.gptq_layout import GptqLayout
 from samesay.model.files.tensors import FLOAT_TYPES, Tensors, shards
 from samesay.model.layers.slots import Slot
+from samesay.model.parameters import parameters
 from samesay.model.placement import Rounding, place
 from samesay.quant import Matrix
 
@@ -23,7 +25,9 @@ from samesay.quant import Matrix
 class Weights:
     """A checkpoint's tensors, all checked against the model before any is converted."""
 
-    def __init__(self, checkpoint: Checkpoint, layout: GptqLayout | None, dtype: str | None) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, layout: GptqLayout | None, exported: exact.Manifest | None, dtype: str | None
+    ) -> None:
         config, family = checkpoint.config, checkpoint.family
         self._embedding, self._head = f"{family.embedding_name}.weight", f"{family.head_name}.weight"
         self._tensors = tensors = Tensors(
@@ -32,6 +36,7 @@ class Weights:
         tensors.entries = {
             name: entry for stored, entry in tensors.entries.items() if (name := family.tensor_name(stored))
         }
+        checkpoint.keep_names({name: entry.name for name, entry in tensors.entries.items() if name != entry.name})
         self._layout = layout
         tied = config.tied and self._is_tied((config.vocabulary, config.hidden))
         tensors.require(self._embedding, (config.vocabulary, config.hidden))
@@ -42,12 +47,16 @@ class Weights:
                 f"{tensors.source}: its config has no use for {len(unused)} tensors, such as {unused[0]}", stacklevel=2
             )
         self._needed = needed
+        self._exact = exact.Reader(checkpoint.files, exported) if exported else None
+        self._names = {id(slot): name for name, slot in parameters(self.empty)}
 
     def convert(self, slot: Slot, form: str | None, bits: int = 4) -> Any:
         """A parameter's value: a `Matrix` in the given format, or a float32 vector."""
         if self._layout and self._layout.holds(self._tensors, slot):
             return place(self.empty, slot, self._layout.read(self._tensors, slot))
         values = self.read(slot)
+        if self._exact and (name := self._names[id(slot)]) in self._exact.manifest.parameters:
+            return place(self.empty, slot, self._exact.restore(name, values))
         value = values if slot.split is None else Matrix.from_rows("dense", [values], values.shape[1])
         return place(self.empty, slot, value, Rounding(form, bits) if form else None)
 
@@ -59,10 +68,11 @@ class Weights:
         return np.concatenate([x.astype(np.float32) for x in parts] if mixed else parts) if others else first
 
     def former_names(self) -> list[str]:
-        """The name that samesay 0.1.0 gave these weights, from their files. Every slot must have been read."""
+        """The names that samesay 0.1.0 gave these weights, from their files. Every slot must have been read."""
         digests = {name: self._tensors.digests[name] for name in self._needed}
         content = json.dumps([self.empty.config.identity(), digests], sort_keys=True)
-        return [f"xxh3:{xxhash.xxh3_128_hexdigest(content.encode())}"]
+        earlier = self._exact.manifest.former_names if self._exact else []
+        return [f"xxh3:{xxhash.xxh3_128_hexdigest(content.encode())}", *earlier]
 
     def _require(self, slot: Slot) -> list[str]:
         if self._layout and self._layout.holds(self._tensors, slot):

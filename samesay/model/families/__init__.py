@@ -7,7 +7,7 @@ from samesay.model.files.fields import Fields
 
 _FAMILIES: dict[str, type[CausalLM]] = {
     "gemma2": gemma.Gemma2,
-    "gemma3": gemma.Gemma3,
+    "gemma3": gemma.Gemma3WithImages,
     "gemma3_text": gemma.Gemma3,
     "gpt2": gpt2.Gpt2,
     "llama": llama.Llama,

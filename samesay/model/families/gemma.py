@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import re
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -83,8 +84,23 @@ class Gemma3(Gemma2):
             return None
         return re.sub(r"^model\.language_model\.", "model.", stored).removeprefix("language_model.")
 
+
+class Gemma3WithImages(Gemma3):
+    """The language model of a checkpoint that has an image encoder too."""
+
     def module_name(self, name: str) -> str:
-        return name.replace("model.", "model.language_model.", 1) if self.config.family == "gemma3" else name
+        return name.replace("model.", "model.language_model.", 1)
+
+    def config_alone(self, fields: Fields) -> dict[str, Any]:
+        """The config of an export, which has no encoder. Its end tokens are those that the whole had."""
+        marks = {name: fields.get(name) for name in ("bos_token_id", "pad_token_id") if fields.get(name) is not None}
+        own = {"model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"]}
+        return {
+            **marks,
+            **(fields.get("text_config") or fields.values),
+            **own,
+            "eos_token_id": [*self.end_tokens] or None,
+        }
 
 
 def _read(fields: Fields, every: int) -> Config:

@@ -19,7 +19,7 @@ from samesay.model.files.fields import Fields
 from samesay.model.files.folder import Files
 
 FLOAT_TYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
-_TYPES = FLOAT_TYPES | {"I32": "int32"}  # all that a model has a use for
+TYPES = FLOAT_TYPES | {"I32": "int32", "I64": "int64", "I8": "int8", "U8": "uint8", "U32": "uint32"}  # all in use
 _MOST_HEADER_BYTES = 100_000_000  # as the format has it
 
 
@@ -98,7 +98,7 @@ def _entries_in_bucket(path: AnyPath) -> list[Entry]:
         for name, fields in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
             entry = Entry(path, name, tuple(fields["shape"]), fields["dtype"], 8 + length + at)
             start, end = fields["data_offsets"]
-            if start != at or (entry.dtype in _TYPES and end - start != _size(entry)):
+            if start != at or (entry.dtype in TYPES and end - start != _size(entry)):
                 raise ValueError(f"tensor {name} is not where its header says")
             entries.append(entry)
             at = end
@@ -108,15 +108,15 @@ def _entries_in_bucket(path: AnyPath) -> list[Entry]:
 
 
 def _read_from_bucket(entry: Entry) -> np.ndarray:
-    if entry.dtype not in _TYPES:
-        raise CheckpointError(f"{entry.path}: tensor {entry.name} is {entry.dtype}, not one of {', '.join(_TYPES)}")
+    if entry.dtype not in TYPES:
+        raise CheckpointError(f"{entry.path}: tensor {entry.name} is {entry.dtype}, not one of {', '.join(TYPES)}")
     with _reading(entry.path), entry.path.open("rb") as file:
         file.seek(entry.start)
-        return np.frombuffer(file.read(_size(entry)), _TYPES[entry.dtype]).reshape(entry.shape)
+        return np.frombuffer(file.read(_size(entry)), TYPES[entry.dtype]).reshape(entry.shape)
 
 
 def _size(entry: Entry) -> int:
-    return math.prod(entry.shape) * np.dtype(_TYPES[entry.dtype]).itemsize
+    return math.prod(entry.shape) * np.dtype(TYPES[entry.dtype]).itemsize
 
 
 def _reading(path: AnyPath) -> contextlib.AbstractContextManager[None]:

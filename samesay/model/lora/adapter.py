@@ -107,27 +107,9 @@ class Adapter:
 
     def save(self, folder: str | os.PathLike[str], *, base_model: str | None = None) -> None:
         """Writes the adapter in PEFT's format, to a folder or a gs:// URL. It replaces one that is there."""
-        ranks = {name: len(a) for name, (a, _) in self.weights.items()}
-        alphas = {name: scale * ranks[name] for name, scale in self.scales}
-        rank, alpha = next(iter(ranks.values())), next(iter(alphas.values()))
-        settings = {
-            "peft_type": "LORA",
-            "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": base_model,
-            "r": rank,
-            "lora_alpha": alpha,
-            "rank_pattern": {name: own for name, own in ranks.items() if own != rank},
-            "alpha_pattern": {name: own for name, own in alphas.items() if own != alpha},
-            "target_modules": sorted(self.weights),
-        }
-        tensors = {
-            f"base_model.model.{name}.lora_{half}.weight": np.ascontiguousarray(matrix, np.float32)
-            for name, pair in self.weights.items()
-            for half, matrix in zip("AB", pair, strict=True)
-        }
-        path, config = buckets.locate(folder), (json.dumps(settings, indent=1) + "\n").encode()
+        path, contents = buckets.locate(folder), peft_files(self, base_model)
         with buckets.failing_as(f"could not write the adapter to {folder}"):
-            _replace(path, safetensors.save(tensors, {"format": "pt"}), config)
+            _replace(path, contents)
 
     def fingerprint(self) -> str:
         digest = xxhash.xxh3_128(json.dumps(sorted(self.scales)).encode())
@@ -151,9 +133,33 @@ def adaptable(model: CausalLM) -> dict[str, tuple[int, ...]]:
     return {name.removesuffix(".weight"): shape for slot in own for name, shape in slot.tensors.items()}
 
 
-def _replace(folder: buckets.AnyPath, weights: bytes, config: bytes) -> None:
+def peft_files(adapter: Adapter, base_model: str | None) -> dict[str, bytes]:
+    """The files of an adapter in PEFT's format, with the config last."""
+    ranks = {name: len(a) for name, (a, _) in adapter.weights.items()}
+    alphas = {name: scale * ranks[name] for name, scale in adapter.scales}
+    rank, alpha = next(iter(ranks.values())), next(iter(alphas.values()))
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base_model,
+        "r": rank,
+        "lora_alpha": alpha,
+        "rank_pattern": {name: own for name, own in ranks.items() if own != rank},
+        "alpha_pattern": {name: own for name, own in alphas.items() if own != alpha},
+        "target_modules": sorted(adapter.weights),
+    }
+    tensors = {
+        f"base_model.model.{name}.lora_{half}.weight": np.ascontiguousarray(matrix, np.float32)
+        for name, pair in adapter.weights.items()
+        for half, matrix in zip("AB", pair, strict=True)
+    }
+    config = (json.dumps(settings, indent=1) + "\n").encode()
+    return {WEIGHTS: safetensors.save(tensors, {"format": "pt"}), CONFIG: config}
+
+
+def _replace(folder: buckets.AnyPath, contents: dict[str, bytes]) -> None:
     """Writes an adapter's files, each whole and the config last, so that weights never lie beside another's config."""
-    contents, is_local = {WEIGHTS: weights, CONFIG: config}, not buckets.in_bucket(folder)
+    config, is_local = contents[CONFIG], not buckets.in_bucket(folder)
     buckets.forget_listings(folder)
     if is_local:
         folder.mkdir(parents=True, exist_ok=True)

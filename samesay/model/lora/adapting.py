@@ -54,11 +54,11 @@ def merge(model: CausalLM, adapter: Adapter) -> CausalLM:
     slots: Any = iter([layer.matrix for layer in linears(blank)])
 
     def rewrite(layer: Any) -> Any:
-        if not is_linear(layer) or not any(own := _parts(slot := next(slots), parts)):
+        if not is_linear(layer) or not any(own := parts_of(slot := next(slots), parts)):
             return layer
         if layer.matrix.form != "dense":
             raise InputError(f"an adapter cannot be merged into {layer.matrix.form} weights; merge, and then quantise")
-        merged = _merged(layer.matrix, own, tuple(slot.tensors.values()))
+        merged = merged_rows(layer.matrix, own, tuple(slot.tensors.values()))
         return with_matrix(layer, place(blank, slot, Matrix.from_rows("dense", [merged], slot.shape[1])))
 
     return jax.tree.map(rewrite, model, is_leaf=is_linear)
@@ -71,7 +71,7 @@ def stack(model: CausalLM, adapters: Sequence[Adapter]) -> list[Lora | None]:
     loras: list[Lora | None] = []
     for layer in linears(model.blank()):
         slot: Any = layer.matrix
-        parts = [_parts(slot, own) for own in named]
+        parts = [parts_of(slot, own) for own in named]
         parts += [[None] * len(slot.tensors)] * (power_of_two(len(parts)) - len(parts))
         shapes = tuple(slot.tensors.values())
         loras.append(_stacked(parts, shapes, model.dtype, model.kernels.layout) if any(map(any, parts)) else None)
@@ -117,7 +117,8 @@ def _fitted(model: CausalLM, shapes: dict[str, tuple[int, ...]], adapter: Adapte
     return parts
 
 
-def _parts(slot: Slot, by_name: dict[str, Part]) -> list[Part]:
+def parts_of(slot: Slot, by_name: dict[str, Part]) -> list[Part]:
+    """What an adapter has for each of the projections in one of the layers' matrices."""
     return [by_name.get(name.removesuffix(".weight")) for name in slot.tensors]
 
 
@@ -150,6 +151,7 @@ def _stacked(parts: list[list[Part]], shapes: tuple[tuple[int, ...], ...], dtype
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _merged(matrix: Matrix, parts: list[Part], shapes: tuple[tuple[int, ...], ...]) -> Array:
+def merged_rows(matrix: Matrix, parts: list[Part], shapes: tuple[tuple[int, ...], ...]) -> Array:
+    """A dense matrix with its `parts` added in, as plain float32 rows."""
     down, up = _factors(parts, shapes, _rank(parts))
     return matrix.to_rows()[0].astype(jnp.float32) + jnp.matmul(up, down, precision=lax.Precision.HIGHEST)

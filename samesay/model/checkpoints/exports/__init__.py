@@ -1,0 +1,1 @@
+"""Models in the files that transformers opens. docs/export.md describes them."""

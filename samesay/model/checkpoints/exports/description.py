@@ -1,0 +1,57 @@
+"""What an export says of its model: the config, the tokenizer's files, and the names of tensors and projections."""
+
+import json
+from typing import Any, Protocol, runtime_checkable
+
+from samesay.errors import InputError
+from samesay.model.checkpoints.checkpoint import FIRST_TYPE, TENSOR_NAMES, Pretrained
+from samesay.model.files.fields import Fields
+from samesay.model.lora.adapter import Adapter
+
+CONFIG = "config.json"
+_OF_THE_SOURCE = "quantization_config", "transformers_weights"  # settings that describe its files, not the model
+
+
+@runtime_checkable
+class PartOfMore(Protocol):
+    """A family that is the language model of a larger one, whose other weights samesay does not hold."""
+
+    def config_alone(self, fields: Fields) -> dict[str, Any]:
+        """A config.json for the language model by itself, in which tensors have the layers' own names."""
+
+
+class Description:
+    def __init__(self, loaded: Pretrained, quantization: dict[str, Any] | None) -> None:
+        self._model = model = loaded.model
+        self.files = {name: x for name, x in loaded.companions.items() if name not in (CONFIG, TENSOR_NAMES)}
+        config, self._tensors = json.loads(loaded.companions[CONFIG]), {}
+        if isinstance(model, PartOfMore):
+            config = model.config_alone(Fields(config, CONFIG)) | {FIRST_TYPE: model.config.family}
+        elif TENSOR_NAMES in loaded.companions:
+            self._tensors = json.loads(loaded.companions[TENSOR_NAMES])
+        self._modules = {own.rpartition(".")[0]: x.rpartition(".")[0] for own, x in self._tensors.items()}
+        self.config = {name: value for name, value in config.items() if name not in _OF_THE_SOURCE}
+        # transformers 4 reads the type under its second name.
+        self.config |= {"dtype": model.dtype, "torch_dtype": model.dtype, "tie_word_embeddings": model.config.tied}
+        if quantization:
+            self.config["quantization_config"] = quantization
+
+    def stored_name(self, name: str) -> str:
+        """What the source called one of the layers' tensors, or would have, had it been in this layout."""
+        module, dot, part = name.rpartition(".")
+        stored = self._tensors.get(name, f"{self._modules.get(module, module)}{dot}{part}")
+        if (read := self._model.tensor_name(stored)) != name:
+            raise InputError(
+                f"the checkpoint's name for {name} is not known: this family reads {stored} as {read}; "
+                "load the model's first checkpoint, and give it these weights with with_weights"
+            )
+        return stored
+
+    def adapter(self, adapter: Adapter) -> Adapter:
+        """An adapter of the model, under the names that PEFT will find in the export."""
+        if not isinstance(self._model, PartOfMore):
+            return adapter
+        tensors = {stored: self._model.tensor_name(f"{stored}.weight") for stored in adapter.weights}
+        names = {stored: tensor.removesuffix(".weight") for stored, tensor in tensors.items() if tensor}
+        scales = tuple((names[stored], scale) for stored, scale in adapter.scales if stored in names)
+        return Adapter({name: adapter.weights[stored] for stored, name in names.items()}, scales)

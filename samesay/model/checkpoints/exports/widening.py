@@ -1,0 +1,67 @@
+"""A quantised matrix as floats, and its codes again from those floats.
+
+This is NumPy, so that a machine that loads an export finds the very codes that the machine that wrote it found.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from samesay.kernels.nibbles import NF4_LEVELS
+from samesay.quant import Matrix
+
+_AT_ONCE = 1 << 17  # weights, which stay in a CPU's cache
+_NF4_STEPS = 32  # to a unit: its levels are over two such steps apart
+_NF4_CODES = np.abs(np.linspace(-1, 1, 2 * _NF4_STEPS + 1)[:, None] - NF4_LEVELS).argmin(axis=1).astype(np.uint8)
+
+
+def widen(matrix: Matrix, dtype: str) -> np.ndarray:
+    """The values that a quantised matrix in plain rows stands for, rounded once to `dtype`."""
+    arrays, wide = list(map(np.asarray, matrix.arrays)), np.empty(matrix.shape, dtype)
+    columns = slice(matrix.shape[1]) if matrix.order is None else np.argsort(matrix.order)
+    for rows in _blocks(matrix.shape):
+        values, scales, *zeros = (array[rows] for array in arrays)
+        codes = values if matrix.form == "int8" else unpack(values)
+        points = NF4_LEVELS[codes] if matrix.form == "nf4" else codes.astype(np.float32)
+        groups = points.reshape(*scales.shape, -1)
+        if zeros:
+            groups -= zeros[0][..., None]
+        wide[rows] = (groups * scales.astype(np.float32)[..., None]).reshape(len(codes), -1)[:, columns]
+    return wide
+
+
+def narrow(wide: np.ndarray, form: str, group: int, grid: Sequence[np.ndarray], order: np.ndarray | None) -> np.ndarray:
+    """The first of a matrix's arrays, from its values and the others. A scale of 0 or an underflow can hide a code."""
+    depth = grid[0].shape[1] * group
+    found = np.empty((len(wide), depth), np.int8) if form == "int8" else np.empty((len(wide), depth // 8), np.uint32)
+    for rows in _blocks(wide.shape):
+        scales, *zeros = (array[rows].astype(np.float32)[..., None] for array in grid)
+        padded = np.zeros((len(scales), depth), np.float32)
+        padded[:, : wide.shape[1]] = wide[rows] if order is None else wide[rows][:, order]
+        with np.errstate(all="ignore"):
+            points = padded.reshape(len(scales), -1, group) / scales
+        points[~np.isfinite(points)] = 0
+        if form == "int8":
+            codes = np.rint(points).clip(-127, 127).astype(np.int8)
+        elif form == "int4":
+            codes = (np.rint(points) + zeros[0]).clip(0, 15).astype(np.uint8)
+        else:
+            codes = _NF4_CODES[np.rint((points.clip(-1, 1) + 1) * _NF4_STEPS).astype(np.uint8)]
+        found[rows] = codes.reshape(-1, depth) if form == "int8" else _pack(codes.reshape(-1, depth))
+    return found
+
+
+def unpack(words: np.ndarray) -> np.ndarray:
+    """The codes in 32-bit words, as `nibbles` packs them."""
+    halves = np.stack([words & 0x0F0F0F0F, words >> 4 & 0x0F0F0F0F], axis=-1)
+    return np.ascontiguousarray(halves).reshape(len(words), -1).view(np.uint8)
+
+
+def _pack(codes: np.ndarray) -> np.ndarray:
+    halves = codes.view(np.uint32)
+    return halves[:, 0::2] | halves[:, 1::2] << 4
+
+
+def _blocks(shape: tuple[int, ...]) -> Iterator[slice]:
+    count = max(1, _AT_ONCE // shape[1])
+    return (slice(start, start + count) for start in range(0, shape[0], count))
