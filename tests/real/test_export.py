@@ -1,4 +1,4 @@
-"""Exports, opened by transformers with no argument but the folder."""
+"""Exports, opened by transformers as they are."""
 
 import jax
 import numpy as np
@@ -17,7 +17,7 @@ def opened(folder):
     import transformers
 
     theirs, found = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, attn_implementation="eager", output_loading_info=True
+        folder, attn_implementation="eager", experts_implementation="eager", output_loading_info=True
     )
     assert not any(found.values()), found  # no tensor is missing, unused or misshapen
     return theirs
@@ -37,7 +37,7 @@ def trained(loaded, tokens, rate):
 
 
 @pytest.mark.parametrize(
-    "case", [x if x in ("gemma3 with images", "gpt2") else pytest.param(x, marks=pytest.mark.long) for x in CASES]
+    "case", [x if x == "gemma3 with images" else pytest.param(x, marks=pytest.mark.long) for x in CASES]
 )
 def test_a_family_that_has_been_trained_gives_our_logits_there(tmp_path, case):
     saved(tmp_path / "source", case)
@@ -50,8 +50,8 @@ def test_a_family_that_has_been_trained_gives_our_logits_there(tmp_path, case):
     assert load(tmp_path / "out").fingerprint == loaded.fingerprint
 
 
-@pytest.mark.parametrize("case", ["mixtral", "qwen3_moe"])
-def test_experts_come_back_to_their_places_there(tmp_path, case):
+@pytest.mark.parametrize("case", ["mixtral", "gpt2"])
+def test_experts_and_transposes_come_back_to_their_places_there(tmp_path, case):
     expected = their_logits(saved(tmp_path / "source", case))
     export(load(tmp_path / "source"), tmp_path / "out")
     np.testing.assert_allclose(their_logits(opened(tmp_path / "out")).detach(), expected.detach(), atol=1e-5)
