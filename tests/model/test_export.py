@@ -231,13 +231,16 @@ def test_gemma_with_images_leaves_as_its_language_model_under_the_same_fingerpri
     tiny.save_file(whole, source / "model.safetensors")
     tiny.write_json(source / "config.json", IMAGES | {"model_type": "gemma3"})
     loaded = load(source)
-    export(loaded, out := tmp_path / "out", adapter=families.random_adapter(loaded.model, rank=1), merge=False)
+    adapter = families.random_adapter(loaded.model, rank=1, targets=["q_proj"])
+    export(loaded, out := tmp_path / "out", adapter=adapter, merge=False)
     assert (tensors_in(out).keys(), config_in(out)["model_type"]) == (plain.keys(), "gemma3_text")
     assert "the language model alone" in caplog.text
     again = assert_loads_as(out, loaded)
-    assert Adapter.load(out).weights.keys() == families.random_adapter(again.model, rank=1).weights.keys()
-    export(again, tmp_path / "twice")
-    assert config_in(tmp_path / "twice") == config_in(out)
+    export(again, twice := tmp_path / "twice", adapter=adapter, merge=False)
+    assert config_in(twice) == config_in(out)
+    new = families.random_adapter(again.model, rank=1, targets=["q_proj"])
+    for own in (Adapter.load(out), Adapter.load(twice), new):
+        assert list(own.weights) == [f"model.layers.{i}.self_attn.q_proj" for i in range(2)] != list(adapter.weights)
 
 
 @pytest.fixture

@@ -49,9 +49,11 @@ class Description:
 
     def adapter(self, adapter: Adapter) -> Adapter:
         """An adapter of the model, under the names that PEFT will find in the export."""
-        if not isinstance(self._model, PartOfMore):
+        if self._tensors:  # the layers' names are not the checkpoint's, and so say nothing of PEFT's
             return adapter
         tensors = {stored: self._model.tensor_name(f"{stored}.weight") for stored in adapter.weights}
         names = {stored: tensor.removesuffix(".weight") for stored, tensor in tensors.items() if tensor}
+        if not isinstance(self._model, PartOfMore):
+            names = {stored: self._model.module_name(name) for stored, name in names.items()}
         scales = tuple((names[stored], scale) for stored, scale in adapter.scales if stored in names)
         return Adapter({name: adapter.weights[stored] for stored, name in names.items()}, scales)
