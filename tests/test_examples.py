@@ -19,7 +19,7 @@ def run(name, argument, pytestconfig):
     return subprocess.check_output(command, env=environment, text=True).splitlines()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_each_device_samples_a_reply_of_its_own(folder, pytestconfig):
     assert len(set(run("pmap_sampling.py", folder, pytestconfig))) == 2
 

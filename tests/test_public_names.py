@@ -164,6 +164,7 @@ PYTHON = {
         Activations(residual, attention, mlp)
         activations(model, tokens, *, lengths=None, mask=None, patch=None, kv_quant=None)
         adapt(model, adapter)
+        export(loaded, folder, *, adapter=None, merge=True, layout=None, shard_gb=5)
         forward(model, cache, batch)
         layers
         load(model, *, revision=None, dtype=None, quant=None, mesh=None, invariant=True)
@@ -342,6 +343,7 @@ COMMANDS = {
     "check": f"--seed --speed --shape --only --seconds --out {MODEL} {DRAFT}",
     "quantize": """MODEL OUT --quant --bits --revision --dtype --calibration --window --windows --damping --act-order
         --no-act-order""",
+    "export": "MODEL OUT --revision --dtype --quant --layout --adapter --no-merge --shard-gb",
     "finetune": f"""DATA OUT --held-out --quant {SOURCE} --rank --alpha --targets --learning-rate --weight-decay
         --dropout --epochs --steps --batch-size --accumulation --max-length --seed --save-every""",
     "eval": f"""FILE --task --config --plot --json --window --windows --strategy --style --shots --extract --encoding

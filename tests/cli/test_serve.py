@@ -136,7 +136,7 @@ def statuses(command, each_ones_flags):
             process.kill()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_on_two_hosts_the_first_serves_and_the_other_follows(folder, two_hosts):
     flags = ["--model", folder, "--max-context=64", "--max-step-tokens=16", "--max-batch=4"]
     prompts, sampling = (

@@ -34,7 +34,7 @@ def assert_replies(generated, replies):
     [
         pytest.param({"top_p": 0.9, "n": 2, "first_sample": 3} | STOPS | STATEFUL, 3, marks=pytest.mark.slow),
         ({"typical_p": 0.9} | STOPS, 0),
-        pytest.param({"temperature": 0, "ignore_eos": True, "max_tokens": 200}, 7, marks=pytest.mark.slow),
+        pytest.param({"temperature": 0, "ignore_eos": True, "max_tokens": 200}, 7, marks=pytest.mark.long),
     ],
 )
 @pytest.mark.fused

@@ -51,6 +51,7 @@ def test_no_kernel_reaches_outside_its_memory(tmp_path, expected):
     )
 
 
+@pytest.mark.long
 def test_the_portable_kernels_run_on_a_processor_without_avx(tmp_path, expected):
     assert probe(tmp_path, "portable", runner=["qemu-x86_64", "-cpu", "core2duo"]) == expected
 

@@ -46,7 +46,6 @@ def test_frequencies_match_the_filtered_softmax(native, settings):
 
 
 @pytest.mark.slow
-@pytest.mark.fused
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
 @pytest.mark.parametrize("backend", [Reference(), Xla("float32", "cpu")], ids=lambda backend: backend.name)
 def test_frequencies_match_in_plain_jax_too(backend, settings):

@@ -1,4 +1,5 @@
 import dataclasses
+import itertools
 
 import jax.numpy as jnp
 import pytest
@@ -9,21 +10,24 @@ from samesay.kernels.cpu.bindings import Native
 from samesay.lab.promise import Trial
 from tests import families
 
+SMALL = {"dtype": "bfloat16", "quant": "int4"}
+
 
 @pytest.mark.parametrize(
-    ("name", "options"),
+    ("name", "options", "cases"),
     [
-        pytest.param("portable", {}, marks=pytest.mark.long),
-        pytest.param("xla", {"dtype": "bfloat16", "quant": "int4"}, marks=[pytest.mark.slow, pytest.mark.fused]),
-        pytest.param("reference", {"dtype": "bfloat16", "quant": "int4"}, marks=pytest.mark.long),
+        pytest.param("portable", {}, 18, marks=pytest.mark.long),
+        pytest.param("xla", SMALL, 2, marks=[pytest.mark.slow, pytest.mark.fused]),  # alone, and in two crowds
+        pytest.param("xla", SMALL, 18, marks=pytest.mark.long),
+        pytest.param("reference", SMALL, 18, marks=pytest.mark.long),
     ],
 )
-def test_the_slower_backends_keep_the_promise(folder, tmp_path, monkeypatch, name, options):
+def test_the_slower_backends_keep_the_promise(folder, tmp_path, monkeypatch, name, options, cases):
     if name == "xla":
         folder = families.write(tmp_path, "mixtral", num_hidden_layers=1)
     monkeypatch.setenv("SAMESAY_KERNELS", name)
-    findings = list(Trial(samesay.model.load(folder, **options), kv_quant="int8" if options else None).findings())
-    assert len(findings) == 18
+    trial = Trial(samesay.model.load(folder, **options), kv_quant="int8" if options else None)
+    assert len(findings := list(itertools.islice(trial.findings(), cases))) == cases
     assert [finding for finding in findings if not finding.held] == []
 
 

@@ -53,6 +53,7 @@ def test_64_greedy_tokens_and_their_alternatives_agree(small):
     assert error < 1e-3
 
 
+@pytest.mark.long
 def test_logprobs_of_a_long_text_agree(small, pytestconfig):
     tokens = small.tokenizer.encode((pytestconfig.rootpath / "LICENSE").read_text())[:2048]
     error = largest_error(small, SMALL, tokens)
@@ -63,7 +64,7 @@ def test_logprobs_of_a_long_text_agree(small, pytestconfig):
 @pytest.mark.parametrize(
     ("prompt", "settings"),
     [
-        ([{"role": "user", "content": "Name a fruit."}], {"length_penalty": 1.0}),
+        pytest.param([{"role": "user", "content": "Name a fruit."}], {"length_penalty": 1.0}, marks=pytest.mark.long),
         ([{"role": "user", "content": "Say hello. " * 20}], {"length_penalty": 0.5, "min_tokens": 4}),
         ("The best thing about the sea is", {"length_penalty": 2.0}),
     ],
@@ -129,6 +130,7 @@ def test_each_filter_and_penalty_agrees_on_the_same_logits(small_model, small, s
     np.testing.assert_allclose(reply.sampling_logprobs, expected, atol=2e-5)
 
 
+@pytest.mark.long
 def test_mirostat_holds_its_target_surprise(small):
     """It can only cut tokens off, so the temperature must leave more surprise than the target."""
     sampling = samesay.Sampling(seed=1, mirostat_tau=3, temperature=1.3, max_tokens=300, ignore_eos=True)
@@ -145,7 +147,8 @@ def test_tokens_and_rendered_chats_agree(small):
         chat = [{"role": role, "content": text} for role in ("system", "user", "assistant", "user")]
         for messages in (chat, chat[1:]):
             expected = theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-            assert small.tokenizer.encode_chat(messages) == expected
+            assert small.tokenizer.encode_chat(messages, allow_control_tokens=True) == expected
+            assert (small.tokenizer.encode_chat(messages) == expected) == ("<|im_start|>" not in text)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from tests import tiny
 
 FORMATS = [
     {},
-    pytest.param({"dtype": "bfloat16", "quant": "int8"}, marks=pytest.mark.slow),
+    pytest.param({"dtype": "bfloat16", "quant": "int8"}, marks=[pytest.mark.slow, pytest.mark.fused]),
     pytest.param({"quant": "int4", "kv_quant": "int8"}, marks=pytest.mark.slow),
     pytest.param({"dtype": "float16", "quant": "nf4"}, marks=pytest.mark.slow),
 ]
@@ -44,7 +44,6 @@ def alone(engine, prompt, sampling):
 
 
 @pytest.mark.parametrize("form", FORMATS, ids=str)
-@pytest.mark.fused
 def test_a_reply_depends_on_its_request_alone(start, threads, form):
     rng, seen = random.Random(str(form)), Counter()
     requests = list(workload(rng))

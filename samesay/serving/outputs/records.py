@@ -134,8 +134,9 @@ class Record:
 
 def family_name(family: type[CausalLM]) -> str:
     """The name of a model's class, after that of its module unless it is built in."""
-    is_built_in = family.__module__.startswith(f"{families.__name__}.")
-    return family.__qualname__ if is_built_in else f"{family.__module__}.{family.__qualname__}"
+    if not family.__module__.startswith(f"{families.__name__}."):
+        return f"{family.__module__}.{family.__qualname__}"
+    return next(x for x in family.__mro__ if "read_config" in vars(x)).__qualname__  # the rest differ only in names
 
 
 def callbacks(sampling: Sampling) -> tuple[tuple[str, ...], str | None]:
