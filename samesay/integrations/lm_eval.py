@@ -151,7 +151,7 @@ class SamesayLM(TemplateLM):
         bounds = [0]
         for request in requests:
             found = get_rolling_token_windows(self.tok_encode(*request.args), self.prefix_token_id, self.max_length, 1)
-            windows += [(None, *make_disjoint_window(window)) for window in found]
+            windows += [(None, context, scored) for context, scored in map(make_disjoint_window, found)]
             bounds.append(len(windows))
         scores = [total for total, _ in self._loglikelihood_tokens(windows, disable_tqdm)]
         totals = [math.fsum(scores[bounds[index] : bounds[index + 1]]) for index in range(len(requests))]

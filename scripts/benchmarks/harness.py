@@ -9,7 +9,7 @@ import numpy as np
 from quiz import SHOTS, quiz
 from tables import row, spread, table
 
-_QUESTIONS = 8
+_QUESTIONS = 6
 _THEIR_BATCH = 8
 
 

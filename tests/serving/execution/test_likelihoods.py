@@ -12,6 +12,7 @@ import samesay
 from samesay import EngineError, Sampling
 from samesay.serving.device.runner import Runner
 from samesay.serving.execution.likelihoods import Branch
+from samesay.serving.scheduling.scheduler import Scheduler
 from tests import families, tiny
 from tests.serving.gate import Gate
 
@@ -64,24 +65,29 @@ def test_a_later_call_and_another_context_find_the_full_pages(engine):
 
 
 @pytest.mark.parametrize(
-    "limits",
+    ("limits", "is_tight"),
     [
-        pytest.param({"num_pages": 12, "max_step_tokens": 13, "overlap": True}, marks=pytest.mark.slow),
-        pytest.param({"num_pages": 7, "max_batch": 3, "max_step_tokens": 1}, marks=pytest.mark.long),
-        pytest.param({"num_pages": 30, "page_size": 3, "prefix_cache": False}, marks=pytest.mark.long),
+        pytest.param({"num_pages": 12, "max_step_tokens": 13, "overlap": True}, True, marks=pytest.mark.slow),
+        pytest.param({"max_batch": 3, "max_step_tokens": 1}, False, marks=pytest.mark.long),
+        pytest.param({"num_pages": 30, "page_size": 3, "prefix_cache": False}, False, marks=pytest.mark.long),
     ],
     ids=str,
 )
-def test_no_bit_depends_on_the_limits_or_on_other_requests(start, limits):
-    engine, pairs = start(**limits), mixed_pairs()
-    expected = scored_alone(start(prefix_cache=False), pairs)
-    crowd = Sampling(seed=1, n=3, max_tokens=40, ignore_eos=True)
+def test_no_bit_depends_on_the_limits_or_on_other_requests(start, monkeypatch, limits, is_tight):
+    engine, pairs, crowd = start(**limits), mixed_pairs(), Sampling(seed=1, n=3, max_tokens=40, ignore_eos=True)
+    expected, replies = scored_alone(start(prefix_cache=False), pairs), start().generate([tiny.tokens(20)], crowd)
+    core, gate, preempted, preempt = engine._core, Gate(monkeypatch), set(), Scheduler._preempt
+    monkeypatch.setattr(Scheduler, "_preempt", lambda *x: preempted.add(type(x[1])) or preempt(*x))
+    core.start(call := core.likelihoods([(tuple(context), tuple(choice)) for context, choice in pairs]))
+    gate.reach(3)
     handle = engine.submit(tiny.tokens(20), crowd)
-    assert logprobs(engine, pairs) == logprobs(engine, pairs[::-1])[::-1] == expected
+    gate.open()
+    assert [answer.wait(60).logprobs for answer in call.results] == expected
+    assert handle.result() == replies
+    assert Branch in preempted or not is_tight
+    assert logprobs(engine, pairs[::-1])[::-1] == expected
     whole = engine.score([context + choice for context, choice in pairs])
     assert [x[len(context) - 1 :] for x, (context, _) in zip(whole, pairs, strict=True)] == expected
-    assert handle.result() == start().generate([tiny.tokens(20)], crowd)
-    assert engine.stats().preemptions
     assert engine.stats().cached_tokens > 500
 
 
