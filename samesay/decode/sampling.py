@@ -290,7 +290,7 @@ CHAT_SETTINGS = _having(_Trait.RENDERS)
 def as_json(value: Any) -> Any:
     """A setting's value as JSON can hold it, and as `Sampling` takes it back."""
     is_steers = isinstance(value, tuple) and value and isinstance(value[0], Steer)
-    return [dict(vars(steer)) for steer in value] if is_steers else value
+    return [{"layer": x.layer, "vector": x.vector.tolist()} for x in value] if is_steers else value
 
 
 def is_constrained(sampling: Sampling) -> bool:

@@ -15,13 +15,13 @@ from samesay.model.config import MOST_LAYERS, Config
 _MOST_WIDTH = 1 << 16
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Steer:
     """Adds `vector` to `activations(...).residual[layer]`, which is the input of that block, at every position.
 
     Attributes:
         layer: From 0, for the embeddings, to the number of the last block.
-        vector: As wide as the model's `hidden` size. It is kept as a tuple of float32 values.
+        vector: As wide as the model's `hidden` size. It is kept as a read-only array of float32.
     """
 
     layer: int
@@ -31,20 +31,32 @@ class Steer:
         object.__setattr__(self, "layer", checks.integer("a steering vector's layer", self.layer, 0, MOST_LAYERS))
         if isinstance(self.vector, jax.core.Tracer):
             raise InputError("a steering vector cannot be traced; to train one, use patch= in samesay.model.score")
-        try:
-            with np.errstate(over="ignore"):
-                given = np.asarray(self.vector)
-                values = None if given.dtype.kind in "bcOSU" else given.astype(np.float32)
-        except (TypeError, ValueError):
-            values = None
+        values = _as_floats(self.vector)
         if values is None or values.ndim != 1 or not 0 < len(values) <= _MOST_WIDTH or not np.isfinite(values).all():
             raise InputError(f"a steering vector must be one row of finite numbers, but is {self.vector!r:.80}")
-        object.__setattr__(self, "vector", tuple((values + 0).tolist()))  # with no negative zero
+        object.__setattr__(self, "vector", np.frombuffer((values + 0).tobytes(), np.float32))  # with no negative zero
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Steer) and self.layer == other.layer and np.array_equal(self.vector, other.vector)
+
+    def __hash__(self) -> int:
+        return hash((self.layer, self.vector.tobytes()))
 
     def __repr__(self) -> str:
-        return (
-            f"Steer(layer={self.layer}, vector=<{len(self.vector)} values, of norm {np.linalg.norm(self.vector):.4g}>)"
-        )
+        norm = np.linalg.norm(self.vector.astype(np.float64))
+        return f"Steer(layer={self.layer}, vector=<{len(self.vector)} values, of norm {norm:.4g}>)"
+
+
+def _as_floats(given: Any) -> np.ndarray | None:
+    # NumPy would make every item of a list as wide as its longest string, and read true as 1.
+    if isinstance(given, list | tuple) and not {str, bool, list}.isdisjoint(map(type, given)):
+        return None
+    try:
+        with np.errstate(over="ignore"):
+            array = np.asarray(given)
+            return None if array.dtype.kind in "bcOSU" else array.astype(np.float32)
+    except (TypeError, ValueError):
+        return None
 
 
 def check_steers(given: Any) -> tuple[Steer, ...]:
@@ -74,11 +86,11 @@ def steering_table(steers: Sequence[Steer], config: Config) -> np.ndarray:
     table = np.zeros((config.layers, config.hidden), np.float32)
     for steer in steers:
         with np.errstate(over="ignore"):  # which gives logits that are not finite, and fails that request alone
-            table[steer.layer] += np.array(steer.vector, np.float32)
+            table[steer.layer] += steer.vector
     return table
 
 
 def steering_name(steers: Sequence[Steer]) -> str:
     """Tells apart the cached prefixes of requests that are steered differently."""
-    values = (np.array([steer.layer, *steer.vector], np.float32).tobytes() for steer in steers)
+    values = (steer.layer.to_bytes(4) + steer.vector.tobytes() for steer in steers)
     return hashlib.sha256(b"".join(values)).hexdigest()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import tracemalloc
 
 import jax
 import numpy as np
@@ -88,12 +89,32 @@ def test_a_flag_and_a_batch_row_give_the_librarys_reply(run, engine, tmp_path): 
         (lambda: Steer(0, VECTORS), "one row of finite numbers"),
         (lambda: Steer(0, [1e39]), "one row of finite numbers"),
         (lambda: Steer(0, ["1"]), "one row of finite numbers"),
+        (lambda: Steer(0, [True, 0.5]), "one row of finite numbers"),
         (lambda: {"layer": 0}, 'a "layer" and a "vector"'),
     ],
 )
 def test_a_vector_that_does_not_fit_is_refused(engine, steer, message):
     with pytest.raises(InputError, match=message):
         engine.generate([PROMPT], Sampling(steer=[steer()]))
+
+
+def test_a_string_in_a_vector_is_refused_before_every_item_is_made_as_wide():
+    vector = [*[0] * 2000, "a" * 2000]
+    tracemalloc.start()
+    try:
+        for given in (vector, [vector]):
+            with pytest.raises(InputError, match="one row of finite numbers"):
+                Steer(0, given)
+        assert tracemalloc.get_traced_memory()[1] < 1e6
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_vector_is_a_value():
+    steer = Steer(0, given := np.float32([-0.0, 1]))
+    given[1] = 2
+    assert len({steer, Steer(0, [0, 1]), Steer(1, [0, 1]), Steer(0, given)}) == 3
+    assert not steer.vector.flags.writeable
 
 
 def test_a_vector_that_overflows_fails_its_request_alone(engine):

@@ -88,8 +88,9 @@ class Record:
     def to_json(self) -> dict[str, Any]:
         sampling = self.request.sampling
         written = _ALWAYS | sampling.changed
-        settings = {name: as_json(getattr(sampling, name)) for name in _SETTINGS if name in written}
+        settings = {name: getattr(sampling, name) for name in _SETTINGS if name in written and name != "steer"}
         settings |= {name: value for name in ("processors", "guard") if (value := getattr(self, name))}
+        steering = {"steer": as_json(sampling.steer)} if sampling.steer else {}  # which is slow to copy through JSON
         return {
             "version": VERSION,
             "model": _fresh(self.origin.model),
@@ -98,7 +99,7 @@ class Record:
             "dropped_tokens": self.request.dropped,
             **({"chat": _fresh(vars(self.request.chat))} if self.request.chat else {}),
             "strategy": _strategy(sampling),
-            "sampling": _fresh(settings),
+            "sampling": _fresh(settings) | steering,
             "sample": self.sample,
             "outcome": self.outcome,
         }

@@ -259,6 +259,8 @@ def _unread(outlet: Outlet) -> list[Chunk]:
 
 def _size(parts: Sequence[Reply | Chunk]) -> int:
     """Roughly how many bytes these take on the wire."""
-    return sum(
+    records = [x.record for x in parts if isinstance(x, Reply)]
+    steering = sum(len(steer["vector"]) for x in records for steer in x.get("sampling", {}).get("steer", ()))
+    return 20 * steering + sum(
         8 * (len(getattr(x, "prompt_tokens", ())) + len(x.tokens) + sum(map(len, x.top_logprobs))) for x in parts
     )

@@ -15,6 +15,7 @@ MAX_HELD_BYTES = 32 * MAX_MESSAGE_BYTES  # of all the requests under way
 MAX_N = 256
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
 MAX_LOGPROBS = 1 << 22
+MAX_STEERING = 1 << 20  # values, over all of a request's samples, since each one's record holds them
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -86,6 +87,7 @@ def check_limits(sampling: Sampling, prompts: int, max_context: int) -> None:
     )
     check_limit("prompts x beams", prompts * (sampling.beams or 0), MAX_N)
     check_limit(f"{n} x max_tokens x (1 + top_logprobs)", logprobs, MAX_LOGPROBS)
+    check_limit(f"{n} x the values in steer", samples * sum(len(x.vector) for x in sampling.steer), MAX_STEERING)
 
 
 def check_limit(what: str, given: int, most: int) -> None:

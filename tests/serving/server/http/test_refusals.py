@@ -38,6 +38,7 @@ SHORT = {"prompt": "a", "max_tokens": 2}
         (TEXT, {"prompt": ["a"] * 257, "echo": True, "max_tokens": 0}, "prompts x n is 257"),
         (TEXT, {"prompt": ["a"] * 9, "beams": 32}, "prompts x beams is 288"),
         (TEXT, {"prompt": "a", "stop": ["a"] * 65}, "the number of stop strings is 65"),
+        (TEXT, {"prompt": "a", "n": 256, "steer": [{"layer": 0, "vector": [1] * 72}] * 57}, "in steer is 1050624"),
         (TEXT, {"prompt": "a", "n": 256, "logprobs": 64}, "x (1 + top_logprobs) is 4259840"),
         (TEXT, {"prompt": [5] * 256, "n": 256, "logprobs": 64, "echo": True, "max_tokens": 0}, "is 4259840"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
