@@ -18,8 +18,8 @@ from jax.sharding import Mesh
 from samesay import forks
 from samesay.cache.budget import Budget
 from samesay.decode.keys import new_seed
-from samesay.decode.sampling import Sampling
-from samesay.decode.steering import Steer, steering_name
+from samesay.decode.sampling import Sampling, as_json
+from samesay.decode.steering import Steer, check_steers, steering_name
 from samesay.errors import EngineError
 from samesay.model import Adapter, Pretrained
 from samesay.model.parallel.replicas import replicas_of
@@ -184,6 +184,7 @@ class Core:
         partition: str = "",
         salt: str | None = None,
         top: int = 0,
+        steer: Sequence[Steer] = (),
     ) -> Call[Answer[list[float]]]:
         """A call with a job for each prompt of two tokens or more, which also keeps the `top` most likely tokens."""
         weights, number = weights or self.weights, next(self._numbers)
@@ -191,13 +192,13 @@ class Core:
         scores = Scores(self.inputs.config.page_size, top)
         jobs: list[Job] = []
         for tokens, answer in zip(prompts, answers, strict=True):
-            caching = self._caching(weights, kv_budget, adapter, partition, salt)
+            caching = self._caching(weights, kv_budget, adapter, partition, salt, steer)
             if len(tokens) > 1:
                 jobs.append(scores.job(tokens, caching, answer))
             else:
                 answer.set([])
         description = ["score", number, prompts, kv_budget, adapter, partition, salt, top]
-        return Call(number, answers, jobs, lambda: description, weights)
+        return Call(number, answers, jobs, lambda: [*description, as_json(steer)], weights)
 
     def likelihoods(
         self,
@@ -268,8 +269,8 @@ class Core:
                 self.start(
                     calls.setdefault(number, self.generation(requests, partition=partition, continues=continues))
                 )
-            case "score", number, prompts, kv_budget, adapter, partition, salt, top:
-                call = self.scoring(prompts, kv_budget, adapter, partition=partition, salt=salt, top=top)
+            case "score", number, prompts, kv_budget, adapter, partition, salt, top, steer:
+                call = self.scoring(prompts, kv_budget, adapter, None, None, partition, salt, top, check_steers(steer))
                 self.start(calls.setdefault(number, call))
             case "cancel", number:
                 self.cancel(calls.get(number) or self.generation([]))

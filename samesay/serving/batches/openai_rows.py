@@ -48,11 +48,11 @@ class OpenAIRows:
             requests = check_each(lambda prompt: inputs.request(prompt, sampling), asked.prompts)
             tokens = [request.tokens for request in requests]
         else:
-            sampling.check_vocabulary(inputs.vocabulary)
+            inputs.check_settings(sampling)
             requests, tokens = [], check_each(lambda x: inputs.tokens_to_score(x, sampling.kv_budget), asked.prompts)
         drawing = core.generation(requests, continues=True)
         scored, salt, top = tokens if asked.echo and asked.logprobs else [], sampling.cache_salt, sampling.top_logprobs
-        scoring = core.scoring(scored, sampling.kv_budget, sampling.adapter, salt=salt, top=top)
+        scoring = core.scoring(scored, sampling.kv_budget, sampling.adapter, salt=salt, top=top, steer=sampling.steer)
 
         def lines() -> list[Line]:
             outlets = zip(requests, drawing.results, strict=True)

@@ -71,8 +71,7 @@ class InputProcessor:
         if not isinstance(sampling, Sampling | None):
             raise InputError(f"sampling must be a samesay.Sampling, but is {sampling!r:.80}")
         sampling = self._with_model_defaults(sampling or Sampling())
-        sampling.check_vocabulary(self.vocabulary)
-        check_fit(sampling.steer, *self.stream)
+        self.check_settings(sampling)
         endings, most = len(ending_tokens(sampling, self.end_tokens)), min(MAX_TOP_LOGPROBS, self.vocabulary)
         if sampling.beams and sampling.beams + endings > most:
             raise InputError(
@@ -105,6 +104,11 @@ class InputProcessor:
             if id(processor) not in frozen:
                 frozen[id(processor)] = Frozen.of(processor, self.vocabulary, self.config.max_context)
         return self._lowered(Request(tokens, fitted, dropped, chat), [frozen[id(x)] for x in sampling.processors])
+
+    def check_settings(self, sampling: Sampling) -> None:
+        """Refuses tokens and steering vectors that do not fit the model."""
+        sampling.check_vocabulary(self.vocabulary)
+        check_fit(sampling.steer, *self.stream)
 
     def described(self, tokens: list[int], settings: dict[str, Any]) -> Request:
         """The request that another process has checked, from its `Request.describe`."""

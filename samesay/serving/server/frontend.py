@@ -167,12 +167,12 @@ class Frontend:
                         raise Refusal(Status.RESOURCE_EXHAUSTED, unread) from None
 
     async def score(self, ticket: Ticket, prompts: Sequence[Prompt], sampling: Sampling) -> list[Scored]:
-        """Scores prompts under the settings' `kv_budget`, `adapter`, `cache_salt` and `top_logprobs`."""
+        """Scores prompts under the settings' `kv_budget`, `adapter`, `steer`, `cache_salt` and `top_logprobs`."""
         inputs = self.core.inputs
 
         def check() -> list[tuple[int, ...]]:
             check_limits(sampling, len(prompts), 1)
-            sampling.check_vocabulary(inputs.vocabulary)
+            inputs.check_settings(sampling)
             return check_each(lambda prompt: inputs.tokens_to_score(prompt, sampling.kv_budget), list(prompts))
 
         scored = await self._score(ticket, await self._on_thread(ticket.size, check), sampling)
@@ -215,9 +215,8 @@ class Frontend:
         top, wakeup = sampling.top_logprobs, Wakeup(self._waker)
         logprobs = sampling.n * sum(map(len, prompts)) * (1 + top)
         check_limit("n x the prompts' tokens x (1 + top_logprobs)", logprobs, MAX_LOGPROBS)
-        call = self.core.scoring(
-            prompts, sampling.kv_budget, sampling.adapter, wakeup, None, ticket.partition, sampling.cache_salt, top
-        )
+        budget, salt, steer = sampling.kv_budget, sampling.cache_salt, sampling.steer
+        call = self.core.scoring(prompts, budget, sampling.adapter, wakeup, None, ticket.partition, salt, top, steer)
         with self.core.running(call):
             while not all(answer.ready for answer in call.results):
                 await wakeup.wait()

@@ -33,6 +33,7 @@ SHORT = {"prompt": "a", "max_tokens": 2}
         (TEXT, {"prompt": [5] * 256}, "leaves no room for a reply"),
         (TEXT, {"prompt": "a" * 5_000_000}, "leaves no room for a reply"),
         (TEXT, {"prompt": [5] * 257, "echo": True, "max_tokens": 0}, "the context holds 256"),
+        (TEXT, {"prompt": "a", "echo": True, "max_tokens": 0, "steer": [{"layer": 0, "vector": [1]}]}, "has 1 values"),
         (TEXT, {"prompt": "a", "n": 257}, "n is 257, and this server's limit is 256"),
         (TEXT, {"prompt": ["a"] * 129, "n": 2}, "prompts x n is 258"),
         (TEXT, {"prompt": ["a"] * 257, "echo": True, "max_tokens": 0}, "prompts x n is 257"),

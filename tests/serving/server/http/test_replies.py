@@ -122,6 +122,13 @@ def test_echo_gives_a_prompts_likelihood_as_harnesses_ask_for_it(door, library, 
     assert [list(x.values()) for x in tops[2:22]] == [list(x.values()) for x in greedy.top_logprobs]
 
 
+def test_an_echo_is_steered_as_the_reply_is(door):
+    request = {"echo": True, "logprobs": 0, "seed": 1, "steer": [{"layer": 1, "vector": [1.5] * 72}], **EXTRAS}
+    [drawn] = door.call(TEXT, request | {"prompt": [5, 6], "max_tokens": 2}).body["choices"]
+    [scored] = door.call(TEXT, request | {"prompt": [5, 6, *drawn["token_ids"]], "max_tokens": 0}).body["choices"]
+    assert scored["logprobs"]["token_logprobs"] == drawn["logprobs"]["token_logprobs"]
+
+
 def test_an_echos_offsets_find_each_token_in_its_text(door):
     request = {"prompt": "the é!😀 cab", "echo": True, "max_tokens": 2, "logprobs": 0, "logit_bias": {"260": 99}}
     [choice] = door.call(TEXT, request).body["choices"]
