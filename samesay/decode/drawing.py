@@ -91,7 +91,8 @@ def _draw(model: Weightless, logits: Array, draws: Draws, lengths: Array, usable
         return sample(model, jnp.maximum(logits, RULED_OUT), draws, lengths, jnp.int32(len(logits)))[0], None
 
     drawn = on_mesh(own, model, None, logits := logits.astype(jnp.float32), draws, lengths)[0]
-    usable &= ~jnp.isnan(drawn.logprobs + drawn.sampling_logprobs) & (logits > RULED_OUT).any(axis=1)
+    allowed = jnp.take_along_axis(logits, drawn.tokens[:, None], axis=1)[:, 0] > RULED_OUT  # edits may leave no other
+    usable &= allowed & ~jnp.isnan(drawn.logprobs + drawn.sampling_logprobs)
     logprobs, sampling_logprobs = (jnp.where(usable, x, jnp.nan) for x in (drawn.logprobs, drawn.sampling_logprobs))
     tokens = jnp.where(usable, drawn.tokens, -1)
     return dataclasses.replace(drawn, tokens=tokens, logprobs=logprobs, sampling_logprobs=sampling_logprobs)

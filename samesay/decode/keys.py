@@ -27,7 +27,9 @@ def new_seed() -> int:
 def seed_number(seed: Any) -> int:
     """A seed as a 64-bit integer. `jax.random.key(7)` and 7 are the same seed under JAX's default generator."""
     if isinstance(seed, jax.core.Tracer):
-        raise InputError("Sampling cannot hold a traced seed; inside jit, put the key's data in Draws.seed instead")
+        raise InputError(
+            "Sampling cannot hold a traced seed; give it as key= to draw or generate, or put it in Draws.seed"
+        )
     if isinstance(seed, jax.Array) and jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):
         if seed.shape:
             raise InputError(f"seed must be a single key, but is an array of them with shape {seed.shape}")

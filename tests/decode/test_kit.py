@@ -98,6 +98,7 @@ def test_minus_infinity_rules_a_token_out(begun):
     drawn = draw(logits, begun[2], Sampling(), KEY)
     assert (drawn.tokens[0], drawn.tokens[1] in (3, 4), drawn.tokens[2]) == (17, True, -1)
     np.testing.assert_allclose(drawn.logprobs, [0, np.log(0.5), np.nan], rtol=1e-6)
+    assert draw(logits, begun[2], Sampling(logit_bias={17: -np.inf, 3: -np.inf}), KEY).tokens.tolist() == [-1, 4, -1]
 
 
 @pytest.mark.slow
