@@ -161,9 +161,11 @@ class SamesayLM(TemplateLM):
 
     def generate_until(self, requests: Sequence[Instance], disable_tqdm: bool = False) -> list[str]:
         """Each request's answer, without any reasoning before it."""
-        repeats, settings = Counter[int](), []
+        repeats, settings, stops = Counter[int](), [], []
         for request in requests:  # the harness repeats a request by listing the same object again
-            settings.append(self._sampling(request.args[1], repeats[id(request)]))
+            sampling, until = self._sampling(request.args[1], repeats[id(request)])
+            settings.append(sampling)
+            stops.append(until)
             repeats[id(request)] += 1
         prompts = self._fitted(
             [self.tok_encode(request.args[0]) or [self.prefix_token_id] for request in requests],
@@ -175,8 +177,8 @@ class SamesayLM(TemplateLM):
             for index, reply in zip(part, replies, strict=True):
                 if reply.finish_reason not in ("stop", "length"):
                     raise EngineError(f"the reply to request {index} failed: {reply.error or reply.finish_reason}")
-                texts[index] = reply.text
-                self.cache_hook.add_partial("generate_until", requests[index].args, reply.text)
+                texts[index] = min((reply.text.partition(x)[0] for x in stops[index]), key=len, default=reply.text)
+                self.cache_hook.add_partial("generate_until", requests[index].args, texts[index])
         return texts
 
     def _loglikelihood_tokens(
@@ -203,8 +205,8 @@ class SamesayLM(TemplateLM):
                     self.cache_hook.add_partial("loglikelihood", texts, results[index])
         return results
 
-    def _sampling(self, asked: Any, repeat: int) -> Sampling:
-        """A task's generation_kwargs, which have transformers' names, as settings."""
+    def _sampling(self, asked: Any, repeat: int) -> tuple[Sampling, list[str]]:
+        """A task's generation_kwargs as settings, and its stop strings, at which beam search cannot stop by itself."""
         if not isinstance(asked, Mapping):
             raise InputError(f"a request's generation_kwargs must be a dict, but is {asked!r:.80}")
         given = dict(normalize_gen_kwargs(dict(asked), self.max_gen_toks))
@@ -215,11 +217,12 @@ class SamesayLM(TemplateLM):
             given["beams"] = beams
         if "min_new_tokens" in given:
             given["min_tokens"] = given.pop("min_new_tokens")
-        own = {"stop": [x for x in stop if x], "max_tokens": max_tokens, "adapter": self._adapter, "n": 1}
+        stop = [x for x in stop if x]
+        own = {"stop": () if "beams" in given else stop, "max_tokens": max_tokens, "adapter": self._adapter, "n": 1}
         own["first_sample"] = repeat if samples else 0
         for name in sorted(own.keys() & given.keys()):
             raise InputError(f"generation_kwargs cannot set {name}, which follows from the task and the backend")
-        return Sampling(**{"temperature": float(samples), "seed": self._seed, **given, **own})
+        return Sampling(**{"temperature": float(samples), "seed": self._seed, **given, **own}), stop
 
     def _fitted(self, contexts: list[list[int]], rooms: list[int]) -> list[list[int]]:
         """The end of each context that fits its room."""

@@ -86,6 +86,12 @@ def test_greedy_replies_are_those_of_transformers(both):
     assert ours[0] == whole.partition(stop)[0]
 
 
+def test_the_best_beam_is_cut_at_a_stop_string(both):
+    [whole] = both[0].engine.generate(["of"], Sampling(beams=2, max_tokens=8))
+    settings = {"until": [stop := whole.text[-1]], "max_gen_toks": 8, "num_beams": 2}
+    assert both[0].generate_until(requests(("of", settings))) == [whole.text.partition(stop)[0]]
+
+
 def test_each_repeat_of_a_request_is_another_sample(both):
     ours, _ = both
     first, other = requests(*[("of", {"do_sample": True, "top_k": 50, "max_gen_toks": 6})] * 2)
