@@ -135,6 +135,15 @@ def test_a_scan_copies_no_cache(pretrained):
     assert size < 1.5 * cache  # the state is not returned here, so the loop has the one copy to itself
 
 
+def test_derivatives_are_refused_unless_they_are_stopped(begun):
+    def loss(model, stop):
+        return advance(stop(model), begun[2], [1, 2, 3])[0].sum()
+
+    jax.eval_shape(jax.grad(functools.partial(loss, stop=lax.stop_gradient)), begun[0])
+    with pytest.raises(InputError, match="stop_gradient"):
+        jax.eval_shape(jax.grad(functools.partial(loss, stop=lambda x: x)), begun[0])
+
+
 def test_prompts_that_are_plainly_padded_on_the_left_are_refused_with_lengths(pretrained):
     model, lengths = pretrained().model, MASK.sum(axis=1)
     for function in (prefill, samesay.model.score, functools.partial(generate, sampling=Sampling(seed=0))):
