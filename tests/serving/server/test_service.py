@@ -25,7 +25,8 @@ SHORT = Sampling(seed=2**64 - 1, max_tokens=9, temperature=0.8, top_logprobs=3, 
 def test_the_message_has_every_setting_of_the_librarys_and_each_scalar_can_be_left_out():
     fields = pb.Sampling.DESCRIPTOR.fields
     assert {x.name for x in fields} == {x.name for x in dataclasses.fields(Sampling)} - {"processors", "guard"}
-    assert {x.name for x in fields if not x.has_presence} == {"logit_bias", "stop", "stop_tokens", "choices", "tools"}
+    repeated = {"logit_bias", "stop", "stop_tokens", "choices", "tools", "steer"}
+    assert {x.name for x in fields if not x.has_presence} == repeated
 
 
 @pytest.mark.parametrize(
