@@ -98,6 +98,7 @@ def test_minus_infinity_rules_a_token_out(begun):
     drawn = draw(logits, begun[2], Sampling(), KEY)
     assert (drawn.tokens[0], drawn.tokens[1] in (3, 4), drawn.tokens[2]) == (17, True, -1)
     np.testing.assert_allclose(drawn.logprobs, [0, np.log(0.5), np.nan], rtol=1e-6)
+    assert draw(logits, begun[2], Sampling(logit_bias={17: -np.inf, 3: -np.inf}), KEY).tokens.tolist() == [-1, 4, -1]
 
 
 @pytest.mark.slow
@@ -132,6 +133,15 @@ def test_a_scan_copies_no_cache(pretrained):
     model = pretrained().model
     size, cache = temporary(254)
     assert size < 1.5 * cache  # the state is not returned here, so the loop has the one copy to itself
+
+
+def test_derivatives_are_refused_unless_they_are_stopped(begun):
+    def loss(model, stop):
+        return advance(stop(model), begun[2], [1, 2, 3])[0].sum()
+
+    jax.eval_shape(jax.grad(functools.partial(loss, stop=lax.stop_gradient)), begun[0])
+    with pytest.raises(InputError, match="stop_gradient"):
+        jax.eval_shape(jax.grad(functools.partial(loss, stop=lambda x: x)), begun[0])
 
 
 def test_prompts_that_are_plainly_padded_on_the_left_are_refused_with_lengths(pretrained):
