@@ -5,34 +5,38 @@ import dataclasses
 import datetime
 import functools
 import json
+import logging
 import math
 import os
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import xxhash
-from jax import lax
+from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array
 from tqdm import tqdm
 
-from samesay import checks, storage
+from samesay import checks
 from samesay.decode.keys import new_seed
 from samesay.errors import EngineError, InputError
 from samesay.kernels.tiling import UNTUNED
+from samesay.lab import losses
+from samesay.lab.datasets import Dataset
 from samesay.lab.examples import Example, read_examples
+from samesay.lab.packing import Shape, choose_shape, packed
 from samesay.lab.runs import Run
-from samesay.model import Adapter, CausalLM, adapt, score
+from samesay.model import Adapter, CausalLM
 from samesay.model.checkpoints import loading
 from samesay.model.files.folder import Files
 from samesay.model.lora.adapter import MOST_RANK, check_targets
-from samesay.model.parameters import is_matrix
-from samesay.quant.double import DoubleQuantised
+from samesay.model.parallel.sharding import EVERYWHERE
 from samesay.serving.outputs.records import Origin
 
+logger = logging.getLogger(__name__)
 Path = str | os.PathLike[str]
 _WARM_UP = 0.05  # of the steps
 
@@ -50,8 +54,9 @@ class Training:
         dropout: As for `samesay.model.score`.
         epochs: Passes over the data. By default 1, unless `steps` is set.
         steps: How many to take, instead.
-        batch_size: Examples that go through the model at once.
-        accumulation: How many such batches make a step.
+        batch_size: Examples in a batch, over all replicas. Packed, they never take more memory than so many of the
+            longest would.
+        accumulation: How many batches make a step.
         max_length: The most tokens in an example. A text is cut into several, and a chat loses its end.
         seed: Decides the adapter's start, the order of the data and dropout. If unset, one is drawn and kept.
         save_every: Steps between checkpoints.
@@ -102,11 +107,6 @@ class Trained:
     loss_after: float | None
 
 
-class _Rows(NamedTuple):
-    tokens: Int[Array, "*rows width"]
-    counted: Bool[Array, "*rows width"]
-
-
 def finetune(
     model: Path,
     data: Path,
@@ -117,17 +117,24 @@ def finetune(
     quant: str | None = None,
     revision: str | None = None,
     dtype: DTypeLike | None = None,
+    mesh: Mesh | None = None,
+    format: str | None = None,
+    encoding: str | None = None,
 ) -> Trained:
     """Trains on `data`, and leaves an adapter in PEFT's format in `out`. Called again, it resumes.
 
-    `out` is a folder or a gs:// URL. With `quant="nf4"` it is QLoRA: the model stays in NF4, with its
-    scales quantised too.
+    `out` is a folder or a gs:// URL. With `quant="nf4"` it is QLoRA: the model stays in NF4, with its scales quantised
+    too. A `mesh` shards the model over its axis "model", and shares out each step's rows over its axis "data". `format`
+    ("jsonl", "csv", "tsv", "parquet" or "text") and `encoding` are those of both `data` and `held_out`.
     """
     if not isinstance(training := training or Training(), Training):
         raise InputError(f"training must be a samesay.lab.Training, but is {training!r:.80}")
-    storage.local_path(data, "the data")
-    storage.local_path(held_out or "", "the held-out data")
+    dataset = Dataset(data, format, encoding)
+    held = None if held_out is None else Dataset(held_out, format, encoding)
     checkpoint = loading.Source(Files(model, revision)).checkpoint
+    mesh = losses.training_mesh(mesh, checkpoint.config)
+    if (replicas := losses.replicas(mesh)) > (each := training.batch_size * training.accumulation):
+        logger.warning("A step has %d examples, so some of the %d replicas are idle; raise batch_size", each, replicas)
     with contextlib.closing(Run(out, vars(Training()))) as run:
         kept = run.earlier.get("settings", {})
         seed: int = kept.get("seed", new_seed()) if training.seed is None else training.seed
@@ -136,8 +143,8 @@ def finetune(
         given = {name: x for name, x in vars(training).items() if x != getattr(Training, name) and name != "save_every"}
         settings = given | {"seed": seed, "date": date}
         most, now = min(training.max_length, checkpoint.config.context), datetime.datetime.fromisoformat(date)
-        examples = read_examples(data, checkpoint.tokenizer, most, now)
-        others = [] if held_out is None else read_examples(held_out, checkpoint.tokenizer, most, now)
+        examples = read_examples(dataset, checkpoint.tokenizer, most, now)
+        others = [] if held is None else read_examples(held, checkpoint.tokenizer, most, now)
         sections = {
             "settings": settings,
             "data": {"examples": xxhash.xxh3_128_hexdigest(json.dumps(examples).encode())},
@@ -146,10 +153,10 @@ def finetune(
         if (largest := max(max(x.tokens) for x in (*examples, *others))) >= checkpoint.config.vocabulary:
             raise InputError(f"the data has token {largest}, which the tokenizer knows but the model does not")
 
-        pretrained = loading.open_model(model, revision=revision, dtype=dtype, quant=quant)
+        pretrained = loading.open_model(model, revision=revision, dtype=dtype, quant=quant, mesh=mesh)
         run.recognise(origin := Origin.of(pretrained, None))
         sections["model"] = dict(origin.model)
-        frozen = jax.tree.map(_compacted, pretrained.model, is_leaf=is_matrix)
+        frozen = losses.frozen(pretrained.model)
         del pretrained
         trainer = _Trainer(frozen, training, seed, examples)
         adapter = trainer.train(run, sections)
@@ -158,20 +165,16 @@ def finetune(
     return Trained(adapter=adapter, steps=trainer.steps, seed=seed, loss_before=before, loss_after=after)
 
 
-def _compacted(node: Any) -> Any:
-    return _double(node) if is_matrix(node) and node.form == "nf4" else node
-
-
-_double = jax.jit(DoubleQuantised.of)
-
-
 class _Trainer:
-    """The training loop. A step depends only on its number and the state before it, so resuming changes no bit."""
+    """The training loop. A step depends only on its number and the state before it, so resuming changes no bit.
+
+    The settings alone say which examples a step has. Packing and the mesh change only the order of its sums.
+    """
 
     def __init__(self, model: CausalLM, training: Training, seed: int, examples: list[Example]) -> None:
         import optax  # only training needs it
 
-        self._model, self._training, self._examples, self._width = model, training, examples, _widest(examples)
+        self._model, self._training, self._examples = model, training, examples
         self._words, self._each = list(divmod(seed, 2**32)), training.batch_size * training.accumulation
         self.steps = training.steps or -(-(training.epochs or 1) * len(examples) // self._each)
         self._key = jax.random.wrap_key_data(jnp.array(self._words, np.uint32), impl="threefry2x32")
@@ -183,57 +186,56 @@ class _Trainer:
 
     def train(self, run: Run, sections: dict[str, Any]) -> Adapter:
         done, state = run.begin(sections, (self.start, self._optimiser.init(self.start)))
-        advance = jax.jit(self._advance, compiler_options=UNTUNED)
+        state, zeros = self._placed((state, (np.float32(0), jax.tree.map(np.zeros_like, self.start))))
+        shape = self._shape(map(self._drawn, range(self.steps)), self._examples)
+        update, dropout = jax.jit(self._update, compiler_options=UNTUNED), self._training.dropout or None
         with tqdm(
             range(done, self.steps), "Training", self.steps, initial=done, unit="step", mininterval=2
         ) as progress:
             for step in progress:
-                rows = _padded(self._drawn(step), self._each, self._width)
-                state, loss = advance(self._model, state, rows, np.uint32(step))
+                examples, sums = self._drawn(step), zeros
+                # One key for all rows, so that an example's masks do not depend on the row that it is packed into.
+                key = self._placed(jax.random.fold_in(self._key, ~np.uint32(step))) if dropout else None
+                for rows in packed(examples, shape):
+                    sums = losses.add_gradient(sums, self._model, state[0], rows, key, dropout)
+                state, loss = update(state, sums, np.float32(_counted(examples)))
                 if not math.isfinite(loss := float(loss)):
                     cure = "start again with a lower learning_rate, or in float32"
                     raise EngineError(f"the loss or its gradient is not finite at step {step + 1}; {cure}")
                 progress.set_postfix_str(f"loss {loss:.3f}", refresh=False)
                 if (step + 1) % self._training.save_every == 0 or step + 1 == self.steps:
                     run.save(step + 1, state)
-        return state[0]
+        return jax.tree.map(jnp.asarray, jax.device_get(state[0]))  # off the mesh, so that it fits any model
 
     def loss(self, adapter: Adapter, examples: list[Example]) -> float:
-        size, width = self._training.batch_size, _widest(examples)
-        batches = [_padded(examples[start : start + size], size, width) for start in range(0, len(examples), size)]
-        total = sum(float(_evaluate(adapter, self._model, rows, None, None)) for rows in batches)
-        return total / sum(sum(example.counted) for example in examples)
+        """The mean loss on some examples. The sum is exact, so it does not depend on how they are packed."""
+        adapter, passes = self._placed(adapter), packed(examples, self._shape([examples], examples))
+        each = (np.asarray(losses.token_losses(self._model, adapter, rows)).ravel().tolist() for rows in passes)
+        return math.fsum(loss for values in each for loss in values) / _counted(examples)
 
     def _drawn(self, step: int) -> list[Example]:
         count, epochs = len(self._examples), self._training.epochs or (0 if self._training.steps else 1)
         places = range(step * self._each, min((step + 1) * self._each, epochs * count or 2**63))
         return [self._examples[_order(*self._words, place // count, count)[place % count]] for place in places]
 
-    def _advance(self, model: CausalLM, state: Any, rows: _Rows, step: Array) -> tuple[Any, Array]:
-        (adapter, moments), training = state, self._training
-        keys = jax.vmap(jax.random.fold_in, (None, 0))(
-            jax.random.fold_in(self._key, ~step), jnp.arange(self._each, dtype=jnp.uint32)
+    def _shape(self, steps: Iterable[list[Example]], examples: list[Example]) -> Shape:
+        lengths = ([len(example.tokens) for example in step] for step in steps)
+        longest, model = max(len(example.tokens) for example in examples), self._model
+        return choose_shape(
+            lengths, longest, self._training.batch_size, losses.replicas(model.mesh), model.config.context
         )
 
-        def add(sums: Any, part: tuple[_Rows, Array]) -> tuple[Any, None]:
-            dropping = (part[1], training.dropout) if training.dropout else (None, None)
-            return jax.tree.map(jnp.add, sums, jax.value_and_grad(_loss)(adapter, model, part[0], *dropping)), None
+    def _placed(self, tree: Any) -> Any:
+        """Arrays on every device of the model's, where a step leaves its results, so that nothing compiles twice."""
+        mesh = self._model.mesh
+        return jax.device_put(tree, None if mesh is None else NamedSharding(mesh, EVERYWHERE))
 
-        parts = jax.tree.map(lambda x: x.reshape(training.accumulation, -1, *x.shape[1:]), (rows, keys))
-        sums, _ = lax.scan(add, (jnp.float32(0), jax.tree.map(jnp.zeros_like, adapter)), parts)
-        loss, gradient = jax.tree.map(lambda x: x / rows.counted.sum(dtype=jnp.float32), sums)
+    def _update(self, state: Any, sums: tuple[Array, Adapter], count: Array) -> tuple[Any, Array]:
+        (adapter, moments), (loss, gradient) = state, jax.tree.map(lambda x: x / count, sums)
         finite = jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(gradient)]).all()
         with jax.numpy_dtype_promotion("standard"):  # which optax needs
             updates, moments = self._optimiser.update(gradient, moments, adapter)
         return (self._apply(adapter, updates), moments), jnp.where(finite, loss, jnp.nan)
-
-
-def _loss(adapter: Adapter, model: CausalLM, rows: _Rows, key: Array | None, dropout: float | None) -> Array:
-    logprobs = score(adapt(model, adapter), rows.tokens, key=key, dropout=dropout)
-    return -jnp.where(rows.counted[:, 1:], logprobs, 0).sum()
-
-
-_evaluate = jax.jit(_loss, compiler_options=UNTUNED)
 
 
 @functools.lru_cache(2)
@@ -241,12 +243,5 @@ def _order(high: int, low: int, epoch: int, count: int) -> np.ndarray:
     return np.random.RandomState([high, low, epoch]).permutation(count)  # this generator's stream is frozen
 
 
-def _widest(examples: Sequence[Example]) -> int:
-    return max(len(example.tokens) for example in examples)
-
-
-def _padded(examples: Sequence[Example], count: int, width: int) -> _Rows:
-    rows: Any = _Rows(np.zeros((count, width), np.int32), np.zeros((count, width), bool))  # type: ignore[arg-type]
-    for row, (tokens, counted) in enumerate(examples):
-        rows.tokens[row, : len(tokens)], rows.counted[row, : len(tokens)] = tokens, counted
-    return rows
+def _counted(examples: Sequence[Example]) -> int:
+    return sum(sum(example.counted) for example in examples)

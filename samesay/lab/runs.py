@@ -1,4 +1,4 @@
-"""A fine-tuning run's folder: what the run is of, and its checkpoints. docs/training.md describes the format."""
+"""A fine-tuning run's folder: what the run is of, and its checkpoints. docs/finetuning.md describes the format."""
 
 import contextlib
 import json

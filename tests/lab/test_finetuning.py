@@ -1,5 +1,4 @@
 import contextlib
-import datetime
 import errno
 import fcntl
 import json
@@ -15,131 +14,23 @@ from samesay import InputError
 from samesay.cli.main import main
 from samesay.kernels.gpu import Gpu
 from samesay.kernels.panels import Panels
-from samesay.lab import Training, finetune, finetuning
-from samesay.lab.examples import read_examples
+from samesay.lab import Training, finetune, finetuning, losses
+from samesay.lab.packing import Shape
 from samesay.lab.runs import Run
-from samesay.model import Adapter, Tokenizer
-from samesay.model.files.folder import Files
-from samesay.model.text.chat import Template
+from samesay.model import Adapter
+from samesay.model.parameters import is_matrix
 from samesay.quant import Matrix
 from samesay.quant.double import DoubleQuantised
 from samesay.serving.outputs.records import Origin
-from tests import tiny
+from tests.compiling import compilations
 from tests.kernels.helpers import normal, packed
+from tests.lab.training_data import write_rows
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-CHAT = [
-    {"role": role, "content": text}
-    for role, text in zip(["user", "assistant"] * 2, ["Q1", "A1", "Q2", "A2"], strict=True)
-]
 ROWS = [
     {"messages": [{"role": "user", "content": f"{i}?"}, {"role": "assistant", "content": "the cab"}]} for i in range(10)
 ]
 TRAINING = Training(rank=2, learning_rate=0.03, epochs=2, batch_size=2, accumulation=2, save_every=2, dropout=0.05)
-
-
-def write_rows(path, rows):
-    path.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
-    return path
-
-
-@pytest.fixture
-def counted(folder, tmp_path):
-    """The text of the tokens that count, in each example."""
-
-    def counted(rows, most=64, source=folder):
-        tokenizer = Tokenizer.read(Files(source, None))
-        examples = read_examples(write_rows(tmp_path / "data.jsonl", rows), tokenizer, most, datetime.datetime.now())
-        return [tokenizer.decode(np.array(x.tokens)[x.counted].tolist()) for x in examples]
-
-    return counted
-
-
-def test_only_answers_count_and_every_token_of_a_text_does_once(counted, folder, tmp_path, caplog):
-    assert counted([{"messages": CHAT}, {"Prompt": "Q: ", "completion": "A", "id": 1}]) == ["A1</s>A2</s>", "A</s>"]
-    assert counted([{"text": "0123456"}], most=4) == ["012", "345", "6</s>"]
-    assert not caplog.text
-    assert counted([{"messages": CHAT}, {"prompt": "x" * 30, "completion": "A"}], most=22) == ["A"]
-    assert "2 examples are over max_length=22" in caplog.text
-
-    forgetful = shutil.copytree(folder, tmp_path / "forgetful")
-    (forgetful / "chat_template.jinja").write_text(
-        tiny.TEMPLATE.replace("{{ m.content }}", "{{ m.content if loop.last or m.role == 'user' else '.' }}")
-    )
-    assert counted([{"messages": CHAT}], source=forgetful) == ["A1</s>", "A2</s>"]
-
-
-@pytest.mark.parametrize("forgets", [False, True])
-def test_the_work_on_a_chat_grows_as_its_length_does(counted, folder, tmp_path, monkeypatch, forgets):
-    source, rendered, render = shutil.copytree(folder, tmp_path / "model"), [], Template.render
-    content = "{{ m.content if loop.last or m.role == 'user' else '.' }}" if forgets else "{{ m.content }}"
-    (source / "chat_template.jinja").write_text(tiny.TEMPLATE.replace("{{ m.content }}", content))
-    monkeypatch.setattr(Template, "render", lambda self, *x, **y: rendered.append(len(x[0])) or render(self, *x, **y))
-    texts = counted([{"messages": CHAT * 50}], 64 if forgets else 4000, source)
-    assert texts == (["A1</s>", "A2</s>"] if forgets else ["A1</s>A2</s>" * 50])
-    assert sum(rendered) < 12 * 200  # rendering every start of the chat would take 30,000 messages
-
-
-def test_a_template_that_numbers_its_turns_still_has_only_its_answers_counted(counted, folder, tmp_path):
-    source = shutil.copytree(folder, tmp_path / "numbering")
-    numbered = tiny.TEMPLATE.replace("[{{ m.role }}]", "{{ '#' * loop.index if m.role == 'user' }}[{{ m.role }}]")
-    (source / "chat_template.jinja").write_text(numbered)
-    assert counted([{"messages": CHAT * 2}], 200, source) == ["A1</s>A2</s>" * 2]
-
-
-def test_messages_are_read_as_when_they_are_served(counted):
-    typed = [x | {"role": x["role"].title(), "content": [{"type": "text", "text": x["content"]}]} for x in CHAT]
-    assert counted([{"messages": typed}]) == counted([{"messages": CHAT}])
-
-
-@pytest.mark.parametrize(("row", "ends"), [({}, 2), ({"allow_control_tokens": True}, 4)])
-def test_a_control_tokens_name_is_text_unless_the_row_asks(folder, tmp_path, row, ends):
-    path = write_rows(tmp_path / "data.jsonl", [{"messages": [x | {"content": "</s>"} for x in CHAT[:2]], **row}])
-    [example] = read_examples(path, Tokenizer.read(Files(folder, None)), 64, datetime.datetime.now())
-    assert example.tokens.count(tiny.END) == ends
-
-
-def test_a_row_may_have_arguments_for_the_template(counted, folder, tmp_path):
-    source = shutil.copytree(folder, tmp_path / "signing")
-    (source / "chat_template.jinja").write_text(tiny.TEMPLATE.replace("{{ m.content }}", "{{ m.content }}{{ sign }}"))
-    assert counted([{"messages": CHAT[:2], "template_args": {"sign": "!"}}], source=source) == ["A1!</s>"]
-    with pytest.raises(InputError, match="line 1: template_args is for a chat"):
-        counted([{"text": "a", "template_args": {"sign": "!"}}], source=source)
-
-
-def test_an_answer_may_follow_calls_that_have_no_content(counted):
-    calling = {"role": "assistant", "tool_calls": [{"name": "f"}]}
-    [text] = counted([{"messages": [CHAT[0], calling, CHAT[1]]}], most=200)
-    assert text.startswith("<tool_call>")
-    assert text.endswith("</tool_call></s>A1</s>")
-
-
-def test_a_template_that_moves_the_system_message_is_trained_as_it_is_served(folder, tmp_path):
-    moving = shutil.copytree(folder, tmp_path / "moving")
-    template = (
-        "{% for m in messages[1:] %}{% if m.role == 'user' %}[{{ messages[0].content if loop.last }}{{ m.content }}]"
-    )
-    (moving / "chat_template.jinja").write_text(template + "{% else %}{{ m.content }}</s>{% endif %}{% endfor %}")
-    tokenizer, data = Tokenizer.read(Files(moving, None)), [{"messages": [{"role": "system", "content": "S "}, *CHAT]}]
-    examples = read_examples(write_rows(tmp_path / "data.jsonl", data), tokenizer, 64, datetime.datetime.now())
-    assert [tokenizer.decode(x.tokens) for x in examples] == ["[S Q1]A1</s>", "[Q1]A1</s>[S Q2]A2</s>"]
-    assert [x.counted[-4:] for x in examples] == [[False, True, True, True]] * 2
-    assert [sum(x.counted) for x in examples] == [3, 3]
-
-
-@pytest.mark.parametrize(
-    ("row", "message"),
-    [
-        (None, 'a row has "text"'),
-        ({"prompt": "Q"}, 'a row has "text"'),
-        ({"text": 5}, "text must be text"),
-        ({"messages": CHAT[:1]}, "the chat has no answer"),
-        ({"messages": [{"role": "user"}]}, "the content of message 0"),
-    ],
-)
-def test_a_bad_row_is_refused_by_its_line(counted, row, message):
-    with pytest.raises(InputError, match=f"line 2: {message}"):
-        counted([{"text": "fine"}, row])
 
 
 @pytest.mark.parametrize(("name", "value"), [("alpha", 0), ("alpha", "8"), ("targets", []), ("targets", 5)])
@@ -169,27 +60,29 @@ def plain(matrix):
 
 @pytest.mark.slow
 def test_qlora_learns_and_a_run_that_is_stopped_resumes_to_the_same_bytes(folder, tmp_path, monkeypatch):
-    data, out, drawn = write_rows(tmp_path / "data.jsonl", ROWS), tmp_path / "out", finetuning._Trainer._drawn
+    data, out = write_rows(tmp_path / "data.jsonl", ROWS), tmp_path / "out"
+    pack, add = finetuning.packed, losses.add_gradient
     seen, longer = [], write_rows(tmp_path / "held.jsonl", [{"messages": ROWS[0]["messages"] * 3}])
 
-    def watched(trainer, step):
-        assert {
-            type(x) for x in jax.tree.leaves(trainer._model.blocks, is_leaf=finetuning.is_matrix) if x.shape[1:]
-        } == {DoubleQuantised}
-        if len(seen) == 3:
-            seen.append([])
+    def watched(examples, shape):
+        seen.append(examples)
+        if len(seen) == 4:
             raise KeyboardInterrupt
-        seen.append(drawn(trainer, step))
-        return seen[-1]
+        return pack(examples, shape)
 
-    monkeypatch.setattr(finetuning._Trainer, "_drawn", watched)
+    def checked(sums, model, *others):
+        assert {type(x) for x in jax.tree.leaves(model.blocks, is_leaf=is_matrix) if x.shape[1:]} == {DoubleQuantised}
+        return add(sums, model, *others)
+
+    monkeypatch.setattr(finetuning, "packed", watched)
+    monkeypatch.setattr(losses, "add_gradient", checked)
     monkeypatch.setattr(finetuning, "new_seed", iter(range(9)).__next__)
     with pytest.raises(KeyboardInterrupt):
         finetune(folder, data, out, TRAINING, quant="nf4")
     assert not (out / "adapter_config.json").exists()
     resumed = finetune(folder, data, out, TRAINING, quant="nf4", held_out=longer)
     assert seen[2] == seen[4]  # it went on from the checkpoint after two steps
-    tokens = [example.tokens for step in seen[:2] + seen[4:] for example in step]
+    tokens = [example.tokens for step in seen[:2] + seen[4:7] for example in step]
     assert (len(tokens), sorted(tokens[:10]) == sorted(tokens[10:]), tokens[:10] != tokens[10:]) == (20, True, True)
     assert resumed.loss_after < 0.7 * resumed.loss_before
 
@@ -255,3 +148,63 @@ def test_a_run_of_any_format_resumes_from_the_command_line(tmp_path, capsys, fix
         Adapter.load(out).weights.values(), Adapter.load(FIXTURES / fixture).weights.values(), strict=True
     )
     np.testing.assert_allclose(ours[1], stored[1], atol=1e-2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [None, Shape(1, 60, 3)], ids=["a pass a step", "several"])
+def test_a_run_that_began_on_padded_batches_goes_on_packed_to_the_same_adapter(tmp_path, monkeypatch, shape):
+    """The fixture has the first of four steps, and the adapter with which the padded run ended."""
+    stored, passes, add = FIXTURES / "run-v2-padded", [], losses.add_gradient
+    out = shutil.copytree(stored, tmp_path / "run", ignore=shutil.ignore_patterns("adapter_*"))
+    monkeypatch.setattr(losses, "add_gradient", lambda *x: passes.append(x[3].segments) or add(*x))
+    if shape:
+        monkeypatch.setattr(finetuning, "choose_shape", lambda *_: shape)
+    sizes = {"rank": 1, "epochs": 2, "batch_size": 3, "accumulation": 2}
+    training = Training(**sizes, targets=["q_proj", "down_proj"], learning_rate=0.03)
+    trained = finetune(FIXTURES / "checkpoint-v1", stored / "data.jsonl", out, training)
+    in_a_row = [len(set(row) - {-1}) for segments in passes for row in segments.tolist()]
+    assert (trained.steps, sum(in_a_row), max(in_a_row) > 2, len(passes) > 3) == (4, 14, True, bool(shape))
+    for ours, theirs in zip(*(jax.tree.leaves(Adapter.load(x)) for x in (out, stored)), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_qlora_on_a_mesh_compiles_once_and_resumes_to_the_same_bytes(folder, tmp_path, monkeypatch):
+    data, save, compiled = FIXTURES / "run-v2-padded/data.jsonl", Run.save, []
+    flags = f"--model={folder} --mesh=2x2 --quant=nf4 --targets=v_proj --rank=1 --steps=3 --save-every=1 --seed=1"
+    flags += " --batch-size=1 --accumulation=5"  # so that a step has several passes
+
+    def train(out, last):
+        def stopping(run, step, state):
+            assert len(jax.tree.leaves(state)[0].devices()) == 4
+            compiled.append(sum("/compile/" in event for event in events))  # Orbax has events too
+            save(run, step, state)
+            if step == last:
+                raise KeyboardInterrupt
+
+        monkeypatch.setattr(Run, "save", stopping)
+        with compilations() as events:
+            return main(["finetune", str(data), str(tmp_path / out), *flags.split()])
+
+    assert (train("whole", None), train("parts", 1), train("parts", None)) == (0, 130, 0)
+    assert (len(compiled), 0 < compiled[0] == compiled[2]) == (6, True)
+    assert len({(tmp_path / x / "adapter_model.safetensors").read_bytes() for x in ("whole", "parts")}) == 1
+    assert all(b.any() for _, b in Adapter.load(tmp_path / "whole").weights.values())
+
+
+@pytest.mark.long
+def test_the_held_out_loss_has_the_same_bits_in_any_batch_and_on_any_mesh(folder, tmp_path, caplog):
+    data, mesh = FIXTURES / "run-v2-padded/data.jsonl", jax.make_mesh((2, 2), ("data", "model"))
+    plain, spread = (
+        finetune(folder, data, tmp_path / str(size), Training(steps=1, batch_size=size), held_out=data, mesh=own)
+        for size, own in ((8, None), (1, mesh))
+    )
+    assert plain.loss_before == spread.loss_before != spread.loss_after
+    assert "some of the 2 replicas are idle" in caplog.text
+    assert {len(x.devices()) for x in jax.tree.leaves(spread.adapter)} == {1}
+
+
+def test_a_mesh_that_cannot_train_is_refused_before_any_work(tmp_path):
+    for mesh, message in [(jax.make_mesh((2,), ("model",)), "as --mesh 2x1 does"), (2, "mesh must be a")]:
+        with pytest.raises(InputError, match=message):
+            finetune(FIXTURES / "checkpoint-v1", tmp_path / "absent.jsonl", tmp_path / "out", mesh=mesh)

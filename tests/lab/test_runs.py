@@ -12,7 +12,8 @@ import pytest
 
 from samesay import CheckpointError
 from samesay.lab.runs import Run
-from tests.lab.test_finetuning import ROWS, write_rows
+from tests.lab.test_finetuning import ROWS
+from tests.lab.training_data import write_rows
 
 _LIMITED = """
 import resource, sys

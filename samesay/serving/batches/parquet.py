@@ -53,7 +53,7 @@ def entries(path: Path, prompt_columns: Collection[str] | None) -> Iterator[Entr
     """The rows, whose lines count from 1. Without `prompt_columns`, those that mean something are read as settings."""
     for line, fields in enumerate(rows(path), 1):
         if prompt_columns is not None:
-            yield Entry(line, fields | {name: _without_nulls(fields[name]) for name in prompt_columns})
+            yield Entry(line, fields | {name: without_nulls(fields[name]) for name in prompt_columns})
             continue
         try:
             entry = Entry(line, {name: _meant(meaning(name), value) for name, value in fields.items()})
@@ -124,11 +124,11 @@ def _meant(name: str | None, value: Any) -> Any:
         return value
     if isinstance(value, str) and (name in ("messages", "sampling") or (name in SETTINGS and name not in LITERAL)):
         return read_cell(name, value)
-    return None if value == "" or value != value else _without_nulls(value)  # the second is a data frame's NaN
+    return None if value == "" or value != value else without_nulls(value)  # the second is a data frame's NaN
 
 
-def _without_nulls(value: Any) -> Any:
+def without_nulls(value: Any) -> Any:
     """A nested value without the fields that Parquet gave it only because other rows have them."""
     if isinstance(value, dict):
-        return {name: _without_nulls(x) for name, x in value.items() if x is not None or name == "content"}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+        return {name: without_nulls(x) for name, x in value.items() if x is not None or name == "content"}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value

@@ -61,7 +61,7 @@ class Source:
     """A checked input file. A fault of the whole file raises InputError, and a fault of one row is in its `Entry`.
 
     A table's header is known by `columns`, of which the first holds the prompts. With `as_data` the file must have them
-    all, and no column is a setting.
+    all, and no column is a setting. With `any_one` too, one of them makes a header, and the caller checks each row.
 
     Attributes:
         names: Its columns, in the order that they first appear, up to one more than `MOST_COLUMNS`.
@@ -77,8 +77,9 @@ class Source:
         *,
         columns: Sequence[str] = ("prompt",),
         as_data: bool = False,
+        any_one: bool = False,
     ) -> None:
-        self.path, self.shard, self._expected = path, shard, tables.Expected(tuple(columns), as_data)
+        self.path, self.shard, self._expected = path, shard, tables.Expected(tuple(columns), as_data, any_one)
         self.names: dict[str, None] = {}
         self.settings: dict[str, None] = {}
         try:
@@ -193,8 +194,9 @@ class Source:
         if self.is_table and self._header:
             return tables.entries(self._lines(), self._header, self._expected)
         if self.format == "parquet":
-            names, (columns, as_data) = parquet.schema_of(self.path).names, self._expected
-            return parquet.entries(self.path, [find_column(x, names) for x in columns] if as_data else None)
+            names, (columns, as_data, any_one) = parquet.schema_of(self.path).names, self._expected
+            needed = () if any_one else columns
+            return parquet.entries(self.path, [find_column(x, names) for x in needed] if as_data else None)
         filled = ((number, text.removesuffix("\n")) for number, text in self._lines() if text.strip())
         read = _json_entry if self._is_json else lambda line, text: Entry(line, {"prompt": text})
         return (Entry(line, {}, TOO_LONG) if SKIPPED in text else read(line, text) for line, text in filled)
@@ -233,7 +235,7 @@ class Source:
 
     def _check_columns(self) -> None:
         """Refuses a file in which no row could have a prompt."""
-        if not self.names or len(self.names) > MOST_COLUMNS:
+        if not self.names or len(self.names) > MOST_COLUMNS or self._expected.any_one:
             return
         if self._expected.as_data:
             for column in self._expected.columns:

@@ -42,9 +42,14 @@ class Expected(NamedTuple):
 
     columns: Sequence[str] = ("prompt",)
     as_data: bool = False  # so no other name means anything
+    any_one: bool = False  # of the columns may hold the prompts, and none is needed by itself
+
+    @property
+    def leading(self) -> Sequence[str]:
+        return self.columns if self.any_one else self.columns[:1]
 
     def holds_prompts(self, name: str) -> bool:
-        return is_named(name, self.columns[0]) or (not self.as_data and meaning(name) in PROMPTS)
+        return any(is_named(name, x) for x in self.leading) or (not self.as_data and meaning(name) in PROMPTS)
 
     def knows(self, name: str) -> bool:
         return meaning(name) is not None or any(is_named(name, column) for column in self.columns)
@@ -75,7 +80,7 @@ def no_header(lines: Iterable[Line], expected: Expected) -> str:
     """What to say of a table in which `find_header` finds none."""
     splits = [max(line, key=expected.rank) for line in _first_lines(lines)]
     is_plain = expected == Expected()
-    lacking = f"it has no column named {'prompt or messages' if is_plain else expected.columns[0]:.80}"
+    lacking = f"it has no column named {'prompt or messages' if is_plain else ' or '.join(expected.leading):.80}"
     if not splits:
         return f"{lacking}: it is empty"
     names = next(filter(_is_all_names, splits), splits[0]).names
