@@ -17,8 +17,13 @@ from processes import watch
 from tables import compare, row, spread, table
 
 import samesay
+from samesay.lab import Training
 from samesay.lab.chip.models import random_model
+from samesay.lab.examples import Example
+from samesay.lab.packing import choose_shape, packed
 from samesay.model.checkpoints.checkpoint import Target
+from samesay.model.checkpoints.loading import Source
+from samesay.model.files.folder import Files
 from samesay.serving.config import EngineConfig
 from samesay.serving.engine import Engine
 
@@ -78,7 +83,26 @@ def swap(options: argparse.Namespace) -> None:
         row(quant or params.dtype, *(spread(list(column), 2) for column in zip(*timings, strict=True)))
 
 
+def _packing(options: argparse.Namespace) -> None:
+    """Counts the tokens that go through the model for the training text's paragraphs, each an example."""
+    table("batch size", "rows x width of a pass", "filled when packed, %", "when padded, %")
+    checkpoint, rng = Source(Files(options.small, None)).checkpoint, np.random.RandomState(0)
+    paragraphs = filter(str.strip, Path(options.texts[0]).read_text().splitlines())
+    tokens = (checkpoint.tokenizer.encode(text)[: Training.max_length] for text in paragraphs)
+    examples = [Example(x, [True] * len(x)) for x in tokens]
+    examples = [examples[index] for index in rng.permutation(len(examples))]
+    real, longest = sum(len(x.tokens) for x in examples), max(len(x.tokens) for x in examples)
+    for size in (4, 16, 64):
+        steps = [examples[start : start + size] for start in range(0, len(examples), size)]
+        lengths = [[len(x.tokens) for x in step] for step in steps]
+        shape = choose_shape(lengths, longest, size, 1, checkpoint.config.context)
+        tight, loose = sum(rows.tokens.size for x in steps for rows in packed(x, shape)), len(steps) * size * longest
+        filled = (round(100 * real / slots) for slots in (tight, loose))
+        row(size, f"{shape.rows} x {shape.width}", *filled)
+
+
 def finetuning(options: argparse.Namespace) -> None:
+    _packing(options)
     table("frozen model", "held-out loss before", "after", "gain", "peak memory, MB")
     for quant in ([], ["--quant=nf4"]):
         with tempfile.TemporaryDirectory() as scratch:
