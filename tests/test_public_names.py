@@ -46,6 +46,7 @@ PYTHON = {
         Engine.close()
         Engine.generate(prompts, sampling=None)
         Engine.load_adapter(name, adapter)
+        Engine.loglikelihood(pairs, *, kv_budget=None, adapter=None)
         Engine.release_cache()
         Engine.replay(record, *, processors=(), guard=None)
         Engine.score(prompts, *, kv_budget=None, adapter=None)
@@ -71,6 +72,8 @@ PYTHON = {
         Handle.result(timeout=None)
         Handle.stream()
         InputError
+        Likelihood(*, tokens, logprobs, is_greedy)
+        Likelihood.total
         ModelInfo(*, model, fingerprint, identity, vocabulary, max_context, end_tokens, adapters)
         ReplayError
         Reply(*, text, reasoning, reasoning_tokens, tool_calls, tokens, logprobs, sampling_logprobs, top_logprobs,
@@ -81,12 +84,13 @@ PYTHON = {
             beams=None, length_penalty=1.0, seed=None, n=1, first_sample=0, max_tokens=256, min_tokens=0, stop=(),
             stop_tokens=(), ignore_eos=False, top_logprobs=0, json_schema=None, regex=None, choices=None, grammar=None,
             tools=(), tool_choice='auto', tool_format=None, thinking_budget=None, thinking_markers=None, guard=None,
-            kv_budget=None, truncate=False, adapter=None, cache_salt=None, continue_final_message=False,
+            kv_budget=None, truncate=False, adapter=None, steer=(), cache_salt=None, continue_final_message=False,
             template_args=None, allow_control_tokens=False)
         ServerError(message, code='UNKNOWN')
         Stats(*, total_pages, used_pages, cached_pages, free_pages, cache_bytes, running, waiting, steps, overlaps,
             computed_tokens, generated_tokens, cached_tokens, preemptions, evictions, drafted_tokens, accepted_tokens,
             compilations)
+        Steer(layer, vector)
         ToolCall(*, id, name, arguments)
         Vote(*, answer, reply, counts, abstained)
         __version__
@@ -116,6 +120,7 @@ PYTHON = {
         CausalLM.end_tokens
         CausalLM.head_name
         CausalLM.kernels
+        CausalLM.__call__(tokens, **options)
         CausalLM.logits(x, step)
         CausalLM.mesh
         CausalLM.module_name(name)
@@ -156,16 +161,20 @@ PYTHON = {
             continue_final_message=False, template_args=None, allow_control_tokens=False)
         Tokenizer.end_token
         Tokenizer.start_token
+        Activations(residual, attention, mlp)
+        activations(model, tokens, *, lengths=None, mask=None, patch=None, kv_quant=None)
         adapt(model, adapter)
         forward(model, cache, batch)
         layers
         load(model, *, revision=None, dtype=None, quant=None, mesh=None, invariant=True)
-        logits(model, tokens, *, lengths=None, kv_quant=None, key=None, dropout=None)
+        logits(model, tokens, *, lengths=None, mask=None, segments=None, max_segments=None, patch=None,
+            kv_quant=None, key=None, dropout=None)
         merge(model, adapter)
         quantize(model, quant)
         register(model_type, family)
         save(pretrained, out)
-        score(model, tokens, *, lengths=None, kv_quant=None, key=None, dropout=None)
+        score(model, tokens, *, lengths=None, mask=None, segments=None, max_segments=None, temperature=None,
+            patch=None, kv_quant=None, key=None, dropout=None)
         with_weights(pretrained, params)
     """,
     "samesay.model.layers": """
@@ -210,9 +219,21 @@ PYTHON = {
         Row(sampling, sample, digest, given=-1, tokens=(), prompt_length=0, allowance=None)
         Sampling
         digest(tokens)
-        generate(model, prompts, sampling, key=None, *, lengths=None, draft=None, draft_tokens=4, kv_quant=None)
+        State
+        State.failed
+        State.lengths
+        State.room
+        State.tokens
+        Steer
+        advance(model, state, tokens, *, mask=None)
+        draw(logits, state, sampling, key=None)
+        generate(model, prompts, sampling, key=None, *, lengths=None, mask=None, draft=None, draft_tokens=4,
+            kv_quant=None)
         make_draws(rows, size=None)
+        prefill(model, prompts, *, room=256, mask=None, lengths=None, kv_quant=None, steer=())
+        rewind(state, count)
         step(model, cache, batch, draws)
+        take(state, rows)
     """,
     "samesay.quant": """
         Matrix
@@ -233,7 +254,7 @@ PYTHON = {
             tokens_per_second)
         Explanation(*, same, differences, position, shared, sides, causes, verdict, notes)
         Gptq(*, text, window=512, windows=64, damping=0.01, act_order=True)
-        Inspection(*, prompt, reply, pieces, position, candidates, stages, texts)
+        Inspection(*, prompt, reply, pieces, position, candidates, stages, texts, lens=...)
         Probe(*, strategy, replies, counts, agreement, repetition, entropy, logprob, lengths)
         Probe.distinct
         Question(question, answer)
@@ -247,7 +268,7 @@ PYTHON = {
             extract=None)
         explain(a, b, models=(), *, adapters=())
         finetune(model, data, out, training=None, *, held_out=None, quant=None, revision=None, dtype=None)
-        inspect(engine, prompt, sampling=None, *, position=0, top=8)
+        inspect(engine, prompt, sampling=None, *, position=0, top=8, lens=False)
         plot(found, path)
         probe(engine, prompt, strategies, *, seeds=16)
         quantize(model, quant='int4', *, bits=None, gptq=None, revision=None, dtype=None)
@@ -258,6 +279,7 @@ PYTHON = {
 # What the lab's results hold lists of.
 PARTS = """
     Difference(*, kind, detail, effect=None, position=None, untried=None)
+    Layer(*, blocks, top, probability, rank)
     Side(*, tokens, logprobs, reproduced, token=None, text=None, probability=None, rival_probability=None, margin=None)
     Stage(*, name, kept, entropy, probabilities)
 """
@@ -265,7 +287,9 @@ PARTS = """
 # Members that have no underscore only because other modules of samesay use them. They may change or go.
 INTERNAL = {
     "Attention": "OUT QKV head_dim key_norm query_norm rope scores spec out qkv",
-    "Batch": "__init__ adapters live_outputs live_tokens output_lengths ragged",
+    "Batch": """__init__ adapters clashing evicted live_outputs live_tokens output_lengths owners ragged steerer
+        steering""",
+    "State": "__init__ cache config holding limits page_table prompt_lengths sampler steering vocabulary",
     "CausalLM": """blank cache_bytes_per_token cache_shapes division embedding groups head hidden own_empty_cache
         pool_shapes step_of""",
     "Config": "identity ropes",
@@ -284,7 +308,7 @@ INTERNAL = {
     "Sampling": "changed check_vocabulary",
     "Split": "sensitive",
     "Stats": "of",
-    "Step": "__init__ adapters angles attend dropout dropped in_group kv_heads ragged",
+    "Step": "__init__ adapters angles attend dropout dropped in_group joined kv_heads ragged",
     "Tokenizer": """__init__ chat_excerpt
         chat_fingerprint difference encode_plainly encoding fingerprint id_of read shows_date
         source special_tokens template thinking_markers token_bytes tool_format whole_text""",
@@ -303,7 +327,7 @@ SETTINGS = """--temperature --top-k --top-p --min-p --mirostat-tau --mirostat-et
     --repetition-penalty --frequency-penalty --presence-penalty --length-penalty --seed --max-tokens --min-tokens --stop
     --stop-tokens --ignore-eos --json-schema --regex --choices --grammar --tools --tool-choice --tool-format
     --thinking-budget --thinking-markers --kv-budget --truncate --adapter --cache-salt --template-args
-    --allow-control-tokens --continue-final-message"""
+    --allow-control-tokens --continue-final-message --steer"""
 ONE_SAMPLE = f"{SETTINGS} --beams --first-sample"
 SAMPLES = f"{ONE_SAMPLE} --n --top-logprobs"
 COMMANDS = {
@@ -322,7 +346,7 @@ COMMANDS = {
         --dropout --epochs --steps --batch-size --accumulation --max-length --seed --save-every""",
     "eval": f"""FILE --task --config --plot --json --window --windows --strategy --style --shots --extract --encoding
         {SOURCE} {SETTINGS}""",
-    "inspect": f"""{PROMPT} --id --line --sample --load-adapter --position --top --html --plot --json
+    "inspect": f"""{PROMPT} --id --line --sample --load-adapter --position --top --lens --html --plot --json
         {ENGINE} {ONE_SAMPLE}""",
     "probe": f"{PROMPT} --seeds --strategy --sweep --plot --json {ENGINE} {ONE_SAMPLE}",
     "explain": "FIRST SECOND --id --line --sample --model --load-adapter --no-run --plot --json",
@@ -345,7 +369,8 @@ MESSAGES = """
         first_sample=16 max_tokens=17 min_tokens=18 stop=19 stop_tokens=20 ignore_eos=21 top_logprobs=22 kv_budget=23
         truncate=24 adapter=25 json_schema=26 regex=27 choices=28 grammar=29 tools=30 tool_choice=31 tool_format=32
         thinking_budget=33 thinking_markers=34 cache_salt=35 continue_final_message=36 template_args=37
-        allow_control_tokens=38
+        allow_control_tokens=38 steer=39
+    Steer: layer=1 vector=2
     GenerateRequest: prompt=1 messages=2 prompt_tokens=3 sampling=4 fingerprint=5
     TopLogprobs: tokens=1 logprobs=2
     Completion: text=1 tokens=2 logprobs=3 sampling_logprobs=4 top_logprobs=5 sample=6 finish_reason=7 error=8 record=9

@@ -18,6 +18,8 @@ from jax.sharding import Mesh
 from samesay import forks
 from samesay.cache.budget import Budget
 from samesay.decode.keys import new_seed
+from samesay.decode.sampling import Sampling
+from samesay.decode.steering import Steer, steering_name
 from samesay.errors import EngineError
 from samesay.model import Adapter, Pretrained
 from samesay.model.parallel.replicas import replicas_of
@@ -29,17 +31,21 @@ from samesay.serving.device.runner import Runner
 from samesay.serving.execution.beams import Search
 from samesay.serving.execution.executor import Executor
 from samesay.serving.execution.hosts import Description, Hosts
-from samesay.serving.execution.jobs import Caching, Generation, Job, Peek, Scoring
+from samesay.serving.execution.jobs import Caching, Generation, Job, Peek
+from samesay.serving.execution.likelihoods import likelihood_jobs
 from samesay.serving.execution.loop import StepLoop
 from samesay.serving.execution.replicas import Replicas
+from samesay.serving.execution.scores import Scores
 from samesay.serving.execution.sizing import resolve
 from samesay.serving.execution.weights import WeightsVersion
+from samesay.serving.inputs.pairs import Pair
 from samesay.serving.inputs.processor import InputProcessor, Request
 from samesay.serving.outputs import setups
 from samesay.serving.outputs.guards import Watch
 from samesay.serving.outputs.outlet import Outlet
 from samesay.serving.outputs.processor import OutputContext
 from samesay.serving.outputs.records import llguidance_version
+from samesay.serving.outputs.replies import Likelihood
 from samesay.serving.speculative.drafters import Drafter, SmallModel
 from samesay.serving.speculative.loading import check_fit
 from samesay.serving.speculative.speculator import Speculator
@@ -98,7 +104,11 @@ class Core:
             hosts = Hosts(model.mesh, setup, self._imitate if led else None)
         sizes, seeds = resolve(config, model, small, kv_quant, hosts), hosts.new_seed if hosts else new_seed
         tokens = pretrained.tokenizer, model.config.vocabulary, pretrained.end_tokens
-        self.inputs, self._is_alone = InputProcessor(*tokens, sizes, seeds, GrammarCompiler(*tokens)), hosts is None
+        stream = model.config.layers, model.config.hidden
+        self.inputs, self._is_alone = (
+            InputProcessor(*tokens, sizes, seeds, GrammarCompiler(*tokens), stream),
+            hosts is None,
+        )
 
         overlap = first_device(model.mesh).platform != "cpu" or sizes.replicas > 1
 
@@ -178,20 +188,34 @@ class Core:
         """A call with a job for each prompt of two tokens or more, which also keeps the `top` most likely tokens."""
         weights, number = weights or self.weights, next(self._numbers)
         answers: list[Answer[list[float]]] = [Answer(wake) for _ in prompts]
+        scores = Scores(self.inputs.config.page_size, top)
         jobs: list[Job] = []
         for tokens, answer in zip(prompts, answers, strict=True):
             caching = self._caching(weights, kv_budget, adapter, partition, salt)
             if len(tokens) > 1:
-                jobs.append(Scoring(tokens, caching, answer, top))
+                jobs.append(scores.job(tokens, caching, answer))
             else:
                 answer.set([])
         description = ["score", number, prompts, kv_budget, adapter, partition, salt, top]
         return Call(number, answers, jobs, lambda: description, weights)
 
-    def logits(self, tokens: list[int], kv_budget: int | None, adapter: str | None) -> np.ndarray:
-        """Waits for the logits that follow the tokens."""
+    def likelihoods(
+        self,
+        pairs: Sequence[Pair],
+        kv_budget: int | None = None,
+        adapter: str | None = None,
+        weights: WeightsVersion | None = None,
+    ) -> Call[Answer[Likelihood]]:
+        """A call with a result for each pair of a context and a continuation."""
+        version, number = weights or self.weights, next(self._numbers)
+        answers: list[Answer[Likelihood]] = [Answer() for _ in pairs]
+        jobs = likelihood_jobs(pairs, answers, lambda: self._caching(version, kv_budget, adapter))
+        return Call(number, answers, jobs, lambda: ["loglikelihood", number, pairs, kv_budget, adapter], version)
+
+    def logits(self, tokens: list[int], sampling: Sampling) -> np.ndarray:
+        """Waits for the logits that follow the tokens, under those of the settings that change the model's."""
         weights, answer = self.weights, Answer[np.ndarray]()
-        job = Peek(tokens, self._caching(weights, kv_budget, adapter), answer)
+        job = Peek(tokens, self._caching(weights, sampling.kv_budget, sampling.adapter, steer=sampling.steer), answer)
         with self.running(Call(next(self._numbers), [answer], [job], lambda: ["logits", tokens], weights)):
             return answer.wait()
 
@@ -260,7 +284,9 @@ class Core:
         self, weights: WeightsVersion, watch: Watch, partition: str, request: Request, outlet: Outlet
     ) -> Sequence[Job]:
         sampling = request.sampling
-        caching = self._caching(weights, sampling.kv_budget, sampling.adapter, partition, sampling.cache_salt)
+        caching = self._caching(
+            weights, sampling.kv_budget, sampling.adapter, partition, sampling.cache_salt, sampling.steer
+        )
         context = OutputContext(request, outlet, self.inputs.tokenizer, weights.origin_with(sampling.adapter))
 
         def stop(sample: int) -> None:
@@ -282,9 +308,10 @@ class Core:
         adapter: str | None,
         partition: str = "",
         salt: str | None = None,
+        steer: Sequence[Steer] = (),
     ) -> Caching:
         """Settles whose pages a request may share. Without the prefix cache, that is only its own samples'."""
         fingerprint = weights.fingerprint_of(adapter)
-        shared = hashlib.sha256(json.dumps([fingerprint, partition, salt]).encode()).digest()
+        shared = hashlib.sha256(json.dumps([fingerprint, partition, salt, steering_name(steer)]).encode()).digest()
         own = shared if self.inputs.config.prefix_cache else secrets.token_bytes(32)
-        return Caching(own, Budget.of(kv_budget) if kv_budget else None, fingerprint)
+        return Caching(own, Budget.of(kv_budget) if kv_budget else None, fingerprint, steer)

@@ -10,7 +10,9 @@ from pathlib import Path
 from costs import constraints, costs, eviction
 from doors import batch, serving, strain
 from fallback import fallback
+from harness import harness
 from host import host
+from kit import kit
 from latency import latency
 from learning import adapters, experts, finetuning, swap
 from paging import growth, paging
@@ -42,6 +44,8 @@ PARTS = {
     "experts": experts,
     "adapters": adapters,
     "swap": swap,
+    "kit": kit,
+    "harness": harness,
 }
 
 

@@ -10,7 +10,8 @@ from samesay.decode.constraints import forbids_calls
 from samesay.decode.guard import guard_name
 from samesay.decode.lowering import SamplerSettings, StopRules
 from samesay.decode.processors import Frozen, name_of
-from samesay.decode.sampling import CHAT_SETTINGS, MAX_TOP_LOGPROBS, Sampling, ending_tokens, is_constrained
+from samesay.decode.sampling import CHAT_SETTINGS, MAX_TOP_LOGPROBS, Sampling, as_json, ending_tokens, is_constrained
+from samesay.decode.steering import check_fit
 from samesay.errors import InputError
 from samesay.model import Tokenizer
 from samesay.model.text.chat import ChatOptions
@@ -25,6 +26,8 @@ from samesay.serving.structured.state import GrammarCompiler, Rules
 
 # The settings that have done their work once a chat is tokens, at their defaults.
 _RENDERED: dict[str, Any] = {name: getattr(Sampling, name) for name in CHAT_SETTINGS}
+_PLAIN = Sampling()
+_EMPTY = "the prompt is empty; a model needs at least one token to continue from"
 
 
 class PoolTooSmall(InputError):
@@ -46,7 +49,7 @@ class Request:
 
     def describe(self) -> list[Any]:
         """The tokens and settings as JSON values, which are the same in every process."""
-        settings = {name: getattr(self.sampling, name) for name in sorted(self.sampling.changed)}
+        settings = {name: as_json(getattr(self.sampling, name)) for name in sorted(self.sampling.changed)}
         settings["processors"] = list(map(name_of, self.sampling.processors))
         settings["guard"] = guard_name(self.sampling.guard)
         return [self.tokens, settings]
@@ -60,6 +63,7 @@ class InputProcessor:
     config: ResolvedConfig
     new_seed: Callable[[], int]
     compiler: GrammarCompiler
+    stream: tuple[int, int]  # the model's number of layers, and their width
     now: datetime.datetime | None = None  # for chat templates that show the date
 
     def request(self, prompt: Prompt, sampling: Sampling | None, frozen: dict[int, Frozen] | None = None) -> Request:
@@ -68,6 +72,7 @@ class InputProcessor:
             raise InputError(f"sampling must be a samesay.Sampling, but is {sampling!r:.80}")
         sampling = self._with_model_defaults(sampling or Sampling())
         sampling.check_vocabulary(self.vocabulary)
+        check_fit(sampling.steer, *self.stream)
         endings, most = len(ending_tokens(sampling, self.end_tokens)), min(MAX_TOP_LOGPROBS, self.vocabulary)
         if sampling.beams and sampling.beams + endings > most:
             raise InputError(
@@ -86,7 +91,7 @@ class InputProcessor:
             )
         max_tokens = min(sampling.max_tokens, room)
         # A reply is never cut to fit the pool, or it would depend on the pool's size. The last token needs no slot.
-        self._check_pool(
+        self.check_pool(
             len(tokens) + max_tokens - 1,
             sampling.kv_budget,
             f"a prompt of {len(tokens)} tokens with max_tokens={max_tokens}",
@@ -106,11 +111,30 @@ class InputProcessor:
         return self._lowered(Request(tuple(tokens), Sampling(**settings)), [])
 
     def tokens_to_score(self, prompt: Prompt, kv_budget: int | None) -> tuple[int, ...]:
-        found, *_ = self._fitted(_checked(prompt, Sampling()), Sampling())
-        if len(tokens := tuple(found.tokens)) > self.config.max_context:
+        found = self.as_written(prompt, left_open=False)
+        if not (tokens := tuple(found.tokens)):
+            raise InputError(_EMPTY)
+        if len(tokens) > self.config.max_context:
             raise InputError(f"the prompt has {found.amount} tokens, but the context holds {self.config.max_context}")
-        self._check_pool(len(tokens) - 1, kv_budget, f"a prompt of {len(tokens)} tokens")
+        self.check_pool(len(tokens) - 1, kv_budget, f"a prompt of {len(tokens)} tokens")
         return tokens
+
+    def as_written(self, prompt: Prompt, *, left_open: bool) -> Excerpt:
+        """A prompt's tokens, with no turn opened after an assistant's last message, which is closed or `left_open`.
+
+        Tokenising stops once the context is passed by more than a token.
+        """
+        checked, most = _checked(prompt, _PLAIN), self.config.max_context + 1
+        if isinstance(checked, str):
+            found = self.tokenizer.encoding(checked, add_start=True).first(most)
+        elif checked and isinstance(checked[0], Mapping):
+            answered, options = checked[-1]["role"] == "assistant", self._chat_options(_PLAIN)
+            options = options._replace(reply=not answered, continue_final_message=answered and left_open)
+            found = self.tokenizer.chat_excerpt(checked, options, most)
+        else:
+            found = Excerpt(checked, len(checked))
+        self.check_ids(found.tokens)
+        return found
 
     def _with_model_defaults(self, sampling: Sampling) -> Sampling:
         """The settings with the model's markers and tool format, so that a record does not depend on the template."""
@@ -154,7 +178,7 @@ class InputProcessor:
             found = Excerpt(prompt, len(prompt))
         self.check_ids(tokens := found.tokens)
         if not tokens:
-            raise InputError("the prompt is empty; a model needs at least one token to continue from")
+            raise InputError(_EMPTY)
         if keep and not chat and found.total > keep:
             start = int(tokens[0] == self.tokenizer.start_token and keep > 1)
             found, dropped = Excerpt(tokens[:start] + tokens[start - keep :], keep), found.total - keep
@@ -183,7 +207,7 @@ class InputProcessor:
             bad = next(token for token in tokens if not 0 <= token < self.vocabulary)
             raise InputError(f"token id {bad} is out of range: the model's ids run from 0 to {self.vocabulary - 1}")
 
-    def _check_pool(self, positions: int, kv_budget: int | None, what: str) -> None:
+    def check_pool(self, positions: int, kv_budget: int | None, what: str) -> None:
         if (pages := self.config.pages_needed(positions, kv_budget)) > self.config.num_pages:
             raise PoolTooSmall(
                 f"{what} needs {pages} pages of {self.config.page_size} tokens, but the whole pool has "
