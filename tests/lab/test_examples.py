@@ -37,7 +37,7 @@ def served(model, messages, settings):
     """The tokens that an engine makes of a chat."""
     rules = SimpleNamespace(rules=lambda *_: None)
     config = SimpleNamespace(max_context=2000, num_pages=1, pages_needed=lambda *_: 1)
-    inputs = InputProcessor(chatting.read(model), 400, [], config, int, rules)
+    inputs = InputProcessor(chatting.read(model), 400, [], config, int, rules, (2, 72))
     return list(inputs.request(messages, Sampling(**settings)).tokens)
 
 
