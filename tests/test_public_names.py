@@ -268,7 +268,8 @@ PYTHON = {
         evaluate_task(engine, questions, strategies, *, styles=('plain', 'few-shot', 'chain-of-thought'), shots=4,
             extract=None)
         explain(a, b, models=(), *, adapters=())
-        finetune(model, data, out, training=None, *, held_out=None, quant=None, revision=None, dtype=None)
+        finetune(model, data, out, training=None, *, held_out=None, quant=None, revision=None, dtype=None, mesh=None,
+            format=None, encoding=None)
         inspect(engine, prompt, sampling=None, *, position=0, top=8, lens=False)
         plot(found, path)
         probe(engine, prompt, strategies, *, seeds=16)
@@ -345,7 +346,8 @@ COMMANDS = {
         --no-act-order""",
     "export": "MODEL OUT --revision --dtype --quant --layout --adapter --no-merge --shard-gb",
     "finetune": f"""DATA OUT --held-out --quant {SOURCE} --rank --alpha --targets --learning-rate --weight-decay
-        --dropout --epochs --steps --batch-size --accumulation --max-length --seed --save-every""",
+        --dropout --epochs --steps --batch-size --accumulation --max-length --seed --save-every --mesh --format
+        --encoding""",
     "eval": f"""FILE --task --config --plot --json --window --windows --strategy --style --shots --extract --encoding
         {SOURCE} {SETTINGS}""",
     "inspect": f"""{PROMPT} --id --line --sample --load-adapter --position --top --lens --html --plot --json
