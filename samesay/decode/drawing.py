@@ -70,7 +70,7 @@ def draws_for(state: State, sampling: Sampling, seeds: UInt32[Array, "rows 2"]) 
             prompt_length=state.prompt_lengths,
             biased_until=jnp.where(until < FOR_EVER, until + moved[:, None], until),
             endless_until=edits.endless_until + moved,
-            **penalties,  # type: ignore[arg-type]
+            **penalties,
         )
     filters, digests = dataclasses.replace(draws.filters, **values), keys.digests(state.tokens, state.tokens >= 0)
     return dataclasses.replace(draws, seed=seeds, digest=digests, filters=filters, edits=edits), usable

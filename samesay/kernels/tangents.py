@@ -28,9 +28,9 @@ def as_if(function: Callable[..., Any], value: Any, arguments: Sequence[Any], *,
     (values, results), (leaves, structure) = jax.tree.flatten(value), jax.tree.flatten(tuple(arguments))
 
     def flat(*leaves: Array) -> list[Array]:
-        return jax.tree.leaves(function(*structure.unflatten(leaves)))
+        return jax.tree.leaves(function(*jax.tree.unflatten(structure, leaves)))
 
-    return results.unflatten(_as_if(flat, late, values, leaves))
+    return jax.tree.unflatten(results, _as_if(flat, late, values, leaves))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple, Self, TypeVar
+from typing import Any, Literal, NamedTuple, Self, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -56,7 +56,10 @@ class Pass:
         if key is None and rate is not None:
             raise InputError("dropout needs a key")
         if model.division.copies > 1:
-            raise InputError("on this mesh several devices hold copies of a key head, which training would pull apart")
+            raise InputError(
+                "on this mesh several devices hold copies of a key head, which gradients would pull apart; "
+                "score, logits and activations need a mesh with no more devices than key heads"
+            )
         rate = checks.real("dropout", 0.1 if rate is None else rate, "from 0 to below 1", lambda x: 0 <= x < 1)
         rows, width = layout.tokens.shape
         dropout = None if key is None else Dropout(jnp.repeat(key_words(key, rows), width, axis=0), rate)
@@ -109,7 +112,7 @@ class Pass:
         x, step = model.hidden(None, batch, step, visit)[0], dataclasses.replace(step, dropout=None)
         if watched or ("residual", model.config.layers) in self.patches:
             x, model = tap("residual", model.config.layers, model.norm(x, step)), copy.copy(model)
-            model.norm = _Unchanged()
+            model.norm = cast(Any, _Unchanged())
         return Passed(model, x, step, seen)
 
 
@@ -163,7 +166,7 @@ def _tapped(block: nnx.Module, x: Array, step: Step, tap: Callable[[Site, Array]
         # A product may have been fused with its sum, so a patch that changes nothing must leave the total as it is.
         return total if made is branch else total + (made - branch)
 
-    x = block(x, None, _Whole(**vars(step) | {"tap": joined}))[0]
+    x = block(x, None, dataclasses.replace(cast(_Whole, step), tap=joined))[0]
     return x, branches if len(branches) == 2 else []
 
 
