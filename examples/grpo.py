@@ -1,8 +1,8 @@
-"""Teaches a model to answer sums with only the number, by GRPO on a LoRA adapter.
+"""Teaches a model to answer with only the larger of two digits, by GRPO on a LoRA adapter.
 
     python examples/grpo.py [MODEL] [CURVE.png]
 
-Each round draws a group of replies to each of a few sums from an engine, and moves the adapter towards those that beat
+Each round draws a group of replies to each of a few pairs from an engine, and moves the adapter towards those that beat
 their group. The method is from DeepSeekMath (Shao and others, arXiv 2402.03300).
 """
 
@@ -19,7 +19,7 @@ import samesay
 from samesay.model import Adapter, CausalLM, adapt, score
 
 name = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
-ROUNDS, SUMS, GROUP, UPDATES = 24, 4, 8, 2
+ROUNDS, PAIRS, GROUP, UPDATES = 24, 4, 8, 2
 WIDTH, REPLY, TEMPERATURE, CLIP, KL = 12, 4, 0.9, 0.2, 0.02
 
 engine, model = samesay.load(name), samesay.model.load(name).model
@@ -61,23 +61,24 @@ def batch_of(replies: list[samesay.Reply], rewards: np.ndarray) -> dict:
 
 curve = []
 for seed in range(ROUNDS):
-    sums = np.random.default_rng(seed).integers(1, 10, (SUMS, 2))
+    pairs = np.random.default_rng(seed).integers(1, 10, (PAIRS, 2))
     engine.load_adapter("policy", adapter)
     sampling = samesay.Sampling(
         seed=seed, n=GROUP, max_tokens=REPLY, temperature=TEMPERATURE, stop="\n", adapter="policy"
     )
-    replies = engine.generate([f"{a} + {b} =" for a, b in sums], sampling)
-    answers = np.repeat(sums.sum(axis=1), GROUP)
+    prompts = [f"max({a},{b})=" for a, b in pairs]
+    replies = engine.generate(prompts, sampling)
+    answers = np.repeat(pairs.max(axis=1), GROUP)
     rewards = np.float32([reward(reply.text, x) for reply, x in zip(replies, answers, strict=True)])
-    batch = batch_of(replies, rewards.reshape(SUMS, GROUP))
+    batch = batch_of(replies, rewards.reshape(PAIRS, GROUP))
     for update in range(UPDATES):
         adapter, moments, logprobs = train(adapter, moments, model, batch)
         assert update or (logprobs == batch["drawn"])[batch["counted"]].all()  # on-policy, to the bit
     curve.append(rewards.mean())
-    print(f"round {seed}: reward {curve[-1]:.3f}, as in {sums[0, 0]} + {sums[0, 1]} ={replies[0].text!r}", flush=True)
+    print(f"round {seed}: reward {curve[-1]:.3f}, as in {prompts[0]}{replies[0].text!r}", flush=True)
 
 if len(sys.argv) > 2:
     axes = Figure((6, 3), layout="constrained").subplots()
     axes.plot(curve, "o-")
-    axes.set(xlabel="round", ylabel=f"mean reward of {SUMS * GROUP} replies", ylim=(0, 1.03))
+    axes.set(xlabel="round", ylabel=f"mean reward of {PAIRS * GROUP} replies", ylim=(0, 1.03))
     axes.figure.savefig(sys.argv[2], dpi=90)

@@ -61,7 +61,8 @@ def test_the_lens_goes_from_the_embedding_to_the_models_own_answer(engine, pretr
     assert found.lens[0].rank == 1 + (first > first[found.reply.tokens[2]]).sum()
     for name in ("lens.svg", "lens.html"):
         lab.plot(found, tmp_path / name)
-        assert "logit lens" in (tmp_path / name).read_text()
+        assert "logit lens" in (picture := (tmp_path / name).read_text())
+        assert "mathdefault" not in picture
     with pytest.raises(InputError, match="kv_budget"):
         lab.inspect(engine, "Once", Sampling(kv_budget=40), lens=True)
 

@@ -60,6 +60,8 @@ def _draw_lens(figure: Any, found: Inspection) -> None:
     grid.set_yticks(rows, rows, fontsize=8)
     ranks.semilogx([layer.rank for layer in found.lens], rows, "o-", color="C1", markersize=3)
     ranks.set_title("rank of the one drawn", fontsize=10)
+    ranks.xaxis.set_major_formatter("{x:g}")  # the default is a formula, and formulas are off
+    ranks.xaxis.set_minor_formatter("")
 
 
 def draw_probes(figure: Any, probes: Sequence[Probe]) -> None:
