@@ -7,7 +7,7 @@ it can be seen. Where it is traced, that row has `failed` from then on, and its 
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, Literal, NoReturn, Self
+from typing import Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ from samesay.decode.sampler import Weightless
 from samesay.decode.steering import Steer, check_steers, steering_table
 from samesay.errors import InputError
 from samesay.model import CausalLM, Config
-from samesay.model.causal import check_kv_quant, check_model, own_forward
+from samesay.model.causal import check_kv_quant, check_model, own_forward, without_derivatives
 from samesay.model.parallel.sharding import on_mesh
 from samesay.model.token_arrays import as_integers, check_ids, check_mask, check_tokens, refuse
 
@@ -173,7 +173,7 @@ def read(
     model: CausalLM, state: State, tokens: Array, mask: Array, wanted: Literal["last", "all"] | None
 ) -> tuple[Array, State]:
     """Appends tokens and runs the model on them, for the logits after the `wanted` ones of each row."""
-    _without_derivatives(jax.tree.leaves(model))
+    without_derivatives(jax.tree.leaves(model))
     after, (rows, width) = state.holding(tokens, mask), tokens.shape
     places = state.lengths[:, None] + jnp.arange(width, dtype=jnp.int32)[None]
     packed = jnp.take_along_axis(after.tokens, places, axis=1, mode="clip")
@@ -189,20 +189,6 @@ def read(
         logits = jnp.where(mask[..., None], logits[batch.ragged.starts[:-1, None] + _ranks(mask)], 0)
     failed = after.failed.reshape(rows, *[1] * (logits.ndim - 1))
     return jnp.where(failed, jnp.nan, logits), dataclasses.replace(after, cache=cache)
-
-
-@jax.custom_jvp
-def _without_derivatives(_: list[Array]) -> Array:
-    """Computes nothing, and raises if any of these arrays is being differentiated."""
-    return jnp.zeros(())
-
-
-@_without_derivatives.defjvp
-def _refuse_derivatives(*_: Any) -> NoReturn:
-    raise InputError(
-        "decoding has no derivatives; give it jax.lax.stop_gradient(model), "
-        "and differentiate samesay.model.score of the tokens that it draws"
-    )
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
@@ -169,8 +169,23 @@ def check_kv_quant(kv_quant: str | None) -> str | None:
     return kv_quant
 
 
+@jax.custom_jvp
+def without_derivatives(_: list[Array]) -> Array:
+    """Computes nothing, and raises if any of these arrays is being differentiated."""
+    return jnp.zeros(())
+
+
+@without_derivatives.defjvp
+def _refuse_derivatives(*_: Any) -> NoReturn:
+    raise InputError(
+        "decoding has no derivatives; give it jax.lax.stop_gradient(model), "
+        "and differentiate samesay.model.score of the tokens that it draws"
+    )
+
+
 def forward(model: CausalLM, cache: KVCache, batch: Batch) -> tuple[Float[Array, "rows vocabulary"], KVCache]:
     """The logits after each of `batch.outputs`, and the cache with the batch's keys and values written in."""
+    without_derivatives(jax.tree.leaves(model))
     batch = jax.tree.map(jnp.asarray, batch)
     stored = jax.eval_shape(lambda pages: model.kernels.from_pages(pages, model.config.head_dim), cache.layers[0])
     clashing = batch.clashing(*stored.shape[:2])

@@ -78,6 +78,13 @@ def test_they_can_be_answered_in_a_table(batch):
     assert (len(rows), "echo has no column" in rows[4]["error"]) == (11, True)
 
 
+def test_a_body_that_asks_for_text_is_free_of_the_jobs_schema(batch):
+    rows = [request("a", messages=HI), request("b", messages=HI, response_format={"type": "text"})]
+    write_rows(Path("in.jsonl"), rows)
+    batch(out := Path("out.jsonl"), '--json-schema={"const": 1}')
+    assert ["json_schema" in line["samples"][0]["record"]["sampling"] for line in lines_of(out)] == [True, False]
+
+
 def test_a_body_overrides_the_flags_and_they_the_checkpoint(batch, folder):
     shutil.copytree(folder, model := Path("model"))
     tiny.write_json(model / "generation_config.json", {"temperature": 0.5, "top_k": 3, "top_p": 0.5})

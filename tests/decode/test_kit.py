@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 
 import samesay
 from samesay import InputError, Sampling
+from samesay.cache import Span, make_batch
 from samesay.decode import advance, draw, generate, prefill, rewind, take
 from tests import tiny
 
@@ -135,8 +136,12 @@ def test_a_scan_copies_no_cache(pretrained):
     assert size < 1.5 * cache  # the state is not returned here, so the loop has the one copy to itself
 
 
-def test_derivatives_are_refused_unless_they_are_stopped(begun):
+@pytest.mark.parametrize("paged", [False, True])
+def test_derivatives_are_refused_unless_they_are_stopped(begun, paged):
     def loss(model, stop):
+        if paged:
+            batch = make_batch([Span([1, 2], start=0, pages=[0])])
+            return samesay.model.forward(stop(model), model.empty_cache(1), batch)[0].sum()
         return advance(stop(model), begun[2], [1, 2, 3])[0].sum()
 
     jax.eval_shape(jax.grad(functools.partial(loss, stop=lax.stop_gradient)), begun[0])

@@ -54,6 +54,7 @@ def test_a_role_that_only_the_template_knows_is_kept(shown):
     [
         (user([{"type": "image_url", "image_url": {}}]), "message 1 has a part of type 'image_url'"),
         (user([{"type": "text"}]), "each part of message 1 must be like"),
+        (assistant(None, audio={"id": "a"}), "message 1 has audio"),
         (user(["a"]), "each part of message 1 must be like"),
         (user(None), "content of message 1 must be a string or a list of text parts"),
         ({"role": "assistant", "text": "a"}, "content of message 1"),

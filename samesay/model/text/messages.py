@@ -26,6 +26,8 @@ def _check_message(message: object, number: int) -> dict[str, Any]:
     plain = {name: x for name, x in message.items() if name == "content" or (x is not None and name not in _OF_CLIENTS)}
     if (role := plain["role"].strip().lower()) in _ROLES:
         plain["role"] = role
+    if "audio" in plain:
+        raise InputError(f"message {number} has audio, but samesay reads only text")
     calls = list(filter(None, [plain.pop("tool_calls", None), plain.pop("function_call", None)]))
     refusal = _text(plain.pop("refusal", ""), number)
     silent = plain.get("content") is None and bool(calls or (role == "assistant" and "content" in plain) or refusal)

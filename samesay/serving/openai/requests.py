@@ -144,8 +144,8 @@ def _completion(fields: Fields, settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _response_format(fields: Fields, settings: dict[str, Any]) -> None:
-    kind, schema = fields.take("type", str, "text"), {"type": "object"}
-    if kind not in ("text", "json_object", "json_schema"):
+    kind, schema = fields.take("type", str), {"type": "object"}
+    if kind not in (None, "text", "json_object", "json_schema"):
         raise fields.error("type", f"must be text, json_object or json_schema, but is {kind!r:.80}")
     if kind == "json_schema":
         named = fields.section("json_schema")
@@ -156,7 +156,9 @@ def _response_format(fields: Fields, settings: dict[str, Any]) -> None:
     fields.finish()
     if settings.get("tools") and settings.get("tool_choice", "auto") not in ("auto", "none"):
         return  # the reply must be a call, so it has no answer to shape
-    if kind != "text" and settings.setdefault("json_schema", schema) is not schema:
+    if kind == "text":
+        settings.setdefault("json_schema", None)  # in place of a batch job's
+    elif kind and settings.setdefault("json_schema", schema) is not schema:
         raise RequestError("response_format and json_schema each say what the answer must be; give one", "json_schema")
 
 
