@@ -3,7 +3,6 @@
 import contextlib
 import datetime
 import itertools
-import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ from samesay.lab.differences import common_length
 from samesay.model import Tokenizer
 from samesay.model.text.chat import ChatOptions
 from samesay.model.text.messages import Message, Turn
+from samesay.serving.inputs.chats import options_of
 
 Span = tuple[int, int]  # where an answer starts, and where it has ended
 
@@ -53,15 +53,7 @@ class _Writer:
     """Renders and tokenises parts of one chat, with the options that serving makes of its settings."""
 
     def __init__(self, chat: Chat, tokenizer: Tokenizer, now: datetime.datetime) -> None:
-        settings, self._tokenizer = chat.settings, tokenizer
-        self._options = ChatOptions(
-            now,
-            list(map(json.loads, settings.tools)),
-            settings.tool_format,
-            template_args=json.loads(str(settings.template_args or {})),
-            allow_control_tokens=settings.allow_control_tokens,
-            markers=settings.thinking_markers or tokenizer.thinking_markers or (),
-        )
+        self._tokenizer, self._options = tokenizer, options_of(chat.settings, tokenizer, now)
 
     def finished(self, messages: Sequence[Message]) -> list[int]:
         return self._tokens(messages, self._options._replace(reply=False))

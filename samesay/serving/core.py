@@ -206,12 +206,14 @@ class Core:
         kv_budget: int | None = None,
         adapter: str | None = None,
         weights: WeightsVersion | None = None,
+        steer: Sequence[Steer] = (),
     ) -> Call[Answer[Likelihood]]:
         """A call with a result for each pair of a context and a continuation."""
         version, number = weights or self.weights, next(self._numbers)
         answers: list[Answer[Likelihood]] = [Answer() for _ in pairs]
-        jobs = likelihood_jobs(pairs, answers, lambda: self._caching(version, kv_budget, adapter))
-        return Call(number, answers, jobs, lambda: ["loglikelihood", number, pairs, kv_budget, adapter], version)
+        jobs = likelihood_jobs(pairs, answers, lambda: self._caching(version, kv_budget, adapter, steer=steer))
+        description = ["loglikelihood", number, pairs, kv_budget, adapter]
+        return Call(number, answers, jobs, lambda: [*description, as_json(steer)], version)
 
     def logits(self, tokens: list[int], sampling: Sampling) -> np.ndarray:
         """Waits for the logits that follow the tokens, under those of the settings that change the model's."""

@@ -15,6 +15,7 @@ from samesay.compilation import keep_compilations
 from samesay.decode.guard import Guard
 from samesay.decode.processors import Processor
 from samesay.decode.sampling import Sampling, check_adapter, check_kv_budget, takes_a_sampling
+from samesay.decode.steering import Steer
 from samesay.errors import EngineError, InputError, ReplayError
 from samesay.model import Adapter, CausalLM, Pretrained, Tokenizer
 from samesay.model.causal import check_kv_quant
@@ -143,21 +144,31 @@ class Engine:
         return Handle(call.results[0], lambda: core.cancel(call))  # which also keeps the engine alive
 
     def score(
-        self, prompts: Iterable[Prompt] | Prompt, *, kv_budget: int | None = None, adapter: str | None = None
+        self,
+        prompts: Iterable[Prompt] | Prompt,
+        *,
+        kv_budget: int | None = None,
+        adapter: str | None = None,
+        steer: Sequence[Steer] = (),
     ) -> list[list[float]]:
         """For each prompt, the logprob of every token after the first; NaN where the logits were not finite.
 
         A chat that ends with the assistant's message is scored as written. Any other runs up to where a reply begins.
-        To get the logprobs of a reply that had a `kv_budget` or an `adapter`, give the same.
+        To get the logprobs of a reply that had a `kv_budget`, an `adapter` or `steer`, give the same.
         """
-        kv_budget, adapter = check_kv_budget(kv_budget), check_adapter(adapter)
+        kv_budget, adapter, steer = check_kv_budget(kv_budget), check_adapter(adapter), self._checked_steers(steer)
         weights = self._folders.weights_for([adapter])
         checked = check_each(lambda prompt: self._inputs.tokens_to_score(prompt, kv_budget), as_prompts(prompts))
-        with self._core.running(call := self._core.scoring(checked, kv_budget, adapter, weights=weights)):
+        with self._core.running(call := self._core.scoring(checked, kv_budget, adapter, weights=weights, steer=steer)):
             return [answer.wait() for answer in call.results]
 
     def loglikelihood(
-        self, pairs: Iterable[tuple[Prompt, Continuation]], *, kv_budget: int | None = None, adapter: str | None = None
+        self,
+        pairs: Iterable[tuple[Prompt, Continuation]],
+        *,
+        kv_budget: int | None = None,
+        adapter: str | None = None,
+        steer: Sequence[Steer] = (),
     ) -> list[Likelihood]:
         """For each (context, continuation), the logprobs that `score` gives the continuation's tokens.
 
@@ -165,10 +176,10 @@ class Engine:
         Two texts are tokenised as one, and a token that spans their seam belongs to the continuation. After a chat,
         the continuation begins the assistant's reply, or goes on with the assistant's message if that is the last.
         """
-        kv_budget, adapter = check_kv_budget(kv_budget), check_adapter(adapter)
+        kv_budget, adapter, steer = check_kv_budget(kv_budget), check_adapter(adapter), self._checked_steers(steer)
         weights = self._folders.weights_for([adapter])
         checked = check_pairs(self._inputs, pairs, kv_budget)
-        with self._core.running(call := self._core.likelihoods(checked, kv_budget, adapter, weights)):
+        with self._core.running(call := self._core.likelihoods(checked, kv_budget, adapter, weights, steer)):
             return [answer.wait() for answer in call.results]
 
     def replay(
@@ -251,6 +262,10 @@ class Engine:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _checked_steers(self, given: Sequence[Steer]) -> tuple[Steer, ...]:
+        self._inputs.check_settings(sampling := Sampling(steer=given))
+        return tuple(sampling.steer)
 
     def _generation(self, requests: list[Request], *, streamed: bool) -> Call[Outlet]:
         weights = self._folders.weights_for(request.sampling.adapter for request in requests)

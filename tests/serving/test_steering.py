@@ -32,6 +32,10 @@ def test_steered_requests_and_their_neighbours_keep_their_bits_and_share_only_th
     assert engine.generate([PROMPT] * 3, settings) == cold
     assert engine.generate([PROMPT] * 3, settings[::-1]) == cold[::-1]  # in each other's slots
     assert engine.stats().cached_tokens == 3 * 32
+    for sampling, reply in zip(settings, cold, strict=True):
+        assert engine.score([PROMPT + reply.tokens], steer=sampling.steer)[0][-12:] == reply.logprobs
+        scored = engine.loglikelihood([(PROMPT, reply.tokens), (PROMPT, reply.tokens[:3])], steer=sampling.steer)
+        assert [x.logprobs for x in scored] == [reply.logprobs, reply.logprobs[:3]]
     engine.release_cache()
     record = json.loads(json.dumps(cold[2].record))
     assert engine.replay(record) == cold[2]
@@ -96,6 +100,8 @@ def test_a_flag_and_a_batch_row_give_the_librarys_reply(run, engine, tmp_path): 
 def test_a_vector_that_does_not_fit_is_refused(engine, steer, message):
     with pytest.raises(InputError, match=message):
         engine.generate([PROMPT], Sampling(steer=[steer()]))
+    with pytest.raises(InputError, match=message):
+        engine.score([PROMPT], steer=[steer()])
 
 
 def test_a_string_in_a_vector_is_refused_before_every_item_is_made_as_wide():

@@ -2,12 +2,17 @@
 
 import bisect
 import dataclasses
+import datetime
 import hashlib
 import itertools
+import json
 import os
 from collections.abc import Callable, Sequence
 
+from samesay.decode.sampling import Sampling
 from samesay.errors import InputError
+from samesay.model import Tokenizer
+from samesay.model.text.chat import ChatOptions
 from samesay.model.text.encoding import Excerpt
 from samesay.model.text.messages import SYSTEM_ROLES, Message
 
@@ -27,6 +32,19 @@ class Layout:
     history_start: int
     turn_start: int
     dropped_messages: tuple[int, ...] = ()  # by index
+
+
+def options_of(sampling: Sampling, tokenizer: Tokenizer, now: datetime.datetime) -> ChatOptions:
+    """How a chat is rendered under these settings, for serving and for training alike."""
+    return ChatOptions(
+        now,
+        list(map(json.loads, sampling.tools)),
+        sampling.tool_format,
+        continue_final_message=sampling.continue_final_message,
+        template_args=json.loads(str(sampling.template_args or {})),
+        allow_control_tokens=sampling.allow_control_tokens,
+        markers=sampling.thinking_markers or tokenizer.thinking_markers or (),
+    )
 
 
 def encode_chat(messages: Sequence[Message], encode: Encode, most: int | None) -> tuple[Excerpt, int, Layout]:

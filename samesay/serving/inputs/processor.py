@@ -2,7 +2,6 @@
 
 import dataclasses
 import datetime
-import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -189,15 +188,7 @@ class InputProcessor:
         return found, dropped, chat
 
     def _chat_options(self, sampling: Sampling) -> ChatOptions:
-        return ChatOptions(
-            self.now or datetime.datetime.now(),
-            list(map(json.loads, sampling.tools)),
-            sampling.tool_format,
-            continue_final_message=sampling.continue_final_message,
-            template_args=json.loads(str(sampling.template_args or {})),
-            allow_control_tokens=sampling.allow_control_tokens,
-            markers=sampling.thinking_markers or self.tokenizer.thinking_markers or (),
-        )
+        return chats.options_of(sampling, self.tokenizer, self.now or datetime.datetime.now())
 
     def _lowered(self, request: Request, processors: Sequence[Frozen]) -> Request:
         sampling = request.sampling

@@ -19,6 +19,7 @@ from tests.serving.server.conftest import eventually, refusal
 
 CHAT = [{"role": "system", "content": "é😀"}, {"role": "user", "content": "Hi", "name": "me"}]
 PROMPTS = ["the cab", CHAT, tiny.tokens(40)]
+STEER = [samesay.Steer(0, [0.1] * tiny.CONFIG["hidden_size"])]
 SHORT = Sampling(seed=2**64 - 1, max_tokens=9, temperature=0.8, top_logprobs=3, n=2)
 
 
@@ -40,7 +41,7 @@ def test_the_message_has_every_setting_of_the_librarys_and_each_scalar_can_be_le
         Sampling(seed=1, max_tokens=9, repetition_penalty=1.3, frequency_penalty=0.1, presence_penalty=0.2),
         Sampling(seed=1, max_tokens=9, mirostat_tau=3, mirostat_eta=0.3, kv_budget=33, truncate=True),
         Sampling(beams=3, n=2, length_penalty=0.5, max_tokens=5),
-        Sampling(seed=1, max_tokens=3, steer=[samesay.Steer(0, [0.1] * tiny.CONFIG["hidden_size"])]),
+        Sampling(seed=1, max_tokens=3, steer=STEER),
     ],
 )
 def test_it_gives_the_librarys_replies_whole_and_streamed(served, engine, sampling):
@@ -61,6 +62,7 @@ def test_both_clients_score_and_tokenise_as_the_library_does(served, engine):
         engine.generate(PROMPTS, SHORT),
         engine.score([*PROMPTS, [5]]),
         engine.score(tokens, kv_budget=33),
+        engine.score(tokens, steer=STEER),
         tokenizer.encode(""),
         tokenizer.encode_chat(CHAT),
         tokenizer.decode(tokens),
@@ -71,6 +73,7 @@ def test_both_clients_score_and_tokenise_as_the_library_does(served, engine):
         yield client.generate(PROMPTS, [SHORT] * 3)
         yield client.score([*PROMPTS, [5]])
         yield client.score(np.array(tokens), kv_budget=33)
+        yield client.score(tokens, steer=STEER)
         yield client.tokenize("")
         yield client.tokenize(CHAT)
         yield client.detokenize(np.array(tokens))

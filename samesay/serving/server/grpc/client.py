@@ -10,7 +10,8 @@ from typing import Any, Self
 import grpc
 
 from samesay import json_text
-from samesay.decode.sampling import Sampling
+from samesay.decode.sampling import Sampling, as_json
+from samesay.decode.steering import Steer, check_steers
 from samesay.errors import InputError, ServerError
 from samesay.model.text.messages import Message
 from samesay.serving.inputs.prompts import Prompt, as_prompts, check_each, with_settings
@@ -77,8 +78,10 @@ class _Base:
     def _generations(self, prompts: Prompts, sampling: Settings) -> list[pb.GenerateRequest]:
         return check_each(self._generation, *with_settings(prompts, sampling))
 
-    def _scorings(self, prompts: Prompts, kv_budget: int | None, adapter: str | None) -> list[pb.ScoreRequest]:
-        common = {"kv_budget": kv_budget, "adapter": adapter, **self._pin}
+    def _scorings(
+        self, prompts: Prompts, kv_budget: int | None, adapter: str | None, steer: Sequence[Steer]
+    ) -> list[pb.ScoreRequest]:
+        common = {"kv_budget": kv_budget, "adapter": adapter, "steer": as_json(check_steers(steer)), **self._pin}
         return check_each(lambda x: wire.build(pb.ScoreRequest, wire.prompt_fields(x) | common), as_prompts(prompts))
 
     def _tokenizing(self, prompt: str | Sequence[Message]) -> pb.TokenizeRequest:
@@ -120,8 +123,11 @@ class Client(_Base):
         with _translated(), _cancelling(call):
             yield from map(wire.read_chunk, call)
 
-    def score(self, prompts: Prompts, *, kv_budget: int | None = None, adapter: str | None = None) -> list[list[float]]:
-        return [list(x.logprobs) for x in self._all(self._stub.Score, self._scorings(prompts, kv_budget, adapter))]
+    def score(
+        self, prompts: Prompts, *, kv_budget: int | None = None, adapter: str | None = None, steer: Sequence[Steer] = ()
+    ) -> list[list[float]]:
+        requests = self._scorings(prompts, kv_budget, adapter, steer)
+        return [list(x.logprobs) for x in self._all(self._stub.Score, requests)]
 
     def tokenize(self, prompt: str | Sequence[Message]) -> list[int]:
         return list(self._all(self._stub.Tokenize, [self._tokenizing(prompt)])[0].tokens)
@@ -168,11 +174,10 @@ class AsyncClient(_Base):
                 yield wire.read_chunk(message)
 
     async def score(
-        self, prompts: Prompts, *, kv_budget: int | None = None, adapter: str | None = None
+        self, prompts: Prompts, *, kv_budget: int | None = None, adapter: str | None = None, steer: Sequence[Steer] = ()
     ) -> list[list[float]]:
-        return [
-            list(x.logprobs) for x in await self._all(self._stub.Score, self._scorings(prompts, kv_budget, adapter))
-        ]
+        requests = self._scorings(prompts, kv_budget, adapter, steer)
+        return [list(x.logprobs) for x in await self._all(self._stub.Score, requests)]
 
     async def tokenize(self, prompt: str | Sequence[Message]) -> list[int]:
         return list((await self._all(self._stub.Tokenize, [self._tokenizing(prompt)]))[0].tokens)

@@ -9,7 +9,6 @@ from typing import Any, TypeAlias
 
 import grpc
 
-from samesay.decode.sampling import Sampling
 from samesay.serving.config import MOST_BIASES
 from samesay.serving.server import settings
 from samesay.serving.server.frontend import Frontend, Ticket
@@ -58,8 +57,7 @@ async def _answer(frontend: Frontend, method: str, request: Any, ticket: Ticket,
                 return await frontend.stream(generation, lambda _, *part: wire.chunk_message(*part), context.write)
             except grpc.aio.BaseError as error:  # the client left in the middle of a write
                 raise asyncio.CancelledError from error
-        case "Score", prompt, kv_budget, adapter:
-            sampling = Sampling(kv_budget=kv_budget, adapter=adapter)
+        case "Score", prompt, sampling:
             [(tokens, logprobs, _)] = await frontend.score(ticket, [prompt], sampling)
             return pb.ScoreResponse(tokens=tokens, logprobs=logprobs, fingerprint=frontend.fingerprint)
         case "Tokenize", prompt:

@@ -8,7 +8,8 @@ from google.protobuf.message import DecodeError, Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from samesay import json_text
-from samesay.decode.sampling import Sampling, as_json, check_kv_budget
+from samesay.decode.sampling import Sampling, as_json
+from samesay.decode.steering import Steer
 from samesay.errors import InputError
 from samesay.model.text.messages import check_messages
 from samesay.serving.inputs.prompts import Prompt, plain_prompt
@@ -40,7 +41,8 @@ def read_request(request: Message) -> tuple[Any, ...]:
         case pb.GenerateRequest():
             return _read_prompt(request), _read_sampling(request.sampling)
         case pb.ScoreRequest():
-            return _read_prompt(request), check_kv_budget(optional(request, "kv_budget")), request.adapter or None
+            kv_budget, steer = optional(request, "kv_budget"), _read_steers(request)
+            return _read_prompt(request), Sampling(kv_budget=kv_budget, adapter=request.adapter or None, steer=steer)
         case pb.TokenizeRequest():
             return (_read_prompt(request, ("text", "messages")),)
         case pb.DetokenizeRequest():
@@ -89,9 +91,13 @@ def _read_sampling(message: pb.Sampling) -> Sampling:
     if "thinking_markers" in fields:
         fields["thinking_markers"] = message.thinking_markers.opening, message.thinking_markers.closing
     if "steer" in fields:
-        fields["steer"] = [{"layer": x.layer, "vector": list(x.vector)} for x in message.steer]
+        fields["steer"] = _read_steers(message)
     # A client that fills in every field has no other way to say none.
     return Sampling(**{name: x for name, x in fields.items() if x != "" or name not in ("adapter", "template_args")})
+
+
+def _read_steers(message: pb.Sampling | pb.ScoreRequest) -> list[Steer]:
+    return [Steer(x.layer, list(x.vector)) for x in message.steer]
 
 
 def sampling_message(sampling: Sampling | None) -> pb.Sampling:
