@@ -20,7 +20,7 @@ from samesay.model import Adapter, CausalLM, adapt, score
 
 name = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROUNDS, PAIRS, GROUP, UPDATES = 24, 4, 8, 2
-WIDTH, REPLY, TEMPERATURE, CLIP, KL = 12, 4, 0.9, 0.2, 0.02
+REPLY, TEMPERATURE, CLIP, KL = 4, 0.9, 0.2, 0.02
 
 engine, model = samesay.load(name), samesay.model.load(name).model
 adapter = Adapter.new(model, jax.random.key(0), rank=8)
@@ -49,8 +49,8 @@ def train(adapter: Adapter, moments: optax.OptState, model: CausalLM, batch: dic
 
 
 def batch_of(replies: list[samesay.Reply], rewards: np.ndarray) -> dict:
-    tokens = np.zeros((len(replies), WIDTH), np.int32)
-    drawn, counted = np.zeros((len(replies), WIDTH - 1), np.float32), np.zeros((len(replies), WIDTH - 1), bool)
+    tokens = np.zeros((len(replies), max(len(reply.prompt_tokens) for reply in replies) + REPLY), np.int32)
+    drawn, counted = np.zeros_like(tokens[:, 1:], np.float32), np.zeros_like(tokens[:, 1:], bool)
     for row, reply in enumerate(replies):
         own = slice(len(reply.prompt_tokens) - 1, len(whole := reply.prompt_tokens + reply.tokens) - 1)
         tokens[row, : len(whole)], drawn[row, own], counted[row, own] = whole, reply.sampling_logprobs, True

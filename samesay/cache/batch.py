@@ -59,9 +59,9 @@ class Batch:
     def clashing(self, num_pages: int, page_size: int) -> Bool[Array, " sequences"]:
         """The sequences that write to a page which another writes too."""
         places, count = self.ragged.places(len(self.tokens), num_pages, page_size), len(self.ragged.lengths)
-        first = jnp.full(num_pages + 1, count, jnp.int32).at[places.page].min(places.sequence)
-        last = jnp.zeros_like(first).at[places.page].max(places.sequence)
-        return jnp.zeros(count, bool).at[places.sequence].max(places.housed & (first != last)[places.page])
+        pages, writers = jax.lax.sort((places.page, places.sequence), num_keys=2)
+        shared = (pages[1:] == pages[:-1]) & (pages[1:] < num_pages) & (writers[1:] != writers[:-1])
+        return jnp.zeros(count, bool).at[writers[1:]].max(shared).at[writers[:-1]].max(shared)
 
     def steerer(self) -> Callable[[int, Array], Array]:
         """A function that steers the input of a layer. Whatever gets no vector keeps its bits."""
