@@ -20,6 +20,7 @@ from tests import tiny
 _HASTY = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
 if jax.__version_info__ < (0, 11):
     _HASTY += " --xla_cpu_use_fusion_emitters=false"
+_IN_ONE_PIECE = "--xla_cpu_parallel_codegen_split_count=1"  # the workers already keep every core busy
 _TESTS = itertools.count()
 
 os.environ.setdefault("SAMESAY_CACHE", str(Path(__file__).parents[1] / "build" / "test-cache"))
@@ -39,8 +40,17 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     """Most of the tests' time would go on optimising programs that run once. Child processes inherit the flags."""
     gc.set_threshold(100_000)  # tracing makes many objects, and few cycles
-    if not config.getoption("optimise") and _HASTY not in (flags := os.environ.get("XLA_FLAGS", "")):
-        os.environ["XLA_FLAGS"] = f"{flags} {_HASTY}".strip()
+    wanted = _IN_ONE_PIECE if config.getoption("optimise") else f"{_IN_ONE_PIECE} {_HASTY}"
+    if wanted not in (flags := os.environ.get("XLA_FLAGS", "")):
+        os.environ["XLA_FLAGS"] = f"{flags} {wanted}".strip()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # what has been imported stays, so no collection need look at it
+
+
+def pytest_sessionfinish():
+    gc.freeze()  # or pytest and Python would each take seconds to look through JAX's caches
 
 
 def pytest_generate_tests(metafunc):
