@@ -54,11 +54,15 @@ def pytest_sessionfinish():
 
 
 def pytest_generate_tests(metafunc):
-    """`native` is each instruction set that this machine has, and `kernels` is those, XLA's and the reference."""
+    """`native` is each instruction set that this machine has, and `kernels` is those, XLA's and the reference.
+
+    Only the best instruction set is among the quick tests.
+    """
     for name, others in (("native", []), ("kernels", [Reference(), Xla("float32", "cpu")])):
         if name in metafunc.fixturenames:
-            backends = [*others, *map(Native, library.instruction_sets())]
-            metafunc.parametrize(name, backends, ids=[backend.name for backend in backends])
+            *rest, best = *others, *map(Native, library.instruction_sets())
+            cases = [pytest.param(x, id=x.name, marks=pytest.mark.slow) for x in rest]
+            metafunc.parametrize(name, [*cases, pytest.param(best, id=best.name)])
 
 
 @pytest.fixture(autouse=True)

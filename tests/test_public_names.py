@@ -384,7 +384,7 @@ MESSAGES = """
     GenerateResponse: completions=1 usage=2 timings=3 fingerprint=4
     GenerateChunk: text=1 tokens=2 logprobs=3 sampling_logprobs=4 top_logprobs=5 sample=6 completion=7 usage=8 timings=9
         fingerprint=10 reasoning=11 reasoning_tokens=12
-    ScoreRequest: prompt=1 messages=2 prompt_tokens=3 kv_budget=4 fingerprint=5 adapter=6
+    ScoreRequest: prompt=1 messages=2 prompt_tokens=3 kv_budget=4 fingerprint=5 adapter=6 steer=7
     ScoreResponse: tokens=1 logprobs=2 fingerprint=3
     TokenizeRequest: text=1 messages=2 fingerprint=3
     TokenizeResponse: tokens=1

@@ -272,7 +272,7 @@ def test_a_job_of_format_2_resumes_unless_its_bits_would_change(run, tmp_path, c
     assert len(lines_of(job / "out.jsonl")) == (5 if status == 3 else 3)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_killed_at_random_moments_it_ends_byte_for_byte_the_same(run, folder, source, out, tmp_path):
     rng = random.Random(0)
     rows = [{"prompt": tiny.tokens(rng.randint(0, 20), i), "n": rng.randint(1, 3)} for i in range(1500)]

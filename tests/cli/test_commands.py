@@ -179,6 +179,7 @@ def test_a_full_disk_is_one_line(folder):
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.slow
 def test_the_command_starts_before_jax_is_imported():
     program = (
         "import samesay.__main__, sys\n"

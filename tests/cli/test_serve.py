@@ -76,9 +76,10 @@ def test_a_bad_token_file_is_refused_and_no_token_is_shown(run, tmp_path, saved,
 
 
 @pytest.mark.slow
-def test_under_load_every_reply_is_its_solo_run_and_sigterm_drains(folder, start, monkeypatch):
+@pytest.mark.parametrize("requests", [600, pytest.param(2000, marks=pytest.mark.long)])
+def test_under_load_every_reply_is_its_solo_run_and_sigterm_drains(folder, start, monkeypatch, requests):
     monkeypatch.setenv("JAX_LOG_COMPILES", "1")
-    work, engine = load.errands(2000, 300, 0, distinct=200, troubled=True), start(max_context=96)
+    work, engine = load.errands(requests, 300, 0, distinct=requests // 10, troubled=True), start(max_context=96)
     with load.server("--model", folder, *SMALL, "--num-pages=16") as server:
         load.run(server, work)
         eventually(lambda: not any(server.metrics()[name] for name in ("used_pages", "running", "waiting")))

@@ -70,6 +70,7 @@ def test_it_needs_no_memory_in_proportion_to_the_pool(pretrained):
     assert len({program.memory_analysis().temp_size_in_bytes for program in programs}) == 1
 
 
+@pytest.mark.slow
 def test_tokens_keep_their_positions_when_their_slots_move(tmp_path):
     """With one layer and one head, what is left in the cache is just a shorter text at its old positions."""
     sizes = {"num_hidden_layers": 1, "num_key_value_heads": 1}

@@ -32,12 +32,13 @@ def assert_replies(generated, replies):
 @pytest.mark.parametrize(
     ("settings", "drafts"),
     [
-        pytest.param({"top_p": 0.9, "n": 2, "first_sample": 3} | STOPS | STATEFUL, 3, marks=pytest.mark.slow),
+        pytest.param(
+            {"top_p": 0.9, "n": 2, "first_sample": 3} | STOPS | STATEFUL, 3, marks=[pytest.mark.slow, pytest.mark.fused]
+        ),
         ({"typical_p": 0.9} | STOPS, 0),
         pytest.param({"temperature": 0, "ignore_eos": True, "max_tokens": 200}, 7, marks=pytest.mark.long),
     ],
 )
-@pytest.mark.fused
 def test_inside_jit_it_gives_the_engines_bits(pretrained, engine, settings, drafts):
     sampling = Sampling(**{"max_tokens": 12} | settings)
 

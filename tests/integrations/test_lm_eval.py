@@ -49,19 +49,20 @@ def evaluated(backend, questions):
     return [results["results"]["quiz"][f"{name},none"] for name in ("acc", "acc_norm")], choices
 
 
-@pytest.mark.parametrize("questions", [3, pytest.param(40, marks=pytest.mark.long)])
-def test_five_shots_give_the_accuracy_of_transformers_and_the_same_bits_at_any_batch_size(backend, questions):
+@pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_five_shots_give_the_accuracy_of_transformers_and_the_same_bits_at_any_batch_size(backend, tmp_path, real):
     from lm_eval.models.huggingface import HFLM
 
+    name, questions = (SMALL, 40) if real else (str(tiny.write(tmp_path, max_position_embeddings=2048)), 12)
     runs = []
     for size in (1, "auto"):
-        with (ours := backend(SMALL, dtype="float32", batch_size=size)).engine as engine:
+        with (ours := backend(name, dtype="float32", batch_size=size)).engine as engine:
             runs.append((evaluated(ours, questions), engine.stats().steps))
     ((accuracy, choices), steps), (batched, fewer) = runs
     assert (batched, fewer < steps) == ((accuracy, choices), True)
-    their_accuracy, their_choices = evaluated(HFLM(SMALL, dtype="float32", device="cpu", batch_size=4), questions)
+    their_accuracy, their_choices = evaluated(HFLM(name, dtype="float32", device="cpu", batch_size=4), questions)
     assert accuracy == their_accuracy
-    assert accuracy[0] > 0.25
+    assert accuracy[0] > (0.25 if real else 0)
     np.testing.assert_allclose(choices, their_choices, atol=2e-3, rtol=0)
 
 

@@ -75,6 +75,7 @@ def test_weights(engine, tmp_path):
     assert "second record was not run" in found.notes[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "form", [{"quant": "int4"}, pytest.param({"kv_quant": "int8"}, marks=pytest.mark.slow)], ids=str
 )

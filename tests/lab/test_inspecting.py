@@ -16,6 +16,7 @@ from tests.serving.structured.helpers import wishing
 FILTERS = {"temperature": 1.5, "top_k": 90, "top_p": 0.9, "min_p": 0.1, "typical_p": 0.8}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "stages"),
     [

@@ -14,19 +14,18 @@ SMALL = {"dtype": "bfloat16", "quant": "int4"}
 
 
 @pytest.mark.parametrize(
-    ("name", "options", "cases"),
+    ("name", "family", "options", "cases"),
     [
-        pytest.param("portable", {}, 18, marks=pytest.mark.long),
-        pytest.param("xla", SMALL, 2, marks=[pytest.mark.slow, pytest.mark.fused]),  # alone, and in two crowds
-        pytest.param("xla", SMALL, 18, marks=pytest.mark.long),
-        pytest.param("reference", SMALL, 18, marks=pytest.mark.long),
+        pytest.param("portable", "llama", {}, 18, marks=pytest.mark.long),
+        pytest.param("xla", "llama", {"dtype": "bfloat16"}, 2, marks=[pytest.mark.slow, pytest.mark.fused]),
+        pytest.param("xla", "mixtral", SMALL, 18, marks=pytest.mark.long),
+        pytest.param("reference", "llama", SMALL, 18, marks=pytest.mark.long),
     ],
 )
-def test_the_slower_backends_keep_the_promise(folder, tmp_path, monkeypatch, name, options, cases):
-    if name == "xla":
-        folder = families.write(tmp_path, "mixtral", num_hidden_layers=1)
+def test_the_slower_backends_keep_the_promise(tmp_path, monkeypatch, name, family, options, cases):
+    folder = families.write(tmp_path, family, num_hidden_layers=1 if name == "xla" else 2)
     monkeypatch.setenv("SAMESAY_KERNELS", name)
-    trial = Trial(samesay.model.load(folder, **options), kv_quant="int8" if options else None)
+    trial = Trial(samesay.model.load(folder, **options), kv_quant="int8" if "quant" in options else None)
     assert len(findings := list(itertools.islice(trial.findings(), cases))) == cases
     assert [finding for finding in findings if not finding.held] == []
 

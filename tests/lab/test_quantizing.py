@@ -45,6 +45,7 @@ def test_three_bits_are_worse_than_four_and_gptq_helps_there_too(folder, pretrai
     assert max(four, three_solved) < 0.6 * three
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gptq", [None, SETTINGS], ids=["rounding", "gptq"])
 def test_the_full_precision_model_is_never_resident(tmp_path, monkeypatch, gptq):
     read, alive, most = tensors.Tensors.read, weakref.WeakValueDictionary(), []

@@ -80,6 +80,7 @@ def test_the_interval_is_wilsons(successes, trials):
     assert wilson(successes, trials) == pytest.approx(tuple(expected))
 
 
+@pytest.mark.slow
 def test_accuracy_and_tokens_are_those_of_the_replies(engine):
     coin = {"choices": ["0", "1"], "temperature": 9}
     strategies = {

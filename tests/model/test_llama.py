@@ -80,6 +80,7 @@ def test_a_step_updates_the_cache_in_place_with_no_memory_in_proportion_to_it(fo
     assert model.cache_bytes_per_token(kv_quant) == 2 * 2 * 2 * (22 if kv_quant else 40)
 
 
+@pytest.mark.slow
 def test_the_pure_functions_do_not_pass_over_bad_batches(pretrained):
     model = pretrained().model
     logits, _ = forward(

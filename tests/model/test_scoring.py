@@ -31,7 +31,7 @@ def rows_of(model):
     ("family", "options", "kv_quant"),
     [
         ("llama", {}, None),
-        pytest.param("gemma3_text", {}, "int8", marks=pytest.mark.slow),
+        pytest.param("gemma3_text", {}, "int8", marks=pytest.mark.long),
         pytest.param("mixtral", {"dtype": "bfloat16", "quant": "nf4"}, None, marks=pytest.mark.slow),
         pytest.param("gpt2", {"quant": "int8"}, None, marks=pytest.mark.long),
     ],

@@ -63,7 +63,7 @@ def kernels_for(device, invariant=True):
         ("v5e", "1B", 1, 1, "nf4", None, 8),
         ("H100", "8B", 32, 4, None, None, 1),
         ("H100", "8B", 1, 1, "int4", "int8", 512),
-        ("A100", "1B", 1, 1, "nf4", None, 64),
+        pytest.param("A100", "1B", 1, 1, "nf4", None, 64, marks=pytest.mark.long),
         ("L4", "8B", 1, 1, "int8", None, 512),
     ],
 )
@@ -89,7 +89,12 @@ def test_the_whole_step_compiles_with_the_cache_in_place(
 
 @pytest.mark.parametrize(
     ("chip", "quant", "kv_quant", "tokens"),
-    [("H100", "int4", "int8", 1), ("H100", "int8", None, 512), ("T4", None, None, 32), ("v5e", "int4", "int8", 32)],
+    [
+        ("H100", "int4", "int8", 1),
+        pytest.param("H100", "int8", None, 512, marks=pytest.mark.long),
+        ("T4", None, None, 32),
+        ("v5e", "int4", "int8", 32),
+    ],
 )
 def test_xlas_step_widens_no_whole_matrix_and_has_the_cache_in_place(monkeypatch, chip, quant, kv_quant, tokens):
     mesh, config = Mesh(devices(chip)[:1], ("model",)), MODELS["8B"] | {"num_hidden_layers": 2}
@@ -107,7 +112,7 @@ def test_xlas_step_widens_no_whole_matrix_and_has_the_cache_in_place(monkeypatch
 
 
 @pytest.mark.parametrize("chip", ["v6e", "H100"])
-@pytest.mark.parametrize("program", ["draft", "verify", "evict"])
+@pytest.mark.parametrize("program", [pytest.param("draft", marks=pytest.mark.long), "verify", "evict"])
 def test_the_other_programs_compile_with_the_cache_in_place_and_64_bit_types_on(monkeypatch, chip, program):
     mesh, config = Mesh(devices(chip)[:2], ("model",)), MODELS["1B"] | {"num_hidden_layers": 1, "vocab_size": 4000}
     with jax.enable_x64(True), jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
@@ -132,7 +137,7 @@ _GPT2 = {"model_type": "gpt2", "n_layer": 1, "tie_word_embeddings": True}
 @pytest.mark.parametrize("chip", ["v6e", "H100"])
 @pytest.mark.parametrize(
     ("changes", "quant", "tokens"),
-    [(_EXPERTS, "int4", 64), (_GEMMA, None, 1), (_GPT2, "int8", 512)],
+    [(_EXPERTS, "int4", 64), (_GEMMA, None, 1), pytest.param(_GPT2, "int8", 512, marks=pytest.mark.long)],
     ids=["experts", "gemma", "gpt2"],
 )
 def test_the_other_families_compile_with_adapters_and_copy_no_expert(monkeypatch, chip, changes, quant, tokens):

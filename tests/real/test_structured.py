@@ -9,9 +9,10 @@ from tests.schemas import SCHEMAS
 pytestmark = pytest.mark.real
 
 
-def test_a_small_model_finishes_varied_schemas_and_all_that_it_finishes_is_valid():
+@pytest.mark.parametrize("samples", [3, pytest.param(10, marks=pytest.mark.long)])
+def test_a_small_model_finishes_varied_schemas_and_all_that_it_finishes_is_valid(samples):
     prompts = [[{"role": "user", "content": f"Describe {subject} in JSON."}] for subject in SCHEMAS]
-    settings = [samesay.Sampling(seed=0, n=10, json_schema=schema) for schema in SCHEMAS.values()]
+    settings = [samesay.Sampling(seed=0, n=samples, json_schema=schema) for schema in SCHEMAS.values()]
     with samesay.load("HuggingFaceTB/SmolLM2-135M-Instruct", quant="int8") as engine:
         replies = engine.generate(prompts, settings)
     for reply in replies:
@@ -22,4 +23,4 @@ def test_a_small_model_finishes_varied_schemas_and_all_that_it_finishes_is_valid
             assert (reply.finish_reason, len(reply.tokens)) == ("length", 256)
     finished = sum(reply.finish_reason == "stop" for reply in replies)
     print(f"{finished} of {len(replies)} finished")
-    assert finished >= 0.9 * len(replies) > 200
+    assert finished >= 0.9 * len(replies) > 20 * samples

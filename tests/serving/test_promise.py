@@ -13,7 +13,7 @@ FORMATS = [
     {},
     pytest.param({"dtype": "bfloat16", "quant": "int8"}, marks=[pytest.mark.slow, pytest.mark.fused]),
     pytest.param({"quant": "int4", "kv_quant": "int8"}, marks=pytest.mark.slow),
-    pytest.param({"dtype": "float16", "quant": "nf4"}, marks=pytest.mark.slow),
+    pytest.param({"dtype": "float16", "quant": "nf4"}, marks=pytest.mark.long),
 ]
 
 

@@ -99,6 +99,7 @@ def test_adapters_mix_with_drafts_beams_eviction_preemption_and_a_mesh(folder, s
     np.testing.assert_allclose(scores[-4:], alone[3].logprobs, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_folder_is_an_adapter_and_is_read_again_when_it_changes(start, adapters, tmp_path):
     engine, expected = start(), with_adapters(start(), **adapters).generate([PROMPT] * 2, [under("a"), under("b")])
     for name, reply in zip("ab", expected, strict=True):

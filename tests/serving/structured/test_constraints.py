@@ -117,6 +117,7 @@ def test_what_a_grammar_cannot_see_ends_in_an_error(engine, schema, text, cause)
         assert cause in reply.error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("edge", [2**63, -(2**63) - 1, 2**53 + 4, 10**30])
 @pytest.mark.parametrize("kind", ["integer", "number"])
 def test_a_bound_that_no_float_holds_is_still_kept(engine, edge, kind):

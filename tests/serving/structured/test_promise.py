@@ -78,6 +78,7 @@ def test_what_a_constraint_forces_is_drafted(start, engine):
     assert drafted.stats().accepted_tokens >= 6
 
 
+@pytest.mark.slow
 def test_grpc_gives_the_librarys_replies(served, engine):  # noqa: F811
     for constraint in [*CONSTRAINTS, {"thinking_markers": ()}]:
         [expected] = engine.generate([PROMPT], sampling := Sampling(seed=1, max_tokens=90, **constraint))

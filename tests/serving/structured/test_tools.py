@@ -44,6 +44,7 @@ def test_by_default_the_model_need_not_call(engine, name, text):
     assert (reply.text, reply.tool_calls, reply.finish_reason) == (text, [], "stop")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CALL_FORMATS)
 @pytest.mark.parametrize(("choice", "names"), [("required", {"add", "now"}), ("add", {"add"})])
 def test_a_call_can_be_required_of_a_model_that_knows_nothing(engine, name, choice, names):
