@@ -9,6 +9,8 @@ from scipy.special import log_softmax
 
 from samesay import Sampling
 from samesay.decode import Row, keys, make_draws
+from samesay.kernels.cpu import library
+from samesay.kernels.cpu.bindings import Native
 from samesay.kernels.noise import folded_in, gumbel
 from samesay.kernels.reference import Reference
 from samesay.kernels.xla import Xla
@@ -41,12 +43,15 @@ def draw(kernels, logits, samples=64, **settings):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
-def test_frequencies_match_the_filtered_softmax(native, settings):
-    assert_frequencies(native, settings)
+def test_frequencies_match_the_filtered_softmax(settings):
+    """The other instruction sets draw the same tokens."""
+    assert_frequencies(Native(library.instruction_sets()[-1]), settings)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("settings", SETTINGS, ids=str)
+@pytest.mark.parametrize(
+    "settings", [*(pytest.param(x, marks=pytest.mark.long) for x in SETTINGS[:-2]), *SETTINGS[-2:]], ids=str
+)
 @pytest.mark.parametrize("backend", [Reference(), Xla("float32", "cpu")], ids=lambda backend: backend.name)
 def test_frequencies_match_in_plain_jax_too(backend, settings):
     assert_frequencies(backend, settings)

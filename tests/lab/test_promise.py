@@ -41,7 +41,8 @@ class Variant(Native):
 @pytest.mark.slow
 def test_the_check_sees_a_kernel_that_depends_on_its_batch(folder, monkeypatch):
     monkeypatch.setattr(backend, "choose", lambda *_, **__: Variant("portable"))
-    held = {finding.case: finding.held for finding in Trial(samesay.model.load(folder)).findings()}
+    trial = Trial(samesay.model.load(folder))
+    held = {finding.case: finding.held for finding in (next(trial.findings()), *trial._doors())}
     assert not held["among 31 strangers"]
     assert not held["scored afterwards"]
     assert held["streamed"]

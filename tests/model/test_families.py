@@ -90,7 +90,7 @@ def test_a_family_of_the_users_own(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("family", "options"),
     [
-        ("gemma2", {"quant": "int8"}),
+        pytest.param("gemma2", {"quant": "int8"}, marks=pytest.mark.long),
         ("qwen3_moe", {"quant": "int4"}),
         pytest.param("gpt2", {"dtype": "bfloat16"}, marks=pytest.mark.long),
     ],

@@ -77,7 +77,7 @@ def test_the_gradient_is_the_slope_of_the_float64_model(pretrained, tmp_path):
         assert slope == pytest.approx((moved(1e-6) - moved(-1e-6)) / 2e-6, rel=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_on_a_mesh_the_gradient_is_that_of_one_device(tmp_path):
     folder, mesh = families.write(tmp_path, "qwen3_moe"), jax.make_mesh((2,), ("model",), (jax.sharding.AxisType.Auto,))
     one, two = (rows_of(jax.jit(jax.grad(total, has_aux=True))(load(folder, mesh=x).model)[0]) for x in (None, mesh))

@@ -64,7 +64,7 @@ def kernels_for(device, invariant=True):
         ("H100", "8B", 32, 4, None, None, 1),
         ("H100", "8B", 1, 1, "int4", "int8", 512),
         pytest.param("A100", "1B", 1, 1, "nf4", None, 64, marks=pytest.mark.long),
-        ("L4", "8B", 1, 1, "int8", None, 512),
+        pytest.param("L4", "8B", 1, 1, "int8", None, 512, marks=pytest.mark.long),
     ],
 )
 def test_the_whole_step_compiles_with_the_cache_in_place(
@@ -137,7 +137,11 @@ _GPT2 = {"model_type": "gpt2", "n_layer": 1, "tie_word_embeddings": True}
 @pytest.mark.parametrize("chip", ["v6e", "H100"])
 @pytest.mark.parametrize(
     ("changes", "quant", "tokens"),
-    [(_EXPERTS, "int4", 64), (_GEMMA, None, 1), pytest.param(_GPT2, "int8", 512, marks=pytest.mark.long)],
+    [
+        (_EXPERTS, "int4", 64),
+        pytest.param(_GEMMA, None, 1, marks=pytest.mark.long),
+        pytest.param(_GPT2, "int8", 512, marks=pytest.mark.long),
+    ],
     ids=["experts", "gemma", "gpt2"],
 )
 def test_the_other_families_compile_with_adapters_and_copy_no_expert(monkeypatch, chip, changes, quant, tokens):

@@ -64,7 +64,7 @@ def test_beams_share_pages_and_compute_each_token_once(start, prefix_cache):
     [
         {"num_pages": 8, "max_step_tokens": 4, "overlap": True},
         pytest.param({"max_batch": 3, "max_step_tokens": 16}, marks=pytest.mark.slow),
-        pytest.param({"num_pages": 4, "max_step_tokens": 4, "prefix_cache": False}, marks=pytest.mark.slow),
+        pytest.param({"num_pages": 4, "max_step_tokens": 4, "prefix_cache": False}, marks=pytest.mark.long),
     ],
     ids=str,
 )

@@ -60,11 +60,13 @@ def test_they_keep_the_promise(both):
     assert [list(result.values()) for result in results] == [[True] * 18] * 2
 
 
+@pytest.mark.long
 def test_different_calls_are_an_error_on_both(both):
     _, results, errors = both("diverge")
     assert all("made different calls" in result for result in results), errors
 
 
+@pytest.mark.long
 def test_a_constraint_that_fails_on_one_alone_is_an_error_on_both(both):
     _, results, errors = both("stuck")
     assert all("disagree on a constraint's failure" in result for result in results), errors

@@ -79,7 +79,7 @@ def test_one_prompt_under_each_adapter_and_none_equals_its_cold_run(start, adapt
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("quant", "devices"), [("int4", None), (None, 2)])
+@pytest.mark.parametrize(("quant", "devices"), [pytest.param("int4", None, marks=pytest.mark.long), (None, 2)])
 def test_adapters_mix_with_drafts_beams_eviction_preemption_and_a_mesh(folder, start, adapters, quant, devices):
     pretrained = load(folder, quant=quant, mesh=devices and jax.make_mesh((devices,), ("model",)))
     prompt, settings = (

@@ -47,7 +47,11 @@ def workload(rng):
     ("drafter", "limits"),
     [
         pytest.param("scripted", {"draft_tokens": 32, "max_step_tokens": 64, "max_batch": 4}, marks=pytest.mark.long),
-        ("scripted", {"draft_tokens": 3, "num_pages": 12, "max_step_tokens": 16, "overlap": True}),
+        pytest.param(
+            "scripted",
+            {"draft_tokens": 3, "num_pages": 12, "max_step_tokens": 16, "overlap": True},
+            marks=pytest.mark.long,
+        ),
         pytest.param("int4", {"draft_tokens": 4, "num_pages": 12, "max_step_tokens": 16}, marks=pytest.mark.long),
         ("int4", {"num_pages": 12, "max_step_tokens": 16, "overlap": True}),
         pytest.param("stranger", {"draft_tokens": 1, "num_pages": 12, "max_step_tokens": 16}, marks=pytest.mark.long),

@@ -47,7 +47,7 @@ def workload(rng):
 @pytest.mark.parametrize(
     ("drafter", "limits"),
     [
-        (None, {"overlap": True, "num_pages": 12, "max_step_tokens": 16}),
+        pytest.param(None, {"overlap": True, "num_pages": 12, "max_step_tokens": 16}, marks=pytest.mark.long),
         pytest.param("scripted", {"draft_tokens": 8, "max_step_tokens": 64, "max_batch": 4}, marks=pytest.mark.long),
         *(
             pytest.param(
