@@ -54,10 +54,15 @@ class Differentiable:
         bare = stack._replace(arrays=())
 
         def plain(x: Array, arrays: Any, segments: Segments) -> Array:
-            matrices = jax.vmap(lambda own: self._widened(bare, own, x.shape[1]).T)(arrays)[segments.chosen]
-            if len(matrices) == 1:
-                return jnp.matmul(x, matrices[0], precision=_precision(arrays))
-            return lax.ragged_dot(x, matrices, jnp.diff(segments.starts), precision=_precision(arrays))
+            matrices = jax.vmap(lambda own: self._widened(bare, own, x.shape[1]).T)(arrays)
+            if len(segments.chosen) == 1:
+                return jnp.matmul(x, matrices[segments.chosen[0]], precision=_precision(arrays))
+            # lax.ragged_dot has no second derivative, and vmap takes it only with every operand batched. Tiles as high
+            # as the mean segment do at most twice its work.
+            tiles = segments.tiles(len(x), height := -(-len(x) // len(segments.chosen)))
+            tiled = x[tiles.sources].reshape(-1, height, x.shape[1])
+            y = jnp.matmul(tiled, matrices[tiles.chosen], precision=_precision(arrays)).reshape(-1, bare.outputs)
+            return jnp.where(segments.of_rows(len(x))[:, None] >= 0, y[tiles.places], 0)
 
         def exact(x: Array, arrays: Any, segments: Segments) -> Array:
             return self.exact.grouped_matmul(x, bare._replace(arrays=arrays), segments)

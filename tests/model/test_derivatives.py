@@ -1,5 +1,7 @@
 """Forward-mode and second derivatives of whole sequences."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -49,8 +51,22 @@ def test_both_derivatives_are_the_finite_differences_of_the_float64_model(pretra
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("family", families.UNLIKE_LLAMA)
-@pytest.mark.parametrize("outer", [jax.grad, jax.jacfwd])
+def test_experts_have_a_gradient_for_each_example_under_vmap(tmp_path):
+    model, rows = load(families.write(tmp_path, "qwen3_moe")).model, np.array([[tiny.tokens(9, x)] for x in (0, 1)])
+    gradient = jax.jit(jax.grad(lambda model, tokens: score(model, tokens).sum()))
+    each = jax.jit(jax.vmap(gradient, (None, 0)))(model, rows)
+    for index, row in enumerate(rows):
+        for mapped, alone in zip(jax.tree.leaves(each), jax.tree.leaves(gradient(model, row)), strict=True):
+            np.testing.assert_allclose(mapped[index], alone, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "outer"),
+    [
+        pytest.param(*case, marks=pytest.mark.slow if case == ("qwen3_moe", jax.jacfwd) else pytest.mark.long)
+        for case in itertools.product(families.UNLIKE_LLAMA, [jax.grad, jax.jacfwd])
+    ],
+)
 def test_in_other_families_the_second_derivative_is_the_slope_of_the_first(tmp_path, family, outer):
     model, rng = load(families.write(tmp_path, family)).model, np.random.RandomState(0)
     direction = jax.tree.map(lambda x: x * rng.normal(size=x.shape).astype(np.float32), model)
