@@ -68,6 +68,13 @@ def test_a_version_2_checkpoint_opens_under_the_name_that_it_was_saved_with():
     assert (manifest["version"], manifest["fingerprint"]) == (2, new.fingerprint)
 
 
+def test_a_version_1_export_opens_as_the_model_that_was_exported():
+    """The fixture is that checkpoint, exported widened."""
+    fixtures = Path(__file__).parents[1] / "fixtures"
+    exported, saved = load(fixtures / "export-v1"), load(fixtures / "checkpoint-v2")
+    assert (weights_digest(exported.model), exported.fingerprint) == (CHECKPOINT_V1, saved.fingerprint)
+
+
 def test_a_checkpoint_does_not_tell_where_it_was_written(original):
     assert not [path for path in original.rglob("*") if path.is_file() and bytes(original.parent) in path.read_bytes()]
 
