@@ -3,6 +3,7 @@
 import concurrent.futures
 import http.client
 import json
+import select
 import socket
 import ssl
 import subprocess
@@ -150,8 +151,14 @@ def test_a_response_that_is_never_read_is_dropped(open_door, stream):
     uvicorn = door.served.server.transports[1]._server
     eventually(lambda: uvicorn.started)
     uvicorn.servers[0].sockets[0].setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)  # or it would take in all
-    connection = door.send(TEXT, LONG | {"stream": stream, "n": 4, "logprobs": 64})
-    eventually(lambda: uvicorn.server_state.connections)
+    connection = http.client.HTTPConnection("127.0.0.1", door.port)
+    connection.sock = socket.socket()
+    connection.sock.settimeout(60)
+    connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)  # or Linux would let it grow
+    connection.sock.connect(("127.0.0.1", door.port))
+    body = json.dumps(LONG | {"stream": stream, "n": 4, "logprobs": 64})
+    connection.request("POST", TEXT, body, {"content-type": "application/json"})
+    assert select.select([connection.sock], [], [], 60)[0]  # the response has begun
     eventually(lambda: not uvicorn.server_state.connections and not door.served.frontend.admission.requests)
     with pytest.raises((http.client.IncompleteRead, ConnectionResetError)):
         answer(connection)
