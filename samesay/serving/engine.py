@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from samesay.compilation import keep_compilations
 from samesay.decode.guard import Guard
 from samesay.decode.processors import Processor
-from samesay.decode.sampling import Sampling, check_adapter, check_kv_budget, takes_a_sampling
+from samesay.decode.sampling import Sampling, takes_a_sampling
 from samesay.decode.steering import Steer
 from samesay.errors import EngineError, InputError, ReplayError
 from samesay.model import Adapter, CausalLM, Pretrained, Tokenizer
@@ -156,7 +156,7 @@ class Engine:
         A chat that ends with the assistant's message is scored as written. Any other runs up to where a reply begins.
         To get the logprobs of a reply that had a `kv_budget`, an `adapter` or `steer`, give the same.
         """
-        kv_budget, adapter, steer = check_kv_budget(kv_budget), check_adapter(adapter), self._checked_steers(steer)
+        kv_budget, adapter, steer = self._scoring_settings(kv_budget, adapter, steer)
         weights = self._folders.weights_for([adapter])
         checked = check_each(lambda prompt: self._inputs.tokens_to_score(prompt, kv_budget), as_prompts(prompts))
         with self._core.running(call := self._core.scoring(checked, kv_budget, adapter, weights=weights, steer=steer)):
@@ -176,7 +176,7 @@ class Engine:
         Two texts are tokenised as one, and a token that spans their seam belongs to the continuation. After a chat,
         the continuation begins the assistant's reply, or goes on with the assistant's message if that is the last.
         """
-        kv_budget, adapter, steer = check_kv_budget(kv_budget), check_adapter(adapter), self._checked_steers(steer)
+        kv_budget, adapter, steer = self._scoring_settings(kv_budget, adapter, steer)
         weights = self._folders.weights_for([adapter])
         checked = check_pairs(self._inputs, pairs, kv_budget)
         with self._core.running(call := self._core.likelihoods(checked, kv_budget, adapter, weights, steer)):
@@ -263,9 +263,12 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _checked_steers(self, given: Sequence[Steer]) -> tuple[Steer, ...]:
-        self._inputs.check_settings(sampling := Sampling(steer=given))
-        return tuple(sampling.steer)
+    def _scoring_settings(
+        self, kv_budget: int | None, adapter: str | None, steer: Sequence[Steer]
+    ) -> tuple[int | None, str | None, Sequence[Steer]]:
+        """The settings of a call that scores, checked as a request's are."""
+        self._inputs.check_settings(sampling := Sampling(kv_budget=kv_budget, adapter=adapter, steer=steer))
+        return sampling.kv_budget, sampling.adapter, sampling.steer
 
     def _generation(self, requests: list[Request], *, streamed: bool) -> Call[Outlet]:
         weights = self._folders.weights_for(request.sampling.adapter for request in requests)
