@@ -17,6 +17,7 @@ from samesay.kernels.xla import Xla
 from tests import oracle
 from tests.kernels.helpers import assert_row_invariant, assert_same_bits, normal
 
+*_LESSER, _BEST = library.instruction_sets()
 SETTINGS = [
     {},
     {"temperature": 0.6},
@@ -43,9 +44,9 @@ def draw(kernels, logits, samples=64, **settings):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
-def test_frequencies_match_the_filtered_softmax(settings):
-    """The other instruction sets draw the same tokens."""
-    assert_frequencies(Native(library.instruction_sets()[-1]), settings)
+@pytest.mark.parametrize("isa", [*(pytest.param(x, marks=pytest.mark.long) for x in _LESSER), _BEST])
+def test_frequencies_match_the_filtered_softmax(isa, settings):
+    assert_frequencies(Native(isa), settings)
 
 
 @pytest.mark.slow

@@ -76,9 +76,7 @@ def test_weights(engine, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "form", [{"quant": "int4"}, pytest.param({"kv_quant": "int8"}, marks=pytest.mark.slow)], ids=str
-)
+@pytest.mark.parametrize("form", [{"quant": "int4"}, {"kv_quant": "int8"}], ids=str)
 def test_quantisation(start, engine, folder, form):
     found = lab.explain(reply(engine), reply(start(**form)), [engine, folder])
     assert (found.causes, effects(found)) == (["quantisation"], [("quantisation", "gives the second")])

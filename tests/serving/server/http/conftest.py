@@ -38,9 +38,10 @@ class Door:
         usual = {"base_url": self.url, "api_key": "none", "max_retries": 0, "_strict_response_validation": True}
         return kind(**usual | options)
 
-    def send(self, path, body=None, **headers):
+    def send(self, path, body=None, sock=None, **headers):
         """Sends a request, and gives the connection without reading from it."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
+        connection.sock = sock  # or it connects by itself
         headers = {"content-type": "application/json"} | {name.replace("_", "-"): x for name, x in headers.items()}
         data = json.dumps(body) if isinstance(body, dict | list) else body
         connection.request("GET" if body is None else "POST", path, data, headers)

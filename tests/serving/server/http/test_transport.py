@@ -151,14 +151,11 @@ def test_a_response_that_is_never_read_is_dropped(open_door, stream):
     uvicorn = door.served.server.transports[1]._server
     eventually(lambda: uvicorn.started)
     uvicorn.servers[0].sockets[0].setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)  # or it would take in all
-    connection = http.client.HTTPConnection("127.0.0.1", door.port)
-    connection.sock = socket.socket()
-    connection.sock.settimeout(60)
-    connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)  # or Linux would let it grow
-    connection.sock.connect(("127.0.0.1", door.port))
-    body = json.dumps(LONG | {"stream": stream, "n": 4, "logprobs": 64})
-    connection.request("POST", TEXT, body, {"content-type": "application/json"})
-    assert select.select([connection.sock], [], [], 60)[0]  # the response has begun
+    (sock := socket.socket()).settimeout(60)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)  # or Linux would let it grow
+    sock.connect(("127.0.0.1", door.port))
+    connection = door.send(TEXT, LONG | {"stream": stream, "n": 4, "logprobs": 64}, sock)
+    assert select.select([sock], [], [], 60)[0]  # the response has begun
     eventually(lambda: not uvicorn.server_state.connections and not door.served.frontend.admission.requests)
     with pytest.raises((http.client.IncompleteRead, ConnectionResetError)):
         answer(connection)
