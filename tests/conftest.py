@@ -79,6 +79,15 @@ def threads():
     library.set_threads(library.default_threads())
 
 
+@pytest.fixture
+def hub(tmp_path_factory, monkeypatch):
+    """A mock hub with no models yet, and an empty cache. The hub's client reaches nothing else."""
+    from tests.hub import MockHub  # the client is slow to import
+
+    with MockHub(tmp_path_factory.mktemp("hub"), monkeypatch) as mock:
+        yield mock
+
+
 @pytest.fixture(scope="session")
 def folder(tmp_path_factory):
     return tiny.write(tmp_path_factory.mktemp("tiny"))

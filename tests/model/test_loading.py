@@ -1,6 +1,5 @@
 import re
 
-import huggingface_hub
 import ml_dtypes
 import numpy as np
 import pytest
@@ -157,53 +156,3 @@ def test_paths_that_hold_no_model_are_refused(folder):
         load(folder / "absent")
     with pytest.raises(CheckpointError, match="is a file"):
         load(folder / "config.json")
-
-
-class FakeHub:
-    """Serves a folder as the hub's client would."""
-
-    def __init__(self, source, cache, monkeypatch):
-        self.source, self.snapshot, self.online = source, cache / ("0" * 40), True
-        self.snapshot.mkdir()
-        monkeypatch.setattr(huggingface_hub, "hf_hub_download", self.download)
-        monkeypatch.setattr(huggingface_hub, "list_repo_files", self.list)
-
-    def list(self, name, revision):
-        assert revision == self.snapshot.name
-        if not self.online:
-            raise ConnectionError("no route")
-        return [path.name for path in self.source.iterdir()]
-
-    def download(self, name, file, revision):
-        if name != "lab/tiny":
-            raise huggingface_hub.errors.HFValidationError(name)
-        (self.snapshot / file).write_bytes((self.source / file).read_bytes())
-        return str(self.snapshot / file)
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    return FakeHub(tiny.write(tmp_path / "source", shards=2), tmp_path, monkeypatch)
-
-
-def test_a_hub_model_downloads_only_what_it_needs_and_then_loads_offline(hub, pretrained):
-    (hub.source / "pytorch_model.bin").write_text("")
-    assert load("lab/tiny").fingerprint == pretrained().fingerprint
-    assert not (hub.snapshot / "pytorch_model.bin").exists()
-    hub.online = False
-    assert load("lab/tiny").fingerprint == pretrained().fingerprint
-    (hub.snapshot / "model-1.safetensors").unlink()
-    with pytest.raises(CheckpointError, match=r"model-1\.safetensors.*the hub failed: no route"):
-        load("lab/tiny")
-
-
-def test_an_unsupported_hub_model_is_refused_before_its_weights_download(hub):
-    tiny.write_json(hub.source / "config.json", {"model_type": "bert"})
-    with pytest.raises(CheckpointError, match="'bert'"):
-        load("lab/tiny")
-    assert [path.name for path in hub.snapshot.iterdir()] == ["config.json"]
-
-
-def test_an_unknown_model_is_named(hub):
-    with pytest.raises(CheckpointError, match="unknown model 'lab/other'"):
-        load("lab/other")

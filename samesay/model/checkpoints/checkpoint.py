@@ -98,7 +98,9 @@ class Checkpoint:
     def __init__(self, files: Files, target: Target | None = None) -> None:
         self.files = files
         self._target = target or Target()
-        self.fields = Fields.read(files.folder / "config.json")
+        if (config := files.find("config.json")) is None:
+            raise files.lacks("config.json")
+        self.fields = Fields.read(config)
         self.family = family = families.find(self.fields)
         self.fields.require("is_causal", True)
         if family.architectures:
@@ -118,7 +120,7 @@ class Checkpoint:
             *self._generation.token_ids("eos_token_id"),
             self.tokenizer.end_token,
         }
-        self._end_tokens = tuple(
+        self.end_tokens = tuple(
             sorted(token for token in named if token is not None and 0 <= token < self.config.vocabulary)
         )
 
@@ -129,9 +131,9 @@ class Checkpoint:
 
     def empty(self, dtype: str, *, tied: bool) -> CausalLM:
         model = self._target.empty(self.family, dataclasses.replace(self.config, tied=tied), dtype)
-        model.end_tokens = self._end_tokens
+        model.end_tokens = self.end_tokens
         return model
 
     def pretrained(self, model: CausalLM, recipe: Mapping[str, Any] | None, former_names: Sequence[str]) -> Pretrained:
         known, generation = Provenance.of(model, recipe, former_names), self._generation.values
-        return Pretrained(model, self.tokenizer, self._end_tokens, generation, known, known, self._companions)
+        return Pretrained(model, self.tokenizer, self.end_tokens, generation, known, known, self._companions)

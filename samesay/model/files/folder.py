@@ -1,17 +1,22 @@
 """Finds a checkpoint's files, in a folder, in a bucket or on the Hugging Face hub."""
 
-import functools
 import os
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 from samesay.errors import CheckpointError, InputError
 from samesay.model.files import buckets
 from samesay.model.files.buckets import AnyPath
 from samesay.model.files.fields import Fields
 
+if TYPE_CHECKING:
+    from samesay.model.files.hub import Snapshot
+
 
 class Files:
-    """The files of one revision of a model. Those on the hub are downloaded when first asked for."""
+    """The files of one revision of a model. Those on the hub are downloaded when first asked for.
+
+    A hub name may end in its revision, as in EleutherAI/pythia-160m@step1000.
+    """
 
     def __init__(self, model: str | os.PathLike[str], revision: str | None, first: str = "config.json") -> None:
         if not isinstance(model, str | os.PathLike) or not os.fspath(model):
@@ -20,9 +25,8 @@ class Files:
             raise InputError(f"revision must be a branch, tag or commit as a string, but is {revision!r}")
         self.name = os.fspath(model)
         self.folder = buckets.locate(model)
-        self._offline: str | None = None
-        self._on_hub = not buckets.in_bucket(self.folder) and not os.path.isdir(self.folder)
-        if not self._on_hub:
+        self.hub: Snapshot | None = None
+        if buckets.in_bucket(self.folder) or os.path.isdir(self.folder):
             if revision is not None:
                 raise InputError(f"revision applies to hub models only, and {self.name} is a folder")
             if buckets.in_bucket(self.folder):
@@ -32,13 +36,26 @@ class Files:
         elif not isinstance(model, str) or self.name.startswith(("/", ".", "~")):
             raise CheckpointError(f"there is no folder {self.name}")
         else:
-            self.folder = self._download(first, revision).parent
+            self.hub = _snapshot(model, revision)
+            self.name, self.folder = self.hub.name, self.hub.folder
+            self.find(first)  # so that a gated model fails now
 
     def find(self, name: str) -> AnyPath | None:
-        """The file, or None if the model has none of that name."""
-        if self._on_hub and not self.holds(name) and name in self._listing:
-            self._download(name, self.folder.name)  # a snapshot's folder is named after its commit
+        """The file, or None if the model has none of that name. One that cannot be had from the hub is an error."""
+        if self.hub and not self.holds(name) and self.hub.has(name):
+            self.hub.download(name)
         return self.folder / name if self.holds(name) else None
+
+    def sizes(self, under: str = "") -> dict[str, int]:
+        """The size in bytes of each of the model's files, or of those under one of its folders. None is downloaded."""
+        if self.hub:
+            return {
+                name: x for name, x in sorted(self.hub.sizes().items()) if not under or name.startswith(f"{under}/")
+            }
+        with buckets.failing_as(f"cannot read {self.name}"):
+            top = self.folder / under
+            paths = [] if top.exists() and not top.is_dir() else buckets.files_under(top)
+            return {x.relative_to(self.folder).as_posix(): buckets.size(x) for x in paths if x.exists()}
 
     def holds(self, name: str) -> bool:
         """Whether the folder has this file now, with no download."""
@@ -50,9 +67,10 @@ class Files:
         return Fields.read(path) if (path := self.find(name)) else Fields({}, name)
 
     def lacks(self, what: str) -> CheckpointError:
-        if self._offline is None:
+        if self.hub is None or self.hub.failure is None:
             return CheckpointError(f"{self.name} has no {what}")
-        return CheckpointError(f"the downloaded part of {self.name} has no {what}, and the hub failed: {self._offline}")
+        failure = self.hub.failure
+        return CheckpointError(f"the downloaded part of {self.name} has no {what}, and the hub failed: {failure}")
 
     def _check_bucket(self, first: str) -> None:
         with buckets.failing_as(f"cannot read {self.name}"):
@@ -62,36 +80,11 @@ class Files:
                 raise CheckpointError(f"{self.name} is a file; give the folder that holds {first} and the weights")
         raise CheckpointError(f"there is no folder {self.name}, or it is empty")
 
-    @functools.cached_property
-    def _listing(self) -> list[str]:
-        """The model's files on the hub. Without the hub, what was downloaded earlier is used as a folder would be."""
-        from huggingface_hub import list_repo_files
 
-        try:
-            return list_repo_files(self.name, revision=self.folder.name)
-        except Exception as error:  # the HTTP client has errors of its own
-            self._offline = _reason(error)
-            return []
+def _snapshot(model: str, revision: str | None) -> "Snapshot":
+    from samesay.model.files.hub import Snapshot  # slow to import, and a folder does not need it
 
-    def _download(self, name: str, revision: str | None) -> Path:
-        from huggingface_hub import errors, hf_hub_download  # slow to import, and a folder does not need it
-
-        try:
-            return Path(hf_hub_download(self.name, name, revision=revision))
-        except errors.GatedRepoError as error:
-            raise CheckpointError(f"{self.name} is gated: accept its terms on the hub, and set HF_TOKEN") from error
-        except errors.RevisionNotFoundError as error:
-            raise CheckpointError(f"{self.name} has no revision {revision!r}") from error
-        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-            raise CheckpointError(
-                f"unknown model {self.name!r}: it is neither a folder nor a model that you can see on the hub"
-            ) from error
-        except Exception as error:
-            raise CheckpointError(
-                f"{self.name!r} is not a folder, and its {name} could not be downloaded from the hub: {_reason(error)}"
-            ) from error
-
-
-def _reason(error: Exception) -> str:
-    cause = error.__cause__ or error
-    return str(cause).strip().partition("\n")[0] or type(cause).__name__
+    repository, at, named = model.partition("@")
+    if at and revision not in (None, named):
+        raise InputError(f"{model} names its revision, but revision is {revision!r}; give only one")
+    return Snapshot(repository, named if at else revision)
