@@ -122,7 +122,7 @@ def evaluate(
             Files(variant.model, None)  # so that a mistyped name fails now
     subject: Pretrained | None = loading.open_model(model, revision=revision, dtype=dtype)
     assert subject is not None
-    if subject.quant:
+    if subject.recipe:
         raise InputError(f"{model} is quantised; give the unquantised model, and this one as a variant of it")
     tokens = cut_windows(subject.tokenizer, subject.model.config, text, window, windows, spread=False)
     vocabulary = _vocabulary(subject)

@@ -83,12 +83,13 @@ def quantize(
     bits, dtype = 4 if bits is None else checks.integer("bits", bits, 3, 4), dtype_name(dtype)
     forks.check()
     files = Files(model, revision)
-    if (source := Source(files)).recipe:
-        raise InputError(f"{files.name} is already quantised; start from the unquantised model")
-    checkpoint, recipe = source.checkpoint, recipes.rounding(quant, bits)
+    checkpoint = (source := Source(files)).checkpoint
+    if gptq and source.recipe and source.recipe["format"] == quant:
+        raise InputError(f"{files.name} is already {quant}; for GPTQ, start from the unquantised model")
     if gptq is None:
         weights = source.weights(dtype)
         filled = fill(weights.empty, lambda slot: weights.convert(slot, quant, bits))
+        recipe = weights.finish(quant, bits)
     else:
         windows = cut_windows(
             checkpoint.tokenizer, checkpoint.config, gptq.text, gptq.window, gptq.windows, spread=True
@@ -102,6 +103,7 @@ def quantize(
         filled = _calibrate(weights, windows, bits, gptq)
         digest = hashlib.sha256(windows.astype("<i4").tobytes()).hexdigest()[:32]
         calibration = {"windows": len(windows), "window": windows.shape[1], "tokens": digest}
+        recipe = recipes.rounding(quant, bits, source.recipe)
         recipe |= {"method": "gptq", "damping": gptq.damping, "act_order": gptq.act_order, "calibration": calibration}
     return checkpoint.pretrained(filled, recipe, weights.former_names())
 
@@ -148,7 +150,7 @@ def _calibrate(weights: Weights | stored.Restored, windows: np.ndarray, bits: in
         return solved
 
     def solve(slot: Slot, inputs: list[Array]) -> Matrix:
-        matrices = np.split(weights.read(slot).astype(np.float32), len(inputs))
+        matrices = np.split(weights.read(slot), len(inputs))
         parts = [solve_one(slot, *pair) for pair in zip(matrices, inputs, strict=True)]
         rows = [jnp.concatenate(arrays) for arrays in zip(*(part.arrays for part in parts), strict=True)]
         progress.update()

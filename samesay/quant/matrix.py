@@ -28,11 +28,11 @@ class Matrix:
     That is how it is made and stored. To multiply, it is `laid_out` in the order that the kernels read.
 
     A `stack` is that many matrices of one shape, such as a layer's experts, with their rows end to end. Laid out, its
-    arrays have an axis in front for them.
+    arrays have an axis in front for them. They share one `order`, or have a row of it each.
     """
 
     arrays: tuple[Array, ...]
-    order: Int[Array, " inputs"] | None  # the input that each stored column stands for, if they are not in order
+    order: Int[Array, "*stack inputs"] | None  # the input that each stored column stands for, if they are not in order
     form: str = dataclasses.field(metadata={"static": True})
     shape: tuple[int, int] = dataclasses.field(metadata={"static": True})  # (outputs, inputs), as in a checkpoint
     widths: tuple[int, ...] = dataclasses.field(metadata={"static": True})  # of the rows of each array
@@ -83,7 +83,7 @@ class Matrix:
 
     def multiply_by(self, kernels: Kernels, x: Float[Array, "rows inputs"], segments: Segments) -> Array:
         """Each row by its own matrix of the stack. On a mesh the result is only this device's part: see `joined`."""
-        return kernels.grouped_matmul(self._inputs(kernels, x), self._weights, segments)
+        return kernels.grouped_matmul(self._inputs(kernels, x, segments), self._weights, segments)
 
     def joined(self, parts: Array) -> Array:
         """Finishes `multiply_by`. Sums of rows may come between the two."""
@@ -105,10 +105,14 @@ class Matrix:
         """The whole inputs, from what `multiply` takes on this device."""
         return x
 
-    def _inputs(self, kernels: Kernels, x: Array) -> Array:
+    def _inputs(self, kernels: Kernels, x: Array, segments: Segments | None = None) -> Array:
         if self.layout not in (kernels.layout, layout_for("both", kernels.layout, self.form)):
             raise InputError(f"the matrix is not laid out for the {kernels.name} kernels; use laid_out(kernels.layout)")
-        return x if self.order is None else x[:, self.order]
+        if self.order is None:
+            return x
+        if segments is None or self.order.ndim == 1:
+            return x[:, self.order]
+        return jnp.take_along_axis(x, self.order[jnp.maximum(segments.of_rows(len(x)), 0)], axis=1)
 
     @property
     def group(self) -> int:

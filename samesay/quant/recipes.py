@@ -6,16 +6,32 @@ from typing import Any
 from samesay.quant.rounding import GROUP_SIZES
 
 SENSITIVE_FORMAT = "int8"  # for the embedding and the head, whatever the rest is
+BITS = {"int8": 8.25, "int4": 4.75, "nf4": 4.25}  # in memory, for each weight that is rounded to a format
+_VARIETIES = {"q8_0": "int8", "q4_1": "int4", "nf4_f32": "nf4"}  # forms that only imports have
 
 
-def rounding(form: str, bits: int = 4) -> dict[str, Any]:
+def format_of(form: str) -> str | None:
+    """The `quant` that names a matrix's form, or None for a dense one."""
+    return None if form == "dense" else _VARIETIES.get(form, form)
+
+
+def rounding(form: str, bits: int = 4, source: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """`source` is the recipe of the weights that were rounded, if they had been quantised before."""
     return {
         "format": form,
         "bits": 8 if form == "int8" else bits,
         "group": GROUP_SIZES[form],
         "method": "rounding",
         "embedding": SENSITIVE_FORMAT,
-    }
+    } | ({"source": dict(source)} if source else {})
+
+
+def imported(layout: str, form: str, bits: int | None, group: int | None) -> dict[str, Any]:
+    """The recipe of another library's checkpoint, whose projections load in this `form`.
+
+    Like every recipe's, its format is the `quant` with which the checkpoint loads as these weights again.
+    """
+    return {"format": format_of(form), "bits": bits, "group": group, "method": "imported", "layout": layout}
 
 
 def upgraded(recipe: Any) -> Any:

@@ -17,7 +17,7 @@ from samesay.model.files.folder import Files
 from samesay.quant import Matrix
 from tests import families, tiny
 from tests.kernels.helpers import assert_same_bits
-from tests.model import test_gptq_layout
+from tests.model.layouts import test_gptq
 from tests.model.test_export import assert_loads_as, assert_same_tensors, config_in, tensors_in
 
 EVEN = {"hidden_size": 64, "intermediate_size": 160, "head_dim": 16}  # multiples of 32, as the GPTQ layout needs
@@ -115,12 +115,12 @@ def test_an_adapter_merged_into_a_quantised_model_makes_a_float_one(pretrained, 
     ],
 )
 def test_a_gptq_checkpoint_leaves_in_its_own_words_or_widened(tmp_path, monkeypatch, group, act_order, version):
-    monkeypatch.setattr(test_gptq_layout, "SIZES", EVEN)
-    tensors, meant, settings = test_gptq_layout.gptq_checkpoint(group, act_order, version)
-    loaded = load(test_gptq_layout.write(tmp_path / "hub", tensors, settings))
+    monkeypatch.setattr(test_gptq, "SIZES", EVEN)
+    tensors, meant, settings = test_gptq.gptq_checkpoint(group, act_order, version)
+    loaded = load(test_gptq.write(tmp_path / "hub", tensors, settings))
     out = tmp_path / "packed"
     assert export(loaded, out, layout="gptq").layout == "gptq"
-    second = test_gptq_layout.gptq_checkpoint(group, act_order, "gptq_v2")[0]
+    second = test_gptq.gptq_checkpoint(group, act_order, "gptq_v2")[0]
     assert_same_tensors(tensors_in(out), {name: x for name, x in second.items() if not name.endswith(".bias")})
     expected = settings | {"checkpoint_format": "gptq_v2", "sym": False, "meta": None}
     assert {name: config_in(out)["quantization_config"].get(name) for name in expected} == expected

@@ -157,8 +157,6 @@ def test_a_newer_or_edited_manifest_is_refused(saved, changes, message):
         load(saved)
 
 
-def test_weights_are_not_quantised_twice(original):
+def test_gptq_does_not_start_from_int4(original):
     with pytest.raises(InputError, match="already int4"):
-        load(original, quant="int8")
-    with pytest.raises(InputError, match="already quantised"):
-        samesay.lab.quantize(original)
+        samesay.lab.quantize(original, gptq=samesay.lab.Gptq(text="unread"))

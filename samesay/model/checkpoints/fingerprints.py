@@ -63,7 +63,7 @@ def _sums(value: Any) -> list[UInt32[Array, "2"]]:
     if not is_matrix(value):
         by_row = [_row_sums(value.reshape(-1, value.shape[-1]))]
     else:
-        by_row = _matrix_sums(value) + [_row_sums(order[None]) for order in jax.tree.leaves(value.order)]
+        by_row = _matrix_sums(value) + [_row_sums(jnp.atleast_2d(order)) for order in jax.tree.leaves(value.order)]
     return [sums.sum(axis=0, dtype=jnp.uint32) for sums in by_row]
 
 

@@ -8,16 +8,14 @@ from jax.typing import DTypeLike
 
 from samesay import checks, forks
 from samesay.errors import InputError
-from samesay.model.checkpoints import stored
+from samesay.model.checkpoints import layouts, stored
 from samesay.model.checkpoints.checkpoint import Checkpoint, Pretrained, Target
 from samesay.model.checkpoints.exports import exact
-from samesay.model.checkpoints.gptq_layout import GptqLayout
 from samesay.model.checkpoints.weights import Weights, fill
 from samesay.model.files.folder import Files
-from samesay.model.files.tensors import FLOAT_TYPES
+from samesay.model.files.tensors import FLOAT_TYPES, Tensors, shards
 from samesay.model.parallel.sharding import check_mesh
 from samesay.model.parameters import check_for_any_jit
-from samesay.quant import recipes
 from samesay.quant.rounding import check_format
 
 _SHORT_NAMES = {"f32": "float32", "fp32": "float32", "bf16": "bfloat16", "f16": "float16", "fp16": "float16"}
@@ -53,13 +51,9 @@ def open_model(
     wanted, target = dtype_name(dtype), Target(check_mesh(mesh), checks.flag("invariant", invariant))
     forks.check()
     source = Source(Files(model, revision), target)
-    if source.recipe and quant not in (None, source.recipe["format"]):
-        name, stored_as = source.checkpoint.files.name, source.recipe["format"]
-        raise InputError(f"quant is {quant!r}, but {name} is already {stored_as}; start from the unquantised model")
-    weights, quant = source.weights(wanted), None if source.recipe else quant
+    weights = source.weights(wanted)
     filled = fill(weights.empty, lambda slot: weights.convert(slot, quant))
-    recipe = recipes.rounding(quant) if quant else source.recipe
-    return source.checkpoint.pretrained(filled, recipe, weights.former_names())
+    return source.checkpoint.pretrained(filled, weights.finish(quant), weights.former_names())
 
 
 class Source:
@@ -69,15 +63,17 @@ class Source:
         if manifest := stored.Manifest.find(files):
             manifest.verify_companions(files)
         self.checkpoint, self._manifest = Checkpoint(files, target), manifest
-        self._layout = None if manifest else GptqLayout.find(self.checkpoint)
+        self.layout = None if manifest else layouts.find(self.checkpoint)
         self._exported = None if manifest else exact.Manifest.find(files)
-        known = manifest or self._exported or self._layout
+        known = manifest or self._exported or self.layout
         self.recipe = known.recipe if known else None
 
     def weights(self, dtype: str | None) -> Weights | stored.Restored:
         if self._manifest:
             return stored.Restored(self.checkpoint, self._manifest, dtype)
-        return Weights(self.checkpoint, self._layout, self._exported, dtype)
+        files = self.checkpoint.files
+        tensors = Tensors(files.name, shards(files, self.layout.file_stem if self.layout else None))
+        return Weights(self.checkpoint, tensors, self.layout, self._exported, dtype)
 
 
 def dtype_name(dtype: DTypeLike | None) -> str | None:

@@ -14,15 +14,16 @@ import xxhash
 
 from samesay.errors import CheckpointError, InputError
 from samesay.kernels.padding import round_up
-from samesay.model.checkpoints import destinations, slabs
+from samesay.model.checkpoints import destinations, requantising, slabs
 from samesay.model.checkpoints.checkpoint import COMPANIONS, Checkpoint, Pretrained
+from samesay.model.checkpoints.layouts.joining import as_floats
 from samesay.model.checkpoints.slabs import Slabs
 from samesay.model.files import buckets
 from samesay.model.files.buckets import AnyPath
 from samesay.model.files.folder import Files
 from samesay.model.layers.slots import Slot
 from samesay.model.parameters import check_plain, parameters, plain_rows
-from samesay.model.placement import Rounding, place
+from samesay.model.placement import place
 from samesay.quant import Matrix, recipes
 
 VERSION = 2
@@ -128,20 +129,31 @@ class Restored:
         self._names = {id(slot): name for name, slot in parameters(self.empty)}
 
     def convert(self, slot: Slot, form: str | None, bits: int = 4) -> Any:
+        if not isinstance(value := self._value(slot), Matrix):
+            return place(self.empty, slot, value)
+        rounding = requantising.rounding_for(self._manifest.recipe, form, bits)
+        return place(self.empty, slot, requantising.ready(value, slot, rounding), rounding)
+
+    def read(self, slot: Slot) -> np.ndarray:
+        value = self._value(slot)
+        return as_floats(value, "float32") if isinstance(value, Matrix) else np.asarray(value)
+
+    def finish(self, form: str | None, bits: int = 4) -> dict[str, Any] | None:
+        rounding = requantising.rounding_for(recipe := self._manifest.recipe, form, bits)
+        return recipes.rounding(*rounding, source=recipe) if rounding else recipe
+
+    def former_names(self) -> list[str]:
+        return self._manifest.former_names
+
+    def _value(self, slot: Slot) -> Any:
         arrays: dict[str, Any] = self._stored.pop(name := self._names[id(slot)])
         if self.empty.mesh is None:  # on one, each device takes its share
             arrays = {part: np.asarray(array) for part, array in arrays.items()}
         if name not in self._manifest.formats:
-            return place(self.empty, slot, arrays["values"])
+            return arrays["values"]
         rows = [arrays[part] for part in _ARRAYS if part in arrays]
-        matrix = Matrix.from_rows(self._manifest.formats[name], rows, slot.shape[1], arrays.get("order"))
-        return place(self.empty, slot, matrix, Rounding(form, bits) if form else None)
-
-    def read(self, slot: Slot) -> Any:
-        return np.asarray(self._stored.pop(self._names[id(slot)])["values"])
-
-    def former_names(self) -> list[str]:
-        return self._manifest.former_names
+        order = np.asarray(arrays["order"]) if "order" in arrays else None
+        return Matrix.from_rows(self._manifest.formats[name], rows, slot.shape[1], order)  # type: ignore[arg-type]
 
 
 def _write(pretrained: Pretrained, folder: AnyPath) -> None:

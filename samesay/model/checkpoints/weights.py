@@ -1,6 +1,7 @@
 """Fills an empty model from safetensors, one tensor at a time."""
 
 import json
+import logging
 import math
 import warnings
 from collections.abc import Callable
@@ -12,60 +13,101 @@ import numpy as np
 import xxhash
 
 from samesay.model.causal import CausalLM
+from samesay.model.checkpoints import requantising
 from samesay.model.checkpoints.checkpoint import Checkpoint
 from samesay.model.checkpoints.exports import exact
-from samesay.model.checkpoints.gptq_layout import GptqLayout
-from samesay.model.files.tensors import FLOAT_TYPES, Tensors, shards
+from samesay.model.checkpoints.layouts import Layout, Part, grids
+from samesay.model.checkpoints.layouts.joining import as_floats, join
+from samesay.model.files.tensors import FLOAT_TYPES, Tensors
 from samesay.model.layers.slots import Slot
 from samesay.model.parameters import parameters
 from samesay.model.placement import Rounding, place
-from samesay.quant import Matrix
+from samesay.quant import Matrix, recipes
+
+logger = logging.getLogger(__name__)
+# How the names end of the tensors with which other engines round activations and the KV cache.
+_UNAPPLIED = tuple(
+    f".{x}_{y}" for x in ("input", "output", "activation", "q", "k", "v") for y in ("scale", "zero_point")
+)
 
 
 class Weights:
     """A checkpoint's tensors, all checked against the model before any is converted."""
 
     def __init__(
-        self, checkpoint: Checkpoint, layout: GptqLayout | None, exported: exact.Manifest | None, dtype: str | None
+        self,
+        checkpoint: Checkpoint,
+        tensors: Tensors,
+        layout: Layout | None,
+        exported: exact.Manifest | None,
+        dtype: str | None,
     ) -> None:
         config, family = checkpoint.config, checkpoint.family
-        self._embedding, self._head = f"{family.embedding_name}.weight", f"{family.head_name}.weight"
-        self._tensors = tensors = Tensors(
-            checkpoint.files.name, shards(checkpoint.files, layout.file_stem if layout else None)
+        self._embedding, self._head = (
+            Part(f"{name}.weight", (config.vocabulary, config.hidden), False, False)
+            for name in (family.embedding_name, family.head_name)
         )
+        self._tensors, self._layout = tensors, layout
         tensors.entries = {
             name: entry for stored, entry in tensors.entries.items() if (name := family.tensor_name(stored))
         }
         checkpoint.keep_names({name: entry.name for name, entry in tensors.entries.items() if name != entry.name})
-        self._layout = layout
-        tied = config.tied and self._is_tied((config.vocabulary, config.hidden))
-        tensors.require(self._embedding, (config.vocabulary, config.hidden))
-        self.empty = checkpoint.empty(dtype or FLOAT_TYPES[tensors.entries[self._embedding].dtype], tied=tied)
-        needed = {name for slot in jax.tree.leaves(self.empty) for name in self._require(slot)}
+        tied = config.tied and self._is_tied()
+        self._require(self._embedding)
+        self.empty = checkpoint.empty(dtype or self._own_dtype(checkpoint), tied=tied)
+        parts = [part for slot in jax.tree.leaves(self.empty) for part in Part.all_of(slot)]
+        self._needed = needed = {name for part in parts for name in self._require(part)}
         if unused := sorted(name for name in tensors.entries.keys() - needed if not self._is_harmless(name)):
             warnings.warn(
                 f"{tensors.source}: its config has no use for {len(unused)} tensors, such as {unused[0]}", stacklevel=2
             )
-        self._needed = needed
+        if layout and layout.unapplied:
+            logger.warning(
+                "%s also asks to have its %s quantised; samesay takes only its weights, so logits differ a little from "
+                "those of engines that do",
+                tensors.source,
+                " and ".join(layout.unapplied),
+            )
         self._exact = exact.Reader(checkpoint.files, exported) if exported else None
+        self._recipe = known.recipe if (known := exported or layout) else None
         self._names = {id(slot): name for name, slot in parameters(self.empty)}
+        self._widened: list[Slot] = []  # those that are stored quantised, and that no form holds
 
     def convert(self, slot: Slot, form: str | None, bits: int = 4) -> Any:
         """A parameter's value: a `Matrix` in the given format, or a float32 vector."""
-        if self._layout and self._layout.holds(self._tensors, slot):
-            return place(self.empty, slot, self._layout.read(self._tensors, slot))
-        values = self.read(slot)
-        if self._exact and (name := self._names[id(slot)]) in self._exact.manifest.parameters:
-            return place(self.empty, slot, self._exact.restore(name, values))
-        value = values if slot.split is None else Matrix.from_rows("dense", [values], values.shape[1])
-        return place(self.empty, slot, value, Rounding(form, bits) if form else None)
+        rounding = requantising.rounding_for(self._recipe, form, bits)
+        value = self._value(slot, "float32" if form else self.empty.dtype)
+        if not isinstance(value, Matrix):
+            return place(self.empty, slot, value)
+        if value.form == "dense" and any(map(self._holds, Part.all_of(slot))):
+            self._widened.append(slot)
+            rounding = Rounding(form, bits) if form else None
+        return place(self.empty, slot, requantising.ready(value, slot, rounding), rounding)
 
-    def read(self, slot: Slot) -> Any:
-        first, *others = parts = [x.T if slot.transposed else x for x in map(self._tensors.read, slot.tensors)]
-        if slot.offset:
-            return np.concatenate(parts).astype(np.float32) + np.float32(slot.offset)
-        mixed = any(other.dtype != first.dtype for other in others)
-        return np.concatenate([x.astype(np.float32) for x in parts] if mixed else parts) if others else first
+    def read(self, slot: Slot) -> np.ndarray:
+        """A parameter's exact values, as floats."""
+        value = self._value(slot, "float32")
+        return as_floats(value, "float32") if isinstance(value, Matrix) else value
+
+    def finish(self, form: str | None, bits: int = 4) -> dict[str, Any] | None:
+        """The recipe of what `convert` has made. If it widened any matrix, this logs what that costs."""
+        if rounding := requantising.rounding_for(self._recipe, form, bits):
+            return recipes.rounding(*rounding, source=self._recipe)
+        if not self._recipe or not self._widened:
+            return self._recipe
+        if form:
+            return self._recipe | {"rounded": len(self._widened)}
+        count = sum(math.prod(slot.shape) for slot in self._widened)
+        logger.warning(
+            "%s has %s weights that none of samesay's formats holds exactly, so they are widened to %s and take %s; "
+            "quant would round them again, to %s",
+            self._tensors.source,
+            f"{count:,}",
+            self.empty.dtype,
+            _size(count * np.dtype(self.empty.dtype).itemsize),
+            " or ".join(f"{_size(count * recipes.BITS[name] / 8)} as {name}" for name in ("int8", "int4")),
+        )
+        return self._recipe | {"format": None, "widened": len(self._widened)}
 
     def former_names(self) -> list[str]:
         """The names that samesay 0.1.0 gave these weights, from their files. Every slot must have been read."""
@@ -74,32 +116,75 @@ class Weights:
         earlier = self._exact.manifest.former_names if self._exact else []
         return [f"xxh3:{xxhash.xxh3_128_hexdigest(content.encode())}", *earlier]
 
-    def _require(self, slot: Slot) -> list[str]:
-        if self._layout and self._layout.holds(self._tensors, slot):
-            return self._layout.require(self._tensors, slot)
-        for name, shape in slot.tensors.items():
-            self._tensors.require(name, shape[::-1] if slot.transposed else shape)
-        return list(slot.tensors)
+    def _value(self, slot: Slot, dtype: str) -> np.ndarray | Matrix:
+        """A vector, or a matrix in plain rows. If that has to be widened, it is to `dtype`."""
+        if any(map(self._holds, parts := Part.all_of(slot))):
+            return join([self._matrix(part, dtype) for part in parts], slot.stack, dtype)
+        values = self._floats(slot)
+        if self._exact and (name := self._names[id(slot)]) in self._exact.manifest.parameters:
+            return self._exact.restore(name, values)
+        return values if slot.split is None else Matrix.from_rows("dense", [values], values.shape[1])
 
-    def _is_tied(self, shape: tuple[int, int]) -> bool:
+    def _floats(self, slot: Slot) -> Any:
+        first, *others = parts = [x.T if slot.transposed else x for x in map(self._tensors.read, slot.tensors)]
+        if slot.offset:
+            return np.concatenate(parts).astype(np.float32) + np.float32(slot.offset)
+        mixed = any(other.dtype != first.dtype for other in others)
+        return np.concatenate([x.astype(np.float32) for x in parts] if mixed else parts) if others else first
+
+    def _matrix(self, part: Part, dtype: str) -> Matrix:
+        if not (self._layout and self._holds(part)):
+            values = self._tensors.read(part.name)
+            return grids.dense(values.T if part.transposed else values)
+        matrix = self._layout.read(self._tensors, part)
+        # Narrowed at once, so that a layer's experts are never all in float32.
+        return grids.dense(as_floats(matrix, dtype)) if matrix.form == "dense" else matrix
+
+    def _holds(self, part: Part) -> bool:
+        return self._layout is not None and len(part.shape) == 2 and self._layout.holds(self._tensors, part)
+
+    def _require(self, part: Part) -> list[str]:
+        if self._layout and self._holds(part):
+            return self._layout.require(self._tensors, part)
+        self._tensors.require(part.name, part.shape[::-1] if part.transposed else part.shape)
+        return [part.name]
+
+    def _own_dtype(self, checkpoint: Checkpoint) -> str:
+        """The type of the embedding; or if that is quantised, the one that the config names."""
+        if not self._holds(self._embedding):
+            return FLOAT_TYPES[self._tensors.entries[self._embedding.name].dtype]
+        named = checkpoint.fields.get("dtype") or checkpoint.fields.get("torch_dtype")
+        return named if named in FLOAT_TYPES.values() else "bfloat16"
+
+    def _is_tied(self) -> bool:
         """Whether the head is the embedding. A tied checkpoint may store either or both; two that differ are kept."""
-        tensors = self._tensors
-        if self._head not in tensors.entries:
-            return self._head.replace(".weight", ".qweight") not in tensors.entries
-        tensors.require(self._head, shape)
-        if self._embedding in tensors.entries:
-            for name in (self._embedding, self._head):
+        tensors, head, embedding = self._tensors, self._head.name, self._embedding.name
+        if self._holds(self._head):
+            return False
+        if head not in tensors.entries:
+            return True
+        self._require(self._head)
+        if self._holds(self._embedding):
+            return False
+        if embedding in tensors.entries:
+            for name in (embedding, head):
                 tensors.read(name)
-            if tensors.digests[self._embedding] != tensors.digests[self._head]:
+            if tensors.digests[embedding] != tensors.digests[head]:
                 return False
-        tensors.entries.setdefault(self._embedding, tensors.entries.pop(self._head))
+        tensors.entries.setdefault(embedding, tensors.entries.pop(head))
         return True
 
     def _is_harmless(self, unused: str) -> bool:
-        """Whether an unused tensor is RoPE's frequencies, as in old checkpoints, or a GPTQ packer's bias of zeros."""
-        return unused.endswith("rotary_emb.inv_freq") or (
-            unused.endswith(".bias") and not self._tensors.read(unused).any()
+        """Whether an unused tensor is RoPE's frequencies, a scale that is known to go unapplied, or a bias of zeros."""
+        return (
+            unused.endswith("rotary_emb.inv_freq")
+            or bool(self._layout and self._layout.unapplied and unused.endswith(_UNAPPLIED))
+            or (unused.endswith(".bias") and not self._tensors.read(unused).any())
         )
+
+
+def _size(count: float) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.3g} MB"
 
 
 def fill(empty: CausalLM, value_of: Callable[[Slot], Any]) -> CausalLM:

@@ -56,7 +56,7 @@ class Tensors:
     def read(self, name: str) -> np.ndarray:
         entry = self.entries[name]
         tensor = _read_from_bucket(entry) if buckets.in_bucket(entry.path) else _read(entry)
-        self.digests[name] = f"{entry.dtype}:{xxhash.xxh3_128_hexdigest(tensor.view(np.uint8).data)}"
+        self.digests[name] = f"{entry.dtype}:{xxhash.xxh3_128_hexdigest(tensor.reshape(-1).view(np.uint8).data)}"
         return tensor
 
 

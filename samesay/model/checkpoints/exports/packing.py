@@ -1,4 +1,4 @@
-"""Writes int4 projections for `gptq_layout` to read: as `gptq_v2`, since plain `gptq` has no zero point of 0."""
+"""Writes int4 projections for `layouts.gptq` to read: as `gptq_v2`, since plain `gptq` has no zero point of 0."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -119,7 +119,7 @@ def test_an_old_autogptq_checkpoint_has_its_own_file_names_and_no_g_idx(tmp_path
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"quant_method": "bitsandbytes"}, "quantised with 'bitsandbytes'"),
+        ({"quant_method": "hqq"}, "quantised with 'hqq'"),
         ({"quant_method": None, "desc_act": None}, "quantised with 'an unnamed method'"),
         ({"rotation": "hadamard"}, "rotation is 'hadamard'"),
         ({"meta": None}, "has a zero point of 0"),
@@ -127,7 +127,6 @@ def test_an_old_autogptq_checkpoint_has_its_own_file_names_and_no_g_idx(tmp_path
         ({"checkpoint_format": "marlin"}, "checkpoint_format is 'marlin'"),
         ({"pack_dtype": "int16"}, "pack_dtype is 'int16'"),
         ({"dynamic": {"+:.*": {"bits": 8}}}, "dynamic is"),
-        ({"group_size": 16}, "group_size is 16"),
         ({"group_size": 64}, "qzeros has shape"),
     ],
 )
@@ -142,7 +141,6 @@ def test_other_layouts_are_refused_by_name(tmp_path, changes, message):
     [
         (lambda t: t.pop(f"{K}.scales"), f"lacks the tensor {K}.scales"),
         (lambda t: t[f"{Q}.g_idx"].fill(0), f"{Q}.g_idx does not give each group 32 inputs"),
-        (lambda t: t.update({f"{K}.g_idx": t[f"{K}.g_idx"][::-1].copy()}), "share an input, but differ in g_idx"),
     ],
 )
 def test_bad_tensors_are_named(tmp_path, change, message):

@@ -1,0 +1,61 @@
+"""What a reader of quantised tensors provides."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+from samesay.model.files.tensors import Tensors
+from samesay.model.layers.slots import Slot
+from samesay.quant import Matrix
+
+
+class Part(NamedTuple):
+    """One of the tensors that a slot joins, as an unquantised checkpoint would have it."""
+
+    name: str
+    shape: tuple[int, ...]  # (outputs, inputs) for a matrix, even if it is `transposed` in such a checkpoint
+    transposed: bool
+    is_projection: bool  # not an embedding, a head, a router or a vector
+
+    @classmethod
+    def all_of(cls, slot: Slot) -> list["Part"]:
+        is_projection = slot.split is not None and slot.split.kind in ("inputs", "outputs")
+        return [cls(name, shape, slot.transposed, is_projection) for name, shape in slot.tensors.items()]
+
+    @property
+    def module(self) -> str:
+        return self.name.removesuffix(".weight")
+
+
+class Layout(Protocol):
+    """A way to store quantised matrices. It reads one at a time; `Weights` joins, rounds and places them."""
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        """As `recipes.imported` makes it."""
+
+    def form(self, part: Part) -> str:
+        """The form that `read` is expected to give a matrix, from the settings alone; "dense" if it is not held."""
+
+    def holds(self, tensors: Tensors, part: Part) -> bool:
+        """Whether a matrix is stored quantised. If not, it is read as floats."""
+
+    def require(self, tensors: Tensors, part: Part) -> list[str]:
+        """Checks the headers of a held matrix's tensors, and names them."""
+
+    def read(self, tensors: Tensors, part: Part) -> Matrix:
+        """A held matrix in plain rows of NumPy: in a form that has its values exactly, or else dense in float32."""
+
+    @property
+    def file_stem(self) -> str | None:
+        """What the weights' file may be called, beside model.safetensors."""
+        return None
+
+    @property
+    def unapplied(self) -> Sequence[str]:
+        """What else the checkpoint asks to have quantised, which samesay does not: "activations" or "KV cache"."""
+        return ()
+
+    def expected_form(self, slot: Slot) -> str:
+        """The form that a slot is expected to have once it is loaded with no `quant`. No tensor is looked at."""
+        forms = {self.form(part) for part in Part.all_of(slot)} if slot.split else {"dense"}
+        return forms.pop() if len(forms) == 1 else "dense"
