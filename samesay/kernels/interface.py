@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Shaped, UInt32
 
 from samesay.kernels.formulas import Activation
+from samesay.kernels.quantised import FORMATS
 from samesay.kernels.segments import Segments, located
 
 Count = Int[Array, ""]
@@ -77,6 +78,7 @@ class Needs(NamedTuple):
     head_dim: int
     experts: bool = False
     matrices: tuple[tuple[int, int], ...] = ()  # each shape once, as (outputs, inputs)
+    imported: bool = False  # some may be in the formats that are only imported
 
 
 class Scores(NamedTuple):
@@ -117,7 +119,7 @@ class Weights(NamedTuple):
     @property
     def group(self) -> int:
         """How many quantised weights share a scale."""
-        return self.widths[0] * (1 if self.form == "int8" else 8) // self.widths[1]
+        return self.widths[0] * (1 if FORMATS[self.form].bits == 8 else 8) // self.widths[1]
 
 
 class Layout(Protocol):
@@ -189,9 +191,9 @@ class Kernels(Protocol):
     ) -> Float[Array, "rows columns"]:
         """`x @ weights + residual`, without ever building the dequantised matrix.
 
-        A CPU may round `x`: to bfloat16 for such weights, to 16 bits with a scale for each row for int8 and NF4, and to
-        8 bits in blocks of 32 for int4. It may hold NF4's levels to 11 bits. An accelerator rounds `x` to a dense
-        matrix's type, and both sides to bfloat16 for a quantised one.
+        A CPU may round `x`: to bfloat16 for such weights, to 16 bits with a scale for each row for 8-bit codes and NF4,
+        and to 8 bits in blocks of 32 for int4 and q4_1. It may hold NF4's levels to 11 bits. An accelerator rounds `x`
+        to a dense matrix's type, and both sides to bfloat16 for a quantised one.
         """
 
     def grouped_matmul(

@@ -24,7 +24,7 @@ class Panels:
     def pack(self, form: str, rows: Sequence[Array]) -> list[Array]:
         if form == "dense" and rows[0].dtype == "bfloat16":
             return [pack(pad_axis(rows[0], 1, _QUAD), 2)]
-        return [pack(rows[0], 2 if form == "int8" else 1), *map(pack, rows[1:])]
+        return [pack(rows[0], 2 if rows[0].dtype == "int8" else 1), *map(pack, rows[1:])]
 
     def unpack(self, weights: Weights) -> list[Array]:
         return [unpack(array) for array in weights.arrays]

@@ -17,7 +17,7 @@ from jaxtyping import Array
 from samesay.kernels import slots
 from samesay.kernels.interface import Filters, Kernels, Pages, Ragged, Routing, Scores, Weights
 from samesay.kernels.padding import round_up
-from samesay.kernels.quantised import BLOCK, GROUP
+from samesay.kernels.quantised import FORMATS, GROUP
 from samesay.kernels.reference import Reference
 from samesay.kernels.segments import Segments
 from samesay.kernels.tiling import UNTUNED
@@ -110,13 +110,17 @@ def random_rows(form: str, dtype: str, outputs: int, inputs: int, rng: np.random
     """A matrix as it is stored, whose products are of about the size of their input."""
     if form == "dense":
         return [(_normal(rng, outputs, inputs) * inputs**-0.5).astype(jnp.dtype(dtype))]
-    sizes = rng.uniform(0.5, 1.5, (outputs, inputs // (BLOCK if form == "int4" else GROUP))) * inputs**-0.5
-    if form == "int8":
-        return [rng.integers(-127, 128, (outputs, inputs), np.int8), (sizes / 73).astype(jnp.bfloat16)]
+    stored = FORMATS[form]
+    sizes = rng.uniform(0.5, 1.5, (outputs, inputs // stored.group)) * inputs**-0.5
+    scale = jnp.dtype(stored.grid["scales"])
+    if stored.bits == 8:
+        return [rng.integers(-127, 128, (outputs, inputs), np.int8), (sizes / 73).astype(scale)]
     codes = rng.integers(0, 2**32, (outputs, inputs // 8), np.uint32)
-    if form == "nf4":
-        return [codes, (2 * sizes).astype(jnp.bfloat16)]
-    return [codes, (sizes / 6).astype(np.float16), rng.integers(0, 16, sizes.shape, np.uint8)]
+    if stored.nf4:
+        return [codes, (2 * sizes).astype(scale)]
+    if form == "q4_1":
+        return [codes, (sizes / 6).astype(scale), (sizes * rng.uniform(-2.5, 0, sizes.shape)).astype(scale)]
+    return [codes, (sizes / 6).astype(scale), rng.integers(0, 16, sizes.shape, np.uint8)]
 
 
 def small_operations(kernels: Kernels, dtype: str, head_dim: int, heads: int = 6) -> Verdict:

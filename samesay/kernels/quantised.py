@@ -1,6 +1,7 @@
 """What quantised weights stand for. Each function takes rows of a matrix, as they are stored."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -8,7 +9,28 @@ from jaxtyping import Array
 from samesay.kernels import nibbles
 
 GROUP = 64  # int8 or NF4 weights that share a scale; their depth is padded to a multiple of this
-BLOCK = 32  # an int4 group is a multiple of this
+BLOCK = 32  # the same for q8_0 and q4_1; an int4 group is a multiple of this
+
+
+class Format(NamedTuple):
+    """How a matrix is stored: its codes, in int8 or as `nibbles` packs them, and then the arrays of its `grid`."""
+
+    bits: int  # of a code
+    group: int  # weights that share an entry of the grid; for int4, the least
+    grid: Mapping[str, str]  # each array's name and type
+    nf4: bool = False  # a code stands for one of NF4's levels
+    imported: bool = False  # it holds another project's codes, and samesay never rounds to it
+
+
+FORMATS = {
+    "int8": Format(8, GROUP, {"scales": "bfloat16"}),
+    "int4": Format(4, BLOCK, {"scales": "float16", "zeros": "uint8"}),
+    "nf4": Format(4, GROUP, {"scales": "bfloat16"}, nf4=True),
+    "q8_0": Format(8, BLOCK, {"scales": "float16"}, imported=True),
+    "q4_1": Format(4, BLOCK, {"scales": "float16", "minimums": "float16"}, imported=True),
+    "nf4_f32": Format(4, GROUP, {"scales": "float32"}, nf4=True, imported=True),
+}
+IMPORTED = frozenset(form for form, stored in FORMATS.items() if stored.imported)
 
 
 def int8(values: Array, scales: Array) -> Array:
@@ -18,6 +40,12 @@ def int8(values: Array, scales: Array) -> Array:
 def int4(words: Array, scales: Array, zeros: Array) -> Array:
     codes = nibbles.unpack(words)
     return (codes.astype(jnp.float32) - _spread(zeros, codes)) * _spread(scales, codes)
+
+
+def q4_1(words: Array, scales: Array, minimums: Array) -> Array:
+    """The product is exact, so no bit depends on whether the compiler fuses it with the sum."""
+    codes = nibbles.unpack(words)
+    return codes.astype(jnp.float32) * _spread(scales, codes) + _spread(minimums, codes)
 
 
 def nf4(words: Array, scales: Array) -> Array:
@@ -34,4 +62,7 @@ WIDEN: dict[str, Callable[..., Array]] = {
     "int8": int8,
     "int4": int4,
     "nf4": nf4,
+    "q8_0": int8,
+    "q4_1": q4_1,
+    "nf4_f32": nf4,
 }

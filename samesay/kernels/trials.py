@@ -11,6 +11,7 @@ import jax
 from samesay.kernels import probe
 from samesay.kernels.interface import Kernels, Needs
 from samesay.kernels.parts import ATTENTION, MATMULS, ROUTING, ROWS, SAMPLING
+from samesay.kernels.quantised import IMPORTED
 from samesay.kernels.xla import Xla
 
 
@@ -40,10 +41,15 @@ def xla_faults(stock: Xla, needs: Needs, device: Any, parts: Collection[str] | N
     """Of these parts, or of all. XLA chooses how to multiply by shape, so the model's own shapes are tried too."""
     trials = [trial for trial in _trials(needs, (1,)) if parts is None or trial.part in parts]
     # One form stands for all that are widened, since they make the same strips.
-    forms = {stock.widens(form): form for form, part in MATMULS.items() if parts is None or part in parts}
+    forms = {stock.widens(form): form for form, part in _matmuls(needs).items() if parts is None or part in parts}
     for form in forms.values() if stock.invariant else ():
         trials += [_Trial(MATMULS[form], probe.places, (form, needs.dtype, *x, stock.height)) for x in needs.matrices]
     return _faults(stock, trials, device, stock.invariant)
+
+
+def _matmuls(needs: Needs) -> dict[str, str]:
+    """A model can be quantised after it has loaded, but not to a format that is only imported."""
+    return {form: part for form, part in MATMULS.items() if needs.imported or form not in IMPORTED}
 
 
 def _trials(needs: Needs, heights: tuple[int, ...]) -> Iterator[_Trial]:
@@ -51,7 +57,7 @@ def _trials(needs: Needs, heights: tuple[int, ...]) -> Iterator[_Trial]:
         yield _Trial(ATTENTION, probe.attention, (cache, needs.dtype, needs.heads, needs.kv_heads, needs.head_dim))
     yield _Trial(SAMPLING, probe.sampling)
     yield _Trial(ROWS, probe.small_operations, (needs.dtype, needs.head_dim, max(2, needs.heads)))
-    for form, part in MATMULS.items():
+    for form, part in _matmuls(needs).items():
         yield _Trial(part, probe.matmul, (form, needs.dtype, 192, 1024, heights))
         if needs.experts or form == "dense":  # any model can take adapters
             yield _Trial(part, probe.grouped_matmul, (form, needs.dtype))

@@ -4,7 +4,9 @@ import functools
 import jax
 import numpy as np
 
+from samesay.kernels import probe
 from samesay.kernels.panels import Panels
+from samesay.kernels.quantised import FORMATS
 from samesay.kernels.segments import Segments
 from samesay.quant import Matrix, quantize
 
@@ -12,6 +14,20 @@ from samesay.quant import Matrix, quantize
 @functools.partial(jax.jit, static_argnames=("form", "bits", "layout"))
 def packed(values, form, bits=4, layout=Panels()):  # noqa: B008  (it is frozen)
     return quantize(values, form, bits=bits).laid_out(layout)
+
+
+laid_out = jax.jit(Matrix.laid_out, static_argnums=1)
+
+
+def imported(form, outputs, inputs):
+    """Plain rows as other projects fill them: with the code -128, negative scales, and some that are subnormal."""
+    depth = inputs + -inputs % FORMATS[form].group
+    codes, scales, *offsets = probe.random_rows(form, "float32", outputs, depth, np.random.default_rng(1))
+    if FORMATS[form].bits == 8:
+        codes[:, ::7] = -128
+    scales[::2, ::2] *= -1
+    scales[1::5] /= 1024
+    return Matrix.from_rows(form, [codes, scales, *offsets], inputs)
 
 
 def normal(*shape, seed=0):

@@ -10,6 +10,7 @@ from samesay.kernels import backend, probe, trials
 from samesay.kernels.accelerated import Accelerated
 from samesay.kernels.gpu import Gpu
 from samesay.kernels.interface import Needs
+from samesay.kernels.quantised import IMPORTED, WIDEN
 from samesay.kernels.tpu import Tpu
 from samesay.kernels.xla import Xla
 from samesay.serving.device import launcher, programs
@@ -73,6 +74,15 @@ def test_any_other_gets_xla_once_every_operation_is_probed(probes, device, kind)
         assert backend.choose(device, NEEDS) == Xla("bfloat16", kind)
     assert {name for name, *_ in probes.tried} == set(PROBES)
     assert {tried[4:6] for tried in probes.tried if tried[0] == "places"} == {(300, 200)}
+
+
+@pytest.mark.filterwarnings("ignore:samesay is")
+@pytest.mark.parametrize("device", [H100, T4])
+def test_the_imported_formats_are_probed_only_for_a_model_that_may_have_them(probes, device):
+    for imported, expected in ((False, set(WIDEN) - IMPORTED), (True, set(WIDEN))):
+        backend.choose(device, NEEDS._replace(imported=imported))
+        for wanted in ("matmul", "grouped_matmul"):
+            assert {tried[2] for tried in probes.tried if tried[0] == wanted} == expected
 
 
 def test_without_triton_a_gpu_gets_xla_and_a_tpu_keeps_its_kernels(monkeypatch):

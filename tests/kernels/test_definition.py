@@ -12,9 +12,12 @@ from jax.extend.core import Literal, jaxprs_in_params
 import samesay
 from samesay import Sampling
 from samesay.kernels import int8
+from samesay.kernels.nibbles import NF4_LEVELS
+from samesay.kernels.quantised import FORMATS
+from samesay.model.checkpoints.exports.widening import unpack
 from samesay.serving.device.launcher import Program
 from tests import families, tiny
-from tests.kernels.helpers import assert_same_bits, normal, packed
+from tests.kernels.helpers import assert_same_bits, imported, laid_out, normal, packed
 
 
 def fused(a, b, c):
@@ -52,6 +55,41 @@ def test_a_float32_product_is_one_chain_that_rounds_each_step_once(native):
     assert (twice != chain(x, weights)).any()
     for inputs, matrix in ((x, weights), (normal(9, 150), normal(70, 150, seed=1))):
         assert_same_bits(packed(matrix, None).multiply(native, inputs, np.int32(len(inputs))), chain(inputs, matrix))
+
+
+def in_steps(x, limit):
+    step = np.abs(x).max(axis=1, keepdims=True) / np.float32(limit)
+    return np.rint(x * (1 / step)).astype(np.int64), step
+
+
+def quantised_product(form, x, values, scales, offsets=None):
+    stored, scales = FORMATS[form], scales.astype(np.float32)
+    codes = (values if stored.bits == 8 else unpack(values)).astype(np.int64)
+    x, sums = np.pad(x, [(0, 0), (0, codes.shape[1] - x.shape[1])]), np.zeros((len(x), len(codes)), np.float32)
+    groups = [slice(at, at + stored.group) for at in range(0, codes.shape[1], stored.group)]
+    if offsets is None:
+        (whole, step), unit = in_steps(x, 32767), 1023 if stored.nf4 else 1
+        levels = np.rint(NF4_LEVELS * unit).astype(np.int64)[codes] if stored.nf4 else codes
+        for group, scale in zip(groups, scales.T, strict=True):
+            sums = fused(np.float32(whole[:, group] @ levels[:, group].T), scale[None], sums)
+        return sums * (step / np.float32(unit))
+    for group, scale, offset in zip(groups, scales.T, offsets.T.astype(np.float32), strict=True):
+        whole, step = in_steps(x[:, group], 127)
+        product, shift = whole @ codes[:, group].T, whole.sum(axis=1, keepdims=True) * offset[None]
+        if form == "int4":
+            sums = fused(product - shift, scale[None] * step, sums)
+        else:
+            sums = fused(fused(product, scale[None], shift), step, sums)
+    return sums
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_a_quantised_product_is_a_chain_of_exact_sums_whatever_the_batch(native, form):
+    matrix = imported(form, 70, 345)
+    weights, x = laid_out(matrix, native.layout), normal(40, 345) * np.exp(normal(40, 345, seed=2))
+    expected = quantised_product(form, x, *matrix.arrays)
+    for live in (1, 2, 3, 4, 5, 6, 40):  # each height of tile, and the path for many rows
+        assert_same_bits(np.asarray(weights.multiply(native, x, np.int32(live)))[:live], expected[:live])
 
 
 def test_products_and_quotients_are_ieees_and_angles_are_rounded_from_doubles(native):

@@ -142,12 +142,15 @@ def _kernel(tiling: _Tiling, times: Any, places: Any, x: Any, weights: Sequence[
     is_live = first_row + down(tiling.rows) < live
 
     def add_step(step: Array, sums: Array) -> Array:
+        def read(first: int, count: int) -> Array:
+            return weights[0][*own, step, columns, pl.ds(first, count)]
+
         start = step * tiling.step
         if tiling.form == "dense":
             planes = [weights[0][*own, columns, pl.ds(start, tiling.step)]]
         else:
             scales = [weights[1][*own, step, word, columns][:, None] for word in range(weights[1].shape[-2])]
-            planes = words.widen(tiling.form, weights[0][*own, step, columns, :], scales, _pairs, _low_half)
+            planes = words.widen(tiling.form, read, scales, _pairs, _low_half)
         depth = tiling.step // len(planes)
         for index, plane in enumerate(planes):
             mask = jnp.broadcast_to(is_live, (tiling.rows, depth))

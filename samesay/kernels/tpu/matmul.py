@@ -108,10 +108,13 @@ def _planes(form: str, weights: Sequence[Any], block: Array, step: Array) -> lis
     shape = words.SHAPES[form]
     scales = [weights[1][block, pl.ds(step * shape.scale_words + word, 1), :] for word in range(shape.scale_words)]
 
+    def read(first: int, count: int) -> Array:
+        return weights[0][block, _nth(step * shape.sets + first // count, count), :]
+
     def pairs(both: Array) -> Array:
         return pltpu.bitcast(both, jnp.bfloat16)
 
     def single(low: Array) -> Array:
-        return pairs(jnp.broadcast_to(low & 0xFFFF | low << 16, (shape.words, COLUMNS)))
+        return pairs(jnp.broadcast_to(low & 0xFFFF | low << 16, (shape.words // shape.sets, COLUMNS)))
 
-    return words.widen(form, weights[0][block, _nth(step, shape.words), :], scales, pairs, single)
+    return words.widen(form, read, scales, pairs, single)

@@ -15,7 +15,6 @@ from samesay.decode import Sampling
 from samesay.kernels import slots
 from samesay.kernels.interface import Kernels, Ragged, Scores
 from samesay.kernels.products import dot
-from samesay.kernels.quantised import WIDEN
 from samesay.kernels.tiling import UNTUNED
 from samesay.lab.chip.cases import (
     COPY,
@@ -36,6 +35,7 @@ from samesay.lab.chip.models import checkpoint, own_kernels, random_matrix, rand
 from samesay.model.checkpoints.checkpoint import Target
 from samesay.model.placement import Rounding, finish
 from samesay.quant import Matrix
+from samesay.quant.rounding import GROUP_SIZES
 from samesay.serving.config import EngineConfig
 from samesay.serving.engine import Engine
 from samesay.serving.execution import memory
@@ -148,7 +148,7 @@ def kernels(setting: Setting) -> Cases:
             case = functools.partial(_attention, setting, ours, config, cache, streams, context)
             yield f"{model} decode attention, {streams} x {context}, {cache} cache", case
     for rows in (1,) if setting.toy else (1, 512):
-        for form in WIDEN:
+        for form in ("dense", *GROUP_SIZES):
             yield (
                 f"{model} a block's matmuls, {form}, rows: {rows}",
                 functools.partial(_matmuls, setting, ours, config, form, rows),

@@ -12,21 +12,21 @@ using Index = int64_t;
 constexpr Index kPanel = 16;  // output columns stored side by side
 constexpr Index kStrip = 64;  // output columns are padded to a multiple of this
 constexpr Index kGroup = 64;  // int8 or NF4 weights that share one scale
-constexpr Index kBlock = 32;  // an int4 group is a multiple of this, and bf16 products are summed this many at a time
+constexpr Index kBlock = 32;  // other groups are multiples of this, and bf16 products are summed this many at a time
 constexpr Index kQuad = 4;    // the depth of bf16 weights is padded to a multiple of this
 constexpr Index kStripPanels = kStrip / kPanel;
 
-enum class Type { f32, bf16, f16, int8, int4, nf4 };
+enum class Type { f32, bf16, f16, int8, int4, nf4, q8_0, q4_1, nf4_f32 };
 
 struct Matmul {
   const float* x;  // [rows, depth]
   Type type;
   const void* weights;    // [panels, padded depth, kPanel], with a few depths in each lane if bf16 or quantised
-  const void* scales;     // [panels, groups, kPanel]: bf16 for int8 and NF4, f16 for int4
+  const void* scales;     // [panels, groups, kPanel], of the type that kernels/quantised.py gives
   const float* residual;  // [rows, columns], or null
   float* out;             // [rows, columns]
   Index rows, depth, columns;
-  const uint8_t* zeros = nullptr;  // int4 only, shaped as the scales
+  const void* offsets = nullptr;  // shaped as the scales: int4's zero points, or q4_1's minimums
   Index group = kGroup;
 };
 

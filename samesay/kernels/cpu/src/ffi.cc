@@ -66,6 +66,15 @@ std::optional<Type> float_type(const Any& buffer) {
   return std::nullopt;
 }
 
+// Of codes in bytes or in words. Only their offsets tell q4_1 from int4.
+std::optional<Type> quantised_type(bool bytes, ffi::DataType scales, Index group) {
+  if (scales == ffi::BF16 && group == kGroup) return bytes ? Type::int8 : Type::nf4;
+  if (scales == ffi::F32 && group == kGroup && !bytes) return Type::nf4_f32;
+  if (scales == ffi::F16 && !bytes) return Type::int4;
+  if (scales == ffi::F16 && group == kBlock) return Type::q8_0;
+  return std::nullopt;
+}
+
 // Zeroes the rows from `live` on, and returns how many are left to compute.
 template <class Buffer>
 Index clear_from(Index live, Out<Buffer>& out) {
@@ -84,7 +93,7 @@ Index clear_from(Index live, Out<Buffer>& out) {
 Index count(const Ints<0>& live) { return *live.typed_data(); }
 
 // Fills in a product's weights: of a matrix, or of the first in a stack, whose arrays have one more axis in front.
-// `rest` starts with the scales and then the zero points, in the formats that have them; `next` moves past those.
+// `rest` starts with the scales and then the offsets, in the formats that have them; `next` moves past those.
 ffi::Error read_weights(Matmul& m, Index group, bool stacked, const Any& weights, const ffi::RemainingArgs& rest,
                         size_t& next) {
   const Index panels = (m.columns + kStrip - 1) / kStrip * kStripPanels;
@@ -103,19 +112,20 @@ ffi::Error read_weights(Matmul& m, Index group, bool stacked, const Any& weights
   const auto scales = rest.get<Any>(next++);
   REQUIRE(scales.has_value() && group > 0 && group % kBlock == 0, "quantised weights need scales for their groups");
   const Index groups = (m.depth + group - 1) / group;
-  const bool bytes = weights.element_type() == ffi::S8, has_zeros = scales->element_type() == ffi::F16;
+  const bool bytes = weights.element_type() == ffi::S8;
   REQUIRE(bytes ? fits(weights, groups * group / 2, 2 * kPanel)
                 : weights.element_type() == ffi::U32 && fits(weights, groups * group / 8, kPanel),
           "the weights do not fit the input");
-  REQUIRE(
-      fits(*scales, groups, kPanel) && (has_zeros ? !bytes : scales->element_type() == ffi::BF16 && group == kGroup),
-      "the scales do not fit the weights");
-  m.type = bytes ? Type::int8 : has_zeros ? Type::int4 : Type::nf4;
-  m.scales = scales->untyped_data(), m.group = group;
-  if (has_zeros) {
-    const auto zeros = rest.get<ffi::Buffer<ffi::U8>>(next++);
-    REQUIRE(zeros.has_value() && fits(*zeros, groups, kPanel), "the zero points do not fit the weights");
-    m.zeros = zeros->typed_data();
+  const auto type = quantised_type(bytes, scales->element_type(), group);
+  REQUIRE(type && fits(*scales, groups, kPanel), "the scales do not fit the weights");
+  m.type = *type, m.scales = scales->untyped_data(), m.group = group;
+  if (type == Type::int4) {
+    const auto offsets = rest.get<Any>(next++);
+    REQUIRE(offsets.has_value() && fits(*offsets, groups, kPanel) &&
+                (offsets->element_type() == ffi::U8 || offsets->element_type() == ffi::F16),
+            "the zero points or minimums do not fit the weights");
+    if (offsets->element_type() == ffi::F16) m.type = Type::q4_1;
+    m.offsets = offsets->untyped_data();
   }
   return ffi::Error::Success();
 }
@@ -147,7 +157,9 @@ ffi::Error grouped_matmul(int32_t isa, int32_t group, Ints<1> starts, Ints<1> ch
           "the segments' starts must rise from 0 to at most the number of rows");
   REQUIRE(matrices > 0 && std::all_of(which, which + segments, [&](int32_t m) { return m < matrices; }),
           "a segment names a matrix that is not there");
-  const Index bytes = stack.size_bytes() / matrices, scales = next ? rest.get<Any>(0)->element_count() / matrices : 0;
+  const auto part = [&](const Any& array, Index matrix) {
+    return static_cast<const char*>(array.untyped_data()) + matrix * (array.size_bytes() / matrices);
+  };
   clear_from(start[segments], out);
   for (Index s = 0, end; s < segments; s = end) {
     for (end = s + 1; end < segments && which[end] == which[s];) ++end;  // neighbours that share a matrix read it once
@@ -155,9 +167,9 @@ ffi::Error grouped_matmul(int32_t isa, int32_t group, Ints<1> starts, Ints<1> ch
     m.rows = start[end] - start[s], m.x += start[s] * m.depth, m.out += start[s] * m.columns;
     if (which[s] < 0) std::fill_n(m.out, m.rows * m.columns, 0.f);
     if (which[s] < 0 || !m.rows) continue;
-    m.weights = static_cast<const char*>(m.weights) + which[s] * bytes;
-    if (m.scales) m.scales = static_cast<const uint16_t*>(m.scales) + which[s] * scales;
-    if (m.zeros) m.zeros += which[s] * scales;
+    m.weights = part(stack, which[s]);
+    if (m.scales) m.scales = part(*rest.get<Any>(0), which[s]);
+    if (m.offsets) m.offsets = part(*rest.get<Any>(1), which[s]);
     if (auto error = run(isa, &Kernels::matmul, m); error.failure()) return error;
   }
   return ffi::Error::Success();

@@ -79,13 +79,13 @@ struct Rounder {
   }
 };
 
-// For int8 and NF4. Inputs get sixteen bits, which hold a language model's outliers under one scale a row where eight
-// do not. widen(panel, depth, to) writes weights in sixteen bits too, as parts of `unit`, in the order that int8 has.
-template <class W, class Widen>
+// For bytes and NF4. Inputs get sixteen bits, which hold a language model's outliers under one scale a row where eight
+// do not. widen(panel, depth, to) writes weights in sixteen bits too, as parts of `unit`, in the order that bytes have.
+template <class W, class Scale, Index Group, class Widen>
 void multiply_wide(const Matmul& m, float unit, const Widen& widen) {
   constexpr Index kDepth = kSlice<int16_t>;
   constexpr bool kIsInt8 = sizeof(W) == 1;
-  const Inputs<int16_t> x(m.rows, round_up(m.depth, kGroup));
+  const Inputs<int16_t> x(m.rows, round_up(m.depth, Group));
   each_row(m.rows, x.depth, [&](Index r) {
     const float* row = m.x + r * m.depth;
     const Rounder rounder(row, m.depth, 32767);
@@ -94,32 +94,36 @@ void multiply_wide(const Matmul& m, float unit, const Widen& widen) {
       rounder.round<Shorts>(row + at, m.depth - at, x.at(r, at), x.slice(0, at).depth);
   });
   const Stored<W> weights(m.weights, x.depth, kIsInt8 ? 1 : 8);
-  const Stored<Bf16> scales(m.scales, x.depth, kGroup);
+  const Stored<Scale> scales(m.scales, x.depth, Group);
   each_slice(m, x, x.scales, [&](const int16_t* inputs, Index rows, const Slice& s, const Slice& next, float* sums) {
     scales.fetch(next);
     const W* w = weights.at(s);
     const Ahead ahead = weights.ahead(next);
+    alignas(64) float sizes[kDepth / Group * kStrip];
+    const Scale* stored = scales.at(s);
+    for (Index g = 0; g < s.depth / Group; ++g, stored += kPanel)
+      UNROLLED for (int v = 0; v < kStrip / kLanes; ++v)
+          store(sizes + g * kStrip + v * kLanes,
+                weights_at(stored + v / kPanelVectors * scales.panel_stride, v % kPanelVectors));
     if constexpr (kIsInt8)
       if (rows < kManyRows)
-        return multiply(ScaledStrip<int16_t, W>{inputs, w, weights.panel_stride, sums, s.depth, ahead, scales.at(s),
-                                                scales.panel_stride},
-                        0, rows);
+        return multiply(ScaledStrip<W>{inputs, w, weights.panel_stride, sums, s.depth, ahead, sizes, Group}, 0, rows);
     alignas(64) int16_t wide[kDepth * kStrip];
     for (Index p = 0; p < kStripPanels; ++p) widen(w + p * weights.panel_stride, s.depth, wide + p * kDepth * kPanel);
-    multiply(ScaledStrip<int16_t, int16_t>{inputs, wide, kDepth * kPanel, sums, s.depth, ahead, scales.at(s),
-                                           scales.panel_stride},
-             0, rows);
+    multiply(ScaledStrip<int16_t>{inputs, wide, kDepth * kPanel, sums, s.depth, ahead, sizes, Group}, 0, rows);
   });
 }
 
-inline void multiply_int8(const Matmul& m) {
-  multiply_wide<int8_t>(m, 1, [](const int8_t* panel, Index depth, int16_t* to) {
+template <class Scale, Index Group>
+void multiply_bytes(const Matmul& m) {
+  multiply_wide<int8_t, Scale, Group>(m, 1, [](const int8_t* panel, Index depth, int16_t* to) {
     for (Index i = 0; i < depth * kPanel; ++i) to[i] = panel[i];
   });
 }
 
 // Eight bits and a scale for each block of inputs. Their error is small beside that of the weights.
-inline void multiply_int4(const Matmul& m) {
+template <class Offset>
+void multiply_codes(const Matmul& m) {
   const Inputs<Rounded> x(m.rows, round_up(m.depth, m.group));
   each_row(m.rows, x.depth, [&](Index r) {
     for (Index at = 0; at < x.depth; at += kBlock) {
@@ -132,13 +136,12 @@ inline void multiply_int4(const Matmul& m) {
   });
   const Stored<Codes<0>> weights(m.weights, x.depth, 8);
   const Stored<F16> scales(m.scales, x.depth, m.group);
-  const Stored<uint8_t> zeros(m.zeros, x.depth, m.group);
+  const Stored<Offset> offsets(m.offsets, x.depth, m.group);
   each_slice(m, x, nullptr, [&](const Rounded* inputs, Index rows, const Slice& s, const Slice& next, float* sums) {
-    scales.fetch(next), zeros.fetch(next);
-    multiply(
-        ScaledStrip<Rounded, Codes<0>>{inputs, weights.at(s), weights.panel_stride, sums, s.depth, weights.ahead(next),
-                                       scales.at(s), scales.panel_stride, zeros.at(s), m.group, s.first % m.group},
-        0, rows);
+    scales.fetch(next), offsets.fetch(next);
+    multiply(OffsetStrip<Offset>{inputs, weights.at(s), weights.panel_stride, sums, s.depth, weights.ahead(next),
+                                 scales.at(s), offsets.at(s), scales.panel_stride, m.group, s.first % m.group},
+             0, rows);
   });
 }
 
@@ -177,8 +180,11 @@ inline void matmul(const Matmul& m) {
     case Type::f32: return multiply_floats<float>(m);
     case Type::bf16: return multiply_bf16(m);
     case Type::f16: return multiply_floats<F16>(m);
-    case Type::int8: return multiply_int8(m);
-    case Type::int4: return multiply_int4(m);
-    case Type::nf4: return multiply_wide<uint32_t>(m, kNf4Unit, look_up_nf4);
+    case Type::int8: return multiply_bytes<Bf16, kGroup>(m);
+    case Type::q8_0: return multiply_bytes<F16, kBlock>(m);
+    case Type::int4: return multiply_codes<int8_t>(m);
+    case Type::q4_1: return multiply_codes<F16>(m);
+    case Type::nf4: return multiply_wide<uint32_t, Bf16, kGroup>(m, kNf4Unit, look_up_nf4);
+    case Type::nf4_f32: return multiply_wide<uint32_t, float, kGroup>(m, kNf4Unit, look_up_nf4);
   }
 }

@@ -8,7 +8,7 @@ struct Slice {
   Index column, first, depth;
 };
 
-// Weights, scales or zero points, in panels. Each column has a T for every `per` of its depth.
+// Weights, scales or offsets, in panels. Each column has a T for every `per` of its depth.
 template <class T>
 struct Stored {
   const T* values;

@@ -25,7 +25,7 @@ struct Strip {
   Ahead ahead = {w, 0, 0};
 };
 
-// What int4 weights multiply: kBlock inputs, rounded to 8 bits.
+// What int4 and q4_1 weights multiply: kBlock inputs, rounded to 8 bits.
 struct Rounded {
   int8_t values[kBlock];
   float scale, minus_sum;
@@ -40,20 +40,41 @@ template <class X>
 constexpr Index kSliceRow = sizeof(X) == sizeof(Rounded) ? kSlice<X> / kBlock : kSlice<X>;
 
 // The same product, for such a slice of quantised weights. Fixed strides leave the tiles few addresses to work out.
-template <class X, class W>
+// Its scales come widened, so that formats that differ only in those share their tiles.
+template <class W>
 struct ScaledStrip {
   using Weight = W;
-  static constexpr Index x_stride = kSliceRow<X>, out_stride = kStrip;
-  const X* x;
+  static constexpr Index x_stride = kSliceRow<int16_t>, out_stride = kStrip;
+  const int16_t* x;
   const W* w;
   Index panel_stride;
   float* out;
   Index depth;
   Ahead ahead;
-  const void* scales;
-  Index scale_stride;
-  const uint8_t* zeros = nullptr;  // the rest is for int4, whose groups may be longer than a slice
-  Index group = 0, into_group = 0;
+  const float* scales;  // [groups, kStrip]
+  Index group;
+};
+
+// A word holds eight depths of one column: the first four in the low halves of its bytes.
+template <int Half>
+struct Codes {
+  uint32_t word;
+};
+
+// For 4-bit codes that count from an Offset: a zero point (int8_t) or a minimum (F16). A group may outlast a slice.
+template <class Offset>
+struct OffsetStrip {
+  using Weight = Codes<0>;
+  static constexpr Index x_stride = kSliceRow<Rounded>, out_stride = kStrip;
+  const Rounded* x;
+  const Codes<0>* w;
+  Index panel_stride;
+  float* out;
+  Index depth;
+  Ahead ahead;
+  const F16* scales;
+  const Offset* offsets;
+  Index scale_stride, group, into_group;
 };
 
 // And for bf16 weights, as they are stored or once widened.
@@ -78,11 +99,6 @@ INLINE Pairs weights_at(const int16_t* panel, int vector) { return load_pairs(pa
 INLINE Floats input_at(const float* x) { return splat(*x); }
 INLINE Pairs input_at(const int16_t* x) { return splat_pair(x); }
 
-// A word holds eight depths of one column: the first four in the low halves of its bytes.
-template <int Half>
-struct Codes {
-  uint32_t word;
-};
 template <int Half>
 INLINE Words weights_at(const Codes<Half>* panel, int vector) {
   return read<Words>(panel + vector * kLanes) >> 4 * Half & 0x0f0f0f0f;
@@ -201,25 +217,25 @@ void tile(const HalvedStrip<W>& s, Index row, Index panel) {
   }
 }
 
-// int8, and NF4 once looked up: a group's sum is an exact integer. Groups are scaled and added in order.
+// Bytes, and NF4 once looked up: a group's sum is an exact integer. Groups are scaled and added in order.
 template <int Rows, int Panels, class W>
-void tile(const ScaledStrip<int16_t, W>& s, Index row, Index panel) {
+void tile(const ScaledStrip<W>& s, Index row, Index panel) {
   constexpr int kVectors = Panels * kPanelVectors;
-  const Index scale_stride = s.scale_stride;
+  const Index size = s.group;
   const int16_t* x = s.x + row * s.x_stride;
   const W* w = s.w + panel * s.panel_stride;
-  const Bf16* scales = static_cast<const Bf16*>(s.scales) + panel * scale_stride;
+  const float* scales = s.scales + panel * kPanel;
   float* out = s.out + row * s.out_stride + panel * kPanel;
   Fetcher<Panels, 4> fetcher(s.ahead, panel);
-  for (Index group = 0; group < s.depth; group += kGroup, scales += kPanel) {
+  for (Index group = 0; group < s.depth; group += size, scales += kStrip) {
     Ints sums[Rows][kVectors] = {};
-    _Pragma("GCC unroll 1") for (Index k = group; k < group + kGroup; k += 4, w += 4 * kPanel) {
+    _Pragma("GCC unroll 1") for (Index k = group; k < group + size; k += 4, w += 4 * kPanel) {
       fetcher.next();
       advance(x + k, s.x_stride, w, s.panel_stride, sums);
       advance(x + k + 2, s.x_stride, w + 2 * kPanel, s.panel_stride, sums);
     }
     UNROLLED for (int v = 0; v < kVectors; ++v) {
-      const Floats scale = weights_at(scales + v / kPanelVectors * scale_stride, v % kPanelVectors);
+      const Floats scale = load(scales + v * kLanes);
       UNROLLED for (int r = 0; r < Rows; ++r) {
         float* to = out + r * s.out_stride + v * kLanes;
         store(to, multiply_add(to_floats(sums[r][v]), scale, load(to)));
@@ -228,15 +244,15 @@ void tile(const ScaledStrip<int16_t, W>& s, Index row, Index panel) {
   }
 }
 
-// int4: likewise for each block, less the zero point times the sum of the inputs.
-template <int Rows, int Panels>
-void tile(const ScaledStrip<Rounded, Codes<0>>& s, Index row, Index panel) {
+// int4 and q4_1: likewise for each block. Its offset counts once, times the sum of the inputs.
+template <int Rows, int Panels, class Offset>
+void tile(const OffsetStrip<Offset>& s, Index row, Index panel) {
   constexpr int kVectors = Panels * kPanelVectors;
   const Index x_bytes = s.x_stride * sizeof(Rounded);
   const Rounded* x = s.x + row * s.x_stride;
   const Codes<0>* w = s.w + panel * s.panel_stride;
-  const F16* scales = static_cast<const F16*>(s.scales) + panel * s.scale_stride;
-  const int8_t* zeros = reinterpret_cast<const int8_t*>(s.zeros) + panel * s.scale_stride;
+  const F16* scales = s.scales + panel * s.scale_stride;
+  const Offset* offsets = s.offsets + panel * s.scale_stride;
   float* out = s.out + row * s.out_stride + panel * kPanel;
   Fetcher<Panels, 8> fetcher(s.ahead, panel);
   for (Index block = 0, into_group = s.into_group; block < s.depth; block += kBlock, ++x) {
@@ -248,15 +264,18 @@ void tile(const ScaledStrip<Rounded, Codes<0>>& s, Index row, Index panel) {
     }
     UNROLLED for (int v = 0; v < kVectors; ++v) {
       const Index at = v / kPanelVectors * s.scale_stride + v % kPanelVectors * kLanes;
-      const Floats scale = load(scales + at), zero = load(zeros + at);
+      const Floats scale = load(scales + at), offset = load(offsets + at);
       UNROLLED for (int r = 0; r < Rows; ++r) {
         const Rounded& input = x[r * s.x_stride];
-        const Floats sum = multiply_add(zero, splat(input.minus_sum), to_floats(settle(sums[r][v])));
+        const Floats sum = to_floats(settle(sums[r][v]));
         float* to = out + r * s.out_stride + v * kLanes;
-        store(to, multiply_add(sum, scale * input.scale, load(to)));
+        if constexpr (sizeof(Offset) == 1)
+          store(to, multiply_add(multiply_add(offset, splat(input.minus_sum), sum), scale * input.scale, load(to)));
+        else
+          store(to, multiply_add(multiply_add(sum, scale, -offset * input.minus_sum), splat(input.scale), load(to)));
       }
     }
-    if ((into_group += kBlock) == s.group) into_group = 0, scales += kPanel, zeros += kPanel;
+    if ((into_group += kBlock) == s.group) into_group = 0, scales += kPanel, offsets += kPanel;
   }
 }
 
