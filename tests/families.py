@@ -12,6 +12,9 @@ _COMMON = {name: value for name, value in tiny.CONFIG.items() if name not in ("m
 _LOCAL = {"sliding_window": 19}
 _GEMMA = _COMMON | _LOCAL | {"query_pre_attn_scalar": 9, "tie_word_embeddings": True}
 _QWEN = _COMMON | _LOCAL | {"use_sliding_window": True, "max_window_layers": 1}
+_YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 32}
+_GRANITE = _COMMON | {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.3}
+_GRANITE |= {"logits_scaling": 1.7}
 CONFIGS = {
     "llama": _COMMON,
     "mistral": _COMMON | _LOCAL,
@@ -28,6 +31,21 @@ CONFIGS = {
         "rope_local_base_freq": 300.0,
         "rope_scaling": {"rope_type": "linear", "factor": 4.0},
     },
+    "olmo2": _COMMON | {"attention_bias": True},
+    "olmo3": _COMMON
+    | _LOCAL
+    | {"rope_theta": 5e5, "layer_types": ["sliding_attention", "full_attention"], "rope_scaling": _YARN},
+    "gpt_neox": _COMMON | {"rotary_pct": 0.5, "rotary_emb_base": 300, "head_dim": 12, "num_key_value_heads": 6},
+    "phi3": _COMMON
+    | _LOCAL
+    | {"head_dim": 12, "partial_rotary_factor": 0.5, "original_max_position_embeddings": 128, "pad_token_id": None}
+    | {"rope_scaling": {"type": "longrope", "short_factor": [1, 1.5, 2], "long_factor": [2, 5, 9]}},
+    "granite": _GRANITE | {"mlp_bias": True},
+    "granitemoehybrid": _GRANITE
+    | {"layer_types": ["attention"] * 2, "num_local_experts": 0, "position_embedding_type": "rope"}
+    | {"shared_intermediate_size": 90, "mamba_n_heads": 6},
+    "ministral": _COMMON | _LOCAL | {"layer_types": ["full_attention", "sliding_attention"]},
+    "ministral3": _COMMON | {"rope_parameters": _YARN | {"llama_4_scaling_beta": 0.3, "rope_theta": 1e4}},
     "gpt2": {
         "vocab_size": 301,
         "n_embd": 72,

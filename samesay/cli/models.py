@@ -65,4 +65,5 @@ def load_model(options: argparse.Namespace, mesh: Mesh | None = None) -> Pretrai
         quant=options.quant,
         mesh=mesh if mesh is not None or options.mesh is None else processes.mesh_of(options.mesh),
         invariant=options.invariant is not False,
+        max_context=getattr(options, "max_context", None),
     )

@@ -89,6 +89,7 @@ def model_options(saved: Saved, options: argparse.Namespace) -> argparse.Namespa
     origin, named = Record.from_json(saved.record).origin, saved.sources if options.model is None else Sources()
     stored: dict[str, Any] = {"model": named.model, "revision": named.revision}
     stored |= {name: origin.model.get(name) for name in ("dtype", "quant", "kv_quant")}
+    stored["max_context"] = context if type(context := origin.model.get("longrope_context")) is int else None
     stored["invariant"], devices = map(origin.setup.get, ("invariant", "mesh"))
     # Without so many, one device gives the same bits, or else the error names the mesh.
     stored["mesh"] = MeshShape(1, devices) if isinstance(devices, int) and devices <= jax.device_count() else None

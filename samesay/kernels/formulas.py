@@ -6,22 +6,29 @@ from typing import Literal
 import jax.numpy as jnp
 from jaxtyping import Array
 
-Activation = Literal["swiglu", "geglu", "gelu"]  # GELU is in its tanh form. All but the last have a gate.
+Activation = Literal["swiglu", "geglu", "gelu", "erf_gelu"]  # The first two have a gate. Plain GELU is the tanh form.
+# The logit of the normal distribution function, over x, in powers of x². Up to x = 6 it gives GELU within 1.1e-7.
+_ERF_SERIES = 1.59576797, 0.0726709738, -6.85926061e-5, -1.09646826e-4, 7.80669507e-6, -2.57693074e-7, 3.38086115e-9
 
 
 def gate_of(kind: Activation, x: Array) -> Array:
     """Each activation is `x * sigmoid(gate_of(kind, x))`."""
+    if kind == "erf_gelu":
+        square, series = jnp.minimum(x * x, 36), jnp.zeros_like(x)
+        for term in reversed(_ERF_SERIES):
+            series = series * square + term
+        return x * series
     return x if kind == "swiglu" else x * (1.5957691216057308 + 0.07135481627260025 * (x * x))
 
 
 def width_after(kind: Activation, width: int) -> int:
-    return width if kind == "gelu" else width // 2
+    return width if kind.endswith("gelu") else width // 2
 
 
 def activate(kind: Activation, x: Array, sigmoid: Callable[[Array], Array]) -> Array:
     own = x[..., : width_after(kind, x.shape[-1])]
     activated = own * sigmoid(gate_of(kind, own))
-    return activated if kind == "gelu" else activated * x[..., own.shape[-1] :]
+    return activated if own.shape == x.shape else activated * x[..., own.shape[-1] :]
 
 
 def soft_cap(x: Array, cap: float) -> Array:

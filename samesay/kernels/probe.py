@@ -7,7 +7,7 @@ batches of each probe are computed as in a user's `jit`: with constant weights, 
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ import numpy as np
 from jaxtyping import Array
 
 from samesay.kernels import slots
+from samesay.kernels.formulas import Activation
 from samesay.kernels.interface import Filters, Kernels, Pages, Ragged, Routing, Scores, Weights
 from samesay.kernels.padding import round_up
 from samesay.kernels.quantised import FORMATS, GROUP
@@ -134,7 +135,7 @@ def _small_operations(kernels: Kernels, live: Array, x: Array, cos: Array, sin: 
     by_head = x.reshape(len(x), -1, 2 * cos.shape[1])
     turned = kernels.rotate(by_head, cos, sin, by_head.shape[1] - 1, live)
     norms = [kernels.rms_norm(x, weight, 1e-5, live, centred) for centred in (False, True)]
-    activated = [kernels.activate(x, kind, live) for kind in ("swiglu", "geglu", "gelu")]
+    activated = [kernels.activate(x, kind, live) for kind in get_args(Activation)]
     return [*norms, turned, *activated, kernels.soft_cap(x, 1.5, live)]
 
 

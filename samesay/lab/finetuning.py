@@ -142,7 +142,7 @@ def finetune(
         # Only what is not at its default, so that a setting that is added later does not make this another run.
         given = {name: x for name, x in vars(training).items() if x != getattr(Training, name) and name != "save_every"}
         settings = given | {"seed": seed, "date": date}
-        most, now = min(training.max_length, checkpoint.config.context), datetime.datetime.fromisoformat(date)
+        most, now = min(training.max_length, checkpoint.config.most_context), datetime.datetime.fromisoformat(date)
         examples = read_examples(dataset, checkpoint.tokenizer, most, now)
         others = [] if held is None else read_examples(held, checkpoint.tokenizer, most, now)
         sections = {
@@ -153,7 +153,10 @@ def finetune(
         if (largest := max(max(x.tokens) for x in (*examples, *others))) >= checkpoint.config.vocabulary:
             raise InputError(f"the data has token {largest}, which the tokenizer knows but the model does not")
 
-        pretrained = loading.open_model(model, revision=revision, dtype=dtype, quant=quant, mesh=mesh)
+        context = max(len(x.tokens) for x in (*examples, *others))
+        pretrained = loading.open_model(
+            model, revision=revision, dtype=dtype, quant=quant, mesh=mesh, max_context=context
+        )
         run.recognise(origin := Origin.of(pretrained, None))
         sections["model"] = dict(origin.model)
         frozen = losses.frozen(pretrained.model)

@@ -129,6 +129,8 @@ class _Pending:
     def beside_outputs(self, values: Array) -> Array:
         return values
 
+    all_outputs = beside_outputs
+
 
 def _calibrate(weights: Weights | stored.Restored, windows: np.ndarray, bits: int, settings: Gptq) -> CausalLM:
     """Quantises the model with GPTQ, in one pass over all the windows at once, a block at a time, outside `jit`."""

@@ -40,9 +40,11 @@ class Config:
     normalised_routing: bool = False  # the shares of a token's experts add up to 1
     dense_layers: tuple[int, ...] = ()  # that have no experts, in a model that has them
     unrotated_layers: tuple[int, ...] = ()  # that have no rotary embeddings, in a model that has them
+    stated_context: int | None = None  # max_position_embeddings, if the scaling of RoPE makes the context another
+    longrope: bool = False  # its angles were chosen for this context
 
     @classmethod
-    def read(cls, fields: Fields) -> Self:
+    def read(cls, fields: Fields, *, partial_rope: bool = False) -> Self:
         """Reads the names in a Hugging Face config.json, with Llama's defaults."""
         hidden, heads = fields.count("hidden_size"), fields.count("num_attention_heads")
         kv_heads = fields.count("num_key_value_heads", heads)
@@ -52,6 +54,7 @@ class Config:
         if head_dim % 2 or not head_dim:
             raise CheckpointError(f"{fields.source}: rotary embeddings need an even head_dim, but it is {head_dim}")
         context = fields.count("max_position_embeddings", 2048)
+        rope = Rope.read(fields, head_dim, context, partial=partial_rope)
         return cls(
             vocabulary=fields.count("vocab_size"),
             hidden=hidden,
@@ -60,13 +63,26 @@ class Config:
             heads=heads,
             kv_heads=kv_heads,
             head_dim=head_dim,
-            context=context,
+            context=rope.context,
             norm_epsilon=fields.number("rms_norm_eps", 1e-6),
-            rope=Rope.read(fields, head_dim, context),
+            rope=rope,
             tied=fields.flag("tie_word_embeddings", False),
             attention_bias=fields.flag("attention_bias", False),
             mlp_bias=fields.flag("mlp_bias", False),
+            stated_context=None if rope.context == context else context,
+            longrope=rope.longer is not None,
         )
+
+    def reaching(self, context: int | None) -> Self:
+        """The config for sequences of up to this length. Only longrope has a choice, and without a length is short."""
+        if self.rope is None or (longer := self.rope.longer) is None or (context or 0) <= self.context:
+            return self
+        return dataclasses.replace(self, rope=longer, context=longer.context, stated_context=None)
+
+    @property
+    def most_context(self) -> int:
+        """The longest context with which the checkpoint can be loaded."""
+        return self.reaching(self.context + 1).context
 
     def with_windows(self, fields: Fields, slides: Callable[[int], bool]) -> Self:
         """A copy with sliding windows. `slides` says which layers have one, if the file lists no layer_types."""
@@ -90,4 +106,5 @@ class Config:
         """The fields for the weights' fingerprint. A new field needs a default, so that older records still match."""
         values = {field: getattr(self, field.name) for field in dataclasses.fields(self)}
         named = {field.name: value for field, value in values.items() if value != field.default}
+        named["context"], _ = named.pop("stated_context", self.context), named.pop("longrope", None)
         return {name: value.settings if isinstance(value, Rope) else value for name, value in named.items()}

@@ -104,6 +104,10 @@ class Matrix:
         """Something such as a bias, lined up with what `multiply` gives on this device."""
         return values
 
+    def all_outputs(self, y: Array) -> Float[Array, "rows outputs"]:
+        """Every output, from what `multiply` gives on this device: the reverse of `beside_outputs`."""
+        return y
+
     def whole_inputs(self, x: Array) -> Float[Array, "rows inputs"]:
         """The whole inputs, from what `multiply` takes on this device."""
         return x

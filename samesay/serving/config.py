@@ -1,4 +1,4 @@
-"""The sizes of an engine. Only `max_context` can change a reply, by ending it."""
+"""The sizes of an engine. Only `max_context` can change a reply: by ending it, or by choosing longrope's angles."""
 
 import dataclasses
 

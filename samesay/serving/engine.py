@@ -80,7 +80,8 @@ def load(
         memory_share: Sizes the pool instead as this share, up to 1, of the memory that the weights leave free.
         max_batch: The most sequences that run at once.
         max_step_tokens: The most tokens in a step. Longer prompts are computed in chunks.
-        max_context: The most tokens in a prompt and its reply. By default, the model's limit.
+        max_context: The most tokens in a prompt and its reply. By default, the model's limit. A model with longrope
+            gets its long angles only if this is above the context that it was first trained on.
         prefix_cache: Whether a request may reuse the pages of earlier ones.
     """
     config = EngineConfig(
@@ -89,7 +90,15 @@ def load(
     check_kv_quant(kv_quant)
     check_draft(draft, draft_quant, draft_tokens)
     keep_compilations()
-    pretrained = loading.open_model(model, revision=revision, dtype=dtype, quant=quant, mesh=mesh, invariant=invariant)
+    pretrained = loading.open_model(
+        model,
+        revision=revision,
+        dtype=dtype,
+        quant=quant,
+        mesh=mesh,
+        invariant=invariant,
+        max_context=config.max_context,
+    )
     return Engine(pretrained, config, kv_quant, load_draft(draft, draft_quant, pretrained))
 
 

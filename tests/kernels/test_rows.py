@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from scipy import special
 
 from samesay.kernels.reference import Reference
 from tests.kernels.helpers import assert_row_invariant, normal
@@ -36,7 +37,7 @@ def soft_cap(width):
     return lambda kernels, live, x: kernels.soft_cap(x, 3.0, live), [normal(ROWS, width) * SCALES]
 
 
-OPERATIONS = [rms_norm, layer_norm, rotate, *map(activation, ["swiglu", "geglu", "gelu"]), soft_cap]
+OPERATIONS = [rms_norm, layer_norm, rotate, *map(activation, ["swiglu", "geglu", "gelu", "erf_gelu"]), soft_cap]
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
@@ -52,3 +53,9 @@ def test_native_matches_the_reference(native, operation, size):
 def test_a_row_does_not_depend_on_its_batch(kernels, operation):
     call, arrays = operation(961)
     assert_row_invariant(lambda *arguments: call(kernels, *arguments), *arrays)
+
+
+def test_the_exact_gelu_is_exact_to_a_rounding(native):
+    x = np.r_[np.linspace(-12, 12, 4001), -1e30, 1e30].astype(np.float32)[None]
+    exact = x * special.ndtr(x.astype(np.float64))
+    np.testing.assert_allclose(native.activate(x, "erf_gelu", np.int32(1)), exact, rtol=2e-7, atol=2e-7)

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import samesay
-from samesay import CheckpointError, Sampling
+from samesay import CheckpointError, InputError, ReplayError, Sampling
+from samesay.cli.main import main
 from samesay.lab import Gptq, quantize
 from samesay.lab.promise import Trial
 from samesay.model import families as registry
@@ -16,6 +17,7 @@ from samesay.model.checkpoints.checkpoint import Checkpoint
 from samesay.model.files.folder import Files
 from samesay.serving.config import EngineConfig
 from samesay.serving.engine import Engine
+from samesay.serving.outputs.records import family_name
 from samesay.serving.speculative.drafters import Lookup
 from tests import families, tiny
 
@@ -32,7 +34,7 @@ def config_of(tmp_path, family, **changes):
     ("family", "changes"),
     [
         ("mistral", {"hidden_act": "gelu"}),
-        ("mistral", {"layer_types": ["full_attention"] * 2}),
+        ("mixtral", {"layer_types": ["full_attention"] * 2}),
         ("mistral", {"architectures": ["MistralForSequenceClassification"]}),
         ("mixtral", {"num_experts_per_tok": 5}),
         ("qwen2", {"use_mrope": True}),
@@ -41,6 +43,11 @@ def config_of(tmp_path, family, **changes):
         ("gemma2", {"hidden_activation": "gelu"}),
         ("gemma3_text", {"use_bidirectional_attention": True}),
         ("gemma3_text", {"attn_logit_softcapping": 50.0}),
+        ("olmo2", {"partial_rotary_factor": 0.5}),
+        ("gpt_neox", {"hidden_act": "relu"}),
+        ("phi3", {"partial_rotary_factor": 0.25}),
+        ("granitemoehybrid", {"layer_types": ["mamba", "attention"]}),
+        ("granitemoehybrid", {"num_local_experts": 4}),
         ("gpt2", {"activation_function": "relu"}),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
     ],
@@ -57,6 +64,60 @@ def test_which_layers_have_a_window(tmp_path):
     assert (windows("mistral"), windows("mistral", sliding_window=None)) == ((19, 19, 19), ())
     assert (windows("qwen2"), windows("qwen2", use_sliding_window=False)) == ((None, 19, 19), ())
     assert (windows("qwen3_moe"), windows("gemma2")) == ((19, 19, 19), (19, None, 19))
+    assert windows("mistral", layer_types=["full_attention", *["sliding_attention"] * 2]) == (None, 19, 19)
+
+
+def test_yarn_stretches_the_context_and_leaves_the_fingerprint(tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+    for stated in (32768, 40960, 131072):
+        config = config_of(tmp_path, "qwen3", rope_scaling=yarn, max_position_embeddings=stated)
+        assert (config.context, config.identity()["context"]) == (131072, stated)
+        assert "stated_context" not in config.identity()
+
+
+def test_longrope_is_short_unless_a_longer_context_is_asked_for(tmp_path):
+    config = config_of(tmp_path, "phi3")
+    assert (config.context, config.most_context, config.reaching(128)) == (128, 256, config)
+    assert (long := config.reaching(129)).context == 256
+    assert long.identity() != config.identity()
+    np.testing.assert_allclose(np.divide(config.rope.frequencies, long.rope.frequencies), [2, 5 / 1.5, 4.5], rtol=1e-6)
+    scaling = families.CONFIGS["phi3"]["rope_scaling"]
+    assert config_of(tmp_path, "phi3", rope_scaling=scaling | {"type": "su"}) == config
+    for factors, cause in (([1, 2], "a list of 3"), ([1, 0, 2], "a positive number"), (None, "missing")):
+        with pytest.raises(CheckpointError, match=f"long_factor (must be|is) {cause}"):
+            config_of(tmp_path, "phi3", rope_scaling=scaling | {"long_factor": factors})
+
+
+@pytest.mark.slow
+def test_a_record_says_which_angles_it_had_and_replay_takes_them(tmp_path, capsys):
+    folder, sampling = families.write(tmp_path / "model", "phi3"), Sampling(seed=1, max_tokens=3)
+    with samesay.load(folder, max_context=200, num_pages=8) as engine:
+        [reply] = engine.generate([[5, 6, 7]], sampling)
+    assert reply.record["model"]["longrope_context"] == 256
+    with samesay.load(folder, num_pages=8) as engine, pytest.raises(ReplayError, match="context was 256 and is 128"):
+        engine.replay(reply.record)
+    tiny.write_json(tmp_path / "record.json", reply.record)
+    assert main(["replay", str(tmp_path / "record.json"), "--model", str(folder), "--num-pages", "8"]) == 0
+    with pytest.raises(InputError, match="at most 256 tokens"):
+        load(folder, max_context=257)
+
+
+def test_the_text_model_of_a_checkpoint_with_images(tmp_path):
+    def read(**config):
+        tiny.write_json(tiny.write(tmp_path, {}) / "config.json", config)
+        return Checkpoint(Files(tmp_path, None))
+
+    sparse = read(model_type="llava", text_config={"model_type": "llama", "vocab_size": 32064}).config
+    assert (sparse.hidden, sparse.layers, sparse.vocabulary, sparse.tied) == (4096, 32, 32064, False)
+    mrope = {"rope_scaling": {"type": "mrope", "mrope_section": [2, 4, 4]}, "model_type": "qwen2_5_vl"}
+    flat = read(**families.CONFIGS["llama"] | mrope)
+    assert (flat.config.rope, family_name(flat.family)) == (config_of(tmp_path, "qwen2").rope, "Qwen2")
+    for config, cause in (
+        ({"text_config": {"model_type": "cohere2"}}, "text model's architecture, 'cohere2', is not supported"),
+        ({"architectures": ["LlavaForSequenceClassification"]}, "does not generate text"),
+    ):
+        with pytest.raises(CheckpointError, match=cause):
+            read(model_type="llava", **config)
 
 
 @pytest.mark.slow
@@ -93,6 +154,12 @@ def test_a_family_of_the_users_own(tmp_path, monkeypatch):
         pytest.param("gemma2", {"quant": "int8"}, marks=pytest.mark.long),
         ("qwen3_moe", {"quant": "int4"}),
         pytest.param("gpt2", {"dtype": "bfloat16"}, marks=pytest.mark.long),
+        *(
+            pytest.param(name, {"quant": quant}, marks=pytest.mark.long)
+            for name, quant in [("olmo2", None), ("olmo3", "int8"), ("gpt_neox", "int4"), ("granite", "nf4")]
+        ),
+        pytest.param("phi3", {"dtype": "bfloat16", "max_context": 256}, marks=pytest.mark.long),
+        pytest.param("ministral3", {"dtype": "float16"}, marks=pytest.mark.long),
     ],
 )
 def test_the_promises_cases_hold(tmp_path, family, options):

@@ -15,8 +15,36 @@ pytestmark = pytest.mark.real
 
 TOKENS = np.array([tiny.tokens(90)])  # far past every window
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 16}
+
+
+def with_images(kind, text, vision, **others):
+    text_config = families.CONFIGS[text] | {"model_type": text}
+    return kind, {"text_config": text_config, "vision_config": VISION | {"patch_size": 4} | vision} | others
+
+
+def qwen_vl(kind, text, vision):
+    rope = {"head_dim": 12, "rope_scaling": {"rope_type": "default", "mrope_section": [2, 2, 2]}}
+    small = {"depth": 1, "hidden_size": 8, "num_heads": 1, "patch_size": 4}
+    return kind, {"text_config": families.CONFIGS[text] | rope, "vision_config": small | vision}
+
+
 CASES = {name: (name, config) for name, config in families.CONFIGS.items()} | {
     "normalised routing": ("qwen3_moe", families.CONFIGS["qwen3_moe"] | {"norm_topk_prob": True}),
+    "neox in turn": (
+        "gpt_neox",
+        families.CONFIGS["gpt_neox"] | {"use_parallel_residual": False, "hidden_act": "gelu_fast"},
+    ),
+    "long angles": ("phi3", families.CONFIGS["phi3"] | {"original_max_position_embeddings": 32}),
+    "mistral3": with_images("mistral3", "ministral3", {"model_type": "pixtral", "head_dim": 8}),
+    "llava": with_images("llava", "llama", {"model_type": "clip_vision_model"}),
+    "llava_next": with_images("llava_next", "mistral", {"model_type": "clip_vision_model"}),
+    "llava_onevision": with_images("llava_onevision", "qwen2", {"model_type": "siglip_vision_model"}),
+    "internvl": with_images("internvl", "qwen3", {}),
+    "idefics3": with_images("idefics3", "llama", {}, pad_token_id=0),
+    "smolvlm": with_images("smolvlm", "llama", {}, pad_token_id=0),
+    "qwen2_vl": qwen_vl("qwen2_vl", "qwen2", {"embed_dim": 8}),
+    "qwen2_5_vl": qwen_vl("qwen2_5_vl", "qwen2", {"out_hidden_size": 72}),
+    "qwen3_vl": qwen_vl("qwen3_vl", "llama", {"out_hidden_size": 72, "deepstack_visual_indexes": [0]}),
     "gemma3 with images": (
         "gemma3",
         {
@@ -35,9 +63,10 @@ def saved(folder, case):
     torch.set_num_threads(1)
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(CASES[case][0], **copy.deepcopy(CASES[case][1]))
-    theirs = transformers.AutoModelForCausalLM.from_config(
-        config, attn_implementation="eager", experts_implementation="eager"
-    ).eval()
+    maker = getattr(
+        transformers, f"AutoModelFor{'ImageTextToText' if 'vision_config' in CASES[case][1] else 'CausalLM'}"
+    )
+    theirs = maker.from_config(config, attn_implementation="eager", experts_implementation="eager").eval()
     for name, value in theirs.named_parameters():  # norms and biases too
         inputs = value.shape[0 if ".c_" in name else -1]
         value.data = (
@@ -54,10 +83,14 @@ def their_logits(theirs):
     return theirs(input_ids=torch.tensor(TOKENS)).logits
 
 
-@pytest.mark.parametrize("case", CASES)
+# Each of the others differs from one of these only in how its config is read.
+IN_CI = "mixtral", "qwen3", "gemma2", "gemma3 with images", "olmo3", "gpt_neox", "long angles", "granite", "mistral3"
+
+
+@pytest.mark.parametrize("case", [x if x in IN_CI else pytest.param(x, marks=pytest.mark.long) for x in CASES])
 def test_its_logits_are_theirs(tmp_path, case, recwarn):
     expected = their_logits(saved(tmp_path, case)).detach().numpy()
-    error = np.abs(jax.jit(logits)(samesay.model.load(tmp_path).model, TOKENS) - expected).max()
+    error = np.abs(jax.jit(logits)(samesay.model.load(tmp_path, max_context=90).model, TOKENS) - expected).max()
     print(f"{case}: {error:.1e}")
     assert error < 1e-4
     assert not [warning for warning in recwarn if "no use for" in str(warning.message)]

@@ -18,7 +18,7 @@ from samesay.kernels.maths import PlainMaths
 from samesay.kernels.panels import Panels, in_own_type, pack
 from samesay.kernels.segments import Segments
 
-_CURVES = "swiglu", "geglu", "gelu", "soft_cap"  # as in api.h
+_CURVES = "swiglu", "geglu", "gelu", "erf_gelu", "soft_cap"  # as in api.h
 _FUNCTIONS = "multiply", "divide", "exp", "cos", "sin"
 
 

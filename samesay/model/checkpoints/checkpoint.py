@@ -81,6 +81,7 @@ class Target:
 
     mesh: Mesh | None = None
     invariant: bool = True
+    max_context: int | None = None
 
     def empty(self, family: Any, config: Config, dtype: str) -> CausalLM:
         """The model, with a `Slot` for each parameter."""
@@ -106,7 +107,9 @@ class Checkpoint:
         if family.architectures:
             self.fields.require("architectures", *([name] for name in family.architectures))
         known_as = self.fields.text(FIRST_TYPE, self.fields.text("model_type"))
-        self.config = dataclasses.replace(family.read_config(self.fields), family=known_as)
+        self.config = dataclasses.replace(family.read_config(self.fields), family=known_as).reaching(
+            self._target.max_context
+        )
         self.tokenizer = Tokenizer.read(files)
         self._generation = files.fields("generation_config.json")
         self._companions = {name: read_text(path).encode() for name in COMPANIONS if (path := files.find(name))}

@@ -29,9 +29,18 @@ def load(
     quant: str | None = None,
     mesh: Mesh | None = None,
     invariant: bool = True,
+    max_context: int | None = None,
 ) -> Pretrained:
-    """Loads a hub model or a folder for use with the pure functions. `samesay.load` describes the arguments."""
-    pretrained = open_model(model, revision=revision, dtype=dtype, quant=quant, mesh=mesh, invariant=invariant)
+    """Loads a hub model or a folder for use with the pure functions. `samesay.load` describes the arguments.
+
+    `max_context` is the longest sequence that the model must take. It chooses the angles of one that has longrope.
+    """
+    max_context = None if max_context is None else checks.integer("max_context", max_context, 1)
+    pretrained = open_model(
+        model, revision=revision, dtype=dtype, quant=quant, mesh=mesh, invariant=invariant, max_context=max_context
+    )
+    if (max_context or 0) > (most := pretrained.model.config.context):
+        raise InputError(f"max_context is {max_context}, but the model was made for at most {most} tokens")
     check_for_any_jit(pretrained.model)
     return pretrained
 
@@ -44,11 +53,12 @@ def open_model(
     quant: str | None = None,
     mesh: Mesh | None = None,
     invariant: bool = True,
+    max_context: int | None = None,
 ) -> Pretrained:
     """Loads a model that samesay itself will compile, and so with the compiler's options that it needs."""
     if quant is not None:
         check_format(quant)
-    wanted, target = dtype_name(dtype), Target(check_mesh(mesh), checks.flag("invariant", invariant))
+    wanted, target = dtype_name(dtype), Target(check_mesh(mesh), checks.flag("invariant", invariant), max_context)
     forks.check()
     source = Source(Files(model, revision), target)
     weights = source.weights(wanted)

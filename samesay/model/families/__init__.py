@@ -2,17 +2,37 @@
 
 from samesay.errors import CheckpointError, InputError
 from samesay.model.causal import CausalLM
-from samesay.model.families import gemma, gpt2, llama, mistral, qwen, smollm
+from samesay.model.families import (
+    gemma,
+    gpt2,
+    granite,
+    images,
+    llama,
+    ministral,
+    mistral,
+    neox,
+    olmo,
+    phi,
+    qwen,
+    smollm,
+)
 from samesay.model.files.fields import Fields
 
 _FAMILIES: dict[str, type[CausalLM]] = {
     "gemma2": gemma.Gemma2,
-    "gemma3": gemma.Gemma3WithImages,
     "gemma3_text": gemma.Gemma3,
     "gpt2": gpt2.Gpt2,
+    "gpt_neox": neox.GptNeox,
+    "granite": granite.Granite,
+    "granitemoehybrid": granite.Granite4,
     "llama": llama.Llama,
+    "ministral": mistral.Mistral,
+    "ministral3": ministral.Ministral3,
     "mistral": mistral.Mistral,
     "mixtral": mistral.Mixtral,
+    "olmo2": olmo.Olmo2,
+    "olmo3": olmo.Olmo3,
+    "phi3": phi.Phi3,
     "qwen2": qwen.Qwen2,
     "qwen3": qwen.Qwen3,
     "qwen3_moe": qwen.Qwen3Moe,
@@ -28,8 +48,12 @@ def register(model_type: str, family: type[CausalLM]) -> None:
 
 
 def find(fields: Fields) -> type[CausalLM]:
-    if (name := fields.text("model_type")) not in _FAMILIES:
-        raise CheckpointError(
-            f"{fields.source}: the architecture {name!r} is not supported; these are: {', '.join(sorted(_FAMILIES))}"
-        )
-    return _FAMILIES[name]
+    if (name := fields.text("model_type")) in _FAMILIES:
+        return _FAMILIES[name]
+    if name in images.WHOLES:
+        text = images.WHOLES[name].text_fields(fields)
+        if (inner := text.text("model_type")) in _FAMILIES:
+            return images.inside(name, _FAMILIES[inner])
+        raise CheckpointError(f"{text.source}: the text model's architecture, {inner!r:.80}, is not supported")
+    known = ", ".join(sorted({*_FAMILIES, *images.WHOLES}))
+    raise CheckpointError(f"{fields.source}: the architecture {name!r:.80} is not supported; these are: {known}")

@@ -2,8 +2,6 @@
 
 import dataclasses
 import functools
-import re
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,9 +12,10 @@ from samesay import decimals
 from samesay.kernels.interface import Pages
 from samesay.model.causal import CausalLM
 from samesay.model.config import Config
+from samesay.model.families import images
 from samesay.model.files.fields import Fields
 from samesay.model.layers import MLP, Attention, Norm, Step
-from samesay.model.rope import Rope
+from samesay.model.rope import Rope, by_layer_type
 
 _DEFAULTS = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "sliding_window": 4096}
 _DEFAULTS |= {"tie_word_embeddings": True, "query_pre_attn_scalar": 256}
@@ -59,48 +58,20 @@ class Gemma2(CausalLM):
 
 
 class Gemma3(Gemma2):
-    architectures = ("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration")
+    architectures = ("Gemma3ForCausalLM",)
     head_norms = True
 
     @classmethod
     def read_config(cls, fields: Fields) -> Config:
-        fields = fields.section("text_config") if fields.get("text_config") else fields
         fields = fields.or_else(**_DEFAULTS, vocab_size=262208, max_position_embeddings=131072)
         fields.require("attn_logit_softcapping", None)
-        ropes, scaling = fields.section("rope_parameters"), fields.section("rope_scaling").values
-        far = fields.or_else(rope_theta=1e6).replaced(
-            rope_scaling={**ropes.section("full_attention").values, **scaling}, rope_parameters=None
-        )
-        near = far.replaced(
-            rope_scaling=ropes.section("sliding_attention").values, rope_theta=fields.get("rope_local_base_freq")
-        )
+        far, near = by_layer_type(fields.or_else(rope_theta=1e6), fields.get("rope_local_base_freq"))
         config = _read(far, every=fields.count("sliding_window_pattern", 6))
-        return dataclasses.replace(config, local_rope=Rope.read(near, config.head_dim, config.context))
+        return dataclasses.replace(
+            config, local_rope=Rope.read(near, config.head_dim, fields.count("max_position_embeddings", 2048))
+        )
 
-    @staticmethod
-    def tensor_name(stored: str) -> str | None:
-        """A stored tensor's name here, or None for the image encoder that the larger checkpoints hold."""
-        if re.match(r"(model\.)?(vision_tower|multi_modal_projector)\.", stored):
-            return None
-        return re.sub(r"^model\.language_model\.", "model.", stored).removeprefix("language_model.")
-
-
-class Gemma3WithImages(Gemma3):
-    """The language model of a checkpoint that has an image encoder too."""
-
-    def module_name(self, name: str) -> str:
-        return name.replace("model.", "model.language_model.", 1)
-
-    def config_alone(self, fields: Fields) -> dict[str, Any]:
-        """The config of an export, which has no encoder. Its end tokens are those that the whole had."""
-        marks = {name: fields.get(name) for name in ("bos_token_id", "pad_token_id") if fields.get(name) is not None}
-        own = {"model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"]}
-        return {
-            **marks,
-            **(fields.get("text_config") or fields.values),
-            **own,
-            "eos_token_id": [*self.end_tokens] or None,
-        }
+    tensor_name = staticmethod(images.text_name)  # adapters for it are often made on a checkpoint with images
 
 
 def _read(fields: Fields, every: int) -> Config:

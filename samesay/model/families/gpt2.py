@@ -40,7 +40,7 @@ class Gpt2(CausalLM):
         )
 
     def __init__(self, config: Config) -> None:
-        hidden, wide = config.hidden, config.intermediate
+        hidden = config.hidden
         linear = functools.partial(Linear, bias=True, transposed=True)
         norm = functools.partial(Norm, width=hidden, epsilon=config.norm_epsilon, centred=True)
 
@@ -48,10 +48,8 @@ class Gpt2(CausalLM):
             name = f"transformer.h.{layer}"
             qkv = linear(hidden, {f"{name}.attn.c_attn": 3 * hidden}, Attention.QKV)
             out = linear(config.heads * config.head_dim, {f"{name}.attn.c_proj": hidden}, Attention.OUT)
-            up = linear(hidden, {f"{name}.mlp.c_fc": wide}, Split("outputs", ("intermediate",)))
-            down = linear(wide, {f"{name}.mlp.c_proj": hidden}, Split("inputs", ("intermediate",)))
-            attention = Attention(config, layer, qkv, out)
-            return Block(norm(f"{name}.ln_1"), attention, norm(f"{name}.ln_2"), MLP(up, down, "gelu"))
+            mlp = MLP.of_two(config, f"{name}.mlp.c_fc", f"{name}.mlp.c_proj", "gelu", transposed=True)
+            return Block(norm(f"{name}.ln_1"), Attention(config, layer, qkv, out), norm(f"{name}.ln_2"), mlp)
 
         super().__init__(config, map(block, range(config.layers)), norm("transformer.ln_f"))
         self.positions = Linear(hidden, {"transformer.wpe": config.context}, Split("whole"))

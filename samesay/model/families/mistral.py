@@ -1,4 +1,4 @@
-"""Mistral is Llama with a sliding window. Mixtral is Mistral with experts."""
+"""Mistral is Llama with a sliding window, which in Ministral only some layers have. Mixtral has experts too."""
 
 import dataclasses
 
@@ -9,12 +9,11 @@ from samesay.model.layers import MLP, Experts
 
 
 class Mistral(Llama):
-    architectures: tuple[str, ...] = ("MistralForCausalLM",)
+    architectures: tuple[str, ...] = ("MistralForCausalLM", "MinistralForCausalLM")
 
     @classmethod
     def read_config(cls, fields: Fields) -> Config:
         fields = fields.or_else(num_key_value_heads=8, max_position_embeddings=131072, sliding_window=4096)
-        fields.require("layer_types", None)
         return super().read_config(fields).with_windows(fields, lambda _: True)
 
 
@@ -23,6 +22,7 @@ class Mixtral(Mistral):
 
     @classmethod
     def read_config(cls, fields: Fields) -> Config:
+        fields.require("layer_types", None)
         config = super().read_config(fields.or_else(sliding_window=None, rope_theta=1e6, rms_norm_eps=1e-5))
         config = config.with_experts(fields.or_else(num_experts=8, num_experts_per_tok=2), config.intermediate)
         return dataclasses.replace(config, normalised_routing=True)

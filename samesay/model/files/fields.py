@@ -64,6 +64,11 @@ class Fields:
             self._checked(name, default, "a positive number", lambda x: type(x) in (int, float) and x > 0, _FLOAT32)
         )
 
+    def numbers(self, name: str, count: int) -> list[float]:
+        """A list of exactly `count` positive numbers."""
+        listed = self._checked(name, None, f"a list of {count}", lambda x: isinstance(x, list) and len(x) == count)
+        return [Fields({name: value}, self.source).number(name) for value in listed]
+
     def flag(self, name: str, default: bool) -> bool:
         return self._checked(name, default, "true or false", lambda x: isinstance(x, bool))
 

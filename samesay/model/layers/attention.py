@@ -5,7 +5,7 @@ from typing import Self
 
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from samesay import decimals
 from samesay.cache.spec import Spec
@@ -15,6 +15,8 @@ from samesay.model.layers.linear import Linear
 from samesay.model.layers.norm import Norm
 from samesay.model.layers.slots import Split
 from samesay.model.layers.step import Step
+
+Heads = Float[Array, "tokens heads+2*kv_heads head_dim"]
 
 
 class Attention(nnx.Module):
@@ -33,6 +35,7 @@ class Attention(nnx.Module):
         self.scores = Scores(config.query_scale or decimals.power(config.head_dim, -0.5), window, config.attention_cap)
         rotates = config.rope is not None and layer not in config.unrotated_layers
         self.rope = int(window is not None and config.local_rope is not None) if rotates else None
+        self.still = config.ropes[self.rope].still if self.rope is not None else 0
         self.qkv, self.out = qkv, out
         self.query_norm = norms[0] if norms else None
         self.key_norm = norms[1] if norms else None
@@ -62,13 +65,28 @@ class Attention(nnx.Module):
         return Spec(self.scores.window)
 
     def __call__(self, x: Array, pages: Pages, step: Step, residual: Array | None = None) -> tuple[Array, Pages]:
-        qkv = self.qkv(x, step).reshape(len(x), -1, self.head_dim)
-        rotated = qkv.shape[1] - step.kv_heads
-        if self.query_norm is not None and self.key_norm is not None:
-            queries, keys, values = jnp.split(qkv, [rotated - step.kv_heads, rotated], axis=1)
-            parts = self.query_norm(queries, step), self.key_norm(keys, step), values
-            qkv = jnp.concatenate([part.astype(jnp.float32) for part in parts], axis=1)
-        if self.rope is not None:
-            qkv = step.kernels.rotate(qkv, *step.angles[self.rope], rotated, step.live)
-        attended, pages = step.attend(qkv, pages, self.scores)
+        attended, pages = step.attend(self.rotate(self.project(x, step), step), pages, self.scores)
         return self.out(attended.reshape(len(x), -1), step, residual), pages
+
+    def project(self, x: Float[Array, "tokens hidden"], step: Step) -> Heads:
+        """This device's queries, keys and values, before they are rotated."""
+        qkv = self.qkv(x, step).reshape(len(x), -1, self.head_dim)
+        return self.normed(qkv, qkv.shape[1] - 2 * step.kv_heads, step.kv_heads, step)
+
+    def normed(self, qkv: Array, queries: int, keys: int, step: Step) -> Array:
+        """`qkv` with any norms applied to so many queries and keys along its second axis."""
+        if self.query_norm is None or self.key_norm is None:
+            return qkv
+        q, k, v = jnp.split(qkv, [queries, queries + keys], axis=1)
+        parts = self.query_norm(q, step), self.key_norm(k, step), v
+        return jnp.concatenate([part.astype(jnp.float32) for part in parts], axis=1)
+
+    def rotate(self, qkv: Heads, step: Step) -> Heads:
+        if self.rope is None:
+            return qkv
+        rotated = qkv.shape[1] - step.kv_heads
+        if self.still:  # the kernel pairs a head's halves. Scores are the same in any order that both sides share.
+            half = self.head_dim // 2 - self.still
+            low, high, *still = jnp.split(qkv[:, :rotated], [half, 2 * half, 2 * half + self.still], axis=2)
+            qkv = jnp.concatenate([jnp.concatenate([low, still[0], high, still[1]], axis=2), qkv[:, rotated:]], axis=1)
+        return step.kernels.rotate(qkv, *step.angles[self.rope], rotated, step.live)

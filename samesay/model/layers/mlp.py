@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array
 
-from samesay.kernels.formulas import Activation
+from samesay.kernels.formulas import Activation, width_after
 from samesay.kernels.interface import Routing
 from samesay.kernels.segments import Segments
 from samesay.model.config import Config
@@ -20,7 +20,7 @@ _NAMES = "gate_proj", "up_proj", "down_proj"
 
 
 class MLP(nnx.Module):
-    """`activation` is "swiglu" or "geglu", for which `gate_up` gives two halves, or "gelu"."""
+    """`activation` is "swiglu" or "geglu", for which `gate_up` gives two halves, or "gelu" or "erf_gelu"."""
 
     def __init__(self, gate_up: Linear, down: Linear, activation: Activation) -> None:
         self.gate_up, self.down, self.activation = gate_up, down, activation
@@ -33,6 +33,17 @@ class MLP(nnx.Module):
         return cls(
             Linear(hidden, {gate: wide, up: wide}, Split("outputs", ("intermediate",) * 2), bias=bias),
             Linear(wide, {down: hidden}, Split("inputs", ("intermediate",)), bias=bias),
+            activation,
+        )
+
+    @classmethod
+    def of_two(cls, config: Config, up: str, down: str, activation: Activation, *, transposed: bool = False) -> Self:
+        """From two tensors. If there is a gate, it is the first half of `up`."""
+        hidden, wide, halves = config.hidden, config.intermediate, 2 // width_after(activation, 2)
+        linear = functools.partial(Linear, bias=config.mlp_bias, transposed=transposed)
+        return cls(
+            linear(hidden, {up: halves * wide}, Split("outputs", ("intermediate",) * halves)),
+            linear(wide, {down: hidden}, Split("inputs", ("intermediate",))),
             activation,
         )
 

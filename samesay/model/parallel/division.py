@@ -13,7 +13,7 @@ from samesay.kernels.padding import round_up
 from samesay.model.config import Config
 
 AXIS = "model"  # of the mesh
-Axis = Literal["queries", "keys", "intermediate", "expert_width", "vocabulary"]
+Axis = Literal["queries", "keys", "whole_heads", "intermediate", "expert_width", "vocabulary"]
 _ALIGNMENT = 128  # so that a cut falls between groups of quantised weights
 
 
@@ -60,6 +60,8 @@ class Division:
         config = self.config
         if axis == "queries":
             return Cut(config.heads * config.head_dim, self.heads * config.head_dim)
+        if axis == "whole_heads":  # each head's query, key and value together
+            return Cut(3 * config.heads * config.head_dim, 3 * self.heads * config.head_dim)
         if axis == "keys":
             return Cut(config.kv_heads * config.head_dim, self.kv_heads * config.head_dim, config.head_dim, self.copies)
         size = getattr(config, axis)

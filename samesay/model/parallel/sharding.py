@@ -156,6 +156,12 @@ class Sharded(Matrix):
         indices = jnp.asarray(self.share.indices)[lax.axis_index(AXIS)]
         return jnp.where(indices[None] < 0, 0, values[:, indices])
 
+    def all_outputs(self, y: Array) -> Array:
+        if self.share.kind != "outputs":
+            return y
+        values, first = np.unique(self.share.indices, return_index=True)
+        return lax.all_gather(y, AXIS, axis=1, tiled=True)[:, first[values >= 0]]
+
     def whole_inputs(self, x: Array) -> Array:
         is_cut = self.share.kind in ("inputs", "between")
         return lax.all_gather(x, AXIS, axis=1, tiled=True)[:, : self.shape[1]] if is_cut else x

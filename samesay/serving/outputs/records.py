@@ -16,6 +16,7 @@ from samesay.decode.processors import name_of
 from samesay.decode.sampling import CHAT_SETTINGS, Sampling, as_json, is_constrained
 from samesay.errors import InputError
 from samesay.model import CausalLM, Pretrained, families
+from samesay.model.families.images import TextModel
 from samesay.serving.inputs.chats import Layout
 from samesay.serving.inputs.processor import Request
 from samesay.serving.outputs import setups
@@ -53,6 +54,8 @@ class Origin:
             "recipe": pretrained.recipe,
             "kv_quant": kv_quant,
         }
+        if (config := pretrained.model.config).longrope:
+            model["longrope_context"] = config.context
         return cls(model, setups.describe(pretrained.model), pretrained.provenance.former_names)
 
     def recognised(self, recorded: Mapping[str, Any]) -> dict[str, Any]:
@@ -135,6 +138,7 @@ class Record:
 
 def family_name(family: type[CausalLM]) -> str:
     """The name of a model's class, after that of its module unless it is built in."""
+    family = family.alone if issubclass(family, TextModel) else family
     if not family.__module__.startswith(f"{families.__name__}."):
         return f"{family.__module__}.{family.__qualname__}"
     return next(x for x in family.__mro__ if "read_config" in vars(x)).__qualname__  # the rest differ only in names

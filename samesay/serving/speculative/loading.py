@@ -30,7 +30,10 @@ def load_draft(draft: Any, draft_quant: str | None, target: Pretrained) -> Pretr
     if not _is_name(draft):
         return Lookup() if draft == "ngram" else draft
     model, quant = target.model, draft_quant or (None if loading.Source(Files(draft, None)).recipe else target.quant)
-    return loading.open_model(draft, dtype=model.dtype, quant=quant, mesh=model.mesh, invariant=model.kernels.invariant)
+    mesh, invariant, context = model.mesh, model.kernels.invariant, model.config.context
+    return loading.open_model(
+        draft, dtype=model.dtype, quant=quant, mesh=mesh, invariant=invariant, max_context=context
+    )
 
 
 def check_fit(draft: Pretrained, target: Pretrained) -> None:

@@ -62,7 +62,7 @@ struct Rotate {
   Index rows, heads, rotated_heads, head_dim;
 };
 
-enum class Curve { swiglu, geglu, gelu, soft_cap };
+enum class Curve { swiglu, geglu, gelu, erf_gelu, soft_cap };
 
 struct Pointwise {
   const float* x;  // [rows, width]; or for the first two curves [rows, 2 * width]: the gate, then what it gates

@@ -42,6 +42,15 @@ INLINE Floats gelu(Floats x) {
   return x * sigmoid(x * multiply_add(x * x, splat(0.07135481627f), splat(1.59576912161f)));
 }
 
+INLINE Floats erf_gelu(Floats x) {
+  const Floats square = x * x < 36.f ? x * x : splat(36);
+  constexpr float kSeries[] = {3.38086115e-9f,  -2.57693074e-7f, 7.80669507e-6f, -1.09646826e-4f,
+                               -6.85926061e-5f, 0.0726709738f,   1.59576797f};
+  Floats series = splat(0);
+  for (float term : kSeries) series = multiply_add(series, square, splat(term));
+  return x * sigmoid(x * series);
+}
+
 template <bool Gated, class Function>
 void each_value(const Pointwise& p, const Function& function) {
   each_row(p.rows, (1 + Gated) * p.width, [&](Index r) {
@@ -60,6 +69,7 @@ inline void pointwise(const Pointwise& p) {
     case Curve::swiglu: return each_value<true>(p, [](Floats x) { return x * sigmoid(x); });
     case Curve::geglu: return each_value<true>(p, [](Floats x) { return gelu(x); });
     case Curve::gelu: return each_value<false>(p, [](Floats x) { return gelu(x); });
+    case Curve::erf_gelu: return each_value<false>(p, [](Floats x) { return erf_gelu(x); });
     case Curve::soft_cap: return each_value<false>(p, [cap = p.cap](Floats x) { return soft_cap(x, cap); });
   }
 }
