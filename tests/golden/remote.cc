@@ -39,11 +39,12 @@ Index size_of(Type type) { return type == Type::f32 ? 4 : type == Type::int8 ? 1
 Arrays arrays(Matmul& m) {
   const Index columns = up(m.columns, kStrip), groups = m.scales ? up(m.depth, m.group) / m.group : 0;
   const Index depth = m.scales ? groups * m.group : m.type == Type::bf16 ? up(m.depth, kQuad) : m.depth;
-  const Index weights = m.type > Type::int8 ? depth / 2 : depth * size_of(m.type), all = 4 * m.rows * m.columns;
+  const Index weights = m.type == Type::q8_0 ? depth : m.type > Type::int8 ? depth / 2 : depth * size_of(m.type);
+  const Index all = 4 * m.rows * m.columns;
   return {in(m.x, 4 * m.rows * m.depth),
           in(m.weights, columns * weights),
-          in(m.scales, 2 * columns * groups),
-          in(m.zeros, columns * groups),
+          in(m.scales, (m.type == Type::nf4_f32 ? 4 : 2) * columns * groups),
+          in(m.offsets, (m.type == Type::q4_1 ? 2 : 1) * columns * groups),
           in(m.residual, all),
           out(m.out, all)};
 }
