@@ -7,18 +7,28 @@ import pytest
 
 from samesay.kernels import nibbles
 from samesay.kernels.interface import Weights
+from samesay.kernels.quantised import FORMATS, IMPORTED
 from samesay.kernels.reference import Reference
 from samesay.quant import Matrix
-from tests.kernels.helpers import assert_row_invariant, assert_same_bits, normal, packed
+from tests.kernels.helpers import assert_row_invariant, assert_same_bits, imported, laid_out, normal, packed
 
-formats = pytest.mark.parametrize("form", ["float32", "bfloat16", "float16", "int8", "int4", "nf4"])
+formats = pytest.mark.parametrize(
+    "form",
+    [
+        *("float32", "bfloat16", "float16", "int8", "int4", "nf4"),
+        *(pytest.param(form, marks=pytest.mark.long) for form in sorted(IMPORTED)),
+    ],
+)
 
 # What the rounding that `Kernels.matmul` allows can add to a product of about 1. Inputs in steps of max|x| / 32767 give
 # errors near 3e-5, NF4's levels to 11 bits near 7e-4, and inputs in steps of max|block| / 127 near 6e-3.
 TOLERANCES = {"int8": 2e-4, "nf4": 4e-3, "int4": 3e-2}
+TOLERANCES |= {"q8_0": TOLERANCES["int8"], "nf4_f32": TOLERANCES["nf4"], "q4_1": TOLERANCES["int4"]}
 
 
 def stored_as(form, values, layout):
+    if form in IMPORTED:
+        return laid_out(imported(form, *values.shape), layout)
     quantised = form in TOLERANCES
     return packed(values if quantised else jnp.asarray(values, form), form if quantised else None, layout=layout)
 
@@ -45,17 +55,53 @@ def test_native_matches_the_reference(native, form, rows, outputs, inputs):
     np.testing.assert_allclose(actual, expected, atol=TOLERANCES.get(form, 1e-5))
 
 
-@pytest.mark.parametrize("group", [32, 96, 128, 384, 768])  # some go across the CPU's slices of 256
+def powers_of_two(rng, shape):
+    """Scales of either sign. Those of every third row are subnormal in float16."""
+    return rng.choice([-2, -0.5, 0.5, 1, 2], shape) * np.where(np.arange(shape[0]) % 3 == 2, 2.0**-23, 1)[:, None]
+
+
+def whole_bytes(rng):
+    x = rng.integers(-127, 128, (9, 762)).astype(np.float32)
+    x[:, ::32], x[0], x[1] = 127, 127, -127  # every block's scale is 1, and two rows reach the largest sums
+    return x
+
+
+@pytest.mark.parametrize("group", [32, 64, 96, 128, 384, 768])  # some go across the CPU's slices of 256
 def test_int4_is_exact_on_inputs_that_rounding_leaves_alone(kernels, group):
     rng = np.random.default_rng(0)
     codes, zeros = rng.integers(0, 16, (70, 768)), rng.integers(0, 16, (70, 768 // group), np.uint8)
-    codes[0], zeros[0] = 15, 0
-    scales = rng.choice([0.5, 1, 2], zeros.shape).astype(np.float16)
-    x = rng.integers(-127, 128, (9, 762)).astype(np.float32)
-    x[:, ::32], x[0], x[1] = 127, 127, -127  # every block's scale is 1, and two rows reach the largest sums
+    codes[0], zeros[0], zeros[1::2] = 15, 0, 8  # GGUF's Q4_0 has zero points of 8
+    scales, x = powers_of_two(rng, zeros.shape).astype(np.float16), whole_bytes(rng)
     weights = Matrix.from_rows("int4", [nibbles.pack(jnp.array(codes)), scales, zeros], 762).laid_out(kernels.layout)
     expected = x @ ((codes - zeros.repeat(group, 1)) * scales.repeat(group, 1))[:, :762].T
     assert (np.asarray(weights.multiply(kernels, x, np.int32(9))) == expected).all()
+
+
+def test_q4_1_is_exact_on_them_too(kernels):
+    rng = np.random.default_rng(0)
+    codes, scales = rng.integers(0, 16, (70, 768)), powers_of_two(rng, (70, 24)).astype(np.float16)
+    minimums, x = scales * rng.integers(-20, 5, scales.shape).astype(np.float16), whole_bytes(rng)
+    weights = laid_out(
+        Matrix.from_rows("q4_1", [nibbles.pack(jnp.array(codes)), scales, minimums], 762), kernels.layout
+    )
+    expected = x @ (codes * scales.repeat(32, 1) + minimums.repeat(32, 1))[:, :762].T
+    assert (np.asarray(weights.multiply(kernels, x, np.int32(9))) == expected).all()
+
+
+@pytest.mark.parametrize("form", ["int8", "q8_0"])
+def test_bytes_are_exact_down_to_minus_128(kernels, form):
+    rng, stored = np.random.default_rng(0), FORMATS[form]
+    codes, scales = rng.integers(-128, 128, (70, 256), np.int8), powers_of_two(rng, (70, 256 // stored.group))
+    codes[:3], codes[:, 0], x = -128, -128, rng.integers(-9, 10, (20, 250)).astype(np.float32)
+    x[:, 0], x[0], x[1] = 32767, 32767, -32767  # every row's scale is 1, and two rows reach the largest sums
+    scales = np.sign(scales) * np.abs(scales[:, :1])  # of one size in a row, so that every sum fits a float32
+    rows = [codes, scales.astype(jnp.dtype(stored.grid["scales"]))]
+    weights = laid_out(Matrix.from_rows(form, rows, 250), kernels.layout)
+    expected = x @ (codes * scales.repeat(stored.group, 1))[:, :250].T
+    for live in (2, 20):  # the CPU reads bytes as they are for few rows, and widens them for many
+        found = np.asarray(weights.multiply(kernels, x, np.int32(live)))
+        assert (found[:2, :3] == expected[:2, :3]).all()
+        assert (found[2:live] == expected[2:live]).all()
 
 
 def test_every_nf4_level_is_right_in_every_place_of_a_word(native):
@@ -110,6 +156,14 @@ def test_an_input_with_no_columns_is_refused(native):
     weights = Weights("dense", (jnp.zeros((4, 0, 16)),), 64, (0,))
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="no columns"):
         native.matmul(jnp.zeros((1, 0)), weights, np.int32(1)).block_until_ready()
+
+
+@pytest.mark.parametrize(("form", "array", "dtype"), [("q8_0", 1, "bfloat16"), ("q4_1", 2, "float32")])
+def test_a_grid_of_the_wrong_type_is_refused(native, form, array, dtype):
+    weights = jax.eval_shape(lambda: imported(form, 64, 64).laid_out(native.layout))
+    arrays = [np.zeros(x.shape, jnp.dtype(dtype) if i == array else x.dtype) for i, x in enumerate(weights.arrays)]
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="do not fit the weights"):
+        native.matmul(normal(1, 64), Weights(form, arrays, 64, weights.widths), np.int32(1)).block_until_ready()
 
 
 def test_weights_of_the_wrong_shape_are_refused(native):

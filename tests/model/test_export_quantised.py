@@ -16,7 +16,7 @@ from samesay.model.checkpoints.exports import exact, widening
 from samesay.model.files.folder import Files
 from samesay.quant import Matrix
 from tests import families, tiny
-from tests.kernels.helpers import assert_same_bits
+from tests.kernels.helpers import assert_same_bits, imported
 from tests.model.layouts import test_gptq
 from tests.model.test_export import assert_loads_as, assert_same_tensors, config_in, tensors_in
 
@@ -41,6 +41,23 @@ def test_widening_gives_the_kernels_values_and_each_float_type_gives_the_codes_b
     for dtype in ("float32", "bfloat16", "float16"):
         assert_same_bits(wide := widening.widen(matrix, dtype), expected.astype(dtype))
         assert_same_bits(widening.narrow(wide, form, 64, matrix.arrays[1:], matrix.order), matrix.arrays[0])
+
+
+@pytest.mark.parametrize("form", ["int8", *sorted(quantised.IMPORTED)])
+def test_other_projects_codes_are_widened_to_the_kernels_values_and_come_back(tmp_path, form):
+    matrix, writer = imported(form, 9, 121), exact.Writer(tmp_path)
+    expected = np.asarray(jax.jit(quantised.WIDEN[form])(*matrix.arrays))[:, :121]
+    wide = {dtype: widening.widen(matrix, dtype) for dtype in ("float32", "bfloat16", "float16")}
+    for dtype, values in wide.items():
+        assert_same_bits(values, expected.astype(dtype))
+        writer.add_matrix(dtype, matrix, values)
+    writer.finish(None)
+    reader = exact.Reader(files := Files(tmp_path, None), exact.Manifest.find(files))
+    assert_same_bits([reader.restore(dtype, values) for dtype, values in wide.items()], [matrix] * 3)
+    assert reader.manifest.version == (1 if form == "int8" else 2)
+    if form != "int8":  # the floats alone hold every code but those that pad a row
+        found = widening.narrow(wide["float32"], form, matrix.group, matrix.arrays[1:], None)
+        assert_same_bits(*(x[:, : x.shape[1] * 120 // 128] for x in (found, matrix.arrays[0])))
 
 
 @pytest.mark.parametrize(("form", "scale"), [("int8", 1e-9), ("int4", 0), ("nf4", np.nan)])
@@ -89,7 +106,7 @@ def test_an_export_that_has_been_changed_is_not_taken_for_the_quantised_model(pr
     with pytest.raises(CheckpointError, match=r"has no samesay-exact/00001\.safetensors"):
         load(tmp_path)
     manifest = json.loads((tmp_path / exact.MANIFEST).read_text())
-    for changes, message in [({"recipe": None}, "has been altered"), ({"version": 2}, "version 2.*upgrade")]:
+    for changes, message in [({"recipe": None}, "has been altered"), ({"version": 3}, "version 3.*upgrade")]:
         tiny.write_json(tmp_path / exact.MANIFEST, manifest | changes)
         with pytest.raises(CheckpointError, match=message):
             load(tmp_path)

@@ -149,7 +149,7 @@ def test_an_added_template_counts_as_an_alteration(saved):
 
 
 @pytest.mark.parametrize(
-    ("changes", "message"), [({"version": 3}, "format version 3.*upgrade"), ({"dtype": "float16"}, "altered")]
+    ("changes", "message"), [({"version": 4}, "format version 4.*upgrade"), ({"dtype": "float16"}, "altered")]
 )
 def test_a_newer_or_edited_manifest_is_refused(saved, changes, message):
     tiny.write_json(saved / "samesay.json", json.loads((saved / "samesay.json").read_text()) | changes)

@@ -1,5 +1,7 @@
 """The engine's whole step for a model that has shapes and no values, on devices that need not exist."""
 
+import dataclasses
+
 import jax
 import numpy as np
 from jax.sharding import NamedSharding
@@ -11,6 +13,8 @@ from samesay.decode.progress import Progress, Spans
 from samesay.decode.sampler import Weightless
 from samesay.decode.speculation import Drafts, Goal
 from samesay.kernels import backend
+from samesay.kernels.quantised import FORMATS
+from samesay.kernels.segments import Segments
 from samesay.lab.chip.models import checkpoint
 from samesay.model import Adapter, placement
 from samesay.model.checkpoints.checkpoint import Target
@@ -46,6 +50,27 @@ def abstract_model(monkeypatch, config, kernels, mesh, quant):
         return placement.place(empty, slot, value, quant and placement.Rounding(quant))
 
     return jax.tree.map(value_of, empty)
+
+
+def traced_products(kernels, form, mesh, rows):
+    """A product with a matrix of an imported format, and one with a stack of eight."""
+    stored, shape = FORMATS[form], (8 * 1024, 4096)
+    codes = shaped(shape, np.int8, mesh) if stored.bits == 8 else shaped((shape[0], shape[1] // 8), np.uint32, mesh)
+    grid = [shaped((shape[0], shape[1] // stored.group), jax.numpy.dtype(x), mesh) for x in stored.grid.values()]
+
+    def products(arrays, x, live, segments):
+        matrix = Matrix.from_rows(form, arrays, shape[1])
+        stack = dataclasses.replace(matrix, stack=8).laid_out(kernels.layout)
+        return matrix.laid_out(kernels.layout).multiply(kernels, x, live), stack.multiply_by(kernels, x, segments)
+
+    everywhere = jax.shard_map(
+        products, mesh=mesh, in_specs=sharding.EVERYWHERE, out_specs=sharding.EVERYWHERE, check_vma=False
+    )
+    x, (live, *segments) = (
+        shaped((rows, shape[1]), np.float32, mesh),
+        (shaped(x, np.int32, mesh) for x in ((), (9,), (8,))),
+    )
+    return jax.jit(everywhere).trace([codes, *grid], x, live, Segments(*segments))
 
 
 def _both_halves(model, cache, spans, state):

@@ -12,10 +12,11 @@ from jax.sharding import Mesh
 
 from samesay.kernels import accelerated, slots
 from samesay.kernels.interface import Ragged, Scores
+from samesay.kernels.quantised import IMPORTED
 from samesay.kernels.xla import Xla
 from samesay.kernels.xla.shapes import chip_of
 from samesay.lab.chip.cases import MODELS
-from tests.pallas.abstract import PAGES, abstract_model, abstractly_adapted, shaped, traced_step
+from tests.pallas.abstract import PAGES, abstract_model, abstractly_adapted, shaped, traced_products, traced_step
 
 pytestmark = [pytest.mark.chips, pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")]
 
@@ -85,6 +86,16 @@ def test_the_whole_step_compiles_with_the_cache_in_place(
     assert len(re.findall(r'custom_call_target="(tpu_custom_call|__gpu\$xla.gpu.triton)"', text)) >= 9 * layers
     assert len(re.findall(r" all-reduce(-start)?\(", text)) == (count > 1)  # the embedding's, which adds only zeros
     assert " conditional(" not in text
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("form", sorted(IMPORTED))
+@pytest.mark.parametrize(("chip", "rows"), [("H100", 1), ("L4", 512), ("v5e", 512)])
+def test_products_with_the_imported_formats_compile(chip, rows, form):
+    mesh = Mesh(devices(chip)[:1], ("model",))
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        text = traced_products(kernels_for(mesh.devices[0]), form, mesh, rows).lower().compile().as_text()
+    assert len(re.findall(r'custom_call_target="(tpu_custom_call|__gpu\$xla.gpu.triton)"', text)) == 2
 
 
 @pytest.mark.parametrize(

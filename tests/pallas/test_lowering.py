@@ -10,6 +10,7 @@ from jax.sharding import AbstractDevice, AbstractMesh
 
 from samesay.cache import Span, make_batch
 from samesay.kernels.gpu import Gpu
+from samesay.kernels.quantised import IMPORTED
 from samesay.kernels.tpu import Tpu
 from samesay.lab.chip.cases import MODELS
 from samesay.lab.quantizing import Gptq, _Pending
@@ -17,7 +18,7 @@ from samesay.model import Adapter, adapt, score
 from samesay.model.parallel.sharding import on_mesh
 from samesay.model.parameters import is_matrix
 from samesay.quant import gptq
-from tests.pallas.abstract import abstract_model, shaped, traced_step
+from tests.pallas.abstract import abstract_model, shaped, traced_products, traced_step
 
 pytestmark = [pytest.mark.pallas, pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")]
 CONFIG = MODELS["8B"] | {"num_hidden_layers": 2}
@@ -59,6 +60,14 @@ def test_the_engines_programs_lower(monkeypatch, chip, program, quant, kv_quant,
     model = abstract_model(monkeypatch, CONFIG, chip.kind("bfloat16"), mesh := chip.mesh(4), quant)
     with jax.sharding.use_abstract_mesh(mesh):
         assert chip.lowered(traced_step(model, tokens, kv_quant, program)[0]).count(chip.call) >= 9
+
+
+@chips
+@pytest.mark.long
+@pytest.mark.parametrize("form", sorted(IMPORTED))
+def test_products_with_the_imported_formats_lower(chip, form):
+    with jax.sharding.use_abstract_mesh(mesh := chip.mesh(1)):
+        assert chip.lowered(traced_products(chip.kind("bfloat16"), form, mesh, 16)).count(chip.call) >= 2
 
 
 @chips

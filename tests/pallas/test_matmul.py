@@ -12,12 +12,13 @@ from samesay.kernels import nibbles, probe
 from samesay.kernels.accelerated import Accelerated
 from samesay.kernels.gpu import Gpu
 from samesay.kernels.lookups import layout_for
+from samesay.kernels.quantised import FORMATS, IMPORTED
 from samesay.kernels.segments import Segments
 from samesay.kernels.tpu import Tpu
 from samesay.model import quantize
 from samesay.quant import Matrix
 from tests import tiny
-from tests.kernels.helpers import assert_adapters_do_not_depend_on_each_other, assert_same_bits, normal
+from tests.kernels.helpers import assert_adapters_do_not_depend_on_each_other, assert_same_bits, imported, normal
 from tests.pallas.abstract import abstract_model
 from tests.pallas.helpers import equations, sums
 
@@ -57,6 +58,7 @@ def assert_close(actual, expected, form):
         ("int8", TALL, [(40, 19)]),
         ("int4", TALL, [(1, 1)]),
         ("nf4", TALL, [(20, 19)]),
+        *(pytest.param(form, TALL, [(1, 1), (40, 19)], marks=pytest.mark.long) for form in sorted(IMPORTED)),
     ],
 )
 def test_products_match_the_stored_matrix_and_a_row_does_not_depend_on_its_batch(interpreted, form, tallest, lower):
@@ -74,22 +76,30 @@ def test_products_match_the_stored_matrix_and_a_row_does_not_depend_on_its_batch
         assert_same_bits(part[:live], whole[rows[:live]])
 
 
-@pytest.mark.parametrize(("form", "group"), [("int8", 64), ("int4", 32), ("int4", 288), ("nf4", 64)])
+@pytest.mark.parametrize(
+    ("form", "group"),
+    [
+        *(("int8", 64), ("int4", 32), ("int4", 288), ("nf4", 64), ("q8_0", 32)),
+        *(
+            pytest.param(*case, marks=pytest.mark.long)
+            for case in [("q4_1", 32), ("nf4_f32", 64), ("int4", 64), ("int4", 128), ("int4", 320)]
+        ),
+    ],
+)
 def test_every_code_is_widened_exactly_in_every_place(interpreted, form, group):
-    """The large group ends within a step, and leaves whole steps past the end of the input."""
+    """A group of 288 ends within a step, and leaves whole steps past the end of the input. One of 320 is a row."""
     kernels, rng = interpreted("bfloat16"), np.random.default_rng(0)
     inputs = 300 if group > 64 else depth_for(kernels, form)
     depth = inputs + -inputs % max(group, 64)
-    codes = (np.arange(OUTPUTS)[:, None] + np.arange(depth)) % (256 if form == "int8" else 16)
-    scales = rng.choice([-0.5, 1, 2, 2**-20], (OUTPUTS, depth // group)).astype(
-        np.float16 if form == "int4" else jnp.bfloat16
-    )
+    codes = (np.arange(OUTPUTS)[:, None] + np.arange(depth)) % 2 ** FORMATS[form].bits
+    scales = rng.choice([-0.5, 1, 2, 2**-20], (OUTPUTS, depth // group)).astype(jnp.dtype(FORMATS[form].grid["scales"]))
     zeros, pack = rng.integers(0, 16, scales.shape, np.uint8), jax.jit(nibbles.pack)
     rows, levels = {
         "int8": lambda: ([codes.astype(np.int8), scales], codes.astype(np.int8)),
         "int4": lambda: ([pack(codes), scales, zeros], codes - zeros.repeat(group, 1)),
         "nf4": lambda: ([pack(codes), scales], nibbles.NF4_LEVELS.astype(jnp.bfloat16)[codes]),
-    }[form]()
+        "q4_1": lambda: ([pack(codes), scales, -scales * zeros], codes - zeros.repeat(group, 1)),
+    }[{"q8_0": "int8", "nf4_f32": "nf4"}.get(form, form)]()
     weights = laid_out(Matrix.from_rows(form, rows, inputs), kernels.layout)
     x, nothing = np.eye(TALL, inputs, inputs - TALL, np.float32), np.zeros((TALL, OUTPUTS), np.float32)
     expected = levels.astype(np.float32) * scales.astype(np.float32).repeat(group, 1)
@@ -105,10 +115,29 @@ def there_and_back(matrix, layout):
     return moved.laid_out(None), moved.take(np.int32([299, 0, 256, 17, 17, 300, -1]))
 
 
-@pytest.mark.parametrize("form", ["bfloat16", "int8", "int4", "nf4"])
+@pytest.mark.parametrize(
+    "form",
+    ["bfloat16", "int8", "int4", "nf4", *(pytest.param(form, marks=pytest.mark.long) for form in sorted(IMPORTED))],
+)
 def test_a_layout_loses_nothing_and_looks_up_rows(interpreted, form):
-    matrix = plain(form, 150)
+    matrix = imported(form, OUTPUTS, 150) if form in IMPORTED else plain(form, 150)
     assert_same_bits(there_and_back(matrix, interpreted("bfloat16").layout), (matrix, there_and_back(matrix, None)[1]))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("form", sorted(IMPORTED))
+def test_the_tpu_looks_up_rows_of_an_imported_embedding(form):
+    matrix, layout = imported(form, OUTPUTS, 150), layout_for("both", Tpu("bfloat16").layout, form)
+    assert_same_bits(there_and_back(matrix, layout), (matrix, there_and_back(matrix, None)[1]))
+
+
+@pytest.mark.long
+def test_q4_1_is_rounded_only_once_however_its_terms_cancel(interpreted):
+    kernels = interpreted("bfloat16")
+    matrix = imported("q4_1", OUTPUTS, inputs := depth_for(kernels, "q4_1"))
+    x, nothing = np.eye(TALL, inputs, dtype=np.float32), np.zeros((TALL, OUTPUTS), np.float32)
+    found = np.asarray(multiply(laid_out(matrix, kernels.layout), kernels, x, np.int32(TALL), nothing))
+    assert (values_of(matrix)[:, :TALL].astype(jnp.bfloat16).astype(np.float32) == found.T).all()
 
 
 @pytest.mark.parametrize("use", ["looked up", "both"])
@@ -154,7 +183,9 @@ def grouped(kernels, stack, x, starts):
     return stack.multiply_by(kernels, x, Segments(starts, jnp.arange(5, dtype=jnp.int32)))
 
 
-@pytest.mark.parametrize(("form", "inputs"), [("bfloat16", 1024), ("int4", 128)])
+@pytest.mark.parametrize(
+    ("form", "inputs"), [("bfloat16", 1024), ("int4", 128), pytest.param("q8_0", 128, marks=pytest.mark.long)]
+)
 def test_grouped_products_match_the_stored_matrices_and_a_row_does_not_depend_on_its_batch(interpreted, form, inputs):
     """Five matrices, of which one has no rows, and one has more than a tile."""
     kernels, matrix, x = interpreted("bfloat16"), plain(form, inputs, 5 * 70), normal(90, inputs)

@@ -83,11 +83,12 @@ class Target:
     invariant: bool = True
     max_context: int | None = None
 
-    def empty(self, family: Any, config: Config, dtype: str) -> CausalLM:
-        """The model, with a `Slot` for each parameter."""
+    def empty(self, family: Any, config: Config, dtype: str, *, imported: bool = False) -> CausalLM:
+        """The model, with a `Slot` for each parameter. `imported` is as for `Needs`."""
         model, division = family(config), Division.of(config, self.mesh)
         matrices = tuple(sorted({slot.own_shape(division) for slot in jax.tree.leaves(model) if slot.split}))
-        needs = Needs(dtype, division.heads, division.kv_heads, config.head_dim, bool(config.experts), matrices)
+        heads = division.heads, division.kv_heads, config.head_dim
+        needs = Needs(dtype, *heads, bool(config.experts), matrices, imported)
         model.kernels = backend.choose(first_device(self.mesh), needs, invariant=self.invariant)
         model.dtype, model.mesh = dtype, self.mesh
         return model
@@ -132,8 +133,8 @@ class Checkpoint:
         if renamed:
             self._companions[TENSOR_NAMES] = json.dumps(renamed, sort_keys=True).encode()
 
-    def empty(self, dtype: str, *, tied: bool) -> CausalLM:
-        model = self._target.empty(self.family, dataclasses.replace(self.config, tied=tied), dtype)
+    def empty(self, dtype: str, *, tied: bool, imported: bool = False) -> CausalLM:
+        model = self._target.empty(self.family, dataclasses.replace(self.config, tied=tied), dtype, imported=imported)
         model.end_tokens = self.end_tokens
         return model
 

@@ -14,6 +14,7 @@ import xxhash
 
 from samesay.errors import CheckpointError, InputError
 from samesay.kernels.padding import round_up
+from samesay.kernels.quantised import FORMATS, IMPORTED
 from samesay.model.checkpoints import destinations, requantising, slabs
 from samesay.model.checkpoints.checkpoint import COMPANIONS, Checkpoint, Pretrained
 from samesay.model.checkpoints.layouts.joining import as_floats
@@ -26,9 +27,8 @@ from samesay.model.parameters import check_plain, parameters, plain_rows
 from samesay.model.placement import place
 from samesay.quant import Matrix, recipes
 
-VERSION = 2
+VERSION = 3  # which adds the imported formats. A checkpoint without them is written as 2, for older readers.
 MANIFEST, SLABS, WEIGHTS = "samesay.json", "slabs.json", "weights"
-_ARRAYS = ("values", "scales", "zeros")
 _SLAB, _MOST_SLABS = 128, 32  # a slab is a multiple of so many outputs, and a tensor has at most so many
 _SMALL_FILE = 1 << 20  # bytes
 
@@ -122,7 +122,8 @@ class Restored:
 
     def __init__(self, checkpoint: Checkpoint, manifest: Manifest, dtype: str | None) -> None:
         folder, self._manifest = checkpoint.files.folder / WEIGHTS, manifest
-        self.empty = checkpoint.empty(dtype or manifest.dtype, tied=manifest.tied)
+        imported = not IMPORTED.isdisjoint(manifest.formats.values())
+        self.empty = checkpoint.empty(dtype or manifest.dtype, tied=manifest.tied, imported=imported)
         mesh = self.empty.mesh
         manifest.verify_weights(checkpoint.files, share_only=mesh is not None and mesh.is_multi_process)
         self._stored = slabs.open_tree(folder, manifest.slabs(checkpoint.files))
@@ -151,7 +152,7 @@ class Restored:
             arrays = {part: np.asarray(array) for part, array in arrays.items()}
         if name not in self._manifest.formats:
             return arrays["values"]
-        rows = [arrays[part] for part in _ARRAYS if part in arrays]
+        rows = [arrays[part] for part in _array_names(self._manifest.formats[name])]
         order = np.asarray(arrays["order"]) if "order" in arrays else None
         return Matrix.from_rows(self._manifest.formats[name], rows, slot.shape[1], order)  # type: ignore[arg-type]
 
@@ -172,13 +173,18 @@ def _write(pretrained: Pretrained, folder: AnyPath) -> None:
     formats = {name: value.form for name, value in named.items() if isinstance(value, Matrix)}
     recipe = None if pretrained.recipe is None else dict(pretrained.recipe)
     names = pretrained.fingerprint, list(pretrained.provenance.former_names)
-    Manifest(VERSION, recipe, *names, model.dtype, model.config.tied, formats, files).write(folder)
+    version = 2 if IMPORTED.isdisjoint(formats.values()) else VERSION
+    Manifest(version, recipe, *names, model.dtype, model.config.tied, formats, files).write(folder)
+
+
+def _array_names(form: str) -> list[str]:
+    return ["values", *(() if form == "dense" else FORMATS[form].grid)]
 
 
 def _stored_arrays(value: Any) -> dict[str, np.ndarray]:
     if not isinstance(value, Matrix):
         return {"values": np.asarray(value)}
-    arrays = dict(zip(_ARRAYS, plain_rows(value), strict=False))
+    arrays = dict(zip(_array_names(value.form), plain_rows(value), strict=True))
     return jax.device_get(arrays if value.order is None else arrays | {"order": value.order})
 
 

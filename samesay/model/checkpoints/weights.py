@@ -54,7 +54,9 @@ class Weights:
         checkpoint.keep_names({name: entry.name for name, entry in tensors.entries.items() if name != entry.name})
         tied = config.tied and self._is_tied()
         self._require(self._embedding)
-        self.empty = checkpoint.empty(dtype or self._own_dtype(checkpoint), tied=tied)
+        self.empty = checkpoint.empty(
+            dtype or self._own_dtype(checkpoint), tied=tied, imported=bool(layout or exported)
+        )
         parts = [part for slot in jax.tree.leaves(self.empty) for part in Part.all_of(slot)]
         self._needed = needed = {name for part in parts for name in self._require(part)}
         if unused := sorted(name for name in tensors.entries.keys() - needed if not self._is_harmless(name)):

@@ -14,6 +14,7 @@ import numpy as np
 import xxhash
 
 from samesay.errors import CheckpointError
+from samesay.kernels.quantised import FORMATS, IMPORTED
 from samesay.model.checkpoints.checkpoint import Provenance
 from samesay.model.checkpoints.exports.widening import narrow
 from samesay.model.checkpoints.stored import checksum
@@ -23,10 +24,9 @@ from samesay.model.files.tensors import Tensors
 from samesay.model.files.writing import Header, write_file
 from samesay.quant import Matrix
 
-VERSION = 1
+VERSION = 2  # which adds the imported formats. An export without them is written as 1, for older readers.
 FOLDER = "samesay-exact"
 MANIFEST = f"{FOLDER}/manifest.json"
-_GRID = "scales", "zeros"
 _MOST_HELD = 1 << 27  # bytes, after which a file is written
 Parts = Mapping[str, np.ndarray]
 
@@ -71,7 +71,7 @@ class Writer:
         """`own` is quantised, and in plain rows."""
         codes, *grid = map(np.asarray, own.arrays)
         order = None if own.order is None else np.asarray(own.order)
-        parts = dict(zip(_GRID, grid, strict=False)) | ({} if order is None else {"order": order})
+        parts = dict(zip(FORMATS[own.form].grid, grid, strict=True)) | ({} if order is None else {"order": order})
         parts |= _corrections(codes, narrow(read, own.form, own.group, grid, order))
         self._add(name, read, parts, {"form": own.form, "group": own.group})
 
@@ -82,7 +82,8 @@ class Writer:
         self._flush()
         recipe = dict(provenance.recipe) if provenance and provenance.recipe else None
         names = list(provenance.former_names) if provenance else []
-        values = dataclasses.asdict(Manifest(VERSION, recipe, names, self._files, self._parameters))
+        version = 1 if IMPORTED.isdisjoint(fields.get("form") for fields in self._parameters.values()) else VERSION
+        values = dataclasses.asdict(Manifest(version, recipe, names, self._files, self._parameters))
         (self._folder / MANIFEST).write_text(json.dumps(values | {"checksum": checksum(values)}, indent=1) + "\n")
 
     def _add(self, name: str, read: np.ndarray, parts: Parts, fields: dict[str, Any]) -> None:
@@ -125,7 +126,7 @@ class Reader:
             )
         if "form" not in fields:
             return _corrected(read.view(np.uint32).copy(), parts).view(np.float32)
-        grid, order = [parts[part] for part in _GRID if part in parts], parts.get("order")
+        grid, order = [parts[part] for part in FORMATS[fields["form"]].grid], parts.get("order")
         rows: Any = [_corrected(narrow(read, fields["form"], fields["group"], grid, order), parts), *grid]
         return Matrix.from_rows(fields["form"], rows, read.shape[1], order)  # type: ignore[arg-type]
 

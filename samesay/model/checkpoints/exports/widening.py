@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from samesay.kernels.nibbles import NF4_LEVELS
+from samesay.kernels.quantised import FORMATS
 from samesay.quant import Matrix
 
 _AT_ONCE = 1 << 17  # weights, which stay in a CPU's cache
@@ -19,35 +20,39 @@ def widen(matrix: Matrix, dtype: str) -> np.ndarray:
     """The values that a quantised matrix in plain rows stands for, rounded once to `dtype`."""
     arrays, wide = list(map(np.asarray, matrix.arrays)), np.empty(matrix.shape, dtype)
     columns = slice(matrix.shape[1]) if matrix.order is None else np.argsort(matrix.order)
+    stored = FORMATS[matrix.form]
     for rows in _blocks(matrix.shape):
-        values, scales, *zeros = (array[rows] for array in arrays)
-        codes = values if matrix.form == "int8" else unpack(values)
-        points = NF4_LEVELS[codes] if matrix.form == "nf4" else codes.astype(np.float32)
-        groups = points.reshape(*scales.shape, -1)
-        if zeros:
-            groups -= zeros[0][..., None]
-        wide[rows] = (groups * scales.astype(np.float32)[..., None]).reshape(len(codes), -1)[:, columns]
+        codes = arrays[0][rows] if stored.bits == 8 else unpack(arrays[0][rows])
+        scales, *offsets = (array[rows].astype(np.float32)[..., None] for array in arrays[1:])
+        groups = (NF4_LEVELS[codes] if stored.nf4 else codes.astype(np.float32)).reshape(*scales.shape[:2], -1)
+        if matrix.form == "int4":
+            groups -= offsets[0]
+        groups *= scales
+        if matrix.form == "q4_1":
+            groups += offsets[0]
+        wide[rows] = groups.reshape(len(codes), -1)[:, columns]
     return wide
 
 
 def narrow(wide: np.ndarray, form: str, group: int, grid: Sequence[np.ndarray], order: np.ndarray | None) -> np.ndarray:
     """The first of a matrix's arrays, from its values and the others. A scale of 0 or an underflow can hide a code."""
-    depth = grid[0].shape[1] * group
-    found = np.empty((len(wide), depth), np.int8) if form == "int8" else np.empty((len(wide), depth // 8), np.uint32)
+    depth, stored = grid[0].shape[1] * group, FORMATS[form]
+    found = np.empty((len(wide), depth), np.int8) if stored.bits == 8 else np.empty((len(wide), depth // 8), np.uint32)
     for rows in _blocks(wide.shape):
-        scales, *zeros = (array[rows].astype(np.float32)[..., None] for array in grid)
+        scales, *offsets = (array[rows].astype(np.float32)[..., None] for array in grid)
         padded = np.zeros((len(scales), depth), np.float32)
         padded[:, : wide.shape[1]] = wide[rows] if order is None else wide[rows][:, order]
+        groups = padded.reshape(len(scales), -1, group)
         with np.errstate(all="ignore"):
-            points = padded.reshape(len(scales), -1, group) / scales
+            points = (groups - offsets[0] if form == "q4_1" else groups) / scales
         points[~np.isfinite(points)] = 0
-        if form == "int8":
-            codes = np.rint(points).clip(-127, 127).astype(np.int8)
-        elif form == "int4":
-            codes = (np.rint(points) + zeros[0]).clip(0, 15).astype(np.uint8)
-        else:
+        if stored.bits == 8:  # int8 stops at -127, since stored exports' corrections are counted from that
+            codes = np.rint(points).clip(-127 if form == "int8" else -128, 127).astype(np.int8)
+        elif stored.nf4:
             codes = _NF4_CODES[np.rint((points.clip(-1, 1) + 1) * _NF4_STEPS).astype(np.uint8)]
-        found[rows] = codes.reshape(-1, depth) if form == "int8" else _pack(codes.reshape(-1, depth))
+        else:
+            codes = (np.rint(points) + (offsets[0] if form == "int4" else 0)).clip(0, 15).astype(np.uint8)
+        found[rows] = codes.reshape(-1, depth) if stored.bits == 8 else _pack(codes.reshape(-1, depth))
     return found
 
 
