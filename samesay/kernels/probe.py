@@ -120,7 +120,7 @@ def random_rows(form: str, dtype: str, outputs: int, inputs: int, rng: np.random
     if stored.nf4:
         return [codes, (2 * sizes).astype(scale)]
     if form == "q4_1":
-        return [codes, (sizes / 6).astype(scale), (sizes * rng.uniform(-2.5, 0, sizes.shape)).astype(scale)]
+        return [codes, (sizes / 6).astype(scale), (sizes * rng.uniform(-1.6, -0.9, sizes.shape)).astype(scale)]
     return [codes, (sizes / 6).astype(scale), rng.integers(0, 16, sizes.shape, np.uint8)]
 
 
