@@ -2,9 +2,8 @@ import os
 
 import pytest
 
-from samesay import quotas
+from samesay import memory, quotas
 from samesay.kernels.cpu import library
-from samesay.serving.execution import memory
 
 NEW, OLD = "0::/jobs/one\n", "4:memory:/jobs/one\n3:cpuset:/other\n2:cpu,cpuacct:/jobs/one\n0::/\n"
 

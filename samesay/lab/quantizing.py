@@ -87,7 +87,7 @@ def quantize(
     if gptq and source.recipe and source.recipe["format"] == quant:
         raise InputError(f"{files.name} is already {quant}; for GPTQ, start from the unquantised model")
     if gptq is None:
-        weights = source.weights(dtype)
+        weights = source.weights(dtype, quant)
         filled = fill(weights.empty, lambda slot: weights.convert(slot, quant, bits))
         recipe = weights.finish(quant, bits)
     else:
@@ -99,7 +99,7 @@ def quantize(
         widest = max(3 * config.intermediate, config.experts_used * (3 * config.expert_width + 2 * config.hidden))
         needed = 4 * windows.size * (widest + 4 * config.hidden)
         checks.memory(needed, f"calibrating on {windows.size} tokens", "lower windows")
-        weights = source.weights(dtype)
+        weights = source.weights(dtype, quant)
         filled = _calibrate(weights, windows, bits, gptq)
         digest = hashlib.sha256(windows.astype("<i4").tobytes()).hexdigest()[:32]
         calibration = {"windows": len(windows), "window": windows.shape[1], "tokens": digest}

@@ -6,7 +6,7 @@ from typing import Any
 from samesay.quant.rounding import GROUP_SIZES
 
 SENSITIVE_FORMAT = "int8"  # for the embedding and the head, whatever the rest is
-BITS = {"int8": 8.25, "int4": 4.75, "nf4": 4.25}  # in memory, for each weight that is rounded to a format
+BITS = {"int8": 8.25, "int4": 4.75, "nf4": 4.25, "q8_0": 8.5, "q4_1": 5, "nf4_f32": 4.5}  # a weight, in memory
 _VARIETIES = {"q8_0": "int8", "q4_1": "int4", "nf4_f32": "nf4"}  # forms that only imports have
 
 

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from samesay import memory
 from samesay.compilation import keep_compilations
 from samesay.decode import Sampling
 from samesay.kernels import slots
@@ -38,7 +39,6 @@ from samesay.quant import Matrix
 from samesay.quant.rounding import GROUP_SIZES
 from samesay.serving.config import EngineConfig
 from samesay.serving.engine import Engine
-from samesay.serving.execution import memory
 from samesay.version import __version__
 
 _PAGE = 16

@@ -128,6 +128,13 @@ class Checkpoint:
             sorted(token for token in named if token is not None and 0 <= token < self.config.vocabulary)
         )
 
+    @property
+    def stated_dtype(self) -> str:
+        """The type that the config names for the weights, or else bfloat16."""
+        sections = self.fields, self.fields.section("text_config")
+        named = (fields.get(name) for fields in sections for name in ("dtype", "torch_dtype"))
+        return next((name for name in named if name in ("float32", "bfloat16", "float16")), "bfloat16")
+
     def keep_names(self, renamed: Mapping[str, str]) -> None:
         """Keeps the stored name of each tensor that the layers call otherwise, for an export to use again."""
         if renamed:

@@ -1,6 +1,8 @@
 """Opens a model, whichever way it is stored."""
 
+import dataclasses
 import os
+from typing import Any
 
 import jax.numpy as jnp
 from jax.sharding import Mesh
@@ -8,14 +10,16 @@ from jax.typing import DTypeLike
 
 from samesay import checks, forks
 from samesay.errors import InputError
+from samesay.model.causal import CausalLM
 from samesay.model.checkpoints import layouts, stored
 from samesay.model.checkpoints.checkpoint import Checkpoint, Pretrained, Target
 from samesay.model.checkpoints.exports import exact
+from samesay.model.checkpoints.footprint import Footprint
 from samesay.model.checkpoints.weights import Weights, fill
 from samesay.model.files.folder import Files
-from samesay.model.files.tensors import FLOAT_TYPES, Tensors, shards
+from samesay.model.files.tensors import FLOAT_TYPES, Tensors, shard_names, shards
 from samesay.model.parallel.sharding import check_mesh
-from samesay.model.parameters import check_for_any_jit
+from samesay.model.parameters import check_for_any_jit, parameters
 from samesay.quant.rounding import check_format
 
 _SHORT_NAMES = {"f32": "float32", "fp32": "float32", "bf16": "bfloat16", "f16": "float16", "fp16": "float16"}
@@ -61,7 +65,7 @@ def open_model(
     wanted, target = dtype_name(dtype), Target(check_mesh(mesh), checks.flag("invariant", invariant), max_context)
     forks.check()
     source = Source(Files(model, revision), target)
-    weights = source.weights(wanted)
+    weights = source.weights(wanted, quant)
     filled = fill(weights.empty, lambda slot: weights.convert(slot, quant))
     return source.checkpoint.pretrained(filled, weights.finish(quant), weights.former_names())
 
@@ -76,9 +80,44 @@ class Source:
         self.layout = None if manifest else layouts.find(self.checkpoint)
         self._exported = None if manifest else exact.Manifest.find(files)
         known = manifest or self._exported or self.layout
-        self.recipe = known.recipe if known else None
+        self.recipe, self._mesh = known.recipe if known else None, target and target.mesh
 
-    def weights(self, dtype: str | None) -> Weights | stored.Restored:
+    def weights(self, dtype: str | None, quant: str | None) -> Weights | stored.Restored:
+        """The weights, once it is known that they fit in memory in this format."""
+        if self.checkpoint.files.hub:  # before their download, by the config alone
+            self.check_memory(self.footprint(dtype), quant)
+        weights = self._open(dtype)
+        self.check_memory(self._footprint(weights.empty, weights.empty.dtype), quant)
+        return weights
+
+    def footprint(self, dtype: str | None) -> Footprint:
+        """What the small files say of the weights' memory."""
+        checkpoint, manifest = self.checkpoint, self._manifest
+        config = dataclasses.replace(checkpoint.config, tied=manifest.tied) if manifest else checkpoint.config
+        family: Any = checkpoint.family
+        return self._footprint(family(config), dtype or (manifest.dtype if manifest else checkpoint.stated_dtype))
+
+    def check_memory(self, footprint: Footprint, quant: str | None) -> None:
+        footprint.check(self.checkpoint.files.name, quant, self._mesh)
+
+    def download_size(self) -> int:
+        """The bytes in the weights' files. It raises if one is missing."""
+        if self._manifest:
+            return sum(size for size, _ in self._manifest.files.values())
+        files = self.checkpoint.files
+        names = shard_names(files, self.layout.file_stem if self.layout else None)
+        return sum(map(files.size, names))
+
+    def _footprint(self, blank: CausalLM, dtype: str) -> Footprint:
+        if self._manifest:
+            forms = self._manifest.formats
+        elif self._exported:
+            forms = {name: fields.get("form", "dense") for name, fields in self._exported.parameters.items()}
+        else:
+            forms = {name: self.layout.expected_form(slot) for name, slot in parameters(blank)} if self.layout else {}
+        return Footprint(blank, dtype, {name: form for name, form in forms.items() if form != "dense"}, self.recipe)
+
+    def _open(self, dtype: str | None) -> Weights | stored.Restored:
         if self._manifest:
             return stored.Restored(self.checkpoint, self._manifest, dtype)
         files = self.checkpoint.files

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 import xxhash
 
+from samesay.memory import spelled
 from samesay.model.causal import CausalLM
 from samesay.model.checkpoints import requantising
 from samesay.model.checkpoints.checkpoint import Checkpoint
@@ -106,8 +107,8 @@ class Weights:
             self._tensors.source,
             f"{count:,}",
             self.empty.dtype,
-            _size(count * np.dtype(self.empty.dtype).itemsize),
-            " or ".join(f"{_size(count * recipes.BITS[name] / 8)} as {name}" for name in ("int8", "int4")),
+            spelled(count * np.dtype(self.empty.dtype).itemsize),
+            " or ".join(f"{spelled(count * recipes.BITS[name] / 8)} as {name}" for name in ("int8", "int4")),
         )
         return self._recipe | {"format": None, "widened": len(self._widened)}
 
@@ -155,8 +156,7 @@ class Weights:
         """The type of the embedding; or if that is quantised, the one that the config names."""
         if not self._holds(self._embedding):
             return FLOAT_TYPES[self._tensors.entries[self._embedding.name].dtype]
-        named = checkpoint.fields.get("dtype") or checkpoint.fields.get("torch_dtype")
-        return named if named in FLOAT_TYPES.values() else "bfloat16"
+        return checkpoint.stated_dtype
 
     def _is_tied(self) -> bool:
         """Whether the head is the embedding. A tied checkpoint may store either or both; two that differ are kept."""
@@ -183,10 +183,6 @@ class Weights:
             or bool(self._layout and self._layout.unapplied and unused.endswith(_UNAPPLIED))
             or (unused.endswith(".bias") and not self._tensors.read(unused).any())
         )
-
-
-def _size(count: float) -> str:
-    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.3g} MB"
 
 
 def fill(empty: CausalLM, value_of: Callable[[Slot], Any]) -> CausalLM:

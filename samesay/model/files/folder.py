@@ -46,6 +46,15 @@ class Files:
             self.hub.download(name)
         return self.folder / name if self.holds(name) else None
 
+    def has(self, name: str) -> bool:
+        """Whether the model has this file, here or on the hub."""
+        return self.holds(name) or bool(self.hub and self.hub.has(name))
+
+    def size(self, name: str) -> int:
+        """The bytes in one of the model's files, which is not downloaded for it."""
+        with buckets.failing_as(f"cannot read {self.folder / name}"):
+            return self.hub.sizes()[name] if self.hub and not self.holds(name) else buckets.size(self.folder / name)
+
     def sizes(self, under: str = "") -> dict[str, int]:
         """The size in bytes of each of the model's files, or of those under one of its folders. None is downloaded."""
         if self.hub:

@@ -61,19 +61,22 @@ class Tensors:
 
 
 def shards(files: Files, other_stem: str | None) -> list[AnyPath]:
+    return [files.find(name) or files.folder / name for name in shard_names(files, other_stem)]
+
+
+def shard_names(files: Files, other_stem: str | None) -> list[str]:
+    """The files that hold the weights. All of them exist, and none is downloaded."""
     for stem in ("model", other_stem):
-        if stem and Path(stem).name == stem and (single := files.find(f"{stem}.safetensors")):
+        if stem and Path(stem).name == stem and files.has(single := f"{stem}.safetensors"):
             return [single]
     index = files.find("model.safetensors.index.json")
     if index is None:
         raise files.lacks("model.safetensors or model.safetensors.index.json (pickled .bin weights are never read)")
     weight_map = Fields.read(index).section("weight_map")
-    paths = []
-    for name in sorted({weight_map.text(tensor) for tensor in weight_map.values}):
-        if Path(name).name != name or (path := files.find(name)) is None:
+    for name in (names := sorted({weight_map.text(tensor) for tensor in weight_map.values})):
+        if Path(name).name != name or not files.has(name):
             raise files.lacks(f"shard {name}, which {index.name} lists")
-        paths.append(path)
-    return paths
+    return names
 
 
 def _entries(path: Path) -> list[Entry]:

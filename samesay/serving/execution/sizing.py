@@ -4,11 +4,11 @@ import logging
 
 import jax
 
+from samesay import memory
 from samesay.errors import InputError
 from samesay.model import CausalLM
 from samesay.model.parallel.replicas import replicas_of
 from samesay.serving.config import EngineConfig, ResolvedConfig
-from samesay.serving.execution import memory
 from samesay.serving.execution.hosts import Hosts
 
 logger = logging.getLogger(__name__)

@@ -7,11 +7,11 @@ import jax
 import pytest
 
 import samesay
+from samesay import memory
 from samesay.lab.chip.cases import MODELS
 from samesay.lab.chip.models import checkpoint
 from samesay.model.checkpoints.checkpoint import Target
 from samesay.serving.config import EngineConfig
-from samesay.serving.execution import memory
 from samesay.serving.execution.sizing import resolve
 
 GIB = 1 << 30

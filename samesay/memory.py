@@ -3,16 +3,24 @@
 import contextlib
 import ctypes
 import logging
+import math
 import os
 from collections.abc import Sequence
 from typing import Any
 
+import psutil
+
 from samesay import quotas
+from samesay.errors import InputError
 
 logger = logging.getLogger(__name__)
 
 _OUTSIDE_JAX = 512 << 20  # is left with the driver: NCCL, cuBLAS and loaded programs do not use JAX's allocator
 _ROUNDING = 64 << 20  # an allocator that holds all but this much of its limit holds all of it
+
+
+class TooLarge(InputError):
+    """A model's weights cannot fit."""
 
 
 class _Unknown(Exception):
@@ -29,9 +37,21 @@ def free_bytes(devices: Sequence[Any]) -> int | None:
     return None if None in amounts else max(0, min(amounts))
 
 
-def free_on_host() -> int:
-    import psutil  # only a pool that is sized from free memory needs it
+def room_for_weights(devices: Sequence[Any]) -> float:
+    """The most that each of these local devices could take, with any swap space. It is infinite if nobody knows."""
+    if devices[0].platform == "cpu":
+        host = psutil.virtual_memory().available, quotas.free_bytes()
+        return (int(min(host)) + psutil.swap_memory().free) // len(devices)
+    return min(math.inf if free is None else max(0, free) for free, _ in map(_free_on_chip, devices))
 
+
+def spelled(size: float) -> str:
+    """A number of bytes, to three figures."""
+    unit, name = next(((x, name) for x, name in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB")) if size >= x), (1e3, "kB"))
+    return f"{float(f'{size / unit:.3g}'):g} {name}"
+
+
+def free_on_host() -> int:
     return int(min(psutil.virtual_memory().available, quotas.free_bytes()))
 
 
