@@ -129,8 +129,8 @@ PYTHON = {
         Config(vocabulary, hidden, intermediate, layers, heads, kv_heads, head_dim, context, norm_epsilon, rope, tied,
             attention_bias, mlp_bias, family='llama', windows=(), local_rope=None, query_scale=None, attention_cap=None,
             logit_cap=None, experts=0, experts_used=0, expert_width=0, normalised_routing=False, dense_layers=(),
-            unrotated_layers=())
-        Config.read(fields)
+            unrotated_layers=(), stated_context=None, longrope=False)
+        Config.read(fields, *, partial_rope=False)
         Config.with_experts(fields, width)
         Config.with_windows(fields, slides)
         Fields
@@ -167,7 +167,7 @@ PYTHON = {
         export(loaded, folder, *, adapter=None, merge=True, layout=None, shard_gb=5)
         forward(model, cache, batch)
         layers
-        load(model, *, revision=None, dtype=None, quant=None, mesh=None, invariant=True)
+        load(model, *, revision=None, dtype=None, quant=None, mesh=None, invariant=True, max_context=None)
         logits(model, tokens, *, lengths=None, mask=None, segments=None, max_segments=None, patch=None,
             kv_quant=None, key=None, dropout=None)
         merge(model, adapter)
@@ -185,6 +185,7 @@ PYTHON = {
         Attention(config, layer, qkv, out, norms=None)
         Attention.__call__(x, pages, step, residual=None)
         Attention.named(config, layer, name, *, qkv_bias=False, head_norm=None)
+        Attention.project(x, step)
         Block(attention_norm, attention, mlp_norm, mlp)
         Block.__call__(x, pages, step)
         Experts(config, name, parts=('gate_proj', 'up_proj', 'down_proj'))
@@ -192,6 +193,7 @@ PYTHON = {
         Linear(inputs, outputs, split, *, bias=False, transposed=False, stack=None)
         Linear.__call__(x, step, residual=None)
         Linear.matrix
+        MLP.of_two(config, up, down, activation, *, transposed=False)
         Norm(name, width, epsilon, *, centred=False, offset=0)
         Norm.__call__(x, step)
         Split(kind, axes=())
@@ -288,22 +290,22 @@ PARTS = """
 
 # Members that have no underscore only because other modules of samesay use them. They may change or go.
 INTERNAL = {
-    "Attention": "OUT QKV head_dim key_norm query_norm rope scores spec out qkv",
+    "Attention": "normed rotate still OUT QKV head_dim key_norm query_norm rope scores spec out qkv",
     "Batch": """__init__ adapters clashing evicted live_outputs live_tokens output_lengths owners ragged steerer
         steering""",
     "State": "__init__ cache config holding limits page_table prompt_lengths sampler steering vocabulary",
     "CausalLM": """blank cache_bytes_per_token cache_shapes division embedding groups head hidden own_empty_cache
         pool_shapes step_of""",
-    "Config": "identity ropes",
+    "Config": "most_context reaching identity ropes",
     "Draws": "__init__ digest edits filters given mirostat sample top_logprobs",
     "Engine": "__init__",
     "Experts": "down gate_up router routing",
-    "Fields": "__init__ read values",
+    "Fields": "numbers __init__ read values",
     "Handle": "__init__",
     "KVCache": "__init__ groups layers nbytes zeros",
     "Linear": "lora site weight",
-    "Matrix": """__init__ arrays beside_outputs group joined layout mapped multiply_by order stack whole_inputs
-        whole_outputs widths""",
+    "Matrix": """__init__ all_outputs arrays beside_outputs group joined layout mapped multiply_by order stack
+        whole_inputs whole_outputs widths""",
     "Norm": "bias weight",
     "Pretrained": "__init__ companions first_provenance provenance",
     "Row": "settings",
@@ -344,6 +346,7 @@ COMMANDS = {
     "check": f"--seed --speed --shape --only --seconds --out {MODEL} {DRAFT}",
     "quantize": """MODEL OUT --quant --bits --revision --dtype --calibration --window --windows --damping --act-order
         --no-act-order""",
+    "info": "MODEL --revision --dtype --max-context --json",
     "export": "MODEL OUT --revision --dtype --quant --layout --adapter --no-merge --shard-gb",
     "finetune": f"""DATA OUT --held-out --quant {SOURCE} --rank --alpha --targets --learning-rate --weight-decay
         --dropout --epochs --steps --batch-size --accumulation --max-length --seed --save-every --mesh --format

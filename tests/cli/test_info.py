@@ -22,7 +22,7 @@ def large(tmp_path, hub, monkeypatch):
     monkeypatch.setattr(memory, "room_for_weights", lambda _: 10**10)
     hub.publish("some/large", tiny.write(tmp_path / "large", {}, dtype="bfloat16", **LLAMA_8B))
     yield "some/large"
-    assert not [name for name in hub.fetched if name.endswith(".safetensors")]
+    assert not [name for name in hub.downloads if name.endswith(".safetensors")]
 
 
 def info(capsys, *arguments):
@@ -33,9 +33,7 @@ def info(capsys, *arguments):
 
 
 def test_a_model_that_cannot_fit_is_refused_before_its_download(large):
-    with pytest.raises(
-        InputError, match=r"take 16.1 GB, and only 10 GB is free; it would fit with quant='int8' \(8.28"
-    ):
+    with pytest.raises(InputError, match=r"16.1 GB, and only 10 GB is free; it would fit with quant='int8' \(8.28"):
         samesay.load(large)
     with pytest.raises(InputError, match=r"take 32.1 GB.*fit with quant='int8'"):
         samesay.model.load(large, dtype="float32")
@@ -48,9 +46,7 @@ def test_info_gives_the_sizes_and_reads_no_weights(large, capsys):
     assert main(["info", large]) == 1
     text = capsys.readouterr().out
     assert "does not load: the weights of some/large take 16.1 GB" in text
-    assert ["--quant", "int8", "8.28", "GB", "8.82", "GB", "12.6", "GB*", "25.5", "GB*"] in map(
-        str.split, text.split("\n")
-    )
+    assert "--quant int8 8.28 GB 8.82 GB 12.6 GB* 25.5 GB*" in " ".join(text.split())
 
 
 def test_info_says_why_a_model_does_not_load(tmp_path, capsys):

@@ -78,7 +78,8 @@ def test_yarn_stretches_the_context_and_leaves_the_fingerprint(tmp_path):
 def test_longrope_is_short_unless_a_longer_context_is_asked_for(tmp_path):
     config = config_of(tmp_path, "phi3")
     assert (config.context, config.most_context, config.reaching(128)) == (128, 256, config)
-    assert (long := config.reaching(129)).context == 256
+    long = config.reaching(129)
+    assert long.context == 256
     assert long.identity() != config.identity()
     np.testing.assert_allclose(np.divide(config.rope.frequencies, long.rope.frequencies), [2, 5 / 1.5, 4.5], rtol=1e-6)
     scaling = families.CONFIGS["phi3"]["rope_scaling"]

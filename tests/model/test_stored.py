@@ -139,7 +139,7 @@ def test_the_weights_are_not_read_to_learn_how_they_are_quantised(saved):
     source = Source(Files(saved, None))
     assert source.recipe["format"] == "int4"
     with pytest.raises(CheckpointError, match="has no weights/"):
-        source.weights(None)
+        source.weights(None, None)
 
 
 def test_an_added_template_counts_as_an_alteration(saved):

@@ -172,17 +172,27 @@ def test_activations_are_theirs(tmp_path, case):
             np.testing.assert_allclose(np.asarray(our)[mask], their.numpy()[mask], atol=1e-4, rtol=0, err_msg=name)
 
 
-def test_real_gpt2_gives_their_greedy_text():
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("openai-community/gpt2", marks=pytest.mark.long),
+        "EleutherAI/pythia-160m",
+        pytest.param("allenai/OLMo-2-0425-1B-Instruct", marks=pytest.mark.long),
+    ],
+)
+def test_a_real_checkpoint_gives_their_greedy_text(name):
     import torch
     import transformers
 
     torch.set_num_threads(1)
-    name, prompt = "openai-community/gpt2", "The best way to learn a language is"
-    tokenizer, theirs = (
-        transformers.AutoTokenizer.from_pretrained(name),
-        transformers.GPT2LMHeadModel.from_pretrained(name),
-    )
-    [tokens] = theirs.generate(**tokenizer(prompt, return_tensors="pt"), do_sample=False, max_new_tokens=40).tolist()
-    with samesay.load(name, num_pages=8) as engine:
+    tokenizer, prompt = transformers.AutoTokenizer.from_pretrained(name), "The best way to learn a language is"
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    if tokenizer.chat_template:
+        prompt = [{"role": "user", "content": "What is the best way to learn a language?"}]
+        given = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_tensors="pt")
+    else:
+        given = tokenizer(prompt, return_tensors="pt")
+    [tokens] = theirs.generate(**given, do_sample=False, max_new_tokens=40).tolist()
+    with samesay.load(name, dtype="float32", num_pages=8) as engine:
         [reply] = engine.generate([prompt], samesay.Sampling(temperature=0, max_tokens=40))
-    assert (reply.prompt_tokens + reply.tokens, prompt + reply.text) == (tokens, tokenizer.decode(tokens))
+    assert (reply.prompt_tokens + reply.tokens, reply.text) == (tokens, tokenizer.decode(tokens[-40:]))
