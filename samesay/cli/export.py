@@ -32,6 +32,6 @@ def run(options: argparse.Namespace) -> int:
     keep_compilations()
     loaded = open_model(options.model, revision=options.revision, dtype=options.dtype, quant=options.quant)
     written = export.write(loaded)
-    weights = _WEIGHTS[written.layout].format(dtype=written.dtype, quant=loaded.quant)
+    weights = _WEIGHTS[written.layout].format(dtype=written.dtype, quant=loaded.quant or "quantised weights")
     terminal.note(f"Wrote {options.out}: {written.size / 1e6:.0f} MB, {weights}{_ADAPTERS[written.adapter]}")
     return 0

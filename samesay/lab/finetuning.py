@@ -159,7 +159,8 @@ def finetune(
         )
         run.recognise(origin := Origin.of(pretrained, None))
         sections["model"] = dict(origin.model)
-        frozen = losses.frozen(pretrained.model)
+        is_imported = pretrained.recipe is not None and pretrained.recipe["method"] == "imported"
+        frozen = pretrained.model if is_imported and quant is None else losses.frozen(pretrained.model)
         del pretrained
         trainer = _Trainer(frozen, training, seed, examples)
         adapter = trainer.train(run, sections)

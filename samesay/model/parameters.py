@@ -25,6 +25,10 @@ def linears(model: CausalLM) -> list[Linear]:
     return list(filter(is_linear, jax.tree.leaves(model, is_leaf=is_linear)))
 
 
+def is_quantised(model: CausalLM) -> bool:
+    return any(layer.matrix.form != "dense" for layer in linears(model))
+
+
 def check_plain(model: CausalLM) -> None:
     check_model(model)
     if any(layer.lora is not None for layer in linears(model)):

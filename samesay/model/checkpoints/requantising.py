@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from samesay.model.checkpoints.layouts import grids
-from samesay.model.checkpoints.layouts.joining import as_floats
 from samesay.model.layers.slots import Slot
 from samesay.model.placement import Rounding
 from samesay.quant import Matrix, recipes
@@ -20,4 +19,4 @@ def ready(matrix: Matrix, slot: Slot, rounding: Rounding | None) -> Matrix:
     wanted = rounding and slot.split and rounding.of(slot.split)
     if not wanted or matrix.form == "dense" or wanted == Rounding(recipes.format_of(matrix.form) or ""):
         return matrix
-    return grids.dense(as_floats(matrix, "float32"))
+    return grids.dense(grids.as_floats(matrix, "float32"))

@@ -17,7 +17,7 @@ from samesay.kernels.padding import round_up
 from samesay.kernels.quantised import FORMATS, IMPORTED
 from samesay.model.checkpoints import destinations, requantising, slabs
 from samesay.model.checkpoints.checkpoint import COMPANIONS, Checkpoint, Pretrained
-from samesay.model.checkpoints.layouts.joining import as_floats
+from samesay.model.checkpoints.layouts.grids import as_floats
 from samesay.model.checkpoints.slabs import Slabs
 from samesay.model.files import buckets
 from samesay.model.files.buckets import AnyPath
@@ -27,7 +27,7 @@ from samesay.model.parameters import check_plain, parameters, plain_rows
 from samesay.model.placement import place
 from samesay.quant import Matrix, recipes
 
-VERSION = 3  # which adds the imported formats. A checkpoint without them is written as 2, for older readers.
+VERSION = 3  # which adds the imported formats and experts' orders. Without them 2 is written, for older readers.
 MANIFEST, SLABS, WEIGHTS = "samesay.json", "slabs.json", "weights"
 _SLAB, _MOST_SLABS = 128, 32  # a slab is a multiple of so many outputs, and a tensor has at most so many
 _SMALL_FILE = 1 << 20  # bytes
@@ -173,7 +173,8 @@ def _write(pretrained: Pretrained, folder: AnyPath) -> None:
     formats = {name: value.form for name, value in named.items() if isinstance(value, Matrix)}
     recipe = None if pretrained.recipe is None else dict(pretrained.recipe)
     names = pretrained.fingerprint, list(pretrained.provenance.former_names)
-    version = 2 if IMPORTED.isdisjoint(formats.values()) else VERSION
+    has_orders = any(np.ndim(arrays.get("order")) > 1 for arrays in tree.values())
+    version = 2 if IMPORTED.isdisjoint(formats.values()) and not has_orders else VERSION
     Manifest(version, recipe, *names, model.dtype, model.config.tied, formats, files).write(folder)
 
 

@@ -12,7 +12,7 @@ from samesay.model.checkpoints.checkpoint import Pretrained, Provenance
 from samesay.model.checkpoints.fingerprints import fingerprints
 from samesay.model.checkpoints.weights import fill
 from samesay.model.layers.slots import Slot
-from samesay.model.parameters import check_plain, is_matrix, parameters, plain_rows
+from samesay.model.parameters import check_plain, is_matrix, is_quantised, parameters, plain_rows
 from samesay.model.placement import Rounding, place
 from samesay.quant import Matrix, recipes
 
@@ -25,7 +25,11 @@ def with_weights(pretrained: Pretrained, params: CausalLM) -> Pretrained:
     given, recipe = _checked(pretrained, params), pretrained.recipe
     blank, old = pretrained.model.blank(), dict(parameters(pretrained.model))
     names = {id(slot): name for name, slot in parameters(blank)}
-    rounding = recipe and Rounding(recipe["format"], recipe["bits"] if recipe["format"] == "int4" else 4)
+    bits = 3 if recipe and recipe["bits"] == 3 else 4
+
+    def rounding_to(like: Any) -> Rounding | None:
+        form = recipes.format_of(like.form) if is_matrix(like) else None
+        return Rounding(form, bits if form == "int4" else 4) if form else None
 
     def value_of(slot: Slot) -> Any:
         new, like = given[name := names[id(slot)]], old[name]
@@ -36,15 +40,23 @@ def with_weights(pretrained: Pretrained, params: CausalLM) -> Pretrained:
             if pretrained.model.mesh is None:
                 rows = jax.device_put(rows, like.arrays[0].sharding)
             new = Matrix.from_rows(new.form, rows, new.shape[1], new.order)
-        placed = place(blank, slot, new, rounding or None)
-        if _form(placed) != _form(like):
-            raise InputError(f"{name} is not quantised as the model's own is; give weights that are not quantised")
-        return placed
+        placed = place(blank, slot, new, rounding_to(like))
+        if _form(placed) == _form(like):
+            return placed
+        if is_matrix(new) and new.form == "dense":
+            raise InputError(
+                f"{name} is in the {like.form} of its checkpoint, which samesay's rounding does not give; "
+                "load the model with another quant, or unquantised"
+            )
+        raise InputError(f"{name} is not quantised as the model's own is; give weights that are not quantised")
 
     model = jax.block_until_ready(fill(blank, value_of))
     former_names = []
-    if rounding and any(is_matrix(value) and value.form != old[name].form for name, value in given.items()):
-        recipe, former_names = recipes.rounding(*rounding), [fingerprints(params).former]
+    if rounded := [old[name] for name, value in given.items() if is_matrix(value) and value.form != old[name].form]:
+        recipe = recipes.rounding(pretrained.quant or rounded[0].form, bits)
+        former_names = [fingerprints(params).former]
+    elif not is_quantised(model):  # what was widened from a quantised checkpoint is now just floats
+        recipe = None
     known, first = Provenance.of(model, recipe, former_names), pretrained.first_provenance
     if known.fingerprint == first.fingerprint:
         known = first._replace(former_names=tuple(sorted({*first.former_names, *known.former_names})))

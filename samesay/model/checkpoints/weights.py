@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import re
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +19,7 @@ from samesay.model.checkpoints import requantising
 from samesay.model.checkpoints.checkpoint import Checkpoint
 from samesay.model.checkpoints.exports import exact
 from samesay.model.checkpoints.layouts import Layout, Part, grids
-from samesay.model.checkpoints.layouts.joining import as_floats, join
+from samesay.model.checkpoints.layouts.joining import join
 from samesay.model.files.tensors import FLOAT_TYPES, Tensors
 from samesay.model.layers.slots import Slot
 from samesay.model.parameters import parameters
@@ -27,9 +28,7 @@ from samesay.quant import Matrix, recipes
 
 logger = logging.getLogger(__name__)
 # How the names end of the tensors with which other engines round activations and the KV cache.
-_UNAPPLIED = tuple(
-    f".{x}_{y}" for x in ("input", "output", "activation", "q", "k", "v") for y in ("scale", "zero_point")
-)
+_UNAPPLIED = re.compile(r"\.(input|output|activation|act|prob|q|k|v|kv)_(scale|scale_ub|zero_point)$")
 
 
 class Weights:
@@ -90,7 +89,7 @@ class Weights:
     def read(self, slot: Slot) -> np.ndarray:
         """A parameter's exact values, as floats."""
         value = self._value(slot, "float32")
-        return as_floats(value, "float32") if isinstance(value, Matrix) else value
+        return grids.as_floats(value, "float32") if isinstance(value, Matrix) else value
 
     def finish(self, form: str | None, bits: int = 4) -> dict[str, Any] | None:
         """The recipe of what `convert` has made. If it widened any matrix, this logs what that costs."""
@@ -141,7 +140,7 @@ class Weights:
             return grids.dense(values.T if part.transposed else values)
         matrix = self._layout.read(self._tensors, part)
         # Narrowed at once, so that a layer's experts are never all in float32.
-        return grids.dense(as_floats(matrix, dtype)) if matrix.form == "dense" else matrix
+        return grids.dense(grids.as_floats(matrix, dtype)) if matrix.form == "dense" else matrix
 
     def _holds(self, part: Part) -> bool:
         return self._layout is not None and len(part.shape) == 2 and self._layout.holds(self._tensors, part)
@@ -149,7 +148,7 @@ class Weights:
     def _require(self, part: Part) -> list[str]:
         if self._layout and self._holds(part):
             return self._layout.require(self._tensors, part)
-        self._tensors.require(part.name, part.shape[::-1] if part.transposed else part.shape)
+        self._tensors.require(part.name, part.stored_shape)
         return [part.name]
 
     def _own_dtype(self, checkpoint: Checkpoint) -> str:
@@ -180,7 +179,7 @@ class Weights:
         """Whether an unused tensor is RoPE's frequencies, a scale that is known to go unapplied, or a bias of zeros."""
         return (
             unused.endswith("rotary_emb.inv_freq")
-            or bool(self._layout and self._layout.unapplied and unused.endswith(_UNAPPLIED))
+            or bool(self._layout and self._layout.unapplied and _UNAPPLIED.search(unused))
             or (unused.endswith(".bias") and not self._tensors.read(unused).any())
         )
 

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
+import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16 and float8)
 import numpy as np
 import xxhash
 from safetensors import safe_open
@@ -19,7 +19,9 @@ from samesay.model.files.fields import Fields
 from samesay.model.files.folder import Files
 
 FLOAT_TYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
-TYPES = FLOAT_TYPES | {"I32": "int32", "I64": "int64", "I8": "int8", "U8": "uint8", "U32": "uint32"}  # all in use
+FLOAT8_TYPES = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
+_INTEGER_TYPES = {"I32": "int32", "I64": "int64", "I8": "int8", "U8": "uint8", "U32": "uint32"}
+TYPES = FLOAT_TYPES | FLOAT8_TYPES | {"F8_E8M0": "float8_e8m0fnu"} | _INTEGER_TYPES  # all in use
 _MOST_HEADER_BYTES = 100_000_000  # as the format has it
 
 
@@ -28,7 +30,7 @@ class Entry(NamedTuple):
     name: str
     shape: tuple[int, ...]
     dtype: str
-    start: int = 0  # the byte at which it is, in a file in a bucket
+    start: int = 0  # the byte at which it is, in a file that safetensors cannot read; otherwise 0
 
 
 class Tensors:
@@ -39,7 +41,7 @@ class Tensors:
         self.entries: dict[str, Entry] = {}
         self.digests: dict[str, str] = {}  # of those that have been read
         for path in paths:
-            for entry in _entries_in_bucket(path) if buckets.in_bucket(path) else _entries(path):
+            for entry in _located_entries(path) if buckets.in_bucket(path) else _entries(path):
                 if (other := self.entries.setdefault(entry.name, entry)) is not entry:
                     raise CheckpointError(f"tensor {entry.name} is in both {other.path} and {path}")
 
@@ -55,7 +57,7 @@ class Tensors:
 
     def read(self, name: str) -> np.ndarray:
         entry = self.entries[name]
-        tensor = _read_from_bucket(entry) if buckets.in_bucket(entry.path) else _read(entry)
+        tensor = _read_located(entry) if entry.start else _read(entry)
         self.digests[name] = f"{entry.dtype}:{xxhash.xxh3_128_hexdigest(tensor.reshape(-1).view(np.uint8).data)}"
         return tensor
 
@@ -82,7 +84,9 @@ def shard_names(files: Files, other_stem: str | None) -> list[str]:
 def _entries(path: Path) -> list[Entry]:
     with _reading(path), safe_open(path, "numpy") as shard:
         headers = {name: shard.get_slice(name) for name in shard.keys()}  # noqa: SIM118  (it is not a mapping)
-        return [Entry(path, name, tuple(x.get_shape()), x.get_dtype()) for name, x in headers.items()]
+        entries = [Entry(path, name, tuple(x.get_shape()), x.get_dtype()) for name, x in headers.items()]
+    # safetensors cannot give NumPy an 8-bit float.
+    return _located_entries(path) if any(entry.dtype.startswith("F8") for entry in entries) else entries
 
 
 def _read(entry: Entry) -> np.ndarray:
@@ -91,8 +95,8 @@ def _read(entry: Entry) -> np.ndarray:
         return shard.get_tensor(entry.name)
 
 
-def _entries_in_bucket(path: AnyPath) -> list[Entry]:
-    """The tensors in a file that safetensors cannot open: it is a JSON header's length, that header, and the data."""
+def _located_entries(path: AnyPath) -> list[Entry]:
+    """The tensors in a file that safetensors cannot read: it is a JSON header's length, that header, and the data."""
     with _reading(path), path.open("rb") as file:
         if (length := int.from_bytes(file.read(8), "little")) > _MOST_HEADER_BYTES:
             raise ValueError("its header is too long")
@@ -110,7 +114,7 @@ def _entries_in_bucket(path: AnyPath) -> list[Entry]:
         return entries
 
 
-def _read_from_bucket(entry: Entry) -> np.ndarray:
+def _read_located(entry: Entry) -> np.ndarray:
     if entry.dtype not in TYPES:
         raise CheckpointError(f"{entry.path}: tensor {entry.name} is {entry.dtype}, not one of {', '.join(TYPES)}")
     with _reading(entry.path), entry.path.open("rb") as file:

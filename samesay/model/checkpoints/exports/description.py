@@ -9,7 +9,8 @@ from samesay.model.files.fields import Fields
 from samesay.model.lora.adapter import Adapter
 
 CONFIG = "config.json"
-_OF_THE_SOURCE = "quantization_config", "transformers_weights"  # settings that describe its files, not the model
+# Settings that describe its files, not the model.
+_OF_THE_SOURCE = "quantization_config", "compression_config", "transformers_weights"
 
 
 @runtime_checkable

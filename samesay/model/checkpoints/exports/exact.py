@@ -24,7 +24,7 @@ from samesay.model.files.tensors import Tensors
 from samesay.model.files.writing import Header, write_file
 from samesay.quant import Matrix
 
-VERSION = 2  # which adds the imported formats. An export without them is written as 1, for older readers.
+VERSION = 2  # which adds the imported formats and experts' orders. Without them 1 is written, for older readers.
 FOLDER = "samesay-exact"
 MANIFEST = f"{FOLDER}/manifest.json"
 _MOST_HELD = 1 << 27  # bytes, after which a file is written
@@ -61,6 +61,7 @@ class Writer:
         self._folder = folder
         self._held: dict[str, np.ndarray] = {}
         self._files: list[str] = []
+        self._version = 1
         self._parameters: dict[str, dict[str, Any]] = {}
 
     def add_vector(self, name: str, own: np.ndarray, read: np.ndarray) -> None:
@@ -71,6 +72,8 @@ class Writer:
         """`own` is quantised, and in plain rows."""
         codes, *grid = map(np.asarray, own.arrays)
         order = None if own.order is None else np.asarray(own.order)
+        if own.form in IMPORTED or (order is not None and order.ndim > 1):
+            self._version = VERSION
         parts = dict(zip(FORMATS[own.form].grid, grid, strict=True)) | ({} if order is None else {"order": order})
         parts |= _corrections(codes, narrow(read, own.form, own.group, grid, order))
         self._add(name, read, parts, {"form": own.form, "group": own.group})
@@ -82,8 +85,7 @@ class Writer:
         self._flush()
         recipe = dict(provenance.recipe) if provenance and provenance.recipe else None
         names = list(provenance.former_names) if provenance else []
-        version = 1 if IMPORTED.isdisjoint(fields.get("form") for fields in self._parameters.values()) else VERSION
-        values = dataclasses.asdict(Manifest(version, recipe, names, self._files, self._parameters))
+        values = dataclasses.asdict(Manifest(self._version, recipe, names, self._files, self._parameters))
         (self._folder / MANIFEST).write_text(json.dumps(values | {"checksum": checksum(values)}, indent=1) + "\n")
 
     def _add(self, name: str, read: np.ndarray, parts: Parts, fields: dict[str, Any]) -> None:

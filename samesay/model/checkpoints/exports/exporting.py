@@ -18,7 +18,7 @@ from samesay.model.files import buckets
 from samesay.model.files.writing import write_shards
 from samesay.model.lora import adapting
 from samesay.model.lora.adapter import Adapter, peft_files
-from samesay.model.parameters import linears
+from samesay.model.parameters import is_quantised, linears
 
 logger = logging.getLogger(__name__)
 LAYOUTS = "widened", "gptq"
@@ -89,9 +89,9 @@ class Export:
     def write(self, loaded: Pretrained) -> Exported:
         _check(loaded)
         model, adapter = loaded.model, self._adapter
-        if self._layout and not loaded.quant:
+        if self._layout and not is_quantised(model):
             raise InputError(f"layout is {self._layout!r}, but the model is not quantised; load it with a quant")
-        layout = self._layout or ("widened" if loaded.quant else "float")
+        layout = self._layout or ("widened" if is_quantised(model) else "float")
         parts = {} if adapter is None else adapting.check(model, adapter)
         merged = parts if self._merge else {}
         description = Description(loaded, packing.settings(loaded) if layout == "gptq" else None)
@@ -116,9 +116,9 @@ class Export:
         return Exported(layout, model.dtype, "merged" if merged else "beside" if beside else None, sizes[-1])
 
     def _warn(self, loaded: Pretrained, description: Description) -> None:
-        if loaded.quant and not self._layout:
+        if is_quantised(loaded.model) and not self._layout:
             other = "; the layout gptq keeps them in 4 bits" if loaded.quant == "int4" else ""
-            logger.warning("the %s weights are widened to %s%s", loaded.quant, loaded.model.dtype, other)
+            logger.warning("the %s weights are widened to %s%s", loaded.quant or "quantised", loaded.model.dtype, other)
         if isinstance(loaded.model, PartOfMore):
             logger.warning("the export is the language model alone, of the type %s", description.config["model_type"])
         if description.config.get("auto_map"):

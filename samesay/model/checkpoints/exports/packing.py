@@ -8,6 +8,7 @@ import numpy as np
 from samesay.errors import InputError
 from samesay.model.checkpoints.checkpoint import Pretrained
 from samesay.model.checkpoints.exports.widening import unpack
+from samesay.model.checkpoints.layouts import words
 from samesay.model.files.writing import Header
 from samesay.model.layers.slots import Slot
 from samesay.model.parameters import parameters
@@ -23,12 +24,11 @@ def is_packed(slot: Slot) -> bool:
 
 def settings(loaded: Pretrained) -> dict[str, Any]:
     """The `quantization_config` of a quantised model. One that the layout cannot hold is refused."""
-    assert loaded.recipe
-    slots, shuffled = dict(parameters(loaded.model.blank())), False
+    slots, packed = dict(parameters(loaded.model.blank())), []
     for name, value in parameters(loaded.model):
         if not is_packed(slot := slots[name]):
             continue
-        shuffled |= value.order is not None
+        packed.append(value)
         for tensor, shape in slot.tensors.items():
             if value.form != "int4":
                 raise InputError(f"the gptq layout holds int4, but {tensor} is {value.form}; export it widened")
@@ -37,14 +37,17 @@ def settings(loaded: Pretrained) -> dict[str, Any]:
                     f"the gptq layout needs sizes that are multiples of {_MULTIPLE}, but {tensor} is {shape}; "
                     "export it widened"
                 )
+    groups = sorted({matrix.group for matrix in packed})
+    if len(groups) > 1 and any(matrix.group != matrix.shape[1] for matrix in packed):
+        raise InputError(f"the gptq layout has one group size, but the model has {groups}; export it widened")
     return {
         "quant_method": "gptq",
         "checkpoint_format": "gptq_v2",
         "format": "gptq_v2",
         "bits": 4,
-        "group_size": loaded.recipe["group"] or -1,
+        "group_size": groups[0] if len(groups) == 1 else -1,
         "sym": False,
-        "desc_act": shuffled,
+        "desc_act": any(matrix.order is not None for matrix in packed),
         "act_group_aware": False,
         "lm_head": False,
         "pack_dtype": "int32",
@@ -63,16 +66,12 @@ def headers(slot: Slot, matrix: Matrix) -> Iterator[Header]:
 def arrays(slot: Slot, matrix: Matrix) -> Iterator[np.ndarray]:
     """The tensors that `headers` lists, from a matrix in plain rows."""
     inputs, start = matrix.shape[1], 0
-    columns = np.arange(inputs) if matrix.order is None else np.argsort(matrix.order)  # where each input is stored
+    orders = np.atleast_2d(np.arange(inputs) if matrix.order is None else matrix.order)
     for outputs, _ in slot.tensors.values():
-        words, scales, zeros = (np.asarray(array)[start : start + outputs] for array in matrix.arrays)
+        columns = np.argsort(orders[start * len(orders) // matrix.shape[0]])  # where each input is stored
+        codes, scales, zeros = (np.asarray(array)[start : start + outputs] for array in matrix.arrays)
         start += outputs
-        yield _words(unpack(words)[:, slice(inputs) if matrix.order is None else columns]).T
-        yield _words(zeros.T)
+        yield words.of(unpack(codes)[:, slice(inputs) if matrix.order is None else columns]).T
+        yield words.of(zeros.T)
         yield (columns // matrix.group).astype(np.int32)
         yield scales.T
-
-
-def _words(codes: np.ndarray) -> np.ndarray:
-    """Eight neighbours of a row to a word, the first in the lowest bits."""
-    return np.ascontiguousarray(codes[:, 0::2] | codes[:, 1::2] << 4).view(np.int32)

@@ -19,9 +19,9 @@ _NF4_CODES = np.abs(np.linspace(-1, 1, 2 * _NF4_STEPS + 1)[:, None] - NF4_LEVELS
 def widen(matrix: Matrix, dtype: str) -> np.ndarray:
     """The values that a quantised matrix in plain rows stands for, rounded once to `dtype`."""
     arrays, wide = list(map(np.asarray, matrix.arrays)), np.empty(matrix.shape, dtype)
-    columns = slice(matrix.shape[1]) if matrix.order is None else np.argsort(matrix.order)
+    inverse = None if matrix.order is None else np.argsort(matrix.order)
     stored = FORMATS[matrix.form]
-    for rows in _blocks(matrix.shape):
+    for rows, columns in _blocks(matrix.shape, inverse):
         codes = arrays[0][rows] if stored.bits == 8 else unpack(arrays[0][rows])
         scales, *offsets = (array[rows].astype(np.float32)[..., None] for array in arrays[1:])
         groups = (NF4_LEVELS[codes] if stored.nf4 else codes.astype(np.float32)).reshape(*scales.shape[:2], -1)
@@ -38,10 +38,10 @@ def narrow(wide: np.ndarray, form: str, group: int, grid: Sequence[np.ndarray], 
     """The first of a matrix's arrays, from its values and the others. A scale of 0 or an underflow can hide a code."""
     depth, stored = grid[0].shape[1] * group, FORMATS[form]
     found = np.empty((len(wide), depth), np.int8) if stored.bits == 8 else np.empty((len(wide), depth // 8), np.uint32)
-    for rows in _blocks(wide.shape):
+    for rows, columns in _blocks(wide.shape, order):
         scales, *offsets = (array[rows].astype(np.float32)[..., None] for array in grid)
         padded = np.zeros((len(scales), depth), np.float32)
-        padded[:, : wide.shape[1]] = wide[rows] if order is None else wide[rows][:, order]
+        padded[:, : wide.shape[1]] = wide[rows][:, columns]
         groups = padded.reshape(len(scales), -1, group)
         with np.errstate(all="ignore"):
             points = (groups - offsets[0] if form == "q4_1" else groups) / scales
@@ -67,6 +67,10 @@ def _pack(codes: np.ndarray) -> np.ndarray:
     return halves[:, 0::2] | halves[:, 1::2] << 4
 
 
-def _blocks(shape: tuple[int, ...]) -> Iterator[slice]:
-    count = max(1, _AT_ONCE // shape[1])
-    return (slice(start, start + count) for start in range(0, shape[0], count))
+def _blocks(shape: tuple[int, ...], order: np.ndarray | None) -> Iterator[tuple[slice, slice | np.ndarray]]:
+    """A few rows at a time, with their order: a stack may have one for each of its matrices."""
+    orders: list[slice | np.ndarray] = [slice(shape[1])] if order is None else list(np.atleast_2d(order))
+    each, count = shape[0] // len(orders), max(1, _AT_ONCE // shape[1])
+    for first, columns in zip(range(0, shape[0], each), orders, strict=True):
+        for start in range(first, first + each, count):
+            yield slice(start, min(start + count, first + each)), columns

@@ -6,9 +6,8 @@ from typing import Any, Self
 import numpy as np
 
 from samesay.errors import CheckpointError
-from samesay.kernels.quantised import BLOCK
 from samesay.model.checkpoints.checkpoint import Checkpoint
-from samesay.model.checkpoints.layouts import grids
+from samesay.model.checkpoints.layouts import grids, settings, words
 from samesay.model.checkpoints.layouts.layout import Layout, Part
 from samesay.model.files.fields import Fields
 from samesay.model.files.tensors import Tensors
@@ -24,33 +23,35 @@ class Gptq(Layout):
     head: str | None  # its name, if it is quantised
 
     @classmethod
-    def of(cls, settings: Fields, checkpoint: Checkpoint) -> Self:
-        settings.count("bits")
+    def of(cls, fields: Fields, checkpoint: Checkpoint) -> Self:
+        fields.count("bits")
         for name, implemented in {"bits": 4, "is_marlin_format": False, "pack_dtype": "int32", "dynamic": {}}.items():
-            settings.require(name, implemented)
+            fields.require(name, implemented)
         for name in ("checkpoint_format", "format"):
-            settings.require(name, "gptq", "gptq_v2")
-        if rotation := settings.get("rotation"):
-            raise CheckpointError(f"{settings.source}: rotation is {rotation!r:.80}, which is not supported")
-        group = None if settings.get("group_size") == -1 else settings.count("group_size")
+            fields.require(name, "gptq", "gptq_v2")
+        if rotation := fields.get("rotation"):
+            raise CheckpointError(f"{fields.source}: rotation is {rotation!r:.80}, which is not supported")
+        group = settings.group_size(fields)
         return cls(
             group,
-            zeros_less_one=settings.text("checkpoint_format", settings.text("format", "gptq")) == "gptq",
-            borrows="gptqmodel" in str(settings.section("meta").get("quantizer")),
-            stem=settings.text("model_file_base_name", f"gptq_model-4bit-{group or -1}g"),
-            head=checkpoint.family.head_name if settings.get("lm_head") else None,
+            zeros_less_one=fields.text("checkpoint_format", fields.text("format", "gptq")) == "gptq",
+            borrows="gptqmodel" in str(fields.section("meta").get("quantizer")),
+            stem=fields.text("model_file_base_name", f"gptq_model-4bit-{group or -1}g"),
+            head=checkpoint.family.head_name if fields.get("lm_head") else None,
         )
 
     @property
     def recipe(self) -> dict[str, Any]:
-        return recipes.imported("gptq" if self.zeros_less_one else "gptq_v2", self._form, 4, self.group)
+        return recipes.imported(
+            "gptq" if self.zeros_less_one else "gptq_v2", grids.int4_form(self.group), 4, self.group
+        )
 
     @property
     def file_stem(self) -> str:
         return self.stem
 
     def form(self, part: Part) -> str:
-        return self._form if part.is_projection or part.module == self.head else "dense"
+        return grids.int4_form(self.group) if part.is_projection or part.module == self.head else "dense"
 
     def holds(self, tensors: Tensors, part: Part) -> bool:
         return f"{part.module}.qweight" in tensors.entries
@@ -72,12 +73,8 @@ class Gptq(Layout):
     def read(self, tensors: Tensors, part: Part) -> Matrix:
         (outputs, inputs), module = part.shape, part.module
         order = grids.order_in(tensors, f"{module}.g_idx", group := grids.int4_group(self.group, inputs))
-        words, scales, zeros = (tensors.read(f"{module}.{name}") for name in ("qweight", "scales", "qzeros"))
-        if self.zeros_less_one and not self.borrows and (grids.codes(zeros) == 15).any():
+        codes, scales, zeros = (tensors.read(f"{module}.{name}") for name in ("qweight", "scales", "qzeros"))
+        if self.zeros_less_one and not self.borrows and (words.codes(zeros) == 15).any():
             raise CheckpointError(f"{tensors.source}: {module} has a zero point of 0, which its packer cannot store")
-        zeros = grids.codes(zeros.view(np.uint32) + np.uint32(0x11111111 * self.zeros_less_one))[:, :outputs]
-        return grids.int4(grids.repacked(words.T, inputs, order), scales.T, zeros.T, inputs, group, order)
-
-    @property
-    def _form(self) -> str:
-        return "dense" if (self.group or 0) % BLOCK else "int4"
+        zeros = words.codes(zeros.view(np.uint32) + np.uint32(0x11111111 * self.zeros_less_one))[:, :outputs]
+        return grids.int4(words.repacked(codes.T, inputs, order), scales.T, zeros.T, inputs, group, order)

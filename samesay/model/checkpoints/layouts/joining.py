@@ -5,14 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from samesay.model.checkpoints.exports.widening import widen
 from samesay.model.checkpoints.layouts import grids
 from samesay.quant import Matrix
-
-
-def as_floats(matrix: Matrix, dtype: str) -> np.ndarray:
-    """The values of a matrix in plain rows, rounded once to `dtype`."""
-    return np.asarray(matrix.arrays[0]).astype(dtype, copy=False) if matrix.form == "dense" else widen(matrix, dtype)
 
 
 def join(parts: Sequence[Matrix], stack: int | None, dtype: str) -> Matrix:
@@ -25,7 +19,7 @@ def join(parts: Sequence[Matrix], stack: int | None, dtype: str) -> Matrix:
     orders = orders.reshape(stack or 1, -1, inputs)
     alike = all((x.form, x.widths) == (first.form, first.widths) for x in parts) and (orders == orders[:, :1]).all()
     if first.form == "dense" or not alike:
-        return grids.dense(_joined([as_floats(part, dtype) for part in parts]))
+        return grids.dense(_joined([grids.as_floats(part, dtype) for part in parts]))
     rows = map(_joined, zip(*(part.arrays for part in parts), strict=True))
     joined = grids.matrix(first.form, rows, inputs, first.order)
     return joined if (orders == orders[0]).all() else dataclasses.replace(joined, order=orders[:, 0].copy())

@@ -25,6 +25,14 @@ class Part(NamedTuple):
     def module(self) -> str:
         return self.name.removesuffix(".weight")
 
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        return self.shape[::-1] if self.transposed else self.shape
+
+    def is_among(self, modules: Sequence[str]) -> bool:
+        """Whether a list of modules has this one or one that it is in, by its whole name or a piece of that."""
+        return any(f".{module}." in f".{self.module}." for module in modules)
+
 
 class Layout(Protocol):
     """A way to store quantised matrices. It reads one at a time; `Weights` joins, rounds and places them."""
