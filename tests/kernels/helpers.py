@@ -25,8 +25,9 @@ def imported(form, outputs, inputs):
     codes, scales, *offsets = probe.random_rows(form, "float32", outputs, depth, np.random.default_rng(1))
     if FORMATS[form].bits == 8:
         codes[:, ::7] = -128
-    scales[::2, ::2] *= -1
-    scales[1::5] /= 1024
+    for sizes in (scales, *offsets) if form == "q4_1" else (scales,):
+        sizes[::2, ::2] *= -1
+        sizes[1::5] /= 1024
     return Matrix.from_rows(form, [codes, scales, *offsets], inputs)
 
 
