@@ -141,7 +141,7 @@ def _sources(options: argparse.Namespace, core: Core) -> Sources:
 
 
 def _anchored(source: str) -> str:
-    return os.path.abspath(folder) if os.path.isdir(folder := os.path.expanduser(source)) else source
+    return os.path.abspath(path) if os.path.exists(path := os.path.expanduser(source)) else source
 
 
 def _report(output: Output, job: Job, opening: str) -> int:

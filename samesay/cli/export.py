@@ -12,7 +12,7 @@ _ADAPTERS = {None: "", "merged": ", with the adapter merged in", "beside": ", wi
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a hub name, a folder or a gs:// URL")
+    parser.add_argument("model", help="a hub name, a folder, a GGUF file or a gs:// URL")
     parser.add_argument("out", help="a folder or a gs:// URL that does not exist yet, or is empty")
     parser.add_argument("--revision", help="a branch, tag or commit on the hub")
     parser.add_argument("--dtype", help="float32, bfloat16 or float16 (default: the checkpoint's)")

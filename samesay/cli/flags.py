@@ -107,7 +107,7 @@ _SAMPLING: dict[str, dict[str, Any]] = {
 
 def add_model(parser: argparse.ArgumentParser, default: str = DEFAULT_MODEL, *, formats: bool = True) -> None:
     group = parser.add_argument_group("model")
-    group.add_argument("--model", help=f"a hub name, a folder or a gs:// URL (default: {default})")
+    group.add_argument("--model", help=f"a hub name, a folder, a GGUF file or a gs:// URL (default: {default})")
     group.add_argument("--revision", help="a branch, tag or commit on the hub")
     group.add_argument("--dtype", help="float32, bfloat16 or float16 (default: the checkpoint's)")
     if formats:

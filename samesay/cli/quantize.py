@@ -11,7 +11,7 @@ from samesay.model.files import buckets
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a hub name, a folder or a gs:// URL")
+    parser.add_argument("model", help="a hub name, a folder, a GGUF file or a gs:// URL")
     parser.add_argument("out", help="a folder or a gs:// URL that does not exist yet, or is empty")
     parser.add_argument("--quant", default="int4", help="int8, int4 or nf4 (default: int4)")
     parser.add_argument("--bits", type=int, help="for int4: 3 or 4 (default: 4); both take the same room")

@@ -10,7 +10,7 @@ from samesay.model.rope import Rope
 
 _LAYER_TYPES = "full_attention", "sliding_attention"
 # Far above any real model's. A model is laid out in full before its tensors are looked for.
-MOST_LAYERS, _MOST_HEAD_DIM, _MOST_EXPERTS, _MOST_USED = 1024, 4096, 1024, 64
+MOST_LAYERS, MOST_HEAD_DIM, _MOST_EXPERTS, _MOST_USED = 1024, 4096, 1024, 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Config:
         """Reads the names in a Hugging Face config.json, with Llama's defaults."""
         hidden, heads = fields.count("hidden_size"), fields.count("num_attention_heads")
         kv_heads = fields.count("num_key_value_heads", heads)
-        head_dim = fields.count("head_dim", hidden // heads, _MOST_HEAD_DIM)
+        head_dim = fields.count("head_dim", hidden // heads, MOST_HEAD_DIM)
         if heads % kv_heads:
             raise CheckpointError(f"{fields.source}: {heads} attention heads cannot share {kv_heads} key-value heads")
         if head_dim % 2 or not head_dim:

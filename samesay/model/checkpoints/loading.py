@@ -35,7 +35,7 @@ def load(
     invariant: bool = True,
     max_context: int | None = None,
 ) -> Pretrained:
-    """Loads a hub model or a folder for use with the pure functions. `samesay.load` describes the arguments.
+    """Loads a model for use with the pure functions. `samesay.load` describes the arguments.
 
     `max_context` is the longest sequence that the model must take. It chooses the angles of one that has longrope.
     """
@@ -74,17 +74,25 @@ class Source:
     """A model's files, before its weights are read. `recipe` says how they are quantised, if they are."""
 
     def __init__(self, files: Files, target: Target | None = None) -> None:
-        if manifest := stored.Manifest.find(files):
+        self.files = files
+        self._manifest = self._exported = self._gguf = None
+        if files.gguf:
+            from samesay.model.checkpoints.gguf.model import Gguf  # other models do not wait for its import
+
+            self._gguf = Gguf(files, target)
+            self.checkpoint, self.layout = self._gguf.checkpoint, self._gguf.layout
+        elif manifest := stored.Manifest.find(files):
             manifest.verify_companions(files)
-        self.checkpoint, self._manifest = Checkpoint(files, target), manifest
-        self.layout = None if manifest else layouts.find(self.checkpoint)
-        self._exported = None if manifest else exact.Manifest.find(files)
-        known = manifest or self._exported or self.layout
+            self.checkpoint, self.layout, self._manifest = Checkpoint(files, target), None, manifest
+        else:
+            self.checkpoint = Checkpoint(files, target)
+            self.layout, self._exported = layouts.find(self.checkpoint), exact.Manifest.find(files)
+        known = self._manifest or self._exported or self.layout
         self.recipe, self._mesh = known.recipe if known else None, target and target.mesh
 
     def weights(self, dtype: str | None, quant: str | None) -> Weights | stored.Restored:
         """The weights, once it is known that they fit in memory in this format."""
-        if self.checkpoint.files.hub:  # before their download, by the config alone
+        if self.files.hub:  # before their download, by the config alone
             self.check_memory(self.footprint(dtype), quant)
         weights = self._open(dtype)
         self.check_memory(self._footprint(weights.empty, weights.empty.dtype), quant)
@@ -98,15 +106,14 @@ class Source:
         return self._footprint(family(config), dtype or (manifest.dtype if manifest else checkpoint.stated_dtype))
 
     def check_memory(self, footprint: Footprint, quant: str | None) -> None:
-        footprint.check(self.checkpoint.files.name, quant, self._mesh)
+        footprint.check(self.files.name, quant, self._mesh)
 
     def download_size(self) -> int:
         """The bytes in the weights' files. It raises if one is missing."""
         if self._manifest:
             return sum(size for size, _ in self._manifest.files.values())
-        files = self.checkpoint.files
-        names = shard_names(files, self.layout.file_stem if self.layout else None)
-        return sum(map(files.size, names))
+        names = self.files.gguf or shard_names(self.files, self.layout.file_stem if self.layout else None)
+        return sum(map(self.files.size, names))
 
     def _footprint(self, blank: CausalLM, dtype: str) -> Footprint:
         if self._manifest:
@@ -120,8 +127,9 @@ class Source:
     def _open(self, dtype: str | None) -> Weights | stored.Restored:
         if self._manifest:
             return stored.Restored(self.checkpoint, self._manifest, dtype)
-        files = self.checkpoint.files
-        tensors = Tensors(files.name, shards(files, self.layout.file_stem if self.layout else None))
+        if self._gguf:
+            return Weights(self.checkpoint, self._gguf.tensors(), self.layout, None, dtype)
+        tensors = Tensors(self.files.name, shards(self.files, self.layout.file_stem if self.layout else None))
         return Weights(self.checkpoint, tensors, self.layout, self._exported, dtype)
 
 

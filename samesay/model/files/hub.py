@@ -20,7 +20,7 @@ from typing import TypeVar
 import huggingface_hub
 from huggingface_hub import constants, errors
 from huggingface_hub.hf_api import RepoFile
-from huggingface_hub.utils import validate_repo_id
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, validate_repo_id
 
 from samesay.errors import CheckpointError, Error, InputError
 
@@ -83,6 +83,16 @@ class Snapshot:
                 self.failure = None
             huggingface_hub.hf_hub_download(self.repository, name, revision=self.commit)
         self._keep_revision()
+
+    def read(self, name: str, start: int, count: int) -> bytes | None:
+        """Some of a file's bytes, which are not kept. None if the hub would send the whole file."""
+        url = huggingface_hub.hf_hub_url(self.repository, name, revision=self.commit)
+        wanted = {"Range": f"bytes={start}-{start + count - 1}", "Accept-Encoding": "identity"}
+        with self._failing_as(f"{name} of {self.name} could not be downloaded from the hub"):
+            client, headers = huggingface_hub.get_session(), build_hf_headers() | wanted
+            with client.stream("GET", url, headers=headers, follow_redirects=True, timeout=_patience()) as answer:
+                hf_raise_for_status(answer)
+                return answer.read() if answer.status_code == 206 else None
 
     def _resolve(self) -> tuple[str, dict[str, int] | None]:
         known = self._downloaded_commit()

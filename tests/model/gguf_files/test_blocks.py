@@ -1,0 +1,97 @@
+"""GGUF's quantised types, against the gguf package's own reading of them."""
+
+import gguf
+import jax
+import numpy as np
+import pytest
+
+from samesay.model import load
+from samesay.model.checkpoints.gguf import blocks
+from samesay.model.checkpoints.layouts.grids import as_floats
+from samesay.model.checkpoints.loading import Source
+from samesay.model.files.folder import Files
+from samesay.model.parameters import is_matrix, parameters, plain_rows
+from samesay.quant import Matrix
+from tests import families
+from tests.model.gguf_files import writing
+from tests.model.gguf_files.writing import Kind
+
+
+@pytest.mark.parametrize(
+    ("kind", "form"),
+    [
+        *(("Q4_0", form) for form in ("int4", "q4_1", "q8_0")),
+        ("Q4_1", "q4_1"),
+        *((kind, "q8_0") for kind in ("Q8_0", "Q5_0", "IQ4_NL")),
+        *((kind, "dense") for kind in ("Q5_1", "Q4_K", "Q6_K", "BF16")),
+    ],
+)
+def test_a_form_has_a_types_values_exactly(kind, form):
+    values = np.random.RandomState(0).normal(size=(7, 768)).astype(np.float32)
+    [(kind, rows)] = writing.quantised({"a.weight": values}, kind).values()
+    matrix = blocks.matrix(kind, rows, form)
+    assert matrix.form == form
+    assert np.array_equal(as_floats(matrix, "float32"), gguf.dequantize(rows, kind))
+
+
+def test_a_scale_whose_minimum_would_overflow_is_widened():
+    rows = gguf.quantize(np.linspace(-1e5, 1e5, 32, dtype=np.float32)[None], Kind.Q4_0)
+    assert np.array_equal(
+        as_floats(blocks.matrix(Kind.Q4_0, rows, "q4_1"), "float32"), gguf.dequantize(rows, Kind.Q4_0)
+    )
+
+
+def sources(tmp_path, metadata, tensors):
+    """Of a file, and of one that has the gguf package's float32 values for it."""
+    files = {"a.gguf": tensors, "wide.gguf": writing.dequantised(tensors)}
+    return [Source(Files(writing.write(tmp_path / name, metadata, x), None)) for name, x in files.items()]
+
+
+@pytest.mark.parametrize(
+    ("kind", "others", "forms", "quant", "dtype"),
+    [
+        ("Q8_0", {}, ("q8_0", "q8_0"), "int8", "float16"),
+        ("Q4_0", {"attn_v": "Q8_0"}, ("q8_0", "int4"), "int4", "float16"),
+        ("Q4_0", {"attn_k": "Q4_1", "token_embd": "F32"}, ("q4_1", "int4"), "int4", "float32"),
+        ("Q4_1", {"attn_v": "Q8_0"}, ("dense", "q4_1"), "int4", "float16"),
+        ("Q5_1", {"attn_q": "BF16"}, ("dense", "dense"), None, "bfloat16"),
+    ],
+)
+def test_a_slot_keeps_its_codes_if_one_form_holds_them_all(tmp_path, blocked, kind, others, forms, quant, dtype):
+    source, wide = sources(tmp_path, blocked[0], writing.quantised(blocked[1], kind, **others))
+    ours, theirs = source.weights(None, None), wide.weights(None, None)
+    block = ours.empty.blocks[0]
+    assert tuple(source.layout.expected_form(x.matrix) for x in (block.attention.qkv, block.mlp.gate_up)) == forms
+    assert (source.recipe["format"], source.recipe["type"], ours.empty.dtype) == (quant, kind, dtype)
+    assert source.checkpoint.stated_dtype == dtype
+    for one, other in zip(*map(jax.tree.leaves, (ours.empty, theirs.empty)), strict=True):
+        assert np.array_equal(ours.read(one), theirs.read(other))
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("F16", "float16"), ("BF16", "bfloat16")])
+def test_a_file_of_floats_is_not_quantised(tmp_path, converted, kind, dtype):
+    source, wide = sources(tmp_path, converted[0], writing.quantised(converted[1], kind))
+    ours, theirs = source.weights(None, None), wide.weights(None, None)
+    assert (source.recipe, ours.empty.dtype) == (None, dtype)
+    for one, other in zip(*map(jax.tree.leaves, (ours.empty, theirs.empty)), strict=True):
+        assert np.array_equal(ours.read(one).astype(np.float32), theirs.read(other))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("family", ["mixtral", "gpt2", "gpt_neox"])
+def test_experts_and_reordered_matrices_keep_their_codes(tmp_path, family):
+    from tests.model.gguf_files.test_architectures import CASES
+
+    architecture, keys, _ = CASES[family]
+    if family == "gpt2":
+        changes, keys = {"n_embd": 96}, keys | {"embedding_length": 96, "feed_forward_length": 384}
+    else:
+        changes = writing.BLOCKED
+    metadata, tensors = writing.convert(families.write(tmp_path / "folder", family, **changes), architecture, keys)
+    sources(tmp_path, metadata, writing.quantised(tensors, "Q4_0", token_embd="Q4_1", output="Q8_0"))
+    ours, theirs = (dict(parameters(load(tmp_path / x, dtype="float32").model)) for x in ("a.gguf", "wide.gguf"))
+    assert {value.form for value in ours.values() if is_matrix(value)} >= {"int4", "q4_1"}
+    for name, value in ours.items():
+        if is_matrix(value):
+            plain = Matrix.from_rows(value.form, jax.device_get(plain_rows(value)), value.shape[1])
+            assert np.array_equal(as_floats(plain, "float32"), plain_rows(theirs[name])[0]), name
