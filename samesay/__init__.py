@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from samesay.decode.guard import Guard
     from samesay.serving.engine import Engine, load
     from samesay.serving.execution.stats import Stats
+    from samesay.serving.inputs.suggested import Suggested
     from samesay.serving.outputs.choosing import Vote, best_of, vote
     from samesay.serving.outputs.handle import Handle
     from samesay.serving.outputs.replies import Chunk, Likelihood, Reply, ToolCall
@@ -36,6 +37,7 @@ __all__ = [
     "ServerError",
     "Stats",
     "Steer",
+    "Suggested",
     "ToolCall",
     "Vote",
     "__version__",
@@ -54,6 +56,7 @@ _HOMES = {
     "decode.guard": ("Guard",),
     "serving.outputs.choosing": ("Vote", "best_of", "vote"),
     "serving.engine": ("Engine", "load"),
+    "serving.inputs.suggested": ("Suggested",),
     "serving.outputs.handle": ("Handle",),
     "serving.outputs.replies": ("Chunk", "Likelihood", "Reply", "ToolCall"),
     "serving.server.grpc.client": ("AsyncClient", "Client", "ModelInfo"),

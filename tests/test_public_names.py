@@ -53,6 +53,7 @@ PYTHON = {
         Engine.stats()
         Engine.stream(prompt, sampling=None)
         Engine.submit(prompt, sampling=None)
+        Engine.suggested
         Engine.tokenizer
         Engine.unload_adapter(name)
         Engine.update_weights(params)
@@ -91,6 +92,10 @@ PYTHON = {
             computed_tokens, generated_tokens, cached_tokens, preemptions, evictions, drafted_tokens, accepted_tokens,
             compilations)
         Steer(layer, vector)
+        Suggested(*, settings, unapplied)
+        Suggested.of(loaded)
+        Suggested.sampling(**settings)
+        Suggested.warning
         ToolCall(*, id, name, arguments)
         Vote(*, answer, reply, counts, abstained)
         __version__
@@ -307,15 +312,15 @@ INTERNAL = {
     "Matrix": """__init__ all_outputs arrays beside_outputs group joined layout mapped multiply_by order stack
         whole_inputs whole_outputs widths""",
     "Norm": "bias weight",
-    "Pretrained": "__init__ companions first_provenance provenance",
+    "Pretrained": "__init__ companions first_provenance former_end_tokens provenance",
     "Row": "settings",
     "Sampling": "changed check_vocabulary",
     "Split": "sensitive",
     "Stats": "of",
     "Step": "__init__ adapters angles attend dropout dropped in_group joined kv_heads ragged",
     "Tokenizer": """__init__ chat_excerpt
-        chat_fingerprint difference encode_plainly encoding fingerprint id_of read shows_date
-        source special_tokens template thinking_markers token_bytes tool_format whole_text""",
+        chat_fingerprint difference encode_plainly encoding fingerprint former_end_token former_fingerprint id_of read
+        shows_date sources special_tokens template thinking_markers token_bytes tool_format whole_text""",
     "Variant": "budget",
 }
 

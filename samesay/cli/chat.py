@@ -15,7 +15,7 @@ from samesay.decode.sampling import Sampling
 from samesay.errors import InputError
 from samesay.serving.config import EngineConfig
 from samesay.serving.engine import Engine
-from samesay.serving.inputs.suggested import suggested_settings
+from samesay.serving.inputs.suggested import Suggested
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,8 +32,9 @@ def run(options: argparse.Namespace) -> int:
     Sampling(**chosen)  # refuse bad flags before the wait for a model
     adapters, (pretrained, draft) = models.read_adapters(options), models.load_with_draft(options)
     prompts.check_chats(pretrained.tokenizer, options)
-    suggested = {} if options.beams else suggested_settings(pretrained.generation_config, _warn)
-    sampling = Sampling(**{"seed": new_seed(), **suggested, **chosen})
+    if (suggested := Suggested.of(pretrained)).warning:
+        terminal.note(f"samesay: warning: {suggested.warning}")
+    sampling = suggested.sampling(**{"seed": new_seed(), **chosen})
     if options.seed is None and not options.beams:
         terminal.note(f"[to get this conversation again: --seed {sampling.seed}]")
 
@@ -93,10 +94,6 @@ def _turn(engine: Engine, messages: list[dict[str, Any]], sampling: Sampling, st
         reused = engine.stats().cached_tokens - reused_before
         terminal.note(f"[{reused} of {len(reply.prompt_tokens)} prompt tokens came from the cache]")
     return [*messages, reply.message]
-
-
-def _warn(message: str) -> None:
-    terminal.note(f"samesay: warning: {message}")
 
 
 def _lines() -> Iterator[str]:

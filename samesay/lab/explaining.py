@@ -175,6 +175,7 @@ class _Inquiry:
     def _ready(self, recipe: Recipe) -> tuple[Engine, Sampling]:
         sampling = Sampling(**recipe.settings)
         engine, adapter = self._bench.engine_for(recipe.model)
+        sampling = core_of(engine).weights.origin.ending_as(recipe.model, sampling)
         return engine, dataclasses.replace(sampling, adapter=adapter)
 
     def _at(self, position: int, index: int) -> Side:

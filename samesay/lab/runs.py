@@ -53,7 +53,7 @@ class Run:
     def recognise(self, origin: Origin) -> None:
         """Gives the earlier run's weights the name that they have now, if they are those of `origin`."""
         if self.earlier:
-            self.earlier["model"] = origin.recognised(self.earlier["model"])
+            self.earlier["model"] = origin.read_again(self.earlier["model"])
 
     def check(self, sections: Mapping[str, Any]) -> None:
         given = json.loads(json.dumps(sections)) if self.earlier else {}

@@ -27,6 +27,7 @@ from samesay.serving.execution.stats import Stats
 from samesay.serving.inputs.pairs import Continuation, check_pairs
 from samesay.serving.inputs.processor import Request
 from samesay.serving.inputs.prompts import Prompt, as_prompts, check_each, with_settings
+from samesay.serving.inputs.suggested import Suggested
 from samesay.serving.outputs import setups
 from samesay.serving.outputs.handle import Handle
 from samesay.serving.outputs.outlet import Outlet
@@ -130,6 +131,11 @@ class Engine:
     def tokenizer(self) -> Tokenizer:
         return self._inputs.tokenizer
 
+    @functools.cached_property
+    def suggested(self) -> Suggested:
+        """The settings in the checkpoint's generation_config.json, which apply only through `suggested.sampling()`."""
+        return Suggested.of(self._core.weights.pretrained)
+
     @takes_a_sampling
     def generate(
         self, prompts: Iterable[Prompt] | Prompt, sampling: Sampling | Sequence[Sampling] | None = None
@@ -206,6 +212,7 @@ class Engine:
         if changed := origin.other_model(past.origin.model):
             raise ReplayError(f"the record is of another model: {changed}")
         sampling = dataclasses.replace(past.request.sampling, processors=processors, guard=guard, adapter=adapter)
+        sampling = origin.ending_as(past.origin.model, sampling)
         given, given_guard = callbacks(sampling)
         if given_guard != past.guard:
             raise ReplayError(f"the record needs the guard {past.guard}, but was given {given_guard}")

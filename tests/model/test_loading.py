@@ -53,10 +53,11 @@ def test_every_spelling_of_rope_scaling_is_read_alike(tmp_path, pretrained):
         assert frequencies == tuple(x / 4 for x in pretrained().model.config.rope.frequencies)
 
 
-def test_end_tokens_come_from_every_file_that_names_them(tmp_path):
+def test_end_tokens_are_the_tokenizers_and_those_of_the_first_file_that_names_any(tmp_path):
     tiny.write(tmp_path, eos_token_id=[7, 8])
-    tiny.write_json(tmp_path / "generation_config.json", {"eos_token_id": [9, 8]})
-    assert load(tmp_path).end_tokens == (tiny.END, 7, 8, 9)
+    for generation, named in (({"eos_token_id": [9, 8]}, (8, 9)), ({"eos_token_id": None}, (7, 8))):
+        tiny.write_json(tmp_path / "generation_config.json", generation)
+        assert load(tmp_path).end_tokens == (tiny.END, *named)
 
 
 @pytest.mark.parametrize(

@@ -21,13 +21,13 @@ ADDED = {"400": {"content": "<|end|>", "rstrip": True, "special": True}}
 SETTINGS = {"bos_token": "<s>", "eos_token": "</s>", "added_tokens_decoder": ADDED, "chat_template": tiny.TEMPLATE}
 
 
-def train():
+def train(**more):
     """In the manner of Llama 2."""
     lines = (Path(__file__).parents[2] / "LICENSE").read_text().splitlines()
     options = {"model_type": "bpe", "byte_fallback": True, "normalization_rule_name": "identity", "minloglevel": 2}
     options |= {"remove_extra_whitespaces": False, "vocab_size": 400, "character_coverage": 0.98}
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(lines), model_writer=(out := io.BytesIO()), **options
+        sentence_iterator=iter(lines), model_writer=(out := io.BytesIO()), **options, **more
     )
     return out.getvalue()
 

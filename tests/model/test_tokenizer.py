@@ -1,9 +1,11 @@
 import pytest
+import xxhash
 
+import samesay
 from samesay import CheckpointError, InputError
 from samesay.model import Tokenizer
 from samesay.model.files.folder import Files
-from tests import tiny
+from tests import tiny, tokenizer_files
 
 HI = [{"role": "user", "content": "Hi"}]
 
@@ -76,3 +78,66 @@ def test_a_model_without_a_template_refuses_chats(tmp_path):
     (tiny.write(tmp_path) / "tokenizer_config.json").unlink()
     with pytest.raises(InputError, match="no chat template"):
         read(tmp_path).encode_chat(HI)
+
+
+@pytest.mark.parametrize("name", tokenizer_files.CASES)
+def test_files_that_disagree_give_transformers_tokens_and_only_other_ids_change_the_fingerprint(tmp_path, name):
+    tokenizer = read(tokenizer_files.write(tmp_path, case := tokenizer_files.CASES[name]))
+    assert tokenizer.encode(case.text) == list(map(tokenizer.id_of, case.tokens.split()))
+    if case.base != "merges":
+        plain = f"xxh3:{xxhash.xxh3_128_hexdigest((tmp_path / 'tokenizer.json').read_bytes())}"
+        assert (tokenizer.fingerprint == plain) == case.is_as_before
+
+
+def test_a_token_that_only_the_config_calls_special_stays_text_in_a_message(tmp_path):
+    listed = {"263": tokenizer_files.entry("STOP")}
+    tokenizer = read(
+        tokenizer_files.write(tmp_path, tokenizer_files.Case("bytes", {"added_tokens_decoder": listed}, "", ""))
+    )
+    assert tokenizer.encode("STOP") == [tiny.START, 263]
+    assert 263 not in tokenizer.encode_chat([{"role": "user", "content": "STOP"}])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("merges.txt", "#version: 0.2\nt h e\n", "line 2 of merges.txt must have two tokens"),
+        ("merges.txt", "no such\n", "vocab.json is not a valid tokenizer"),
+        ("config.json", "{}", "do not say how to split a text"),
+        ("tokenizer_config.json", '{"added_tokens_decoder": {"x": {}}}', "each key must be a token id, but one is 'x'"),
+        ("tokenizer_config.json", '{"added_tokens_decoder": {"1": {}}}', "content is missing"),
+        ("tokenizer_config.json", '{"additional_special_tokens": "<x>"}', "must be a list of tokens"),
+    ],
+)
+def test_a_bad_file_is_named(tmp_path, name, content, message):
+    (tokenizer_files.write(tmp_path, tokenizer_files.CASES["GPT-2's merges"]) / name).write_text(content)
+    with pytest.raises(CheckpointError, match=message):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_merges_are_read_however_an_editor_saved_them(tmp_path, encoding):
+    before = read(tokenizer_files.write(tmp_path, tokenizer_files.CASES["GPT-2's merges"])).fingerprint
+    (path := tmp_path / "merges.txt").write_bytes((path.read_text().replace("\n", " \r\n") + "\r\n").encode(encoding))
+    assert read(tmp_path).fingerprint == before
+
+
+@pytest.mark.slow
+def test_templates_in_files_of_their_own_are_used_and_travel_with_the_model(tmp_path, hub):
+    source = tiny.write(tmp_path / "source")
+    tiny.write_json(source / "chat_template.json", {"chat_template": "a processor's"})
+    assert read(source).template.text == tiny.TEMPLATE
+    tiny.write_json(source / "tokenizer_config.json", {})
+    (source / "additional_chat_templates").mkdir()
+    for name, text in (("tool_use", "{{ tools[0].function.name }}"), ("rag", "documents")):
+        (source / "additional_chat_templates" / f"{name}.jinja").write_text(text)
+    hub.publish("lab/tiny", source)
+    loaded = samesay.model.load("lab/tiny")
+    samesay.model.save(loaded, tmp_path / "saved")
+    samesay.model.export(loaded, tmp_path / "exported")
+    tools = [{"type": "function", "function": {"name": "f", "description": "", "parameters": {}}}]
+    for folder in (tmp_path / "saved", tmp_path / "exported"):
+        tokenizer = samesay.model.load(folder).tokenizer
+        texts = [tokenizer.decode(tokenizer.encode_chat(HI, tools=given)) for given in ((), tools)]
+        assert texts == ["a processor's", "f"]
+        assert (folder / "additional_chat_templates" / "rag.jinja").read_text() == "documents"

@@ -18,10 +18,10 @@ from samesay.model.files.fields import Fields, read_bytes, read_text
 from samesay.model.files.folder import Files
 from samesay.model.parallel.division import Division
 from samesay.model.parallel.sharding import first_device
+from samesay.model.text.config import FIRST_TYPE, TEMPLATES, template_files
 from samesay.model.text.tokenizer import Tokenizer
 
 TENSOR_NAMES = "samesay_tensor_names.json"  # what the first checkpoint called the tensors that its family renames
-FIRST_TYPE = "samesay_model_type"  # in an export of one part of a model: the type by which its fingerprint knows it
 # The files that this module and the tokenizer read, beside the tokenizer's own.
 COMPANIONS = (
     "config.json",
@@ -29,7 +29,11 @@ COMPANIONS = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
+    "chat_template.json",
+    f"{TEMPLATES}/default.jinja",
+    f"{TEMPLATES}/tool_use.jinja",
     TENSOR_NAMES,
 )
 
@@ -56,6 +60,7 @@ class Pretrained:
     provenance: Provenance
     first_provenance: Provenance  # that of the weights that were loaded, in case they are swapped back in
     companions: Mapping[str, bytes] = dataclasses.field(repr=False)  # the small files, as they were when loaded
+    former_end_tokens: tuple[int, ...] = ()  # those that samesay 0.2.0 read in these files, for its records
 
     def __repr__(self) -> str:
         return f"Pretrained({self.model!r}, dtype={self.model.dtype!r}, quant={self.quant!r})"
@@ -114,19 +119,15 @@ class Checkpoint:
         self.tokenizer = Tokenizer.read(files)
         self._generation = files.fields("generation_config.json")
         self._companions = {name: read_text(path).encode() for name in COMPANIONS if (path := files.find(name))}
-        if self.tokenizer.source not in COMPANIONS:
-            self._companions |= {
-                x: read_bytes(path) for x in (self.tokenizer.source, "added_tokens.json") if (path := files.find(x))
-            }
-        # Checkpoints name their end tokens in three places, which often disagree. All of them count.
-        named = {
-            *self.fields.token_ids("eos_token_id"),
-            *self._generation.token_ids("eos_token_id"),
-            self.tokenizer.end_token,
-        }
-        self.end_tokens = tuple(
-            sorted(token for token in named if token is not None and 0 <= token < self.config.vocabulary)
-        )
+        for name in (*self.tokenizer.sources, *template_files(files)):
+            if name not in COMPANIONS and (path := files.find(name)):
+                self._companions[name] = read_bytes(path) if name.endswith(".model") else read_text(path).encode()
+        # As in transformers, the first file that names end tokens replaces the others. The tokenizer's own counts too,
+        # as in vLLM, since a fine-tuned model often names its new one nowhere else.
+        inner = self.fields.section("text_config")
+        later, first, inside = (x.token_ids("eos_token_id") for x in (self._generation, self.fields, inner))
+        self.end_tokens = self._ids(*(later or first or inside), self.tokenizer.end_token)
+        self._former_end_tokens = self._ids(*later, *first, self.tokenizer.former_end_token)
 
     @property
     def stated_dtype(self) -> str:
@@ -147,4 +148,8 @@ class Checkpoint:
 
     def pretrained(self, model: CausalLM, recipe: Mapping[str, Any] | None, former_names: Sequence[str]) -> Pretrained:
         known, generation = Provenance.of(model, recipe, former_names), self._generation.values
-        return Pretrained(model, self.tokenizer, self.end_tokens, generation, known, known, self._companions)
+        files, former = self._companions, self._former_end_tokens
+        return Pretrained(model, self.tokenizer, self.end_tokens, generation, known, known, files, former)
+
+    def _ids(self, *tokens: int | None) -> tuple[int, ...]:
+        return tuple(sorted({token for token in tokens if token is not None and 0 <= token < self.config.vocabulary}))

@@ -101,6 +101,12 @@ def write_there(path: AnyPath, write: Writer) -> None:
         _write_in_place(path, write)
 
 
+def write_file(folder: AnyPath, name: str, content: bytes) -> None:
+    """Writes a small file, whose name may start with a folder's."""
+    _make((path := folder / name).parent)
+    path.write_bytes(content)
+
+
 def _written_beside(path: Path, write: Writer) -> bool:
     """Writes a hidden folder, and renames it. False if the file system will not rename that."""
     path.parent.mkdir(parents=True, exist_ok=True)

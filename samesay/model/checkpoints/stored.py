@@ -167,7 +167,7 @@ def _write(pretrained: Pretrained, folder: AnyPath) -> None:
     slabs.write(folder / WEIGHTS, tree, cut)
     small = {**pretrained.companions, SLABS: json.dumps({name: vars(x) for name, x in cut.items()}).encode()}
     for name, content in small.items():
-        (folder / name).write_bytes(content)
+        destinations.write_file(folder, name, content)
     paths = sorted([*(folder / name for name in small), *buckets.files_under(folder / WEIGHTS)])
     files = {path.relative_to(folder).as_posix(): [buckets.size(path), _file_digest(path)] for path in paths}
     formats = {name: value.form for name, value in named.items() if isinstance(value, Matrix)}

@@ -1,5 +1,6 @@
 """The tokenizer of a checkpoint that brings only a SentencePiece model."""
 
+import contextlib
 import copy
 import json
 import re
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 
 from samesay.errors import CheckpointError
 from samesay.model.files.fields import Fields
+from samesay.model.text.config import TokenizerConfig
 from samesay.model.text.control import AddedToken
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
@@ -24,10 +26,10 @@ class Pieces:
 
     joins_plainly = True
 
-    def __init__(self, model: bytes, settings: Fields, added_file: Fields, special: Mapping[str, str]) -> None:
-        proto = _parsed(model)
+    def __init__(self, model: bytes, config: TokenizerConfig) -> None:
+        proto, settings = _parsed(model), config.settings
         self._spaced = settings.flag("add_prefix_space", proto.normalizer_spec.add_dummy_prefix)
-        self._model, self._legacy = model, settings.flag("legacy", False)
+        self._model, self._legacy = model, settings.flag("legacy", not config.has_class)
         self.is_bpe = proto.trainer_spec.model_type == proto.trainer_spec.BPE
         self._first, self._later = self._processors(proto)
         plain = self._later
@@ -37,20 +39,30 @@ class Pieces:
         self.vocabulary = {piece.piece: index for index, piece in enumerate(proto.pieces)}
 
         own = {"bos_token": plain.bos_id(), "eos_token": plain.eos_id(), "unk_token": plain.unk_id()}
-        self.special = {name: plain.id_to_piece(index) for name, index in own.items() if index >= 0} | dict(special)
-        self._added = self._read_added(settings, added_file)
+        named = {name: plain.id_to_piece(index) for name, index in own.items() if index >= 0}
+        self.special = named | {role: x.content for role, x in config.named.items()}
+        extra = [*(x.content for x in config.extra), *(x.piece for x in proto.pieces if x.type == x.CONTROL)]
+        self._added = self._read_added(config, self.special, extra)
         self.vocabulary |= {text: added.id for text, added in self._added.items()}
         self._texts |= {added.id: text.replace(_SPACE, " ").encode() for text, added in self._added.items()}
-        listed = settings.section("added_tokens_decoder")
-        self.special_tokens = {int(x) for x in listed.values if listed.section(x).flag("special", False)}
+        self.special_tokens = {token for token, x in (config.listed or {}).items() if x.special}
         self.special_tokens |= {self.vocabulary[text] for text in self.special.values() if text}
         self.special_tokens |= set(filter(plain.is_control, range(len(proto.pieces))))
         self._splitter = _splitter(self._added)
         self._user_defined = [piece.piece for piece in proto.pieces if piece.type == piece.USER_DEFINED]
-        start = self.special.get("bos_token") if settings.flag("add_bos_token", True) else None
-        self._start = None if start is None else self.vocabulary[start]
+        self._start = self._mark(settings, self.special, "bos_token")
+        self._end = self._mark(settings, self.special, "eos_token")
         rules = [self._spaced, self._legacy, self._start, sorted(self._added.items())]
-        self.definition = model + json.dumps(rules).encode()
+        self.definition = model + json.dumps(rules if self._end is None else [*rules, self._end]).encode()
+
+        # What samesay 0.2.0 made of these files, by which its records are matched.
+        self.former_definition, self.former_special = self.definition, named | dict(config.former_named)
+        with contextlib.suppress(CheckpointError):  # then it refused them
+            lists = (settings.get(f"{x}_special_tokens") or () for x in ("additional", "extra"))
+            added = self._read_added(config, self.former_special, [x for each in lists for x in each])
+            start = self._mark(settings, self.former_special, "bos_token")
+            rules = [self._spaced, settings.flag("legacy", False), start, sorted(added.items())]
+            self.former_definition = model + json.dumps(rules).encode()
 
     @property
     def added_tokens(self) -> dict[str, AddedToken]:
@@ -83,7 +95,9 @@ class Pieces:
             part = part.lstrip() if index and self._added[parts[index - 1]].rstrip else part
             part = part.rstrip() if index + 1 < len(parts) and self._added[parts[index + 1]].lstrip else part
             ids += (self._later if index else self._first).encode(part)
-        return [self._start, *ids] if add_start and self._start is not None and ids[:1] != [self._start] else ids
+        if add_start and self._start is not None and ids[:1] != [self._start]:
+            ids.insert(0, self._start)
+        return [*ids, self._end] if add_start and self._end is not None else ids
 
     def decode(self, tokens: Sequence[int]) -> str:
         if tokens and min(tokens) < 0:
@@ -102,17 +116,23 @@ class Pieces:
         first = processor(spaced=self._spaced)
         return first, first if self._legacy else processor(spaced=False)
 
-    def _read_added(self, settings: Fields, added_file: Fields) -> dict[str, _Added]:
-        added = {text: _Added(added_file.natural(text)) for text in added_file.values}
-        listed = settings.section("added_tokens_decoder")
-        for number in listed.values:
-            entry = listed.section(number)
-            entry.require("single_word", False)
-            added[entry.text("content")] = _Added(int(number), entry.flag("lstrip", False), entry.flag("rstrip", False))
-        others = [*(settings.get("additional_special_tokens") or ()), *(settings.get("extra_special_tokens") or ())]
-        for text in (*self.special.values(), *(x for x in others if isinstance(x, str) and x in self.vocabulary)):
+    def _mark(self, settings: Fields, special: Mapping[str, str], role: str) -> int | None:
+        """The token that is added at one end of a raw text, if any."""
+        return self.vocabulary.get(special.get(role, "")) if settings.flag(f"add_{role}", role == "bos_token") else None
+
+    def _read_added(
+        self, config: TokenizerConfig, special: Mapping[str, str], extra: Sequence[Any]
+    ) -> dict[str, _Added]:
+        added, source = {x.content: _Added(token) for token, x in config.older.items()}, config.settings.source
+        for token, entry in (config.listed or {}).items():
+            if entry.single_word:
+                raise CheckpointError(f"{source}: {entry.content!r:.80} is single_word, which needs a tokenizer.json")
+            added[entry.content] = _Added(token, entry.lstrip, entry.rstrip)
+        for text in filter(
+            None, (*special.values(), *(x for x in extra if isinstance(x, str) and x in self.vocabulary))
+        ):
             if text not in added and text not in self.vocabulary:
-                raise CheckpointError(f"{settings.source}: the special token {text!r} has no id")
+                raise CheckpointError(f"{source}: the special token {text!r:.80} has no id")
             added.setdefault(text, _Added(self.vocabulary.get(text, 0)))
         return {text: entry for text, entry in added.items() if text}
 

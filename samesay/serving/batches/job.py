@@ -89,7 +89,7 @@ class Job:
         self._dialect: Dialect = PlainRows(core, inputs, self._defaults, self._source.is_table)
         if self._source.format == "openai":
             served, flags = Served.of(core, sources.model or ""), self._defaults.sampling
-            setup["generation_config"] = json.loads(json.dumps(served.defaults))
+            setup["generation_config"] = json.loads(json.dumps(served.suggested.settings))
             name = f"{self._source.digest} {self.seed}"
             self._dialect = OpenAIRows(core, inputs, served, flags, name, plainly=self._output.is_table)
         if self._output.job:

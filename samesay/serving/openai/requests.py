@@ -178,7 +178,7 @@ def _sampling(settings: dict[str, Any], served: Served) -> Sampling:
             settings["seed"] = checks.integer("seed", seed, -(2**63), 2**64 - 1) + 2**64
         if type(settings.get("top_p")) in (int, float) and settings["top_p"] == 0:
             settings["top_p"] = _LEAST_TOP_P
-        return Sampling(**{**({} if "beams" in settings else served.defaults), **settings})
+        return served.suggested.sampling(**settings)
     except InputError as error:
         first_word = re.split(r"\W", str(error), maxsplit=1)[0]
         raise RequestError(str(error), first_word if first_word in settings else None, "invalid_value") from None

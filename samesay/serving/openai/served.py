@@ -5,12 +5,10 @@ import functools
 import hashlib
 import json
 import logging
-from collections.abc import Mapping
-from typing import Any
 
 from samesay.model import Tokenizer
 from samesay.serving.core import Core
-from samesay.serving.inputs.suggested import suggested_settings
+from samesay.serving.inputs.suggested import Suggested
 
 logger = logging.getLogger(__name__)
 
@@ -22,17 +20,18 @@ class Served:
     tokenizer: Tokenizer
     vocabulary: int
     adapters: tuple[str, ...]  # each is also the name of a model
-    defaults: Mapping[str, Any]  # arguments of Sampling, for those that a request leaves out
+    suggested: Suggested  # for the settings that a request leaves out
 
     @classmethod
     def of(cls, core: Core, name: str) -> "Served":
         weights, inputs = core.weights, core.inputs
-        defaults = suggested_settings(weights.pretrained.generation_config, logger.warning)
+        if (suggested := Suggested.of(weights.pretrained)).warning:
+            logger.warning("%s", suggested.warning)
         name = name.encode(errors="replace").decode()
         fingerprint = core.fingerprint
-        if defaults:
+        if defaults := suggested.settings:
             fingerprint += f"-{hashlib.sha256(json.dumps(defaults, sort_keys=True).encode()).hexdigest()[:8]}"
-        return cls(name, fingerprint, inputs.tokenizer, inputs.vocabulary, tuple(weights.adapters), defaults)
+        return cls(name, fingerprint, inputs.tokenizer, inputs.vocabulary, tuple(weights.adapters), suggested)
 
     def ready(self) -> "Served":
         """Reads every token's bytes now, so that the first request for logprobs does not wait for it."""

@@ -41,6 +41,7 @@ class Origin:
     model: Mapping[str, Any]  # under another of these, a reply is another reply; but the recipe only describes
     setup: Mapping[str, Any]  # `setups` says which of these decide the bits
     former_names: tuple[str, ...] = ()  # of the weights, in records of version 1. They are not written.
+    former_reading: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # of the same files, by samesay 0.2.0
 
     @classmethod
     def of(cls, pretrained: Pretrained, kv_quant: str | None) -> "Origin":
@@ -56,7 +57,8 @@ class Origin:
         }
         if (config := pretrained.model.config).longrope:
             model["longrope_context"] = config.context
-        return cls(model, setups.describe(pretrained.model), pretrained.provenance.former_names)
+        former = {"tokenizer": pretrained.tokenizer.former_fingerprint, "end_tokens": [*pretrained.former_end_tokens]}
+        return cls(model, setups.describe(pretrained.model), pretrained.provenance.former_names, former)
 
     def recognised(self, recorded: Mapping[str, Any]) -> dict[str, Any]:
         """Stored fields, with the name and the recipe that their weights have here, if they are these weights.
@@ -68,9 +70,23 @@ class Origin:
         same = name == own["weights"] or (name in self.former_names and recorded.get("recipe") == own["recipe"])
         return {**recorded, **(own if same else {}), "family": recorded.get("family") or self.model["family"]}
 
+    def read_again(self, recorded: Mapping[str, Any]) -> dict[str, Any]:
+        """`recognised` fields, with today's tokenizer and end tokens for those that these files gave before."""
+        same = (name for name, former in self.former_reading.items() if recorded.get(name) == former)
+        return self.recognised(recorded) | {name: self.model[name] for name in same}
+
+    def ending_as(self, recorded: Mapping[str, Any], sampling: Sampling) -> Sampling:
+        """A record's settings, changed so that its reply ends here on the end tokens that it was made with."""
+        then, now = set(recorded["end_tokens"]), set(self.model["end_tokens"])
+        if then == now or sampling.ignore_eos:
+            return sampling
+        ignore = bool(now - then) and not (is_constrained(sampling) or sampling.tools)  # which cannot go with that
+        stops = sorted({*sampling.stop_tokens, *(then if ignore else then - now)})
+        return dataclasses.replace(sampling, stop_tokens=stops, ignore_eos=ignore)
+
     def other_model(self, recorded: Mapping[str, Any]) -> str:
         """Says how a record's model differs from this one. Empty if it is the same."""
-        return setups.differences(self.recognised(recorded), self.model)
+        return setups.differences(self.read_again(recorded), self.model)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,6 +6,7 @@ from openai.types import completion_create_params as completion
 from openai.types.chat import completion_create_params as chat
 
 from samesay import Sampling
+from samesay.serving.inputs.suggested import Suggested
 from samesay.serving.openai.errors import RequestError
 from samesay.serving.openai.logprobs import completion_logprobs
 from samesay.serving.openai.requests import CHAT, COMPLETIONS, NO_LIMIT, read_request
@@ -17,7 +18,9 @@ LEAST = {CHAT: {"messages": HI}, COMPLETIONS: {"prompt": "a"}}
 
 @pytest.fixture
 def served(pretrained):
-    return Served("tiny", "f", pretrained(dtype=None, quant=None).tokenizer, 301, ("a",), {})
+    return Served(
+        "tiny", "f", pretrained(dtype=None, quant=None).tokenizer, 301, ("a",), Suggested(settings={}, unapplied={})
+    )
 
 
 @pytest.mark.parametrize(("url", "params"), [(CHAT, chat), (COMPLETIONS, completion)])
@@ -99,7 +102,10 @@ def test_a_completion_keeps_a_models_reasoning_in_its_text_unless_asked(served, 
 
 def test_a_jobs_flags_hold_for_a_beam_search_and_for_a_completions_reasoning(served, monkeypatch):
     monkeypatch.setattr(served.tokenizer, "thinking_markers", MARKERS)
-    served, flags = dataclasses.replace(served, defaults={"top_k": 3}), {"adapter": "a", "seed": 3}
+    served, flags = (
+        dataclasses.replace(served, suggested=Suggested(settings={"top_k": 3}, unapplied={})),
+        {"adapter": "a", "seed": 3},
+    )
     for body, more in (({"beams": 2}, {}), ({}, {"beams": 2})):
         got = read_request(CHAT, LEAST[CHAT] | body, served, flags | more).sampling
         assert got == Sampling(beams=2, max_tokens=NO_LIMIT, **flags)

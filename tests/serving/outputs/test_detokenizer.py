@@ -5,7 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from samesay.model.files.fields import Fields
-from samesay.model.text.tokenizer import Tokenizer, _Whole
+from samesay.model.text.config import Templates, TokenizerConfig
+from samesay.model.text.tokenizer import Tokenizer
+from samesay.model.text.whole import Whole
 from samesay.serving.outputs.detokenizer import Detokenizer, StopFilter
 from tests import tiny
 
@@ -26,7 +28,7 @@ def decode(tokenizer, tokens):
 
 @functools.cache
 def ours(tokenizer):
-    return Tokenizer(_Whole(tokenizer.to_str().encode(), {}, Fields({}, "")), (None, None, ""), "")
+    return Tokenizer(Whole(tokenizer.to_str().encode(), TokenizerConfig(Fields({}, ""))), Templates(None, None, ""), ())
 
 
 def pieces(tokenizer, tokens, prompt=()):

@@ -87,3 +87,26 @@ def test_explain_lays_an_old_records_other_bits_to_the_versions(engine, folder):
 def test_explain_finds_the_cause_between_two_old_records(folder):
     found = lab.explain(NAMED["loaded None"], NAMED["loaded int4"], [folder])
     assert [(x.kind, x.effect) for x in found.differences] == [("quantisation", "gives the second")]
+
+
+@pytest.mark.slow
+def test_a_record_replays_on_the_end_tokens_and_the_tokenizer_that_its_release_read(tmp_path, engine):
+    """Version 0.2.0 counted config.json's end token beside generation_config.json's, and no added_tokens_decoder."""
+    free = engine.generate(["a"], samesay.Sampling(seed=1, max_tokens=8, ignore_eos=True))[0].tokens
+    tiny.write(tmp_path, eos_token_id=free[3])
+    with samesay.load(tmp_path, num_pages=64) as before:
+        settings = [samesay.Sampling(seed=1, max_tokens=8, min_tokens=least) for least in (0, 5)]
+        replies = before.generate(["a", "a"], settings)
+    assert (replies[0].tokens, replies[1].tokens[3] != free[3]) == (free[:4], True)
+    tiny.write_json(tmp_path / "generation_config.json", {"eos_token_id": tiny.END})
+    config = json.loads((tmp_path / "tokenizer_config.json").read_text())
+    tiny.write_json(tmp_path / "tokenizer_config.json", config | {"added_tokens_decoder": {"263": {"content": "<x>"}}})
+    with samesay.load(tmp_path, num_pages=64) as after:
+        assert after.tokenizer.fingerprint != replies[0].record["model"]["tokenizer"]
+        assert after.generate(["a"], settings[0])[0].tokens == free
+        for reply in replies:
+            again = after.replay(reply.record)
+            assert (again.tokens, again.logprobs, again.text) == (reply.tokens, reply.logprobs, reply.text)
+            assert after.replay(again.record).record == again.record
+        with pytest.raises(ReplayError, match="end_tokens was"):
+            after.replay(reply.record | {"model": reply.record["model"] | {"end_tokens": [7]}})

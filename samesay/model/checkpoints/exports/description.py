@@ -4,9 +4,10 @@ import json
 from typing import Any, Protocol, runtime_checkable
 
 from samesay.errors import InputError
-from samesay.model.checkpoints.checkpoint import FIRST_TYPE, TENSOR_NAMES, Pretrained
+from samesay.model.checkpoints.checkpoint import TENSOR_NAMES, Pretrained
 from samesay.model.files.fields import Fields
 from samesay.model.lora.adapter import Adapter
+from samesay.model.text.config import FIRST_TYPE
 
 CONFIG = "config.json"
 # Settings that describe its files, not the model.

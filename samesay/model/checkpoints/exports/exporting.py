@@ -107,7 +107,7 @@ class Export:
             kept.finish(None if merged else loaded.provenance)
             # No reader opens a folder that has no config, so that goes last.
             for name, content in (description.files | beside | {CONFIG: config}).items():
-                (folder / name).write_bytes(content)
+                destinations.write_file(folder, name, content)
             sizes.append(sum(map(buckets.size, _visible_files(folder))))
 
         sizes: list[int] = []

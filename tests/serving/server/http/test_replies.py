@@ -162,7 +162,7 @@ def test_a_reply_with_no_limit_runs_to_the_end_of_the_context(open_door, tmp_pat
 def test_what_a_request_leaves_out_comes_from_the_checkpoint_over_http_alone(open_door, pretrained, library, caplog):
     suggested = {"temperature": 0.5, "top_k": 7, "max_new_tokens": 2, "num_beams": 4}
     door = open_door(model=dataclasses.replace(pretrained(dtype=None, quant=None), generation_config=suggested))
-    assert "the checkpoint suggests num_beams=4, which is not applied" in caplog.text
+    assert caplog.text.count("the checkpoint suggests max_new_tokens=2, num_beams=4, which are not applied") == 1
     for given, used in [
         ({}, {"temperature": 0.5, "top_k": 7}),
         ({"temperature": 1, "top_k": None}, {"top_k": 7}),
