@@ -99,18 +99,16 @@ void multiply_wide(const Matmul& m, float unit, const Widen& widen) {
     scales.fetch(next);
     const W* w = weights.at(s);
     const Ahead ahead = weights.ahead(next);
-    alignas(64) float sizes[kDepth / Group * kStrip];
-    const Scale* stored = scales.at(s);
-    for (Index g = 0; g < s.depth / Group; ++g, stored += kPanel)
-      UNROLLED for (int v = 0; v < kStrip / kLanes; ++v)
-          store(sizes + g * kStrip + v * kLanes,
-                weights_at(stored + v / kPanelVectors * scales.panel_stride, v % kPanelVectors));
     if constexpr (kIsInt8)
       if (rows < kManyRows)
-        return multiply(ScaledStrip<W>{inputs, w, weights.panel_stride, sums, s.depth, ahead, sizes, Group}, 0, rows);
+        return multiply(ScaledStrip<W, Scale, Group>{inputs, w, weights.panel_stride, sums, s.depth, ahead,
+                                                     scales.at(s), scales.panel_stride},
+                        0, rows);
     alignas(64) int16_t wide[kDepth * kStrip];
     for (Index p = 0; p < kStripPanels; ++p) widen(w + p * weights.panel_stride, s.depth, wide + p * kDepth * kPanel);
-    multiply(ScaledStrip<int16_t>{inputs, wide, kDepth * kPanel, sums, s.depth, ahead, sizes, Group}, 0, rows);
+    multiply(ScaledStrip<int16_t, Scale, Group>{inputs, wide, kDepth * kPanel, sums, s.depth, ahead, scales.at(s),
+                                                scales.panel_stride},
+             0, rows);
   });
 }
 

@@ -40,8 +40,7 @@ template <class X>
 constexpr Index kSliceRow = sizeof(X) == sizeof(Rounded) ? kSlice<X> / kBlock : kSlice<X>;
 
 // The same product, for such a slice of quantised weights. Fixed strides leave the tiles few addresses to work out.
-// Its scales come widened, so that formats that differ only in those share their tiles.
-template <class W>
+template <class W, class Scale, Index Group>
 struct ScaledStrip {
   using Weight = W;
   static constexpr Index x_stride = kSliceRow<int16_t>, out_stride = kStrip;
@@ -51,8 +50,8 @@ struct ScaledStrip {
   float* out;
   Index depth;
   Ahead ahead;
-  const float* scales;  // [groups, kStrip]
-  Index group;
+  const Scale* scales;
+  Index scale_stride;
 };
 
 // A word holds eight depths of one column: the first four in the low halves of its bytes.
@@ -218,24 +217,24 @@ void tile(const HalvedStrip<W>& s, Index row, Index panel) {
 }
 
 // Bytes, and NF4 once looked up: a group's sum is an exact integer. Groups are scaled and added in order.
-template <int Rows, int Panels, class W>
-void tile(const ScaledStrip<W>& s, Index row, Index panel) {
+template <int Rows, int Panels, class W, class Scale, Index Group>
+void tile(const ScaledStrip<W, Scale, Group>& s, Index row, Index panel) {
   constexpr int kVectors = Panels * kPanelVectors;
-  const Index size = s.group;
+  const Index scale_stride = s.scale_stride;
   const int16_t* x = s.x + row * s.x_stride;
   const W* w = s.w + panel * s.panel_stride;
-  const float* scales = s.scales + panel * kPanel;
+  const Scale* scales = s.scales + panel * scale_stride;
   float* out = s.out + row * s.out_stride + panel * kPanel;
   Fetcher<Panels, 4> fetcher(s.ahead, panel);
-  for (Index group = 0; group < s.depth; group += size, scales += kStrip) {
+  for (Index group = 0; group < s.depth; group += Group, scales += kPanel) {
     Ints sums[Rows][kVectors] = {};
-    _Pragma("GCC unroll 1") for (Index k = group; k < group + size; k += 4, w += 4 * kPanel) {
+    _Pragma("GCC unroll 1") for (Index k = group; k < group + Group; k += 4, w += 4 * kPanel) {
       fetcher.next();
       advance(x + k, s.x_stride, w, s.panel_stride, sums);
       advance(x + k + 2, s.x_stride, w + 2 * kPanel, s.panel_stride, sums);
     }
     UNROLLED for (int v = 0; v < kVectors; ++v) {
-      const Floats scale = load(scales + v * kLanes);
+      const Floats scale = weights_at(scales + v / kPanelVectors * scale_stride, v % kPanelVectors);
       UNROLLED for (int r = 0; r < Rows; ++r) {
         float* to = out + r * s.out_stride + v * kLanes;
         store(to, multiply_add(to_floats(sums[r][v]), scale, load(to)));
