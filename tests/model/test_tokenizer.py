@@ -102,6 +102,7 @@ def test_a_token_that_only_the_config_calls_special_stays_text_in_a_message(tmp_
     ("name", "content", "message"),
     [
         ("merges.txt", "#version: 0.2\nt h e\n", "line 2 of merges.txt must have two tokens"),
+        ("merges.txt", "", "merges.txt beside .* is empty"),
         ("merges.txt", "no such\n", "vocab.json is not a valid tokenizer"),
         ("config.json", "{}", "do not say how to split a text"),
         ("tokenizer_config.json", '{"added_tokens_decoder": {"x": {}}}', "each key must be a token id, but one is 'x'"),

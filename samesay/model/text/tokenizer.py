@@ -68,7 +68,7 @@ class Tokenizer:
             if path.name == "tokenizer.json":
                 return cls(Whole(read_text(path).encode(), config), templates, sources)
             if path.name == "vocab.json":
-                merges = read_text(files.folder / sources[1])
+                merges = read_text(files.folder / "merges.txt")
                 return cls(from_merges(Fields.read(path), merges, config), templates, sources)
             return cls(Pieces(read_bytes(path), config), templates, sources)
         except CheckpointError:

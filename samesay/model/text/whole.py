@@ -171,6 +171,8 @@ def from_merges(vocabulary: Fields, merges: str, config: TokenizerConfig) -> Who
             pairs.append((pair[0], pair[1]))
         elif pair and not line.startswith("#version"):
             raise CheckpointError(f"line {number} of merges.txt must have two tokens, but is {line!r:.80}")
+    if not pairs:
+        raise CheckpointError(f"the merges.txt beside {vocabulary.source} is empty")
     inner = tokenizers.Tokenizer(tokenizers.models.BPE(dict(vocabulary.values), pairs))
     spaced, is_qwen = config.settings.flag("add_prefix_space", False), config.kind == "Qwen2"
     inner.pre_tokenizer = to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=spaced, use_regex=not is_qwen)
