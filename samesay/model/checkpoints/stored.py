@@ -173,7 +173,7 @@ def _write(pretrained: Pretrained, folder: AnyPath) -> None:
     formats = {name: value.form for name, value in named.items() if isinstance(value, Matrix)}
     recipe = None if pretrained.recipe is None else dict(pretrained.recipe)
     names = pretrained.fingerprint, list(pretrained.provenance.former_names)
-    has_orders = any(np.ndim(arrays.get("order")) > 1 for arrays in tree.values())
+    has_orders = any(arrays["order"].ndim > 1 for arrays in tree.values() if "order" in arrays)
     version = 2 if IMPORTED.isdisjoint(formats.values()) and not has_orders else VERSION
     Manifest(version, recipe, *names, model.dtype, model.config.tied, formats, files).write(folder)
 

@@ -99,6 +99,7 @@ class Weights:
             return self._recipe
         if form:
             return self._recipe | {"rounded": len(self._widened)}
+        cheaper = [self._recipe["format"]] if self._recipe["format"] else ["int8", "int4"]
         count = sum(math.prod(slot.shape) for slot in self._widened)
         logger.warning(
             "%s has %s weights that none of samesay's formats holds exactly, so they are widened to %s and take %s; "
@@ -107,7 +108,7 @@ class Weights:
             f"{count:,}",
             self.empty.dtype,
             spelled(count * np.dtype(self.empty.dtype).itemsize),
-            " or ".join(f"{spelled(count * recipes.BITS[name] / 8)} as {name}" for name in ("int8", "int4")),
+            " or ".join(f"{spelled(count * recipes.BITS[name] / 8)} as {name}" for name in cheaper),
         )
         return self._recipe | {"format": None, "widened": len(self._widened)}
 
@@ -138,7 +139,7 @@ class Weights:
         if not (self._layout and self._holds(part)):
             values = self._tensors.read(part.name)
             return grids.dense(values.T if part.transposed else values)
-        matrix = self._layout.read(self._tensors, part)
+        matrix = self._layout.read(self._tensors, part._replace(dtype=dtype))
         # Narrowed at once, so that a layer's experts are never all in float32.
         return grids.dense(grids.as_floats(matrix, dtype)) if matrix.form == "dense" else matrix
 

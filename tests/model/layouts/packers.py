@@ -176,7 +176,7 @@ def write(folder, layout, family="llama", choose=is_projection, edit=None, as_st
 def read(folder, monkeypatch, dtype="float32"):
     """What loading would place, with no compiling: each tensor's values and form, the forms foretold, the recipe."""
     monkeypatch.setattr(weights, "place", lambda model, slot, value, rounding=None: value)
-    opened = (source := Source(Files(folder, None))).weights(dtype)
+    opened = (source := Source(Files(folder, None))).weights(dtype, None)
     values, forms, foretold = {}, {}, {}
     for slot in jax.tree.leaves(opened.empty):
         matrix = opened.convert(slot, None)

@@ -66,7 +66,7 @@ def test_widening_rounds_once_and_says_its_cost_and_what_goes_unapplied(tmp_path
     assert recipe == {"format": None, "bits": 8, "group": None, "method": "imported", "layout": "fp8", "widened": 4}
     unapplied, widened = caplog.messages
     assert "its activations and KV cache quantised" in unapplied
-    assert re.search(r"has 44,640 weights .* to bfloat16 and take 0.0893 MB; quant .* 0.046 MB as int8 or", widened)
+    assert re.search(r"has 44,640 weights .* to bfloat16 and take 89.3 kB; quant .* 46 kB as int8 or", widened)
 
 
 def test_parts_of_a_slot_that_differ_are_widened_together(tmp_path, monkeypatch):
@@ -153,13 +153,12 @@ def _scheme(**changes):
         (awq(), {"version": "gemv"}, "version is 'gemv'"),
         (awq(), {"backend": "llm-awq"}, "backend is 'llm-awq'"),
         (awq(), {"bits": 3}, "bits is 3"),
-        (awq(), {"zero_point": False}, "zero_point is False"),
         (awq(), {"modules_to_not_convert": "gate"}, "must be a list of names"),
         (compressed(), {"format": "nvfp4-pack-quantized"}, "format is 'nvfp4-pack-quantized'"),
         (compressed(), {"format": "dense"}, "format is 'dense'"),
         (compressed(), {"sparsity_config": {"format": "sparse-24-bitmask"}}, "format is 'sparse-24-bitmask'"),
         (compressed(), {"transform_config": {"config_groups": {"u": {}}}}, "transform_config rotates"),
-        (compressed(), {"ignore": ["re:("]}, "'re:(' in ignore is not a pattern"),
+        (compressed(), {"ignore": ["re:("]}, "'re:(' is not a pattern"),
         (compressed(), _scheme(num_bits=3), "num_bits is 3"),
         (compressed(), _scheme(type="float"), "num_bits is 4"),
         (compressed(), _scheme(strategy="tensor_group"), "strategy is 'tensor_group'"),

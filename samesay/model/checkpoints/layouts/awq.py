@@ -1,4 +1,4 @@
-"""4-bit checkpoints as AutoAWQ writes them in its version "gemm"."""
+"""4-bit checkpoints as AutoAWQ writes them in its version "gemm". They have zero points, whatever they say."""
 
 import dataclasses
 from typing import Any, Self
@@ -24,8 +24,8 @@ class Awq(Layout):
     @classmethod
     def of(cls, fields: Fields, checkpoint: Checkpoint) -> Self:
         fields.require("bits", 4)
-        fields.require("zero_point", True)  # AutoAWQ cannot pack without one
-        for name in ("version", "format"):
+        fields.require("dynamic", {})  # GPTQModel's settings for single modules
+        for name in ("version", "format", "checkpoint_format"):
             fields.require(name, "gemm", "GEMM")
         if fields.get("backend") == "llm-awq":
             raise CheckpointError(f"{fields.source}: backend is 'llm-awq', but only AutoAWQ's packing is supported")

@@ -79,7 +79,7 @@ class FourBits(Layout):
         if state.nested_block:
             table, steps = (tensors.read(f"{part.name}.nested_{name}") for name in ("quant_map", "absmax"))
             scales = table[scales] * steps[np.arange(len(scales)) // state.nested_block] + np.float32(state.offset)
-        pairs = tensors.read(part.name).reshape(1, -1).view(np.uint8)
+        pairs: np.ndarray = tensors.read(part.name).reshape(1, -1).view(np.uint8)
         pairs = pairs << 4 | pairs >> 4  # the first code is in the high half
         if np.array_equal(levels, NF4_LEVELS) and inputs % GROUP == 0 and state.block % GROUP == 0:
             scales = scales[np.arange(0, outputs * inputs, GROUP) // state.block].reshape(outputs, -1)

@@ -1,8 +1,9 @@
 """Checkpoints as compressed-tensors writes them, for llm-compressor: 4-bit and 8-bit integers, and 8-bit floats."""
 
 import dataclasses
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -63,10 +64,28 @@ class Scheme(NamedTuple):
         return grids.int4_form(self.group) if self.bits == 4 else grids.int8_form(self.group, dtype)
 
 
+class Targets:
+    """Modules, each given by its name, by "re:" and a pattern, or by its class. They count in that order."""
+
+    def __init__(self, targets: Iterable[str], source: str) -> None:
+        self._all, self._patterns = set(targets), {}
+        for target in sorted(x for x in self._all if x.startswith("re:")):
+            try:
+                self._patterns[target] = re.compile(target.removeprefix("re:"))
+            except (re.error, OverflowError, RecursionError) as error:
+                raise CheckpointError(f"{source}: {target!r:.80} is not a pattern: {error!s:.80}") from None
+
+    def first(self, names: Sequence[str], kind: str) -> str:
+        """The target that a module of this class has, under any of its names, or ""."""
+        matching = (target for target, pattern in self._patterns.items() if any(map(pattern.match, names)))
+        return next((x for x in itertools.chain(names, matching, [kind]) if x in self._all), "")
+
+
 @dataclasses.dataclass(frozen=True)
 class CompressedTensors(Layout):
-    schemes: dict[str, Scheme]  # by target: a module's name, "re:" and a pattern, or a class; the first to match counts
-    ignored: tuple[str, ...]
+    schemes: dict[str, Scheme]  # by target
+    targets: Targets
+    ignored: Targets
     dtype: str
     classes: dict[str, str]  # of the embedding and the head
     others: tuple[str, ...]  # what else it quantises
@@ -76,7 +95,8 @@ class CompressedTensors(Layout):
         fields.section("sparsity_config").require("format", "dense")
         if fields.get("transform_config"):
             raise CheckpointError(f"{fields.source}: transform_config rotates the model, which is not supported")
-        groups, schemes, rounds_activations = fields.section("config_groups"), {}, False
+        groups, rounds_activations = fields.section("config_groups"), False
+        schemes: dict[str, Scheme] = {}
         for group in map(groups.section, groups.values):
             rounds_activations |= bool(group.get("input_activations") or group.get("output_activations"))
             if group.get("weights") is None:
@@ -88,11 +108,14 @@ class CompressedTensors(Layout):
                 raise CheckpointError(
                     f"{fields.source}: format is {stored_as!r:.80}, but only {', '.join(_FORMATS)} are supported"
                 )
-            schemes |= dict.fromkeys(_targets(group, "targets", checkpoint), Scheme.of(group.section("weights")))
+            schemes |= dict.fromkeys(
+                settings.modules(group, "targets", checkpoint), Scheme.of(group.section("weights"))
+            )
         others = {"activations": rounds_activations, "KV cache": fields.get("kv_cache_scheme")}
         return cls(
-            dict(sorted(schemes.items(), key=lambda item: (item[0].startswith("re:"), item[0]))),
-            _targets(fields, "ignore", checkpoint),
+            schemes,
+            Targets(schemes, groups.source),
+            Targets(settings.modules(fields, "ignore", checkpoint), f"ignore in {fields.source}"),
             checkpoint.stated_dtype,
             {checkpoint.family.embedding_name: "Embedding", checkpoint.family.head_name: "Linear"},
             tuple(name for name, is_rounded in others.items() if is_rounded),
@@ -111,8 +134,8 @@ class CompressedTensors(Layout):
     def form(self, part: Part) -> str:
         if part.transposed or not (part.is_projection or part.module in self.classes):
             return "dense"
-        scheme = None if self._first(self.ignored, part) else self.schemes.get(self._first(self.schemes, part))
-        return scheme.form(self.dtype) if scheme else "dense"
+        target, ignored = (x.first([part.module], self._class(part)) for x in (self.targets, self.ignored))
+        return self.schemes[target].form(self.dtype) if target and not ignored else "dense"
 
     def holds(self, tensors: Tensors, part: Part) -> bool:
         entry = tensors.entries.get(part.name)
@@ -155,35 +178,21 @@ class CompressedTensors(Layout):
             values = _signed(values, 8)[:, :inputs] if values.dtype == np.int32 else values
             values, has_zeros = values if order is None else values.take(order, 1), zeros.any()
             if scheme.is_float or has_zeros:
-                matrix = grids.widened(values, scales, zeros if has_zeros else None, cell, order)
+                matrix = grids.widened(values, scales, zeros if has_zeros else None, cell, order, dtype=part.dtype)
             else:
                 matrix = grids.int8(values, scales, cell, order)
         return grids.transposed(matrix) if part.transposed else matrix
 
     def _scheme(self, tensors: Tensors, part: Part) -> Scheme:
-        """A held matrix's scheme. Targets are in transformers' names, which a family may know it by neither of."""
+        """A held matrix's scheme. If there is only one it is that, since targets may use yet other names."""
         entry = tensors.entries.get(part.name) or tensors.entries[f"{part.name}_packed"]
-        found = self.schemes.get(self._first(self.schemes, part, entry.name.rpartition(".")[0]))
+        found = self.schemes.get(self.targets.first([part.module, entry.name.rpartition(".")[0]], self._class(part)))
         if (scheme := found or _shared(list(self.schemes.values()))) is None:
             raise CheckpointError(f"{tensors.source}: {entry.name} is quantised, but none of the config_groups has it")
         return scheme
 
-    def _first(self, targets: Any, part: Part, *other_names: str) -> str:
-        """The first target that names a matrix, or else its class if that is one, or else ""."""
-        for target in targets:
-            for name in (part.module, *other_names):
-                if re.match(target[3:], name) if target.startswith("re:") else target == name:
-                    return target
-        return kind if (kind := self.classes.get(part.module, "Linear")) in targets else ""
-
-
-def _targets(fields: Fields, name: str, checkpoint: Checkpoint) -> tuple[str, ...]:
-    for target in (targets := settings.modules(fields, name, checkpoint)):
-        try:
-            re.compile(target[3:] if target.startswith("re:") else "")
-        except (re.error, OverflowError, RecursionError) as error:
-            raise CheckpointError(f"{fields.source}: {target!r:.80} in {name} is not a pattern: {error}") from None
-    return targets
+    def _class(self, part: Part) -> str:
+        return self.classes.get(part.module, "Linear")
 
 
 def _shared(values: list[Any]) -> Any:

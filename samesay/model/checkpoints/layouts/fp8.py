@@ -52,7 +52,7 @@ class Fp8(Layout):
         name, cell = self._scales(tensors, part)
         scales = tensors.read(name).reshape(grids.cells(part.stored_shape, cell))
         scales = scales.view("float8_e8m0fnu") if scales.dtype == "uint8" else scales
-        matrix = grids.widened(tensors.read(part.name), scales, None, cell)
+        matrix = grids.widened(tensors.read(part.name), scales, None, cell, dtype=part.dtype)
         return grids.transposed(matrix) if part.transposed else matrix
 
     def _scales(self, tensors: Tensors, part: Part) -> tuple[str, grids.Cell]:

@@ -77,4 +77,6 @@ class Gptq(Layout):
         if self.zeros_less_one and not self.borrows and (words.codes(zeros) == 15).any():
             raise CheckpointError(f"{tensors.source}: {module} has a zero point of 0, which its packer cannot store")
         zeros = words.codes(zeros.view(np.uint32) + np.uint32(0x11111111 * self.zeros_less_one))[:, :outputs]
-        return grids.int4(words.repacked(codes.T, inputs, order), scales.T, zeros.T, inputs, group, order)
+        return grids.int4(
+            words.repacked(words.transposed(codes), inputs, order), scales.T, zeros.T, inputs, group, order
+        )

@@ -17,7 +17,8 @@ _INT8_FORMS = {"bfloat16": ("int8", GROUP), "float16": ("q8_0", BLOCK)}  # by th
 
 
 def matrix(form: str, rows: Any, inputs: int, order: Any = None) -> Matrix:
-    return Matrix.from_rows(form, [np.ascontiguousarray(array) for array in rows], inputs, order)
+    arrays: Any = [np.ascontiguousarray(array) for array in rows]
+    return Matrix.from_rows(form, arrays, inputs, order)
 
 
 def dense(values: np.ndarray) -> Matrix:
@@ -41,11 +42,12 @@ def widened(
     cell: Cell,
     order: np.ndarray | None = None,
     levels: np.ndarray | None = None,
+    dtype: str = "float32",
 ) -> Matrix:
-    """`(codes - zeros) * scales` in float32, with a scale and a zero point for each cell. Codes may index `levels`."""
+    """`(codes - zeros) * scales` in float32, rounded to `dtype`. Each cell has a scale. Codes may index `levels`."""
     if codes.dtype.name.startswith("float8"):  # a table is several times as fast as a cast
         codes, levels = codes.view(np.uint8), np.arange(256, dtype=np.uint8).view(codes.dtype).astype(np.float32)
-    (outputs, inputs), result = codes.shape, np.empty(codes.shape, np.float32)
+    (outputs, inputs), result = codes.shape, np.empty(codes.shape, dtype)
     columns, step = None if order is None else np.argsort(order), max(1, _AT_ONCE // inputs)
 
     def spread(grid: np.ndarray, start: int) -> np.ndarray:
@@ -54,7 +56,7 @@ def widened(
 
     for start in range(0, outputs, step):
         own = codes[start : start + step]
-        values = own.astype(np.float32) if levels is None else levels.take(own)
+        values = own.astype(np.float32) if levels is None else levels.take(own, mode="wrap")
         if zeros is not None:
             values -= spread(zeros, start)
         values *= spread(scales, start)

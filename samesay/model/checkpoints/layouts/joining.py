@@ -1,6 +1,5 @@
 """Joins the matrices that a slot has side by side, which a checkpoint may have quantised in different ways."""
 
-import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
@@ -21,8 +20,7 @@ def join(parts: Sequence[Matrix], stack: int | None, dtype: str) -> Matrix:
     if first.form == "dense" or not alike:
         return grids.dense(_joined([grids.as_floats(part, dtype) for part in parts]))
     rows = map(_joined, zip(*(part.arrays for part in parts), strict=True))
-    joined = grids.matrix(first.form, rows, inputs, first.order)
-    return joined if (orders == orders[0]).all() else dataclasses.replace(joined, order=orders[:, 0].copy())
+    return grids.matrix(first.form, rows, inputs, first.order if (orders == orders[0]).all() else orders[:, 0].copy())
 
 
 def _joined(arrays: Sequence[np.ndarray]) -> np.ndarray:

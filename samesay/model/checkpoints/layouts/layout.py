@@ -15,6 +15,7 @@ class Part(NamedTuple):
     shape: tuple[int, ...]  # (outputs, inputs) for a matrix, even if it is `transposed` in such a checkpoint
     transposed: bool
     is_projection: bool  # not an embedding, a head, a router or a vector
+    dtype: str = "float32"  # to which it will be rounded if it is widened; `read` may do that at once, to save memory
 
     @classmethod
     def all_of(cls, slot: Slot) -> list["Part"]:

@@ -6,20 +6,13 @@ from samesay.model.checkpoints.layouts.grids import Cell
 from samesay.model.files.fields import Fields
 
 
-def names(settings: Fields, name: str) -> list[str]:
+def modules(settings: Fields, name: str, checkpoint: Checkpoint) -> tuple[str, ...]:
+    """A list of modules, under the checkpoint's names for them and under the layers'."""
     found = [] if settings.get(name) is None else settings.get(name)
     if not isinstance(found, list) or not all(isinstance(x, str) for x in found):
         raise CheckpointError(f"{settings.source}: {name} must be a list of names, but is {found!r:.80}")
-    return found
-
-
-def modules(settings: Fields, name: str, checkpoint: Checkpoint) -> tuple[str, ...]:
-    """A list of modules, under the checkpoint's names for them and under the layers'."""
-    return tuple(x for stored in names(settings, name) for x in (stored, own_name(stored, checkpoint)))
-
-
-def own_name(module: str, checkpoint: Checkpoint) -> str:
-    return (checkpoint.family.tensor_name(f"{module}.weight") or module).removesuffix(".weight")
+    own = (checkpoint.family.tensor_name(f"{module}.weight") for module in found if not module.startswith("re:"))
+    return tuple(dict.fromkeys([*found, *(tensor.removesuffix(".weight") for tensor in own if tensor)]))
 
 
 def group_size(settings: Fields, default: int | None = None) -> int | None:
