@@ -48,7 +48,7 @@ class Snapshot:
         with self._refusals():
             validate_repo_id(repository)
         self._home = Path(constants.HF_HUB_CACHE).expanduser().resolve() / f"models--{repository.replace('/', '--')}"
-        self._warned = False
+        self._api, self._warned = huggingface_hub.HfApi(), False
         self.commit, self._listing = self._resolve()
         self.folder = self._home / "snapshots" / self.commit
         self._keep_revision()
@@ -123,13 +123,13 @@ class Snapshot:
     def _ask(self, seconds: float) -> tuple[str, dict[str, int]]:
         commit = self._ask_commit(self._revision, seconds)
         if (listing := self._stored_listing(commit)) is None:
-            tree = huggingface_hub.HfApi().list_repo_tree(self.repository, revision=commit, recursive=True)
+            tree = self._api.list_repo_tree(self.repository, revision=commit, recursive=True)
             listing = {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
             _write(self._listing_path(commit), json.dumps({"version": _LISTING_VERSION, "sizes": listing}))
         return commit, listing
 
     def _ask_commit(self, revision: str, seconds: float) -> str:
-        commit = huggingface_hub.HfApi().model_info(self.repository, revision=revision, timeout=seconds).sha
+        commit = self._api.model_info(self.repository, revision=revision, timeout=seconds).sha
         if commit is None or not _COMMIT.fullmatch(commit):
             raise ValueError(f"it gave {commit!r:.80} as the commit")
         return commit
