@@ -84,9 +84,9 @@ PYTHON = {
             logit_bias=(), repetition_penalty=1.0, frequency_penalty=0.0, presence_penalty=0.0, processors=(),
             beams=None, length_penalty=1.0, seed=None, n=1, first_sample=0, max_tokens=256, min_tokens=0, stop=(),
             stop_tokens=(), ignore_eos=False, top_logprobs=0, json_schema=None, regex=None, choices=None, grammar=None,
-            tools=(), tool_choice='auto', tool_format=None, thinking_budget=None, thinking_markers=None, guard=None,
-            kv_budget=None, truncate=False, adapter=None, steer=(), cache_salt=None, continue_final_message=False,
-            template_args=None, allow_control_tokens=False)
+            leading_space=None, tools=(), tool_choice='auto', tool_format=None, thinking_budget=None,
+            thinking_markers=None, guard=None, kv_budget=None, truncate=False, adapter=None, steer=(), cache_salt=None,
+            continue_final_message=False, template_args=None, allow_control_tokens=False)
         ServerError(message, code='UNKNOWN')
         Stats(*, total_pages, used_pages, cached_pages, free_pages, cache_bytes, running, waiting, steps, overlaps,
             computed_tokens, generated_tokens, cached_tokens, preemptions, evictions, drafted_tokens, accepted_tokens,
@@ -335,6 +335,7 @@ PROCESSES = "--distributed --coordinator --process"
 SETTINGS = """--temperature --top-k --top-p --min-p --mirostat-tau --mirostat-eta --typical-p --logit-bias
     --repetition-penalty --frequency-penalty --presence-penalty --length-penalty --seed --max-tokens --min-tokens --stop
     --stop-tokens --ignore-eos --json-schema --regex --choices --grammar --tools --tool-choice --tool-format
+    --leading-space --no-leading-space
     --thinking-budget --thinking-markers --kv-budget --truncate --adapter --cache-salt --template-args
     --allow-control-tokens --continue-final-message --steer"""
 ONE_SAMPLE = f"{SETTINGS} --beams --first-sample"
@@ -381,7 +382,7 @@ MESSAGES = """
         first_sample=16 max_tokens=17 min_tokens=18 stop=19 stop_tokens=20 ignore_eos=21 top_logprobs=22 kv_budget=23
         truncate=24 adapter=25 json_schema=26 regex=27 choices=28 grammar=29 tools=30 tool_choice=31 tool_format=32
         thinking_budget=33 thinking_markers=34 cache_salt=35 continue_final_message=36 template_args=37
-        allow_control_tokens=38 steer=39
+        allow_control_tokens=38 steer=39 leading_space=40
     Steer: layer=1 vector=2
     GenerateRequest: prompt=1 messages=2 prompt_tokens=3 sampling=4 fingerprint=5
     TopLogprobs: tokens=1 logprobs=2

@@ -10,6 +10,7 @@ from samesay.cli import terminal
 from samesay.cli.processes import MeshShape
 from samesay.errors import InputError
 from samesay.lab import pictures
+from samesay.model.text.call_formats import FORMAT_NAMES
 from samesay.serving.config import EngineConfig
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -77,9 +78,13 @@ _SAMPLING: dict[str, dict[str, Any]] = {
         "help": 'the answer is one of these, as in ["a", "b"]',
     },
     "grammar": {"type": _explained(text_or_file), "metavar": "LARK", "help": "the answer fits this grammar; or @FILE"},
+    "leading_space": {
+        "action": argparse.BooleanOptionalAction,
+        "help": "a constrained answer may start with a space, which is left out (default: as the tokenizer has it)",
+    },
     "tools": {"type": _explained(json_list), "metavar": "JSON", "help": "a list of tools to offer; or @FILE"},
     "tool_choice": {"help": "auto, none, required, or the name of the one to call (default: auto)"},
-    "tool_format": {"help": "hermes, llama or mistral (default: as the chat template has it)"},
+    "tool_format": {"help": f"{', '.join(FORMAT_NAMES)} (default: as the chat template has it)"},
     "thinking_budget": {"type": int, "help": "close the reasoning after this many tokens"},
     "thinking_markers": {
         "nargs": 2,

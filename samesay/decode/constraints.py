@@ -7,7 +7,7 @@ from typing import Any
 
 from samesay import json_text
 from samesay.errors import InputError
-from samesay.model.text.tools import CALL_FORMATS, NAME
+from samesay.model.text.call_formats import CALL_FORMATS, FORMAT_NAMES, NAME
 
 # In characters. Compiling a regular expression can take time and memory that grow with the square of its length.
 MAX_SCHEMA, MAX_PATTERN, MAX_MARKER = 128 << 10, 32 << 10, 64
@@ -93,7 +93,7 @@ def forbids_calls(choice: str, tools: Sequence[str]) -> bool:
 
 def check_tool_format(name: Any) -> str | None:
     if name not in (None, *CALL_FORMATS):
-        raise InputError(f"tool_format must be one of {', '.join(CALL_FORMATS)}, but is {name!r:.80}")
+        raise InputError(f"tool_format must be one of {', '.join(FORMAT_NAMES)}, but is {name!r:.80}")
     return name
 
 
@@ -114,6 +114,28 @@ def check_markers(markers: Any) -> tuple[str, ...] | None:
 def functions_of(tools: Sequence[str]) -> dict[str, Any]:
     """By name, given checked ones."""
     return {function["name"]: function for function in (json.loads(tool)["function"] for tool in tools)}
+
+
+def parameters_of(function: Mapping[str, Any]) -> dict[str, Any]:
+    """The schema that a checked function's arguments are held to."""
+    given = json.loads(json.dumps(function.get("parameters") or {"properties": {}}))
+    given.pop("nullable", None)
+    return {"type": "object"} | allowing_null(given)
+
+
+def allowing_null(schema: dict[str, Any]) -> dict[str, Any]:
+    """Changes a schema so that null fits each part that is `nullable`, as OpenAPI and transformers put it."""
+    for node in subschemas(schema):
+        if node.get("nullable") is not True:
+            continue
+        del node["nullable"]
+        if parts := {name: node.pop(name) for name in ("$ref", "allOf", "anyOf", "oneOf", "const") if name in node}:
+            node["anyOf"] = [parts, {"type": "null"}]
+        for name, null in (("type", "null"), ("enum", None)):
+            listed = [node[name]] if name == "type" and isinstance(node.get(name), str) else node.get(name)
+            if isinstance(listed, list) and null not in listed:
+                node[name] = [*listed, null]
+    return schema
 
 
 def subschemas(schema: Any) -> Iterator[dict[str, Any]]:
@@ -149,7 +171,7 @@ def _function(tool: Any) -> tuple[dict[str, Any], type | None]:
         raise InputError(f"a tool cannot be named {name!r}, which tool_choice could not name")
     if given.get("type", "function") != "function":
         raise InputError(f"the tool {name} is of type {given['type']!r:.40}, but only functions can be offered")
-    unknown = [key for key in function if key not in ("type", "name", "description", "parameters", "strict")]
+    unknown = [key for key in function if key not in ("type", "name", "description", "parameters", "strict", "return")]
     if unknown := unknown or [key for key in given if given is not function and key not in ("type", "function")]:
         raise InputError(f"the tool {name} has {unknown[0]!r}, but can have a name, a description and parameters")
     kept = {key: value for key, value in function.items() if key != "type" and value is not None}

@@ -97,9 +97,11 @@ class Sampling:
         regex: The whole answer matches this.
         choices: The answer is one of these strings.
         grammar: The answer fits this Lark grammar.
+        leading_space: A constrained answer or a required call may start with a space that is left out of its text.
+            By default it may if the tokenizer puts a space before a text's first word, as SentencePiece does.
         tools: Each has a `name`, a `description`, and a schema of its `parameters`. They are kept as JSON text.
         tool_choice: "auto", "none", "required", or the name of the one to call.
-        tool_format: How calls are written: "hermes", "llama" or "mistral". By default, as the chat template has them.
+        tool_format: How calls are written, such as "hermes" or "llama". By default, as the chat template has them.
         thinking_budget: Closes the reasoning after this many tokens.
         thinking_markers: The two strings around the reasoning. By default the model's, if it has any; () is none.
         guard: Can refuse the prompt, stop the reply, or score it.
@@ -141,6 +143,7 @@ class Sampling:
     regex: str | None = _setting(None, _Trait.NEEDS_HOST | _Trait.CONSTRAINS)
     choices: Sequence[str] | None = _setting(None, _Trait.NEEDS_HOST | _Trait.CONSTRAINS)
     grammar: str | None = _setting(None, _Trait.NEEDS_HOST | _Trait.CONSTRAINS)
+    leading_space: bool | None = _setting(None, _Trait.NEEDS_HOST)
     tools: Sequence[Any] = _setting((), _Trait.NEEDS_HOST)
     tool_choice: str = _setting(constraints.AUTO, _Trait.NEEDS_HOST)
     tool_format: str | None = _setting(None, _Trait.NEEDS_HOST)
@@ -193,6 +196,7 @@ class Sampling:
             "regex": constraints.check_pattern("regex", self.regex),
             "choices": constraints.check_choices(self.choices),
             "grammar": constraints.check_pattern("grammar", self.grammar),
+            "leading_space": None if self.leading_space is None else checks.flag("leading_space", self.leading_space),
             "tools": (tools := constraints.check_tools(self.tools)),
             "tool_choice": constraints.check_tool_choice(self.tool_choice, tools),
             "tool_format": constraints.check_tool_format(self.tool_format),
@@ -233,6 +237,8 @@ class Sampling:
         given = sorted(self.changed & CONSTRAINTS) + ["tool_choice"] * (calls and "tool_choice" in self.changed)
         if len(given) > 1:
             raise InputError(f"{given[0]} and {given[1]} each say what the answer must be; give one")
+        if self.leading_space and not given:
+            raise InputError("leading_space does nothing without a constraint, or a tool_choice that requires a call")
         unfit = {"ignore_eos", "min_tokens", *["stop"] * bool(given)} & self.changed
         if unfit and (given or calls):
             raise InputError(f"{min(unfit)} cannot be used with {[*given, 'tools'][0]}, which says where a reply ends")
@@ -291,6 +297,14 @@ def as_json(value: Any) -> Any:
     """A setting's value as JSON can hold it, and as `Sampling` takes it back."""
     is_steers = isinstance(value, tuple) and value and isinstance(value[0], Steer)
     return [{"layer": x.layer, "vector": x.vector.tolist()} for x in value] if is_steers else value
+
+
+def is_bound(sampling: Sampling) -> bool:
+    """Whether free text is no answer: there is a constraint, or a call is required."""
+    choice = sampling.tool_choice
+    return is_constrained(sampling) or (
+        choice != constraints.AUTO and not constraints.forbids_calls(choice, sampling.tools)
+    )
 
 
 def is_constrained(sampling: Sampling) -> bool:

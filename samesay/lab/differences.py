@@ -24,7 +24,7 @@ _TOGETHER: tuple[tuple[str, ...], ...] = (
     ("beams", "length_penalty"),
     ("thinking_budget", "thinking_markers"),
 )
-_TOGETHER += (tuple(sorted(CONSTRAINTS)),)  # and of these there can be only one
+_TOGETHER += ((*sorted(CONSTRAINTS), "leading_space"),)  # and there can be only one constraint
 _APART = {"seed", "first_sample", "n", "truncate", "adapter", "processors", "guard", *_TOOLS}
 
 

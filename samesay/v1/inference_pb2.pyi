@@ -48,7 +48,7 @@ class Steer(_message.Message):
     def __init__(self, layer: _Optional[int] = ..., vector: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Sampling(_message.Message):
-    __slots__ = ("temperature", "top_k", "top_p", "min_p", "mirostat_tau", "mirostat_eta", "typical_p", "logit_bias", "repetition_penalty", "frequency_penalty", "presence_penalty", "beams", "length_penalty", "seed", "n", "first_sample", "max_tokens", "min_tokens", "stop", "stop_tokens", "ignore_eos", "top_logprobs", "kv_budget", "truncate", "adapter", "json_schema", "regex", "choices", "grammar", "tools", "tool_choice", "tool_format", "thinking_budget", "thinking_markers", "cache_salt", "continue_final_message", "template_args", "allow_control_tokens", "steer")
+    __slots__ = ("temperature", "top_k", "top_p", "min_p", "mirostat_tau", "mirostat_eta", "typical_p", "logit_bias", "repetition_penalty", "frequency_penalty", "presence_penalty", "beams", "length_penalty", "seed", "n", "first_sample", "max_tokens", "min_tokens", "stop", "stop_tokens", "ignore_eos", "top_logprobs", "kv_budget", "truncate", "adapter", "json_schema", "regex", "choices", "grammar", "tools", "tool_choice", "tool_format", "thinking_budget", "thinking_markers", "cache_salt", "continue_final_message", "template_args", "allow_control_tokens", "steer", "leading_space")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -95,6 +95,7 @@ class Sampling(_message.Message):
     TEMPLATE_ARGS_FIELD_NUMBER: _ClassVar[int]
     ALLOW_CONTROL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     STEER_FIELD_NUMBER: _ClassVar[int]
+    LEADING_SPACE_FIELD_NUMBER: _ClassVar[int]
     temperature: float
     top_k: int
     top_p: float
@@ -134,7 +135,8 @@ class Sampling(_message.Message):
     template_args: str
     allow_control_tokens: bool
     steer: _containers.RepeatedCompositeFieldContainer[Steer]
-    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., mirostat_tau: _Optional[float] = ..., mirostat_eta: _Optional[float] = ..., typical_p: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., beams: _Optional[int] = ..., length_penalty: _Optional[float] = ..., seed: _Optional[int] = ..., n: _Optional[int] = ..., first_sample: _Optional[int] = ..., max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., ignore_eos: bool = ..., top_logprobs: _Optional[int] = ..., kv_budget: _Optional[int] = ..., truncate: bool = ..., adapter: _Optional[str] = ..., json_schema: _Optional[str] = ..., regex: _Optional[str] = ..., choices: _Optional[_Iterable[str]] = ..., grammar: _Optional[str] = ..., tools: _Optional[_Iterable[str]] = ..., tool_choice: _Optional[str] = ..., tool_format: _Optional[str] = ..., thinking_budget: _Optional[int] = ..., thinking_markers: _Optional[_Union[Markers, _Mapping]] = ..., cache_salt: _Optional[str] = ..., continue_final_message: bool = ..., template_args: _Optional[str] = ..., allow_control_tokens: bool = ..., steer: _Optional[_Iterable[_Union[Steer, _Mapping]]] = ...) -> None: ...
+    leading_space: bool
+    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., mirostat_tau: _Optional[float] = ..., mirostat_eta: _Optional[float] = ..., typical_p: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., beams: _Optional[int] = ..., length_penalty: _Optional[float] = ..., seed: _Optional[int] = ..., n: _Optional[int] = ..., first_sample: _Optional[int] = ..., max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., ignore_eos: bool = ..., top_logprobs: _Optional[int] = ..., kv_budget: _Optional[int] = ..., truncate: bool = ..., adapter: _Optional[str] = ..., json_schema: _Optional[str] = ..., regex: _Optional[str] = ..., choices: _Optional[_Iterable[str]] = ..., grammar: _Optional[str] = ..., tools: _Optional[_Iterable[str]] = ..., tool_choice: _Optional[str] = ..., tool_format: _Optional[str] = ..., thinking_budget: _Optional[int] = ..., thinking_markers: _Optional[_Union[Markers, _Mapping]] = ..., cache_salt: _Optional[str] = ..., continue_final_message: bool = ..., template_args: _Optional[str] = ..., allow_control_tokens: bool = ..., steer: _Optional[_Iterable[_Union[Steer, _Mapping]]] = ..., leading_space: bool = ...) -> None: ...
 
 class GenerateRequest(_message.Message):
     __slots__ = ("prompt", "messages", "prompt_tokens", "sampling", "fingerprint")

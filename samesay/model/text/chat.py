@@ -13,11 +13,13 @@ import jinja2.parser
 
 from samesay import json_text, sandbox
 from samesay.errors import CheckpointError, InputError
-from samesay.model.text import tools
+from samesay.model.text import thinking, tools
+from samesay.model.text.call_formats import CALL_FORMATS, format_in
 from samesay.model.text.messages import Message, Turn, is_reasoning
 
 _PROBE = "samesay_probe"
 _GREETING = {"role": "user", "content": "Hi"}
+_PROBING = {"role": "user", "content": _PROBE}
 _END = "SamesayContinuesHere"  # follows a message that is to be continued, and shows where to cut
 _SUPPLIED = "messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now"
 
@@ -42,10 +44,10 @@ class Template:
         self.text, self.for_tools, self._special_tokens, self._file = text, for_tools, special_tokens, file
         self.source = text + (for_tools or "")
 
-    @property
+    @functools.cached_property
     def tool_format(self) -> str | None:
         """The format in which the template asks for tool calls. None if samesay does not know it."""
-        return tools.format_in(self.for_tools or self.text) if self._shows_tools else "hermes"
+        return format_in(self.for_tools or self.text) if self._shows_tools or self._shows_tools_of_system else "hermes"
 
     def render(self, messages: Sequence[Message], options: ChatOptions) -> str:
         """Checked messages as text."""
@@ -63,20 +65,36 @@ class Template:
         return text if rest.startswith(" ") or not last["content"].strip() else text.rstrip()
 
     def _whole(self, messages: Sequence[Message], options: ChatOptions) -> str:
-        """Tools, calls and results that the template would pass over are written into the messages' own text."""
         plain = [{**message, "role": self._roles.get(message["role"], message["role"])} for message in messages]
+        style = thinking.of_markers(options.markers)
+        plain = [_as_template_has_reasoning(x, style) if "reasoning_content" in x else x for x in plain]
         has_tools = bool(options.tools) or any("tool_calls" in message for message in plain)
-        if has_tools:
-            form = tools.CALL_FORMATS[options.tool_format or self.tool_format or "hermes"]
-            if not self._shows_calls:
-                plain = tools.with_calls_as_text(plain, form)
-            elif not self._shows_unread_arguments:
-                plain = tools.with_arguments_as_objects(plain)
-            if not self._shows_tools:
-                plain = tools.with_results_as_text(plain)
-                if options.tools:
-                    plain = tools.with_tools_as_text(plain, options.tools, form, has_system=self._shows_system)
+        if has_tools or (any(message["role"] == "tool" for message in plain) and self._alternates):
+            plain = self._with_tools(plain, options)
+        if options.tools and self._shows_tools and not self._shows_bare_tools:
+            options = options._replace(tools=list(map(tools.described, options.tools)))
         return self._run(self.for_tools if has_tools else None, plain, options)
+
+    def _with_tools(self, plain: tools.Messages, options: ChatOptions) -> tools.Messages:
+        """Tools, calls and results that the template would pass over are written into the messages' own text."""
+        form = CALL_FORMATS[options.tool_format or self.tool_format or "hermes"]
+        own = CALL_FORMATS.get(self.tool_format or "", form)
+        if own.linked:
+            plain = tools.with_results_linked(plain)
+        if own.separator is None:
+            plain = tools.with_one_call_a_turn(plain)
+        if not self._shows_calls:
+            plain = tools.with_calls_as_text(plain, form)
+        elif not self._shows_unread_arguments:
+            plain = tools.with_arguments_as_objects(plain)
+        if self._shows_tools:
+            return tools.with_results_answered(plain) if self._wants_results_answered else plain
+        if self._shows_tools_of_system:
+            return tools.with_tools_in_system(plain, options.tools) if options.tools else plain
+        plain = tools.with_results_as_text(plain, alternating=self._alternates)
+        if options.tools:
+            plain = tools.with_tools_as_text(plain, options.tools, form, has_system=self._shows_system)
+        return plain
 
     def _check_arguments(self, arguments: Mapping[str, Any]) -> None:
         for name in arguments:
@@ -110,6 +128,25 @@ class Template:
         parameters = {"type": "object", "properties": {}, "required": []}
         function = {"name": _PROBE, "description": "", "parameters": parameters}
         return self._shows([_GREETING], [{"type": "function", "function": function}])
+
+    @functools.cached_property
+    def _shows_bare_tools(self) -> bool:
+        return self._shows([_GREETING], [{"type": "function", "function": {"name": _PROBE}}])
+
+    @functools.cached_property
+    def _shows_tools_of_system(self) -> bool:
+        return self._shows([{"role": "system", "content": "", "tools": _PROBE}, _GREETING])
+
+    @functools.cached_property
+    def _alternates(self) -> bool:
+        """Whether it refuses two messages from the user in a row."""
+        return not self._shows([_GREETING, _PROBING])
+
+    @functools.cached_property
+    def _wants_results_answered(self) -> bool:
+        turn = {"role": "assistant", "content": "", "tool_calls": [tools.check_call({"name": "f"}, 1)]}
+        chat = tools.with_results_linked([_GREETING, turn, {"role": "tool", "content": "1"}, _PROBING])
+        return not self._shows(chat) and self._shows(tools.with_results_answered(chat))
 
     @functools.cached_property
     def _shows_calls(self) -> bool:
@@ -157,6 +194,13 @@ def _check_begun(messages: Sequence[Message]) -> Sequence[Message]:
     if "tool_calls" in messages[-1]:
         raise InputError("continue_final_message cannot go on with a message that has tool_calls; add their results")
     return messages
+
+
+def _as_template_has_reasoning(message: dict[str, Any], style: thinking.Thinking) -> dict[str, Any]:
+    reasoning = message["reasoning_content"].strip(style.padding)
+    if style.headers and "tool_calls" in message and message["content"]:  # such a turn has one place for both
+        return message | {"content": "\n\n".join(filter(None, [reasoning, message["content"]]))}
+    return message | {style.field: reasoning}
 
 
 def _with_reasoning(prompt: str, message: Message, markers: Sequence[str]) -> str:

@@ -13,18 +13,17 @@ from samesay import checks, json_text
 from samesay.errors import CheckpointError, InputError
 from samesay.model.files.fields import Fields, read_bytes, read_text
 from samesay.model.files.folder import Files
-from samesay.model.text import chat
+from samesay.model.text import chat, thinking
+from samesay.model.text.call_formats import TAGS
 from samesay.model.text.config import Templates, TokenizerConfig, read_templates
 from samesay.model.text.control import ControlTokens
 from samesay.model.text.encoding import PART, Encoding, Excerpt
 from samesay.model.text.messages import Message, check_messages
 from samesay.model.text.pieces import Pieces
-from samesay.model.text.tools import TAGS
 from samesay.model.text.whole import Whole, from_merges
 
 # The first that a checkpoint has counts.
 _DEFINITIONS = ("tokenizer.json",), ("tokenizer.model",), ("spiece.model",), ("vocab.json", "merges.txt")
-_THINKING_MARKERS = ("<think>", "</think>"), ("[THINK]", "[/THINK]")
 _MOST_REACH = 256  # with longer tokens, finding where to cut a text would cost more than it saves
 
 
@@ -46,8 +45,7 @@ class Tokenizer:
         self.special_tokens = frozenset(inner.special_tokens)
         self.id_of, self.token_bytes = inner.id_of, inner.token_bytes
         self._whole_texts: dict[int, tuple[str, str] | None] = {}
-        known = (pair for pair in _THINKING_MARKERS if pair[1] in (template or "") or inner.id_of(pair[1]) is not None)
-        self.thinking_markers: tuple[str, str] | None = next(known, None)
+        self.thinking_markers = thinking.markers_of_model(template or "", inner.id_of)
 
     @property
     def tool_format(self) -> str | None:

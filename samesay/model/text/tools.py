@@ -1,63 +1,19 @@
-"""How models write tool calls, and how tools are shown to a model whose chat template has no place for them."""
+"""A chat's tools, calls and results, put into a form that its template takes."""
 
+import hashlib
 import itertools
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from samesay import json_text
 from samesay.errors import InputError
+from samesay.model.text.call_formats import ID_PATTERN, CallFormat, dumps
 
-NAME = r"[A-Za-z0-9_.\-]{1,128}"
-TAGS = "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<tool_response>", "</tool_response>", "<tools>", "</tools>"
-
-
-class CallFormat(NamedTuple):
-    """Calls are: an opening, a lead, then `head "name" middle arguments tail` with separators between, and the ending.
-
-    Records depend on these.
-    """
-
-    openings: tuple[str, ...]
-    leads: tuple[str, ...]
-    head: str
-    middle: str
-    tail: str
-    separator: str | None  # None if there can be only one
-    ending: str = ""
-    after_text: bool = True  # False if ordinary text could hold an opening, so that it counts only at the start
-
-    def write(self, calls: Sequence[Mapping[str, Any]]) -> str:
-        each = (f'{self.head}"{x["name"]}"{self.middle}{_arguments_text(x["arguments"])}{self.tail}' for x in calls)
-        return self.openings[0] + self.leads[0] + (self.separator or "\n").join(each) + self.ending
-
-    def read(self, text: str, decoder: json.JSONDecoder) -> Iterator[tuple[str, dict[str, Any]]]:
-        """The whole calls in what follows an opening. Raises ValueError at one that is cut short."""
-        named, at = re.compile(f'{re.escape(self.head)}"({NAME})"{re.escape(self.middle)}'), 0
-        while found := named.search(text, at):
-            arguments, at = json_text.raw_decode(text, found.end(), "the call", decoder)
-            yield found[1], arguments
-
-
-CALL_FORMATS = {
-    "hermes": CallFormat(
-        ("<tool_call>",), ("\n",), '{"name": ', ', "arguments": ', "}\n</tool_call>", "\n<tool_call>\n"
-    ),
-    "mistral": CallFormat(("[TOOL_CALLS]",), ("[", " ["), '{"name": ', ', "arguments": ', "}", ", ", "]"),
-    "llama": CallFormat(
-        ('{"name":', '<|python_tag|>{"name":'), ("",), " ", ', "parameters": ', "}", None, after_text=False
-    ),
-}
-
-
-def format_in(template: str) -> str | None:
-    """The name of the format of calls that a template asks for, if it is one of `CALL_FORMATS`."""
-    if "[TOOL_CALLS]" in template:
-        return None if "[ARGS]" in template else "mistral"
-    if "<tool_call>" in template:
-        return None if "<function=" in template or "<arg_key>" in template else "hermes"
-    return "llama" if '"parameters": ' in template else None
+Messages = list[dict[str, Any]]
+_SILENCE: dict[str, Any] = {"role": "assistant", "content": ""}
 
 
 def check_call(call: Any, number: int) -> dict[str, Any]:
@@ -92,7 +48,7 @@ def _arguments(given: Any, what: str) -> dict[str, Any] | str:
     return value or {}
 
 
-def with_arguments_as_objects(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def with_arguments_as_objects(messages: Messages) -> Messages:
     """The messages for a template that takes only objects, with any other arguments as the one named "arguments"."""
 
     def wrapped(call: dict[str, Any]) -> dict[str, Any]:
@@ -103,7 +59,56 @@ def with_arguments_as_objects(messages: list[dict[str, Any]]) -> list[dict[str, 
     return [x | {"tool_calls": list(map(wrapped, x["tool_calls"]))} if "tool_calls" in x else x for x in messages]
 
 
-def with_calls_as_text(messages: list[dict[str, Any]], form: CallFormat) -> list[dict[str, Any]]:
+def with_results_linked(messages: Messages) -> Messages:
+    """The messages with an id of nine letters or digits on each call, and that and the tool's name on its result.
+
+    Another id is replaced by its hash. A result with none is of the first call that has had no result.
+    """
+
+    def fitted(given: object) -> str:
+        is_fit = isinstance(given, str) and re.fullmatch(ID_PATTERN, given)
+        return str(given) if is_fit else hashlib.sha256(json.dumps(str(given)).encode()).hexdigest()[:9]
+
+    changed: Messages = []
+    waiting: dict[str, str] = {}  # each tool's name, by the id of its call
+    for number, message in enumerate(messages):
+        if "tool_calls" in message:
+            calls = [x | {"id": fitted(x.get("id", (number, at)))} for at, x in enumerate(message["tool_calls"])]
+            message, waiting = message | {"tool_calls": calls}, {x["id"]: x["function"]["name"] for x in calls}
+        elif message["role"] == "tool":
+            own = fitted(message.get("tool_call_id", next(iter(waiting), number)))
+            message = ({"name": waiting.pop(own)} if own in waiting else {}) | message | {"tool_call_id": own}
+        changed.append(message)
+    return changed
+
+
+def with_one_call_a_turn(messages: Messages) -> Messages:
+    """The messages with each of a turn's further calls as a turn of its own, after the result of the call before it."""
+    changed: Messages = []
+    pending = deque(messages)
+    while pending:
+        if len(calls := (message := pending.popleft()).get("tool_calls", ())) < 2:
+            changed.append(message)
+            continue
+        order = {call["id"]: at for at, call in enumerate(calls) if "id" in call}
+        results = [pending.popleft() for _ in list(itertools.takewhile(lambda x: x["role"] == "tool", pending))]
+        places = [order.get(str(x.get("tool_call_id")), min(at, len(calls) - 1)) for at, x in enumerate(results)]
+        turns = [[(message if not at else _SILENCE) | {"tool_calls": [call]}] for at, call in enumerate(calls)]
+        for at, result in zip(places, results, strict=True):
+            turns[at].append(result)
+        changed += itertools.chain(*turns)
+    return changed
+
+
+def with_results_answered(messages: Messages) -> Messages:
+    """The messages with an empty answer wherever the user follows a result."""
+    changed = messages[:1]
+    for before, message in itertools.pairwise(messages):
+        changed += [_SILENCE, message] if (before["role"], message["role"]) == ("tool", "user") else [message]
+    return changed
+
+
+def with_calls_as_text(messages: Messages, form: CallFormat) -> Messages:
     def written(message: dict[str, Any]) -> dict[str, Any]:
         calls = form.write([call["function"] for call in message["tool_calls"]])
         others = {name: value for name, value in message.items() if name != "tool_calls"}
@@ -112,24 +117,40 @@ def with_calls_as_text(messages: list[dict[str, Any]], form: CallFormat) -> list
     return [written(message) if "tool_calls" in message else message for message in messages]
 
 
-def with_results_as_text(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The messages with each run of tool results as one message from the user."""
-    changed: list[dict[str, Any]] = []
-    for are_results, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
-        if are_results:
-            content = "\n".join(f"<tool_response>\n{message['content']}\n</tool_response>" for message in run)
-            changed.append({"role": "user", "content": content})
-        else:
-            changed += run
+def with_results_as_text(messages: Messages, *, alternating: bool) -> Messages:
+    """The messages with each run of tool results as one from the user. If `alternating`, the user's words join it."""
+
+    def words(message: dict[str, Any]) -> str:
+        is_result = message["role"] == "tool"
+        return f"<tool_response>\n{message['content']}\n</tool_response>" if is_result else message["content"]
+
+    changed: Messages = []
+    for _, group in itertools.groupby(messages, lambda x: x["role"] == "tool" or (alternating and x["role"] == "user")):
+        run = list(group)
+        has_results = any(message["role"] == "tool" for message in run)
+        changed += [{"role": "user", "content": "\n".join(map(words, run))}] if has_results else run
     return changed
 
 
-def with_tools_as_text(
-    messages: list[dict[str, Any]], tools: Sequence[Any], form: CallFormat, *, has_system: bool
-) -> list[dict[str, Any]]:
+def with_tools_in_system(messages: Messages, tools: Sequence[Any]) -> Messages:
+    """The messages with the tools as JSON in a field of the system message, where Phi-4-mini's template looks."""
+    listed = {"tools": dumps([tool.get("function", tool) for tool in tools])}
+    if messages and messages[0]["role"] == "system":
+        return [messages[0] | listed, *messages[1:]]
+    return [{"role": "system", "content": ""} | listed, *messages]
+
+
+def described(tool: Mapping[str, Any]) -> dict[str, Any]:
+    """A tool with an empty description and no parameters, unless it has its own."""
+    function = tool.get("function", tool)
+    blank = {"description": "", "parameters": {"type": "object", "properties": {}}}
+    return {"type": "function", "function": {**function, **blank, **function}}
+
+
+def with_tools_as_text(messages: Messages, tools: Sequence[Any], form: CallFormat, *, has_system: bool) -> Messages:
     """The messages with the tools described in the system message, or in the first if the template takes none."""
     example = form.write([{"name": "the_tool", "arguments": {"a_parameter": "its value"}}])
-    listed = "\n".join(_dumps(tool["function"]) for tool in tools)
+    listed = "\n".join(dumps(tool["function"]) for tool in tools)
     text = f"You can use these tools:\n<tools>\n{listed}\n</tools>\nTo call one, write:\n{example}"
     first, *rest = messages or [{"role": "system", "content": ""}]
     if first["role"] in ("system", "developer"):
@@ -137,11 +158,3 @@ def with_tools_as_text(
     if has_system:
         return [{"role": "system", "content": text}, *messages]
     return [first | {"content": f"{text}\n\n{first['content']}"}, *rest]
-
-
-def _arguments_text(arguments: Mapping[str, Any] | str) -> str:
-    return arguments if isinstance(arguments, str) else _dumps(arguments)
-
-
-def _dumps(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)

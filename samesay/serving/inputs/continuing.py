@@ -5,8 +5,8 @@ import dataclasses
 from samesay.decode.constraints import forbids_calls
 from samesay.decode.sampling import Sampling
 from samesay.errors import InputError
+from samesay.model.text.call_formats import CALL_FORMATS
 from samesay.model.text.messages import Message, Turn, is_reasoning
-from samesay.model.text.tools import CALL_FORMATS
 
 
 def settings_after(message: Message, sampling: Sampling) -> Sampling:
@@ -32,7 +32,7 @@ def _check_answer(begun: str, sampling: Sampling) -> None:
     if not sampling.tools or forbids_calls(sampling.tool_choice, sampling.tools):
         return
     form = CALL_FORMATS[sampling.tool_format or ""]
-    if begun.strip() and not form.after_text:
+    if begun.strip() and (form.bare or not form.after_text):
         raise InputError(
             f"continue_final_message cannot go with tools here: in {sampling.tool_format}'s format no call follows text"
         )

@@ -9,14 +9,23 @@ from samesay.decode.constraints import forbids_calls
 from samesay.decode.guard import guard_name
 from samesay.decode.lowering import SamplerSettings, StopRules
 from samesay.decode.processors import Frozen, name_of
-from samesay.decode.sampling import CHAT_SETTINGS, MAX_TOP_LOGPROBS, Sampling, as_json, ending_tokens, is_constrained
+from samesay.decode.sampling import (
+    CHAT_SETTINGS,
+    MAX_TOP_LOGPROBS,
+    Sampling,
+    as_json,
+    ending_tokens,
+    is_bound,
+    is_constrained,
+)
 from samesay.decode.steering import check_fit
 from samesay.errors import InputError
 from samesay.model import Tokenizer
+from samesay.model.text import thinking
+from samesay.model.text.call_formats import CALL_FORMATS, FORMAT_NAMES
 from samesay.model.text.chat import ChatOptions
 from samesay.model.text.encoding import Excerpt
 from samesay.model.text.messages import Message, check_messages
-from samesay.model.text.tools import CALL_FORMATS
 from samesay.serving.config import ResolvedConfig
 from samesay.serving.inputs import chats, continuing
 from samesay.serving.inputs.prompts import Prompt, plain_prompt
@@ -142,20 +151,33 @@ class InputProcessor:
     def _with_model_defaults(self, sampling: Sampling) -> Sampling:
         """The settings with the model's markers and tool format, so that a record does not depend on the template."""
         defaults: dict[str, Any] = {}
-        if sampling.thinking_markers is None and self.tokenizer.thinking_markers:
-            defaults["thinking_markers"] = self.tokenizer.thinking_markers
-        if sampling.thinking_budget is not None and not (defaults or sampling.thinking_markers):
-            raise InputError("thinking_budget needs thinking_markers, and this model has none of its own")
+        form = None
         if sampling.tools:
             defaults["tool_format"] = name = sampling.tool_format or self.tokenizer.tool_format
             if name is None:
                 raise InputError(
-                    "this model's chat template asks for tool calls in a form that samesay does not know; "
-                    f"tool_format can hold it to one of {', '.join(CALL_FORMATS)}"
+                    "this model's chat template asks for tool calls in a form that samesay does not know; the setting "
+                    f"tool_format (--tool-format) can hold it to one of {', '.join(FORMAT_NAMES)}"
                 )
-            calls = not forbids_calls(sampling.tool_choice, sampling.tools)
-            if calls and is_constrained(sampling) and not CALL_FORMATS[name].after_text:
+            form = None if forbids_calls(sampling.tool_choice, sampling.tools) else CALL_FORMATS[name]
+            if form and form.bare and is_constrained(sampling):
                 raise InputError(f"tools cannot go with a constraint here: a call in {name}'s format is just JSON")
+        needed, markers = form.markers if form else (), sampling.thinking_markers
+        if markers is None and (own := needed or self.tokenizer.thinking_markers):
+            defaults["thinking_markers"] = markers = own
+        if needed and markers != needed:
+            raise InputError(f"calls in {name}'s format need its own thinking_markers; leave those unset")
+        if sampling.thinking_budget is not None and not markers:
+            raise InputError("thinking_budget needs thinking_markers, and this model has none of its own")
+        headed = bool(thinking.of_markers(markers or ()).headers)
+        if sampling.leading_space and headed:
+            raise InputError(
+                "leading_space cannot be used with these thinking_markers, under which an answer has a header"
+            )
+        if sampling.leading_space is None and is_bound(sampling):
+            defaults["leading_space"] = not (headed or sampling.continue_final_message) and _adds_a_space(
+                self.tokenizer
+            )
         return dataclasses.replace(sampling, **defaults) if defaults else sampling
 
     def _fitted(self, prompt: Any, sampling: Sampling) -> tuple[Excerpt, int, chats.Layout | None]:
@@ -195,6 +217,7 @@ class InputProcessor:
         sampler, stops = SamplerSettings.of(sampling, processors), StopRules.of(sampling, self.end_tokens)
         outline = Outline.of(sampling, request.tokens, self.tokenizer, self.end_tokens)
         rules = self.compiler.rules(sampling, outline)
+        outline = rules.outline if rules and rules.outline.spaced else outline
         return dataclasses.replace(request, sampler=sampler, stops=stops, outline=outline, rules=rules)
 
     def check_ids(self, tokens: Sequence[int]) -> None:
@@ -208,6 +231,11 @@ class InputProcessor:
                 f"{what} needs {pages} pages of {self.config.page_size} tokens, but the whole pool has "
                 f"{self.config.num_pages}; raise num_pages, ask for fewer tokens, or lower max_context and set truncate"
             )
+
+
+def _adds_a_space(tokenizer: Tokenizer) -> bool:
+    """Whether a text's first token has a space that decoding leaves out."""
+    return tokenizer.decode(tokenizer.encode_plainly("a") * 2) == "a a"
 
 
 def _checked(prompt: Prompt, sampling: Sampling) -> Any:

@@ -5,8 +5,11 @@ import json
 from collections import deque
 from typing import NamedTuple
 
+from samesay.decode.constraints import functions_of
 from samesay.decode.sampling import Sampling
+from samesay.model.text.call_formats import CALL_FORMATS
 from samesay.serving.outputs.replies import ToolCall
+from samesay.serving.structured.calls.reading import read_calls
 from samesay.serving.structured.checking import strict_decoder
 from samesay.serving.structured.outline import Outline, Parts, Phase
 
@@ -32,7 +35,8 @@ class ReplyParser:
             self._read += len(data)
             self._token_ends.append(self._read)
         elif self._place.phase is Phase.THINKING:
-            self._read = len(parts.reasoning + self._place.held)
+            self._token_ends.clear()
+            self._read = self._reasoned + len(parts.reasoning + self._place.held)
         return self._sorted(parts)
 
     def flush(self, text: str) -> Parsed:
@@ -42,10 +46,12 @@ class ReplyParser:
     def tool_calls(self, sampling: Sampling, salt: object) -> tuple[list[ToolCall], str | None]:
         """The calls that are whole, and why the next could not be read. Their ids come from `salt`."""
         calls: list[ToolCall] = []
-        form, text = self._outline.form, self._calls.decode()
+        form, text = CALL_FORMATS.get(sampling.tool_format or ""), self._calls.decode()
+        if not form or not text:
+            return calls, None
         try:
-            for name, arguments in form.read(text, strict_decoder(sampling, text)) if form else ():
-                # Mistral's template takes only an id of nine letters or digits.
+            for name, arguments in read_calls(form, text, functions_of(sampling.tools), strict_decoder(sampling, text)):
+                # Mistral's templates take only nine letters or digits. An id that a model wrote may not be unique.
                 own = hashlib.sha256(json.dumps([salt, len(calls), name, arguments]).encode()).hexdigest()[:9]
                 calls.append(ToolCall(id=own, name=name, arguments=arguments))
         except (ValueError, RecursionError) as error:

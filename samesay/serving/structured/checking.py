@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from samesay import json_text
-from samesay.decode.constraints import functions_of, model_of
+from samesay.decode.constraints import allowing_null, functions_of, model_of, parameters_of
 from samesay.decode.sampling import Sampling
 from samesay.errors import Error, InputError
 from samesay.serving.structured.matching import Grammars, Stuck
@@ -41,14 +41,15 @@ class Checker:
         """Why an answer is not valid, if it is not."""
         if (schema := self._sampling.json_schema) is None:
             return None
-        return flaw_in(self._sampling, text) or self._flaw("the answer", text, schema, model_of(schema))
+        whole = json.dumps(allowing_null(json.loads(schema)))
+        return flaw_in(self._sampling, text) or self._flaw("the answer", text, whole, model_of(schema))
 
     def valid_calls(self, calls: Sequence[tuple[str, dict[str, Any]]]) -> tuple[int, str | None]:
         """How many of the calls come before the first whose arguments are not valid, and why that one is not."""
         functions = functions_of(tools := self._sampling.tools)
         models = dict(zip(functions, map(model_of, tools), strict=True))
         for count, (name, arguments) in enumerate(calls):
-            schema = json.dumps(functions[name].get("parameters", {}))
+            schema = json.dumps(parameters_of(functions[name]))
             if flaw := self._flaw(f"the call of {name}", json.dumps(arguments), schema, models[name]):
                 return count, flaw
         return len(calls), None

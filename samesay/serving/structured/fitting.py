@@ -37,11 +37,15 @@ class SchemaFitter:
     def get(self, what: str, write: Write) -> Grammar:
         """Compiles what `write` gives, provided that replies can be checked. `what` names its setting in an error."""
         grammar = self._grammar(what, write, written := _written(write, grammars.prepared))
+        self.check(what, written.schemas)
+        return grammar
+
+    def check(self, what: str, schemas: tuple[str, ...]) -> None:
+        """Refuses schemas that are malformed."""
         try:
-            self._check_schemas(written.schemas)
+            self._check_schemas(schemas)
         except (Stuck, InputError) as error:
             raise InputError(f"the {what} cannot be used: {error}") from None
-        return grammar
 
     def _grammar(self, what: str, write: Write, written: _Written) -> Grammar:
         if (relaxed := self._relaxed.get(written)) is None:

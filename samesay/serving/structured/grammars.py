@@ -6,11 +6,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from samesay.decode.constraints import AUTO, REQUIRED, functions_of, subschemas
+from samesay.decode.constraints import subschemas
 from samesay.decode.sampling import Sampling
 from samesay.errors import InputError
-from samesay.model.text.tools import CALL_FORMATS
-from samesay.serving.structured.vocabulary import Vocabulary
 
 # With no other white space, a model that favours it still has to close the object.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -33,39 +31,20 @@ def of_text(sampling: Sampling) -> tuple[str, str] | None:
     if sampling.regex is not None:
         if (len(sampling.regex) - len(sampling.regex.rstrip("\\"))) % 2:
             raise InputError("the regex cannot be used: it ends in a backslash that escapes nothing")
-        return "regex", _lark(f"start: /{llguidance.regex_to_lark(sampling.regex, 'd')}/")
+        return "regex", lark(f"start: /{llguidance.regex_to_lark(sampling.regex, 'd')}/")
     if sampling.choices is not None:
-        return "choices", _lark(f"start: CHOICE\nCHOICE: {' | '.join(map(_quoted, sampling.choices))}")
+        return "choices", lark(f"start: CHOICE\nCHOICE: {' | '.join(map(quoted, sampling.choices))}")
     if sampling.grammar is None:
         return None
     if found := _UNUSABLE.search(sampling.grammar):
         raise InputError(f"the grammar cannot be used: a rule's {found[1]}= is not supported")
-    return "grammar", _lark(sampling.grammar)
+    return "grammar", lark(sampling.grammar)
 
 
-def of_calls(sampling: Sampling, vocabulary: Vocabulary, prepare: Prepare) -> str:
-    """The grammar of tool calls, from just after the marker that opens them."""
-    form, functions = CALL_FORMATS[sampling.tool_format or ""], functions_of(sampling.tools)
-    named = sampling.tool_choice not in (AUTO, REQUIRED)
-
-    def literal(text: str) -> str:
-        tokens, parts, plain = vocabulary.spell(text.encode(), special=True), [], b""
-        for token in tokens:
-            if token in vocabulary.special:
-                parts += [_quoted(plain.decode()), f"<[{token}]>"]
-            plain = b"" if token in vocabulary.special else plain + vocabulary.bytes[token]
-        return " ".join(part for part in [*parts, _quoted(plain.decode())] if part != '""')
-
-    def call(name: str) -> str:
-        parameters = {"type": "object"} | (functions[name].get("parameters") or {"properties": {}})
-        start = _quoted(f'{form.head}"{name}"{form.middle}')
-        return f"{start} %json {json.dumps(prepare(parameters, True))}"
-
-    leads = " | ".join(map(literal, form.leads))
-    more = "" if named or form.separator is None else f"({literal(form.separator)} call)*"
-    calls = " | ".join(map(call, [sampling.tool_choice] if named else functions))
-    start = f"start: {leads and f'({leads})'} call {more} {literal(form.ending)}"
-    return _lark(f"{start}\ncall: ({calls}) {literal(form.tail)}")
+def after_a_space(grammar: str) -> str:
+    """The same grammar, with a space that may come first."""
+    [answer] = json.loads(grammar)["grammars"]
+    return json.dumps({"grammars": [{"lark_grammar": 'start: " "? @answer'}, {"name": "answer", **answer}]})
 
 
 def prepared(schema: dict[str, Any], closed: bool) -> dict[str, Any]:
@@ -111,9 +90,9 @@ def _merges(node: dict[str, Any]) -> bool:
     return "allOf" in node or "oneOf" in node or refers + narrows > 1
 
 
-def _lark(text: str) -> str:
+def lark(text: str) -> str:
     return json.dumps({"grammars": [{"lark_grammar": text}]})
 
 
-def _quoted(text: str) -> str:
+def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")

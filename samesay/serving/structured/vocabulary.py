@@ -30,6 +30,7 @@ class Vocabulary:
         self._ids = {data: token for token, data in enumerate(self.bytes) if data and token not in self.special}
         self._longest = max(map(len, self._ids))
         self.everything = np.packbits(np.arange(32 * mask_words(size)) < size, bitorder="little").view(np.uint32)
+        self.spaced = self.mask(token for data, token in self._ids.items() if data.startswith(b" "))
         self.overshooting = functools.lru_cache(64)(self._overshooting)
 
     def mask(self, tokens: Iterable[int]) -> Mask:

@@ -90,7 +90,7 @@ def test_an_edited_record_does_not_pass(engine, reply):
 @pytest.mark.parametrize(
     ("section", "changes", "message"),
     [
-        (None, {"version": 3}, "has version 3.*upgrade it"),
+        (None, {"version": 4}, "has version 4.*upgrade it"),
         (None, {"version": 0}, "has version 0"),
         (None, {"version": 1, "setup": []}, "its setup is missing"),
         (None, {"strategy": "oracle"}, "strategy 'oracle'"),

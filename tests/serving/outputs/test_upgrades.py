@@ -29,7 +29,7 @@ def rerun(engine, record):
 
 def test_a_version_1_record_still_opens_whole_and_gives_its_tokens(engine):
     upgraded = Record.from_json(OLD["record"]).to_json()
-    assert (upgraded["version"], as_version_1(upgraded)) == (2, OLD["record"])
+    assert (upgraded["version"], as_version_1(upgraded)) == (3, OLD["record"])
     assert Record.from_json(upgraded).to_json() == upgraded
     reply = rerun(engine, OLD["record"])
     assert reply.tokens == OLD["tokens"]
@@ -37,10 +37,25 @@ def test_a_version_1_record_still_opens_whole_and_gives_its_tokens(engine):
 
 
 def test_a_version_2_record_opens_whole_and_names_the_same_model(engine):
-    assert Record.from_json(NEW["record"]).to_json() == NEW["record"]
+    assert Record.from_json(NEW["record"]).to_json() == NEW["record"] | {"version": 3}
     with pytest.warns(UserWarning, match="no bits to check this one against$"):
         reply = engine.replay(NEW["record"] | {"outcome": None})
     assert (reply.tokens, reply.record["model"]) == (NEW["tokens"], NEW["record"]["model"] | {"family": "Llama"})
+
+
+@pytest.mark.filterwarnings("ignore:.*llguidance was")
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("tokenizer", ["bytes", "pieces"])
+@pytest.mark.slow
+def test_structured_records_keep_their_bits_though_grammars_allow_more(tmp_path, version, tokenizer):
+    if tokenizer == "pieces":
+        tiny.piece_tokenizer().save(str(tiny.write(tmp_path) / "tokenizer.json"))
+    lines = map(json.loads, (FIXTURES / f"structured-v{version}.jsonl").read_text().splitlines())
+    with samesay.load(tmp_path if tokenizer == "pieces" else tiny.write(tmp_path), num_pages=64) as engine:
+        for stored in (line for line in lines if line["tokenizer"] == tokenizer):
+            reply = engine.replay(stored["record"])
+            assert (reply.text, [call.name for call in reply.tool_calls]) == (stored["text"], stored["calls"])
+            assert reply.record["outcome"] == stored["record"]["outcome"]
 
 
 @pytest.mark.filterwarnings("error")

@@ -14,7 +14,7 @@ import pydantic
 import pytest
 
 from samesay import Guard, InputError, Sampling
-from samesay.model.text.tools import CALL_FORMATS
+from samesay.model.text.call_formats import CALL_FORMATS
 from samesay.serving.server.grpc import wire
 from samesay.serving.structured import matching
 from tests.schemas import DIGIT, TEXT, record

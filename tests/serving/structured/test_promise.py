@@ -27,6 +27,11 @@ CONSTRAINTS = [
     {"tools": [ADD, NOW], "tool_choice": "add", "tool_format": "mistral"},
     {"json_schema": THING, **THOUGHT},
 ]
+FORMATS = [
+    *({"tools": [ADD], "tool_choice": "add", "tool_format": name} for name in ("llama", "qwen3-coder", "gemma4")),
+    {"tools": [ADD], "tool_choice": "add", "tool_format": "harmony", "thinking_budget": 3},
+    {"choices": ["the", "that"], "leading_space": True},
+]
 PROMPT = "Hi <think>"
 
 
@@ -72,6 +77,16 @@ def test_a_mixed_batch_gives_each_its_solo_reply(start, engine, pretrained, draf
     assert stats.preemptions > 0 or "num_pages" not in limits
 
 
+@pytest.mark.slow
+def test_calls_in_other_formats_are_the_same_in_a_batch_under_drafts(start, engine):
+    settings = [Sampling(seed=seed, max_tokens=200, **x) for seed, x in enumerate(FORMATS)]
+    expected = [engine.generate(["Hi"], sampling)[0] for sampling in settings]
+    assert [(x.finish_reason, len(x.tool_calls)) for x in expected] == [("stop", 1)] * 4 + [("stop", 0)]
+    crowded = start(draft=Scripted(expected, 0.2), draft_tokens=3, num_pages=24, max_step_tokens=16, overlap=True)
+    assert crowded.generate(["Hi"] * len(settings), settings) == expected
+    assert crowded.stats().accepted_tokens > 0
+
+
 def test_what_a_constraint_forces_is_drafted(start, engine):
     sampling, drafted = Sampling(seed=0, choices=["0123456789"]), start(draft=Lookup(), draft_tokens=4)
     assert drafted.generate(["Hi"], sampling) == engine.generate(["Hi"], sampling)
@@ -80,7 +95,7 @@ def test_what_a_constraint_forces_is_drafted(start, engine):
 
 @pytest.mark.slow
 def test_grpc_gives_the_librarys_replies(served, engine):  # noqa: F811
-    for constraint in [*CONSTRAINTS, {"thinking_markers": ()}]:
+    for constraint in [*CONSTRAINTS, {"thinking_markers": ()}, FORMATS[2], FORMATS[-1]]:
         [expected] = engine.generate([PROMPT], sampling := Sampling(seed=1, max_tokens=90, **constraint))
         chunks = list(served.client.stream(PROMPT, sampling))
         assert served.client.generate([PROMPT], sampling) == [expected] == [chunks[-1].reply]
@@ -143,6 +158,9 @@ def test_and_so_does_the_command_line(run, engine, tmp_path, constraint):  # noq
 def test_structured_records_of_version_1_still_open_whole_and_give_their_tokens(engine):
     for line in (Path(tiny.__file__).parent / "fixtures" / "steered-v1.jsonl").read_text().splitlines():
         stored = json.loads(line)
-        assert as_version_1(Record.from_json(stored["record"]).to_json()) == stored["record"]
+        upgraded = as_version_1(Record.from_json(stored["record"]).to_json())
+        kept = {"tool_format": "mistral-old"} if stored["record"]["sampling"].get("tool_format") == "mistral" else {}
+        assert upgraded["sampling"].pop("leading_space", False) is False
+        assert upgraded == stored["record"] | {"sampling": stored["record"]["sampling"] | kept}
         with pytest.warns(UserWarning, match="no bits to check"):
             assert engine.replay(stored["record"] | {"outcome": None}).tokens == stored["tokens"]

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 import samesay
 from samesay import InputError, Sampling
-from samesay.model.text.tools import CALL_FORMATS
 from samesay.serving.outputs.parser import ReplyParser
 from samesay.serving.structured.outline import Outline, Phase, Place
 from tests import tiny
@@ -118,7 +117,7 @@ def test_a_stop_string_is_looked_for_in_the_answer_only(engine):
 @given(st.lists(st.sampled_from(["<think>", "</think>", "<tool_call>", "<", "</", "think>", "é", " "])), st.data())
 def test_the_parts_do_not_depend_on_where_tokens_end(words, data):
     def parts(pieces):
-        sorter = ReplyParser(Outline(Place(Phase.START), (b"<think>", b"</think>"), CALL_FORMATS["hermes"], True))
+        sorter = ReplyParser(Outline(Place(Phase.START), (b"<think>", b"</think>"), (b"<tool_call>",), True))
         found = [*map(sorter.push, pieces), sorter.flush("")]
         return "".join(x.reasoning for x in found), "".join(x.text for x in found)
 

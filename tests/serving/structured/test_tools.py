@@ -5,12 +5,13 @@ import pytest
 
 import samesay
 from samesay import InputError, Sampling
-from samesay.model.text.tools import CALL_FORMATS
+from samesay.model.text.call_formats import CALL_FORMATS
 from tests import tiny
 from tests.serving.structured.helpers import ADD, HI, MARKERS, NOW, THING, said
 
 CALLS = [{"name": "add", "arguments": {"a": 1, "b": 2}}, {"name": "now", "arguments": {}}]
 SUM = CALL_FORMATS["hermes"].write(CALLS[:1])
+FORMATS = "hermes", "llama", "qwen3-coder"  # test_formats.py has them all, with no model
 KNOWING = (
     "{% for tool in tools or [] %}<{{ tool.function.name }}>{% endfor %}{# ASKS #}"
     "{% for m in messages %}[{{ m.role }}]{{ m.content }}"
@@ -28,24 +29,24 @@ def with_template(folder, template):
     return samesay.load(folder, num_pages=64)
 
 
-@pytest.mark.parametrize("name", CALL_FORMATS)
+@pytest.mark.parametrize("name", FORMATS)
 def test_calls_come_back_parsed_and_apart_from_the_text(engine, name):
     form = CALL_FORMATS[name]
-    for text, calls in [("So: " * form.after_text, CALLS[:1]), ("", CALLS[1:] * (2 if form.separator else 1))]:
-        reply = said(engine, text + form.write(calls), tools=[ADD, NOW], tool_format=name)
+    for text, calls in [("So: " * (not form.bare), CALLS[:1]), ("", CALLS[1:] * (2 if form.separator else 1))]:
+        reply = said(engine, text + form.write(calls), tools=[ADD, NOW], tool_format=name, max_tokens=128)
         assert (reply.text, calls_of(reply), reply.finish_reason) == (text, calls, "stop")
         assert len({call.id for call in reply.tool_calls}) == len(calls)
 
 
 @pytest.mark.parametrize("text", ["No need.", "a <tool_ca", '{"nam": 1}', " ", ""])
-@pytest.mark.parametrize("name", CALL_FORMATS)
+@pytest.mark.parametrize("name", FORMATS)
 def test_by_default_the_model_need_not_call(engine, name, text):
     reply = said(engine, text, tools=[ADD], tool_format=name)
     assert (reply.text, reply.tool_calls, reply.finish_reason) == (text, [], "stop")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", CALL_FORMATS)
+@pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize(("choice", "names"), [("required", {"add", "now"}), ("add", {"add"})])
 def test_a_call_can_be_required_of_a_model_that_knows_nothing(engine, name, choice, names):
     settings = {"tools": [ADD, NOW], "tool_format": name, "tool_choice": choice, "logit_bias": {tiny.END: 20}}
@@ -99,6 +100,18 @@ def test_a_call_that_the_model_began_by_itself_is_held_to_the_schema(engine):
     jsonschema.validate(call.arguments, ADD["parameters"])
 
 
+def test_null_passes_the_last_check_where_it_is_nullable(engine):
+    maybe = {"properties": {"a": {"type": "integer", "nullable": True}}}
+    call = said(
+        engine,
+        '{"name": "f", "parameters": {"a": null}}',
+        tools=[{"name": "f", "parameters": maybe}],
+        tool_format="llama",
+    )
+    answer = said(engine, '{"a": null}', json_schema=maybe)
+    assert (call.tool_calls[0].arguments, answer.text, answer.finish_reason) == ({"a": None}, '{"a": null}', "stop")
+
+
 def test_a_call_that_is_cut_short_is_not_returned(engine):
     reply = said(engine, CALL_FORMATS["hermes"].write(CALLS), tools=[ADD, NOW], max_tokens=len(SUM) + 20)
     assert (calls_of(reply), reply.text, reply.finish_reason) == (CALLS[:1], "", "length")
@@ -135,7 +148,7 @@ def test_another_template_gets_them_in_the_messages_text(engine):
 
 def test_a_template_that_asks_for_an_unknown_format_is_refused_until_one_is_named(tmp_path):
     with with_template(tmp_path, KNOWING) as engine:
-        with pytest.raises(InputError, match="tool_format can hold it to one of"):
+        with pytest.raises(InputError, match=r"tool_format \(--tool-format\) can hold it to one of functiongemma, "):
             engine.generate([HI], Sampling(tools=[NOW]))
         [reply] = engine.generate([HI], Sampling(tools=[NOW], tool_format="llama", tool_choice="now"))
     assert calls_of(reply) == CALLS[1:]

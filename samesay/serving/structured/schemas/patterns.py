@@ -10,6 +10,7 @@ _PIECES = re.compile(
 )
 _MEMBERS = re.compile(f"{_ESCAPE}|{_POSIX}|.", flags=re.DOTALL)
 _SETS = re.compile(r"\\[dDsSwWpP]|.+-.")  # which cannot be an end of a range
+_ASSERTION = re.compile(r"[$^]|\\[AbBzZk1-9]|\(\?<?[=!]")
 _RESPELLED = {"{": r"\{", "}": r"\}", "[^]": r"[\s\S]", r"\<": "<", r"\>": ">", r"\0": r"\x00"}
 _RESPELLED_IN_CLASS = {"[": r"\[", r"\<": "<", r"\>": ">", r"\0": r"\x00", r"\b": r"\x08"}
 _RANGES = {"alnum": "0-9A-Za-z", "alpha": "A-Za-z", "ascii": r"\x00-\x7f", "blank": r" \t", "cntrl": r"\x00-\x1f\x7f"}
@@ -46,6 +47,24 @@ def without_look_around(pattern: str) -> str:
         else:
             kept.append("(?:)" if piece in (r"\b", r"\B") else piece)
     return re.sub(r"^(\^?)(?:\(\?:\))+(?![*+?{])", r"\1", "".join(kept))
+
+
+def anchored(pattern: str) -> str | None:
+    """A pattern for all of each string in which this one finds a match. None if that needs anchors or look-around."""
+    options: list[list[str]] = [[]]
+    depth = 0
+    for piece in _PIECES.findall(pattern):
+        depth += piece.startswith("(") - (piece == ")")
+        if piece == "|" and not depth:
+            options.append([])
+        else:
+            options[-1].append(piece)
+    for pieces in options:
+        pieces[:] = pieces[1:] if pieces[:1] == ["^"] else ["(?s:.*)", *pieces]
+        pieces[:] = pieces[:-1] if pieces[-1:] == ["$"] else [*pieces, "(?s:.*)"]
+    if any(_ASSERTION.fullmatch(piece) for pieces in options for piece in pieces):
+        return None
+    return f"(?:{'|'.join(map(''.join, options))})"
 
 
 def none_of(words: Collection[str]) -> str:

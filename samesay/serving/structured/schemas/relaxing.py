@@ -166,13 +166,13 @@ class _Relaxer:
 
     def _merges(self, node: dict[str, Any]) -> bool:
         if self._level is Level.RECURSION:
-            return self._recursive.isdisjoint(_references(node))
+            return self._recursive.isdisjoint(references(node))
         return self._level is not Level.PARTS
 
     @functools.cached_property
     def _recursive(self) -> set[str]:
         """The names of the definitions from which references go on for ever."""
-        order = graphlib.TopologicalSorter({name: _references(node) for name, node in self._definitions.items()})
+        order = graphlib.TopologicalSorter({name: references(node) for name, node in self._definitions.items()})
         with contextlib.suppress(graphlib.CycleError):
             order.prepare()
         names = set(self._definitions)
@@ -307,12 +307,12 @@ class _Relaxer:
             node["patternProperties"] = {"|".join(f"(?:{x})" for x in usable): any_of(list(parts.values()))}
 
 
-def _references(node: Schema) -> list[str]:
+def references(node: Schema) -> list[str]:
     """The names of the definitions that a schema refers to, at any depth."""
     if isinstance(node, bool):
         return []
     names = [node["$ref"].removeprefix(DEFINITION)] if "$ref" in node else []
-    dialects.mapped(node, lambda part: names.extend(_references(part)))
+    dialects.mapped(node, lambda part: names.extend(references(part)))
     return names
 
 

@@ -53,6 +53,16 @@ def test_a_loop_of_three_turns_goes_as_in_the_library(roomy, stream):
     assert door.call("/tokenize", {"messages": own[:-1], "tools": TOOLS}).body["tokens"] == reply.prompt_tokens
 
 
+def test_a_request_may_name_the_format(roomy):
+    (door, engine), settings = roomy, {"tools": TOOLS, "tool_choice": "required", "tool_format": "gemma4", **SETTINGS}
+    [reply], [got] = (
+        engine.generate([HI], Sampling(**settings)),
+        door.call(CHAT, {"messages": HI, **settings}).body["choices"],
+    )
+    assert [call["id"] for call in got["message"]["tool_calls"]] == [call.id for call in reply.tool_calls] != []
+    assert engine.tokenizer.decode(reply.tokens).startswith("<|tool_call>call:")
+
+
 def test_without_parallel_calls_only_the_first_is_returned(roomy):
     request = {"messages": HI, "tools": TOOLS[1:], "tool_choice": "required", "seed": 1, "max_tokens": 150}
     request["logit_bias"] = {str(tiny.END): -20}
