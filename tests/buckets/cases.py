@@ -21,10 +21,12 @@ from samesay.cli.main import main
 from samesay.lab import finetuning
 from samesay.lab.runs import Run
 from samesay.model import Adapter, export, load, save
+from samesay.model.files.folder import Files
 from tests import families
 from tests.buckets.mock import Bucket
 from tests.digests import CHECKPOINT_V1, weights_digest
 from tests.kernels.helpers import assert_same_bits
+from tests.model.gguf_files import writing
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 SIOCSIFFLAGS, IFF_UP = 0x8914, 1
@@ -105,6 +107,14 @@ def test_an_export_goes_to_a_bucket_whole_or_not_at_all(bucket, pretrained):
     bucket.refuses = lambda method, name: False
     assert export(loaded, "gs://bucket/out", shard_gb=3e-4).size == sum(map(len, bucket.objects.values()))
     assert_same_bits(load("gs://bucket/out").model, loaded.model)
+
+
+def test_a_gguf_file_is_read_from_a_bucket(bucket, folder, pretrained, tmp_path):
+    bucket.put("models/a.gguf", writing.write(tmp_path / "a.gguf", *writing.convert(folder)).read_bytes())
+    assert load("gs://bucket/models/a.gguf").fingerprint == pretrained().fingerprint
+    assert Files("gs://bucket/models", None).gguf == ["a.gguf"]
+    with pytest.raises(CheckpointError, match=r"there is no file gs://bucket/models/b\.gguf"):
+        load("gs://bucket/models/b.gguf")
 
 
 def test_an_earlier_checkpoint_opens_from_a_bucket(bucket):

@@ -124,8 +124,15 @@ def test_recommended_settings_are_the_generation_config(checkpoint):
     settings = {"temp": 0.6, "top_k": 20, "top_p": 0.95, "penalty_repeat": 1.05, "mirostat": 2}
     files = checkpoint({f"general.sampling.{key}": x for key, x in settings.items()}, suppress_tokens=[7]).files
     assert json.loads(files.find("generation_config.json").read_bytes()) == {
-        "bos_token_id": tiny.START, "eos_token_id": [tiny.END], "do_sample": True, "suppress_tokens": [7],
-        "temperature": 0.6, "top_k": 20, "top_p": 0.95, "repetition_penalty": 1.05, "mirostat": 2,
+        "bos_token_id": tiny.START,
+        "eos_token_id": [tiny.END],
+        "do_sample": True,
+        "suppress_tokens": [7],
+        "temperature": 0.6,
+        "top_k": 20,
+        "top_p": 0.95,
+        "repetition_penalty": 1.05,
+        "mirostat": 2,
     }
 
 
