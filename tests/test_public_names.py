@@ -308,7 +308,7 @@ INTERNAL = {
     "Fields": "numbers __init__ read values",
     "Handle": "__init__",
     "KVCache": "__init__ groups layers nbytes zeros",
-    "Linear": "lora site weight",
+    "Linear": "by_expert lora site weight",
     "Matrix": """__init__ all_outputs arrays beside_outputs group joined layout mapped multiply_by order stack
         whole_inputs whole_outputs widths""",
     "Norm": "bias weight",

@@ -32,7 +32,8 @@ from samesay.lab.runs import Run
 from samesay.model import Adapter, CausalLM
 from samesay.model.checkpoints import loading
 from samesay.model.files.folder import Files
-from samesay.model.lora.adapter import MOST_RANK, check_targets
+from samesay.model.lora.adapter import check_targets
+from samesay.model.lora.experts import MOST_RANK
 from samesay.model.parallel.sharding import EVERYWHERE
 from samesay.serving.outputs.records import Origin
 
@@ -48,7 +49,8 @@ class Training:
     Attributes:
         rank: The adapter's rank.
         alpha: Its scale is this over the rank. By default twice the rank.
-        targets: The projections to adapt, as in "q_proj". By default, all in the blocks but experts.
+        targets: The projections to adapt, as in "q_proj" or "experts". By default, all those of attention and of plain
+            MLPs.
         learning_rate: The peak rate. It rises over the first 5% of the steps, and falls to a tenth along a cosine.
         weight_decay: AdamW's weight decay.
         dropout: As for `samesay.model.score`.

@@ -18,7 +18,7 @@ from samesay.model.checkpoints import destinations, slabs
 from samesay.model.files import buckets
 from samesay.model.files.buckets import AnyPath
 from samesay.model.files.fields import Fields
-from samesay.model.lora.adapter import WEIGHTS
+from samesay.model.lora.peft_format import WEIGHTS
 from samesay.serving.outputs.records import Origin
 from samesay.serving.outputs.setups import differences
 from samesay.serving.outputs.upgrades import upgrade

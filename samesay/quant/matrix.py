@@ -101,7 +101,7 @@ class Matrix:
         return rows if self.order is None else rows[:, self.order.argsort()]
 
     def beside_outputs(self, values: Float[Array, "rows outputs"]) -> Array:
-        """Something such as a bias, lined up with what `multiply` gives on this device."""
+        """Something such as a bias, lined up with what `multiply`, or a stack's `multiply_by`, gives on this device."""
         return values
 
     def all_outputs(self, y: Array) -> Float[Array, "rows outputs"]:

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from samesay import storage
 from samesay.errors import InputError
-from samesay.model.lora.adapter import CONFIG, WEIGHTS, Adapter
+from samesay.model.lora.adapter import Adapter
+from samesay.model.lora.peft_format import CONFIG, WEIGHTS
 from samesay.serving.core import Core
 from samesay.serving.execution.weights import WeightsVersion
 

@@ -89,7 +89,7 @@ class TextModel(CausalLM):
         return (name := text_name(stored)) and cls.alone.tensor_name(name)
 
     def module_name(self, name: str) -> str:
-        return name.replace("model.", f"model.{self.whole.holder}.", 1)
+        return super().module_name(name).replace("model.", f"model.{self.whole.holder}.", 1)
 
     def config_alone(self, fields: Fields) -> dict[str, Any]:
         """The config of an export, which has no encoder. Its end tokens are those that the whole had."""

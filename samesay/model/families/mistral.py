@@ -30,3 +30,6 @@ class Mixtral(Mistral):
     @staticmethod
     def mlp(config: Config, layer: int, block: str) -> MLP | Experts:
         return Experts(config, f"{block}.block_sparse_moe", ("w1", "w3", "w2"))
+
+    def module_name(self, name: str) -> str:
+        return name.replace(".block_sparse_moe.", ".mlp.")

@@ -5,18 +5,23 @@ from typing import NamedTuple, cast
 
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array
+from jaxtyping import Array, Int
 
+from samesay.kernels.interface import Kernels
+from samesay.kernels.segments import Segments
 from samesay.model.layers.slots import Slot, Split
 from samesay.model.layers.step import Step
 from samesay.quant import Matrix
 
 
 class Lora(NamedTuple):
-    """Stacks, with a matrix for each adapter. Every device holds all of them."""
+    """Stacks, with a matrix for each adapter, or for each expert of each adapter. Every device holds all of them."""
 
     down: Matrix
     up: Matrix
+
+    def change(self, kernels: Kernels, x: Array, segments: Segments) -> Array:
+        return self.up.multiply_by(kernels, self.down.multiply_by(kernels, x, segments), segments)
 
 
 class Linear(nnx.Module):
@@ -59,6 +64,19 @@ class Linear(nnx.Module):
             return step.add(residual, self(x, step), self.site)
         return step.joined(self._project(x, step, residual), lambda: self(x, step))
 
+    def by_expert(self, x: Array, step: Step, experts: Segments, tokens: Int[Array, " rows"]) -> Array:
+        """A stack's `multiply_by`, with what adapters add. Each row is for one of the step's `tokens`."""
+        matrix = self.matrix
+        y = matrix.multiply_by(step.kernels, x, experts)
+        if self.lora is None:
+            return y
+        adapter, expert = step.adapters.of_rows(len(step.positions))[tokens], experts.of_rows(len(x))
+        is_plain, count = (adapter < 0) | (expert < 0), cast(int, self.lora.down.stack)
+        chosen = jnp.where(is_plain, count, adapter * len(experts.chosen) + expert)
+        order, places, segments = Segments.sorting(chosen, count)
+        change = self.lora.change(step.kernels, matrix.whole_inputs(x)[order], segments)[places]
+        return jnp.where(is_plain[:, None], y, y + matrix.beside_outputs(change))
+
     def _project(self, x: Array, step: Step, residual: Array | None) -> Array:
         matrix = self.matrix
         y = matrix.multiply(step.kernels, x, step.live, residual)
@@ -66,6 +84,5 @@ class Linear(nnx.Module):
             y += matrix.beside_outputs(self.bias[...][None])
         if self.lora is None:
             return y
-        low = self.lora.down.multiply_by(step.kernels, matrix.whole_inputs(x), step.adapters)
-        change = matrix.beside_outputs(self.lora.up.multiply_by(step.kernels, low, step.adapters))
+        change = matrix.beside_outputs(self.lora.change(step.kernels, matrix.whole_inputs(x), step.adapters))
         return jnp.where(step.adapters.of_rows(len(x))[:, None] < 0, y, y + change)

@@ -75,9 +75,9 @@ class Experts(nnx.Module):
         chosen = jnp.where(is_live, jnp.clip(chosen, 0, count - 1), count).reshape(-1)
         order, places, segments = Segments.sorting(chosen, count)
 
-        wide = self.gate_up.matrix.multiply_by(kernels, x[order // used], segments)
+        wide = self.gate_up.by_expert(x[tokens := order // used], step, segments, tokens)
         # Scaled before the last product, so that nothing but sums comes after it.
         wide = kernels.activate(wide, "swiglu", segments.starts[-1]).astype(jnp.float32) * shares.reshape(-1, 1)[order]
-        results = self.down.matrix.multiply_by(kernels, wide, segments)[places.reshape(-1, used).T]
+        results = self.down.by_expert(wide, step, segments, tokens)[places.reshape(-1, used).T]
         y = self.down.matrix.joined(functools.reduce(jnp.add, results))
         return y if residual is None else step.add(residual, y, "experts")

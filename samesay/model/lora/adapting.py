@@ -17,14 +17,16 @@ from samesay.kernels.padding import power_of_two
 from samesay.model.causal import CausalLM
 from samesay.model.layers.linear import Lora
 from samesay.model.layers.slots import Slot
-from samesay.model.lora.adapter import MOST_RANK, Adapter, adaptable
+from samesay.model.lora import experts, projections
+from samesay.model.lora.adapter import Adapter, pairs_of
+from samesay.model.lora.experts import Pair
 from samesay.model.parallel.sharding import replicate
 from samesay.model.parameters import check_plain, is_linear, linears
 from samesay.model.placement import place
 from samesay.model.rewriting import with_matrix
 from samesay.quant import Matrix
 
-Part = tuple[Array, Array, np.float32] | None  # A, B and the scale, for one of a layer's projections
+Part = Pair | None  # for one of a layer's projections
 
 
 class Stack(NamedTuple):
@@ -58,7 +60,7 @@ def merge(model: CausalLM, adapter: Adapter) -> CausalLM:
             return layer
         if layer.matrix.form != "dense":
             raise InputError(f"an adapter cannot be merged into {layer.matrix.form} weights; merge, and then quantise")
-        merged = merged_rows(layer.matrix, own, tuple(slot.tensors.values()))
+        merged = merged_rows(layer.matrix, own, shapes_of(slot))
         return with_matrix(layer, place(blank, slot, Matrix.from_rows("dense", [merged], slot.shape[1])))
 
     return jax.tree.map(rewrite, model, is_leaf=is_linear)
@@ -66,14 +68,13 @@ def merge(model: CausalLM, adapter: Adapter) -> CausalLM:
 
 def stack(model: CausalLM, adapters: Sequence[Adapter]) -> list[Lora | None]:
     """All the adapters as one, for each of the model's linear layers. Their number is rounded up to few shapes."""
-    projections = adaptable(model)
-    named = [_fitted(model, projections, adapter) for adapter in adapters]
+    adaptable = _adaptable(model)
+    named = [_fitted(model, adaptable, adapter) for adapter in adapters]
     loras: list[Lora | None] = []
     for layer in linears(model.blank()):
         slot: Any = layer.matrix
-        parts = [parts_of(slot, own) for own in named]
-        parts += [[None] * len(slot.tensors)] * (power_of_two(len(parts)) - len(parts))
-        shapes = tuple(slot.tensors.values())
+        parts, shapes = [parts_of(slot, own) for own in named], shapes_of(slot)
+        parts += [[None] * len(shapes)] * (power_of_two(len(parts)) - len(parts))
         loras.append(_stacked(parts, shapes, model.dtype, model.kernels.layout) if any(map(any, parts)) else None)
     return loras
 
@@ -92,52 +93,72 @@ def attach(model: CausalLM, loras: Sequence[Lora | None]) -> CausalLM:
 
 def check(model: CausalLM, adapter: Adapter) -> dict[str, Part]:
     """Checks that an adapter fits the model. Returns its parts, by the names that the model's layers have for them."""
-    return _fitted(model, adaptable(model), adapter)
+    return _fitted(model, _adaptable(model), adapter)
 
 
-def _fitted(model: CausalLM, shapes: dict[str, tuple[int, ...]], adapter: Adapter) -> dict[str, Part]:
+def _adaptable(model: CausalLM) -> projections.Shapes:
+    plain, mixed = projections.adaptable(model)
+    return plain | mixed
+
+
+def _fitted(model: CausalLM, shapes: projections.Shapes, adapter: Adapter) -> dict[str, Part]:
     if not isinstance(adapter, Adapter):
         raise InputError(f"the adapter must be a samesay.model.Adapter, but is {adapter!r:.80}")
     parts: dict[str, Part] = {}
-    for stored, scale in adapter.scales:
+    by_module = {model.module_name(name): name for name in shapes}
+    for stored, (a, b, scale) in experts.stacked(pairs_of(adapter), model.config.experts).items():
         if (tensor := model.tensor_name(f"{stored}.weight")) is None:  # of a part that is left out, such as for images
             continue
-        (a, b), name = adapter.weights[stored], tensor.removesuffix(".weight")
-        if name not in shapes:
+        if (name := by_module.get(stored, tensor.removesuffix(".weight"))) not in shapes:
             raise InputError(f"the adapter changes {stored}, which is not an attention or MLP projection of this model")
-        outputs, inputs = shapes[name]
-        if (a.shape, b.shape) != ((len(a), inputs), (outputs, len(a))) or not 0 < len(a) <= MOST_RANK:
-            raise InputError(
-                f"the adapter's matrices for {stored} are {a.shape} and {b.shape}, but this model needs "
-                f"(rank, {inputs}) and ({outputs}, rank), with a rank of at most {MOST_RANK}"
-            )
-        parts[name] = a, b, np.float32(scale)
+        if name in parts:
+            raise InputError(f"the adapter changes {stored} twice, under two names")
+        _check_shapes(stored, a.shape, b.shape, shapes[name])
+        parts[name] = Pair(a, b, np.float32(scale))
     if not parts:
         raise InputError("the adapter changes nothing in the language model")
     return parts
 
 
+def _check_shapes(name: str, a: tuple[int, ...], b: tuple[int, ...], projection: tuple[int, ...]) -> None:
+    (*stack, outputs, inputs), rank, most = projection, b[-1] if b else 0, experts.most_rank(name)
+    if (a, b) == ((*stack, rank, inputs), (*stack, outputs, rank)) and 0 < rank <= most:
+        return
+    each = f"{stack[0]}, " if stack else ""
+    is_swapped = stack and inputs != outputs and (a, b) == ((*stack, rank, outputs), (*stack, inputs, rank))
+    cause = "; PEFT 0.18 saved experts so, with inputs and outputs swapped, and no longer loads them"
+    raise InputError(
+        f"the adapter's matrices for {name} are {a} and {b}, but this model needs ({each}rank, {inputs}) and "
+        f"({each}{outputs}, rank), with a rank of at most {most}{cause if is_swapped else ''}"
+    )
+
+
 def parts_of(slot: Slot, by_name: dict[str, Part]) -> list[Part]:
     """What an adapter has for each of the projections in one of the layers' matrices."""
-    return [by_name.get(name.removesuffix(".weight")) for name in slot.tensors]
+    return [by_name.get(name) for name in projections.of_slot(slot)]
+
+
+def shapes_of(slot: Slot) -> tuple[tuple[int, ...], ...]:
+    return tuple(projections.of_slot(slot).values())
 
 
 def _factors(parts: list[Part], shapes: tuple[tuple[int, ...], ...], rank: int) -> tuple[Array, Array]:
     """One A and one B for projections that lie side by side. Zeros come only at the end of the rank."""
-    down = jnp.zeros((rank, shapes[0][1]), jnp.float32)
-    up, row, at = jnp.zeros((sum(shape[0] for shape in shapes), rank), jnp.float32), 0, 0
-    for part, (outputs, _) in zip(parts, shapes, strict=True):
+    *stack, _, inputs = shapes[0]
+    down = jnp.zeros((*stack, rank, inputs), jnp.float32)
+    up, row, at = jnp.zeros((*stack, sum(shape[-2] for shape in shapes), rank), jnp.float32), 0, 0
+    for part, (*_, outputs, _) in zip(parts, shapes, strict=True):
         if part is not None:
-            a, b, scale = part
-            down = down.at[at : at + len(a)].set(a.astype(jnp.float32))
-            up = up.at[row : row + outputs, at : at + len(a)].set(b.astype(jnp.float32) * scale)
-            at += len(a)
+            end = at + part.b.shape[-1]
+            down = down.at[..., at:end, :].set(part.a.astype(jnp.float32))
+            up = up.at[..., row : row + outputs, at:end].set(part.b.astype(jnp.float32) * part.scale)
+            at = end
         row += outputs
     return down, up
 
 
 def _rank(parts: list[Part]) -> int:
-    return sum(len(part[0]) for part in parts if part is not None)
+    return sum(part.b.shape[-1] for part in parts if part is not None)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
@@ -145,8 +166,9 @@ def _stacked(parts: list[list[Part]], shapes: tuple[tuple[int, ...], ...], dtype
     rank = max(map(_rank, parts))
     matrices = []
     for factors in zip(*(_factors(own, shapes, rank) for own in parts), strict=True):
-        rows = jnp.concatenate(factors).astype(dtype)
-        matrices.append(dataclasses.replace(Matrix.from_rows("dense", [rows], rows.shape[1]), stack=len(parts)))
+        each = jnp.stack(factors).reshape(-1, *factors[0].shape[-2:])  # by adapter, and then by any expert
+        rows = each.reshape(-1, each.shape[2]).astype(dtype)
+        matrices.append(dataclasses.replace(Matrix.from_rows("dense", [rows], rows.shape[1]), stack=len(each)))
     return Lora(*(matrix.laid_out(layout) for matrix in matrices))
 
 
@@ -154,4 +176,5 @@ def _stacked(parts: list[list[Part]], shapes: tuple[tuple[int, ...], ...], dtype
 def merged_rows(matrix: Matrix, parts: list[Part], shapes: tuple[tuple[int, ...], ...]) -> Array:
     """A dense matrix with its `parts` added in, as plain float32 rows."""
     down, up = _factors(parts, shapes, _rank(parts))
-    return matrix.to_rows()[0].astype(jnp.float32) + jnp.matmul(up, down, precision=lax.Precision.HIGHEST)
+    change = jnp.matmul(up, down, precision=lax.Precision.HIGHEST).reshape(-1, down.shape[-1])
+    return matrix.to_rows()[0].astype(jnp.float32) + change

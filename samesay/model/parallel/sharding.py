@@ -151,9 +151,11 @@ class Sharded(Matrix):
         return jnp.where(((outputs >= 0) & (outputs < cut.size))[:, None], rows, jnp.nan)
 
     def beside_outputs(self, values: Array) -> Array:
-        if self.share.kind != "outputs":
+        if self.share.kind != "outputs" and self.stack is None:
             return values
-        indices = jnp.asarray(self.share.indices)[lax.axis_index(AXIS)]
+        if self.share.kind == "inputs":  # the devices' parts are yet to be added up
+            return jnp.where(lax.axis_index(AXIS) == 0, values, 0)
+        indices = jnp.asarray(np.split(self.share.indices, self.stack or 1, axis=1)[0])[lax.axis_index(AXIS)]
         return jnp.where(indices[None] < 0, 0, values[:, indices])
 
     def all_outputs(self, y: Array) -> Array:

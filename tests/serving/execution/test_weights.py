@@ -137,7 +137,7 @@ def test_few_folders_stay_loaded_unless_one_call_needs_them(engine, adapters, tm
     ],
 )
 def test_an_adapter_that_cannot_be_applied_as_it_is_is_refused(engine, tmp_path, settings, tensors, message):
-    tiny.write_json(tmp_path / "adapter_config.json", {"peft_type": "LORA"} | settings)
+    tiny.write_json(tmp_path / "adapter_config.json", {"peft_type": "LORA", "r": 3, "target_modules": ".*"} | settings)
     tiny.save_file(
         {name: np.zeros(x, np.float32) for name, x in tensors.items()}, tmp_path / "adapter_model.safetensors"
     )

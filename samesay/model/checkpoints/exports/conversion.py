@@ -14,7 +14,7 @@ from samesay.model.checkpoints.exports import exact, packing
 from samesay.model.checkpoints.exports.widening import widen
 from samesay.model.files.writing import Header
 from samesay.model.layers.slots import Slot
-from samesay.model.lora.adapting import Part, merged_rows, parts_of
+from samesay.model.lora.adapting import Part, merged_rows, parts_of, shapes_of
 from samesay.model.parameters import is_matrix, parameters, plain_rows
 from samesay.quant import Matrix
 
@@ -89,7 +89,7 @@ class Conversion:
             if matrix.form != "dense":
                 wide: Any = widen(_on_host(matrix), "float32")
                 matrix = Matrix.from_rows("dense", [wide], slot.shape[1])
-            return np.asarray(merged_rows(matrix, parts, tuple(slot.tensors.values())), self._dtype)
+            return np.asarray(merged_rows(matrix, parts, shapes_of(slot)), self._dtype)
         matrix = _on_host(matrix)
         if matrix.form == "dense":
             return np.asarray(matrix.arrays[0], self._dtype)

@@ -6,7 +6,8 @@ from typing import Any, Protocol, runtime_checkable
 from samesay.errors import InputError
 from samesay.model.checkpoints.checkpoint import TENSOR_NAMES, Pretrained
 from samesay.model.files.fields import Fields
-from samesay.model.lora.adapter import Adapter
+from samesay.model.lora import experts
+from samesay.model.lora.adapter import Adapter, pairs_of
 from samesay.model.text.config import FIRST_TYPE
 
 CONFIG = "config.json"
@@ -49,13 +50,13 @@ class Description:
             )
         return stored
 
-    def adapter(self, adapter: Adapter) -> Adapter:
-        """An adapter of the model, under the names that PEFT will find in the export."""
+    def adapter(self, adapter: Adapter) -> dict[str, experts.Pair]:
+        """An adapter's pairs, under the names that PEFT will find in the export."""
+        pairs = experts.stacked(pairs_of(adapter), self._model.config.experts)
         if self._tensors:  # the layers' names are not the checkpoint's, and so say nothing of PEFT's
-            return adapter
-        tensors = {stored: self._model.tensor_name(f"{stored}.weight") for stored in adapter.weights}
+            return pairs
+        tensors = {stored: self._model.tensor_name(f"{stored}.weight") for stored in pairs}
         names = {stored: tensor.removesuffix(".weight") for stored, tensor in tensors.items() if tensor}
         if not isinstance(self._model, PartOfMore):
             names = {stored: self._model.module_name(name) for stored, name in names.items()}
-        scales = tuple((names[stored], scale) for stored, scale in adapter.scales if stored in names)
-        return Adapter({name: adapter.weights[stored] for stored, name in names.items()}, scales)
+        return {name: pairs[stored] for stored, name in names.items()}

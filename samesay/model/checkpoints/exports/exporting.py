@@ -16,8 +16,8 @@ from samesay.model.checkpoints.exports.conversion import Conversion
 from samesay.model.checkpoints.exports.description import CONFIG, Description, PartOfMore
 from samesay.model.files import buckets
 from samesay.model.files.writing import write_shards
-from samesay.model.lora import adapting
-from samesay.model.lora.adapter import Adapter, peft_files
+from samesay.model.lora import adapting, peft_format
+from samesay.model.lora.adapter import Adapter
 from samesay.model.parameters import is_quantised, linears
 
 logger = logging.getLogger(__name__)
@@ -96,7 +96,7 @@ class Export:
         merged = parts if self._merge else {}
         description = Description(loaded, packing.settings(loaded) if layout == "gptq" else None)
         conversion = Conversion(model, description.stored_name, packed=layout == "gptq", merged=merged)
-        beside = {} if adapter is None or self._merge else peft_files(description.adapter(adapter), None)
+        beside = {} if adapter is None or self._merge else peft_format.contents(description.adapter(adapter), None)
         config = (json.dumps(description.config, indent=2, sort_keys=True) + "\n").encode()
         self._warn(loaded, description)
 

@@ -1,0 +1,56 @@
+"""The projections of a model that an adapter can change."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+
+from samesay.errors import InputError
+from samesay.model.causal import CausalLM
+from samesay.model.layers import Experts
+from samesay.model.layers.slots import Slot
+from samesay.model.lora.experts import DOWN, GATE_UP
+from samesay.model.parameters import linears
+
+Shapes = dict[str, tuple[int, ...]]  # (outputs, inputs) by name, and for a stack with the number of experts in front
+
+
+def of_slot(slot: Slot) -> Shapes:
+    """The projections that lie side by side in one of the layers' matrices. A stack of experts is one."""
+    if slot.stack is None:
+        return {name.removesuffix(".weight"): shape for name, shape in slot.tensors.items()}
+    (outputs, inputs), layer = slot.shape, next(iter(slot.tensors)).rpartition(".experts.")[0]
+    stack = DOWN if slot.split and slot.split.kind == "inputs" else GATE_UP
+    return {f"{layer}.experts.{stack}": (slot.stack, outputs // slot.stack, inputs)}
+
+
+def adaptable(model: CausalLM) -> tuple[Shapes, Shapes]:
+    """The projections of attention and of plain MLPs; and the stacks of experts, with their routers."""
+    blank = model.blank()
+    slots: list[Any] = [layer.matrix for layer in linears(blank)]
+    plain = [slot for slot in slots if slot.split.kind in ("inputs", "outputs") and slot.stack is None]
+    mixtures = [x for x in jax.tree.leaves(blank, is_leaf=lambda x: isinstance(x, Experts)) if isinstance(x, Experts)]
+    return _of_slots(plain), _of_slots(part.matrix for x in mixtures for part in (x.router, x.gate_up, x.down))
+
+
+def targeted(model: CausalLM, targets: tuple[str, ...] | None) -> Shapes:
+    """The projections whose names end in the `targets`. A stack is one only for a target that says "experts"."""
+    plain, mixed = adaptable(model)
+    if targets is None:
+        return plain
+    shapes, found = plain | mixed, {}
+    spellings = {name: {f".{name}", f".{model.module_name(name)}"} for name in shapes}
+    stacks = {name for name, shape in mixed.items() if len(shape) == 3}
+    for name in stacks:
+        spellings[name] |= {spelling.rpartition(".")[0] for spelling in spellings[name]}
+    for target in targets:
+        among = shapes.keys() if "experts" in target.split(".") else shapes.keys() - stacks
+        if not (own := [name for name in among if any(x.endswith(f".{target}") for x in spellings[name])]):
+            known = dict.fromkeys(".".join(name.split(".")[-2 if name in stacks else -1 :]) for name in shapes)
+            raise InputError(f"targets must be among {', '.join(known)}, but one is {target!r:.80}")
+        found |= {name: shapes[name] for name in own}
+    return found
+
+
+def _of_slots(slots: Iterable[Any]) -> Shapes:
+    return {name: shape for slot in slots for name, shape in of_slot(slot).items()}
