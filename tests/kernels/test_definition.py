@@ -171,7 +171,9 @@ def test_xla_is_left_no_arithmetic_that_it_could_change(tmp_path, monkeypatch, f
     monkeypatch.setattr("samesay.serving.device.launcher._shared", lambda *key: Program(*key[:3]))
     settings = {"repetition_penalty": 1.1, "frequency_penalty": 0.1, "mirostat_tau": 3, "kv_budget": 16, "adapter": "a"}
     with samesay.load(families.write(tmp_path, family), dtype="bfloat16", num_pages=8, max_step_tokens=16) as engine:
-        engine.load_adapter("a", families.random_adapter(engine._core.weights.pretrained.model, rank=2))
+        targets = ["o_proj", "down_proj", "experts", "gate"] if family == "qwen3_moe" else None
+        model = engine._core.weights.pretrained.model
+        engine.load_adapter("a", families.random_adapter(model, rank=2, targets=targets))
         engine.generate([tiny.tokens(32)], Sampling(seed=0, max_tokens=1, **settings))
         assert engine.stats().evictions > 0
     assert {name for name, count in found.items() if count} - _MOVES - _SUMS == {"mul"}

@@ -91,7 +91,7 @@ def test_experts_and_an_adapter_go_through_the_kernels_and_have_gradients(tmp_pa
     folder = families.write(tmp_path, "qwen3_moe", head_dim=64, num_hidden_layers=1, mlp_only_layers=[])
     native, tokens = samesay.model.load(folder).model, np.array([tiny.tokens(20)])
     monkeypatch.setenv("SAMESAY_KERNELS", name)
-    adapter = families.random_adapter(native, rank=2)
+    adapter = families.random_adapter(native, rank=2, targets=["q_proj", "experts"])
     both = jax.jit(
         jax.value_and_grad(
             lambda adapter, model: samesay.model.score(samesay.model.adapt(model, adapter), tokens).mean()

@@ -75,7 +75,8 @@ def test_products_with_the_imported_formats_lower(chip, form):
 def test_the_backward_pass_lowers(monkeypatch, chip, quant):
     experts = {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2} if quant else {}
     model = abstract_model(monkeypatch, CONFIG | experts, chip.kind("bfloat16"), mesh := chip.mesh(2), quant)
-    learned = jax.eval_shape(lambda: Adapter.new(model, jax.random.key(0))) if quant else model
+    targets = ["q_proj", "experts"]
+    learned = jax.eval_shape(lambda: Adapter.new(model, jax.random.key(0), targets=targets)) if quant else model
 
     def loss(learned, model, tokens):
         return score(adapt(model, learned) if quant else learned, tokens).mean()

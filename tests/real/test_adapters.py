@@ -109,13 +109,19 @@ def of_each_expert(case):
     return files.pairs({name: shape for shapes in layers for name, shape in shapes.items()})
 
 
-@pytest.mark.parametrize("case", [pytest.param(x, marks=long) for x in ("mixtral", "qwen3_moe")])
-def test_an_adapter_with_a_pair_for_each_expert_gives_its_logits(tmp_path, case):
-    pairs = of_each_expert(case)
-    targets = sorted({name.rpartition(".")[2] for name in pairs})
-    assert_gives(
-        tmp_path, case, by_peft(tmp_path, case, files.write(tmp_path / "adapter", pairs, target_modules=targets))
-    )
+@long
+@pytest.mark.parametrize(
+    ("case", "options"),
+    [
+        ("mixtral", {"target_modules": ["w1", "w2", "w3", "gate"]}),
+        ("qwen3_moe", {"target_modules": ["gate_proj", "up_proj", "down_proj", "gate"]}),
+        ("mixtral", {"target_parameters": [*STACKS, "gate.weight"], "rank_pattern": {"gate_up_proj": 4}}),
+    ],
+    ids=str,
+)
+def test_an_adapter_with_a_pair_for_each_expert_gives_its_logits(tmp_path, case, options):
+    folder = files.write(tmp_path / "adapter", of_each_expert(case), **options)
+    assert_gives(tmp_path, case, by_peft(tmp_path, case, folder))
 
 
 @long

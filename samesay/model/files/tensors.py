@@ -23,6 +23,7 @@ FLOAT8_TYPES = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
 _INTEGER_TYPES = {"I32": "int32", "I64": "int64", "I8": "int8", "U8": "uint8", "U32": "uint32"}
 TYPES = FLOAT_TYPES | FLOAT8_TYPES | {"F8_E8M0": "float8_e8m0fnu"} | _INTEGER_TYPES  # all in use
 _MOST_HEADER_BYTES = 100_000_000  # as the format has it
+_MANY_TENSORS = 500
 
 
 class Entry(NamedTuple):
@@ -30,7 +31,7 @@ class Entry(NamedTuple):
     name: str
     shape: tuple[int, ...]
     dtype: str
-    start: int = 0  # the byte at which it is, in a file that safetensors cannot read; otherwise 0
+    start: int = 0  # the byte at which it is, in a file that is read without safetensors; otherwise 0
 
 
 class Tensors:
@@ -85,8 +86,9 @@ def _entries(path: Path) -> list[Entry]:
     with _reading(path), safe_open(path, "numpy") as shard:
         headers = {name: shard.get_slice(name) for name in shard.keys()}  # noqa: SIM118  (it is not a mapping)
         entries = [Entry(path, name, tuple(x.get_shape()), x.get_dtype()) for name, x in headers.items()]
-    # safetensors cannot give NumPy an 8-bit float.
-    return _located_entries(path) if any(entry.dtype.startswith("F8") for entry in entries) else entries
+    # safetensors cannot give NumPy an 8-bit float, and would parse a long header again for each tensor.
+    is_own = len(entries) > _MANY_TENSORS or any(entry.dtype.startswith("F8") for entry in entries)
+    return _located_entries(path) if is_own else entries
 
 
 def _read(entry: Entry) -> np.ndarray:

@@ -121,7 +121,8 @@ def _fitted(model: CausalLM, shapes: projections.Shapes, adapter: Adapter) -> di
 
 
 def _check_shapes(name: str, a: tuple[int, ...], b: tuple[int, ...], projection: tuple[int, ...]) -> None:
-    (*stack, outputs, inputs), rank, most = projection, b[-1] if b else 0, experts.most_rank(name)
+    (*stack, outputs, inputs), rank = projection, b[-1] if b else 0
+    most = experts.MOST_RANK * experts.projections_in(name)
     if (a, b) == ((*stack, rank, inputs), (*stack, outputs, rank)) and 0 < rank <= most:
         return
     each = f"{stack[0]}, " if stack else ""

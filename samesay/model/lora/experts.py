@@ -27,8 +27,13 @@ class Pair(NamedTuple):
     scale: Any
 
 
-def most_rank(name: str) -> int:
-    return MOST_RANK * (2 if name.endswith(f".experts.{GATE_UP}") else 1)
+def stack_of(name: str) -> str | None:
+    """The stack that holds a projection, if that is of one expert."""
+    return f"{found['experts']}.{_PLACES[found['part']][0]}" if (found := OF_ONE.fullmatch(name)) else None
+
+
+def projections_in(name: str) -> int:
+    return 2 if name.endswith(f".experts.{GATE_UP}") else 1
 
 
 def stacked(pairs: Mapping[str, Pair], count: int) -> dict[str, Pair]:
@@ -46,7 +51,7 @@ def stacked(pairs: Mapping[str, Pair], count: int) -> dict[str, Pair]:
         if joined in pairs or own.setdefault((number, place), pair) is not pair:
             raise InputError(f"the adapter changes {name} twice, under two names")
         _check(name, pair, next(iter(own.values())))
-    return kept | {name: _stack(own, count, len(HELD[name.rpartition(".")[2]])) for name, own in stacks.items()}
+    return kept | {name: _stack(own, count, projections_in(name)) for name, own in stacks.items()}
 
 
 def _check(name: str, pair: Pair, first: Pair) -> None:

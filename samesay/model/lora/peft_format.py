@@ -42,10 +42,11 @@ def read(files: Files) -> dict[str, Pair]:
         raise CheckpointError(f"{path} is empty")
     if not (targets := _targets(settings, modules)):
         raise CheckpointError(f"{settings.source} targets none of the adapter's tensors, which are for {_few(modules)}")
-    sizes, pairs = settings.sizes(list(targets.values())), {}
+    sizes, pairs = settings.sizes(set(targets.values())), {}
     for module, target in targets.items():
-        name = target if _WRAPPER.fullmatch(module) else module
-        pairs[name] = _pair(tensors, module, modules[module], sizes[target])
+        is_stack, (rank, scale) = _WRAPPER.fullmatch(module), sizes[target]
+        size = Size(rank if is_stack else rank // experts.projections_in(target), scale)
+        pairs[target if is_stack else module] = _pair(tensors, module, modules[module], size)
     try:
         pairs = _as_in_transformers_5(settings, pairs)
     except InputError as error:
@@ -123,6 +124,8 @@ def _targets(settings: Settings, modules: Collection[str]) -> dict[str, str]:
             targets[module] = weight
         elif module in named:
             targets[module] = module
+        elif (stack := experts.stack_of(_renamed(module))) and settings.has_parameter(stack):
+            targets[module] = stack
     return targets
 
 
@@ -159,11 +162,16 @@ def _as_in_transformers_5(settings: Settings, pairs: dict[str, Pair]) -> dict[st
         groups[found["experts"], found["part"]].add(int(found["number"]))
     count = max((max(numbers) + 1 for numbers in groups.values()), default=0)
     further = {f"{module}.{count}.{part}" for module, part in groups}  # which PEFT would have saved, were they there
-    if any(len(numbers) < count for numbers in groups.values()) or settings.modules(further) != further:
+    if any(len(numbers) < count for numbers in groups.values()) or _targets(settings, further).keys() != further:
         return pairs
     stacked = experts.stacked(pairs, count)
-    renamed = {re.sub(r"\.block_sparse_moe\.(?=gate$|experts\.)", ".mlp.", name): x for name, x in stacked.items()}
+    renamed = {_renamed(name): x for name, x in stacked.items()}
     return renamed if len(renamed) == len(stacked) else stacked
+
+
+def _renamed(name: str) -> str:
+    """What transformers 5 calls one of Mixtral's modules."""
+    return re.sub(r"\.block_sparse_moe\.(?=gate$|experts\.)", ".mlp.", name)
 
 
 def _few(names: Collection[str]) -> str:

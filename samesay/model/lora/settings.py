@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from samesay.errors import CheckpointError
 from samesay.model.files.fields import Fields
-from samesay.model.lora.experts import GATE_UP, HELD
+from samesay.model.lora.experts import HELD, projections_in
 from samesay.model.lora.patterns import first_matches
 
 READ = {"peft_type", "bias", "init_lora_weights", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"}
@@ -81,7 +81,7 @@ class Settings:
         ranks, alphas = fields.section("rank_pattern"), fields.section("alpha_pattern")
         rank_keys, alpha_keys = _keys(ranks, targets), _keys(alphas, targets)
         for name in targets:
-            parts = 2 if name.endswith(f".experts.{GATE_UP}") and not self.has_parameter(name) else 1
+            parts = 1 if self.has_parameter(name) else projections_in(name)  # as PEFT fuses them
             rank = ranks.count(rank_keys[name]) if name in rank_keys else fields.count("r", 8) * parts
             alpha = _alpha(alphas, alpha_keys[name]) if name in alpha_keys else _alpha(fields, "lora_alpha") * parts
             sizes[name] = Size(rank, alpha / (math.sqrt(rank) if fields.flag("use_rslora", False) else rank))

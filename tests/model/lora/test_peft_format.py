@@ -5,6 +5,7 @@ import pytest
 
 from samesay import CheckpointError
 from samesay.model import Adapter
+from samesay.model.files import tensors
 from samesay.model.lora import patterns
 from tests.model.lora import files
 
@@ -117,6 +118,15 @@ def test_the_pairs_of_some_experts_stay_apart_since_the_model_may_have_more(tmp_
     assert list(adapter.weights) == [f"{MIXTURE}.experts.{i}.w{j}" for i in (0, 1) for j in (1, 2, 3)]
     adapter.save(tmp_path)
     assert Adapter.load(tmp_path).fingerprint() == adapter.fingerprint()
+
+
+def test_a_great_many_tensors_are_read_without_opening_their_file_for_each(tmp_path, monkeypatch):
+    opened, real = [], tensors.safe_open
+    monkeypatch.setattr(tensors, "safe_open", lambda *given: opened.append(given) or real(*given))
+    pairs = files.pairs(files.of_each_expert(MIXTURE, 200, 4, 5))
+    a, b = load(tmp_path, pairs, target_modules=["w1", "w2", "w3", "gate"]).weights[DOWN]
+    assert (a[123].tolist(), b[123].tolist()) == tuple(x.tolist() for x in pairs[f"{MIXTURE}.experts.123.w2"])
+    assert len(opened) == 1
 
 
 def test_a_stack_is_known_by_the_depth_of_its_wrapper(tmp_path):
