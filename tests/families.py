@@ -15,6 +15,9 @@ _QWEN = _COMMON | _LOCAL | {"use_sliding_window": True, "max_window_layers": 1}
 _YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 32}
 _GRANITE = _COMMON | {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.3}
 _GRANITE |= {"logits_scaling": 1.7}
+_HYBRID = _COMMON | {"layer_types": ["linear_attention", "full_attention"], "partial_rotary_factor": 0.4}
+_HYBRID |= {"linear_num_key_heads": 3, "linear_num_value_heads": 6}
+_HYBRID |= {"linear_key_head_dim": 10, "linear_value_head_dim": 7}
 CONFIGS = {
     "llama": _COMMON,
     "mistral": _COMMON | _LOCAL,
@@ -46,6 +49,7 @@ CONFIGS = {
     | {"shared_intermediate_size": 90, "mamba_n_heads": 6},
     "ministral": _COMMON | _LOCAL | {"layer_types": ["full_attention", "sliding_attention"]},
     "ministral3": _COMMON | {"rope_parameters": _YARN | {"llama_4_scaling_beta": 0.3, "rope_theta": 1e4}},
+    "qwen3_5_text": _HYBRID,
     "gpt2": {
         "vocab_size": 301,
         "n_embd": 72,
@@ -67,7 +71,8 @@ def write(folder, family, **changes):
     for slot in jax.tree.leaves(checkpoint.empty("float32", tied=checkpoint.config.tied)):
         for name, shape in slot.tensors.items():
             centre = name.endswith("weight") - slot.offset if len(shape) == 1 else 0
-            values = rng.normal(centre, 0.3 if len(shape) == 1 else 1.5 / shape[1] ** 0.5, shape).astype(np.float32)
+            centre -= 3 * name.endswith("A_log")  # so that a state remembers many tokens
+            values = rng.normal(centre, 1.5 / shape[1] ** 0.5 if slot.split else 0.3, shape).astype(np.float32)
             tensors[name] = np.ascontiguousarray(values.T if slot.transposed else values)
     tiny.save_file(tensors, folder / "model.safetensors")
     return folder

@@ -19,6 +19,7 @@ class KVCache:
 
     layers: tuple[Pages, ...]
     groups: Groups | None = dataclasses.field(default=None, metadata={"static": True})
+    page_size: int | None = dataclasses.field(default=None, metadata={"static": True})
 
     @property
     def nbytes(self) -> int:

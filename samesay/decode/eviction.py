@@ -16,7 +16,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
-from numpy.typing import ArrayLike
 
 from samesay.cache import Batch, KVCache, Span, make_batch
 from samesay.cache.batch import BatchShape
@@ -24,6 +23,7 @@ from samesay.cache.budget import MAX_WINDOW, Budget
 from samesay.kernels import slots
 from samesay.kernels.interface import Pages, Scores
 from samesay.kernels.padding import power_of_two
+from samesay.kernels.recurrence import Rule, StatePages, Trail
 from samesay.kernels.tiling import tree_sum
 from samesay.model import CausalLM
 from samesay.model.layers import Step
@@ -46,22 +46,27 @@ class Eviction:
 def make_eviction(
     tokens: Sequence[int],
     budget: Budget,
-    source: ArrayLike,
-    target: ArrayLike,
+    source: Sequence[Any],
+    target: Sequence[Any],
     page_size: int,
     adapter: int | None = None,
+    *,
+    recurrent: bool = False,
 ) -> Eviction:
-    """An eviction from a full cache that holds these `tokens`. For a cache with groups, each has a row of pages."""
+    """An eviction from a full cache that holds these `tokens`. For a cache with groups, each has a row of pages.
+
+    A `recurrent` model's states stay as they are. Their source is the pages that the window reads.
+    """
     capacity = power_of_two(budget.slots)
-    width = -(-capacity // page_size)
+    width = max(-(-capacity // page_size), recurrent * (-(-MAX_WINDOW // page_size) + 2))
     span = Span(
         tokens[-budget.window :], len(tokens) - budget.window, range(width), 0, len(tokens) - budget.slots, adapter
     )
 
-    def padded(pages: ArrayLike, fill: int) -> Any:
-        array = np.full((*np.shape(pages)[:-1], width), fill, np.int32)
-        array[..., : np.shape(pages)[-1]] = pages
-        return array
+    def padded(pages: Sequence[Any], fill: int) -> Any:
+        if np.ndim(pages[0]):
+            return np.array([[*own, *[fill] * (width - len(own))] for own in pages], np.int32)
+        return padded([pages], fill)[0]
 
     window = make_batch([span], BatchShape(MAX_WINDOW, 1, 1, width))
     return Eviction(window, jax.tree.map(np.int32, budget), padded(source, 0), padded(target, _NOWHERE), capacity)
@@ -107,6 +112,12 @@ class _Evicting(Step):
         attended, _ = super().attend(qkv, copy, scores)
         kept = kernels.to_pages(compact.reshape(paged.shape))
         return attended, jax.tree.map(lambda old, new: old.at[eviction.target].set(new, mode="drop"), pages, kept)
+
+    def recur(self, rule: Rule, x: Array, pages: StatePages) -> tuple[Array, StatePages]:
+        size = pages.log.shape[1]
+        skipped = jnp.maximum(self.positions[0] // size - 1, 0) * size
+        trail = Trail.of(self.ragged.starts, self.positions - skipped, self.eviction.source[None], pages)
+        return self.kernels.recur(rule, x, pages, trail._replace(pages=jnp.full_like(trail.pages, -1)))
 
     def _importance(
         self,

@@ -17,6 +17,7 @@ from jaxtyping import Array, Bool, Float, Int
 from samesay import checks
 from samesay.cache import KVCache
 from samesay.cache.batch import Steering, pack_batch
+from samesay.decode import rows as own_rows
 from samesay.decode.sampler import Weightless
 from samesay.decode.steering import Steer, check_steers, steering_table
 from samesay.errors import InputError
@@ -44,6 +45,7 @@ class State:
     failed: Bool[Array, " rows"]
     prompt_lengths: Int[Array, " rows"]
     limits: Int[Array, " rows"]  # of the lengths
+    peaks: Int[Array, " rows"]  # the most tokens that each row has had
     cache: KVCache
     steering: Float[Array, "layers hidden"] | None
     sampler: Weightless
@@ -59,9 +61,8 @@ class State:
         return self.config.vocabulary
 
     @property
-    def page_table(self) -> Int[Array, "rows pages"]:
-        rows, pages = len(self.tokens), -(-self.tokens.shape[1] // _PAGE)
-        return jnp.arange(rows * pages, dtype=jnp.int32).reshape(rows, pages)
+    def page_table(self) -> Int[Array, "*groups rows pages"]:
+        return jnp.asarray(own_rows.page_table(self.cache, *self.tokens.shape))
 
     def holding(self, tokens: Int[Array, "rows count"], mask: Bool[Array, "rows count"]) -> Self:
         """The state with these tokens appended, but for their keys and values."""
@@ -71,7 +72,9 @@ class State:
         places = jnp.where(mask, self.lengths[:, None] + _ranks(mask), self.tokens.shape[1])
         held = self.tokens.at[np.arange(len(tokens))[:, None], places].set(tokens, mode="drop")
         lengths = self.lengths + mask.sum(axis=1, dtype=jnp.int32)
-        return dataclasses.replace(self, tokens=held, lengths=lengths, failed=failed)
+        return dataclasses.replace(
+            self, tokens=held, lengths=lengths, failed=failed, peaks=jnp.maximum(self.peaks, lengths)
+        )
 
     def __repr__(self) -> str:
         return f"State(lengths={self.lengths}, failed={self.failed})"
@@ -136,15 +139,29 @@ def take(state: State, rows: Int[Array, " taken"]) -> State:
 
 
 def rewind(state: State, count: int | Int[Array, " rows"]) -> State:
-    """The state without the last `count` tokens of each row, which gives their room back. It moves no keys."""
+    """The state without the last `count` tokens of each row, which gives their room back. It moves no keys.
+
+    A model with recurrent layers can go back 32 tokens from the most that a row has had, and at times a few more.
+    """
     rows = check_state(state)
     count = as_integers("count", count, f"[] or [{rows}]", (), (rows,))
     wrong = (state.lengths < count) | (count < 0)
     refuse(wrong & ~state.failed, "row {row} cannot be rewound by that count: it must be from 0 to the row's length")
+    if state.cache.groups:
+        lost = (state.lengths - count < own_rows.earliest(state.peaks)) & (state.lengths > count)
+        sure = f"{own_rows.SURE_REWIND} tokens; keep an earlier state instead"
+        refuse(
+            lost & ~state.failed, f"row {{row}} cannot be rewound so far, as recurrent layers are sure of only {sure}"
+        )
+        wrong |= lost
     lengths = jnp.where(wrong, state.lengths, state.lengths - count)
     kept = jnp.arange(state.tokens.shape[1], dtype=jnp.int32)[None] < lengths[:, None]
     return dataclasses.replace(
-        state, tokens=jnp.where(kept, state.tokens, -1), lengths=lengths, failed=state.failed | wrong
+        state,
+        tokens=jnp.where(kept, state.tokens, -1),
+        lengths=lengths,
+        failed=state.failed | wrong,
+        peaks=jnp.where(lengths > 0, state.peaks, 0),
     )
 
 
@@ -162,10 +179,12 @@ def begin(
 ) -> State:
     """A state with no tokens yet."""
     rows, steering = len(limits), jnp.asarray(steering_table(steer, model.config)) if steer else None
-    cache = _empty_cache(model, rows * -(-capacity // _PAGE), check_kv_quant(kv_quant))
+    cache = _empty_cache(model, rows, capacity, check_kv_quant(kv_quant))
     tokens, none = jnp.full((rows, capacity), -1, jnp.int32), jnp.zeros(rows, jnp.int32)
     failed, sampler = prompt_lengths == 0, Weightless.of(model)
-    return State(tokens, none, failed, prompt_lengths, limits, cache, steering, sampler, model.config)
+    return State(
+        tokens, none, failed, prompt_lengths, limits, jnp.zeros_like(none), cache, steering, sampler, model.config
+    )
 
 
 @functools.partial(jax.jit, static_argnums=4)
@@ -191,19 +210,24 @@ def read(
     return jnp.where(failed, jnp.nan, logits), dataclasses.replace(after, cache=cache)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _empty_cache(model: CausalLM, num_pages: int, kv_quant: str | None) -> KVCache:
-    return on_mesh(lambda model, _: (None, model.own_empty_cache(num_pages, _PAGE, kv_quant)), model, None)[1]
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _empty_cache(model: CausalLM, rows: int, capacity: int, kv_quant: str | None) -> KVCache:
+    shapes, devices = own_rows.shapes(model, rows, capacity, _PAGE, kv_quant), model.division.devices
+
+    def own(*_: Any) -> tuple[None, KVCache]:
+        return None, jax.tree.map(lambda x: jnp.zeros((len(x) // devices, *x.shape[1:]), x.dtype), shapes)
+
+    return on_mesh(own, model, None)[1]
 
 
 @jax.jit
 def _take(state: State, rows: Array) -> State:
-    def copied(_: Weightless, cache: KVCache, pages: Array) -> tuple[None, KVCache]:
-        return None, jax.tree.map(lambda x: x[pages], cache)
+    def copied(_: Weightless, cache: KVCache, rows: Array) -> tuple[None, KVCache]:
+        return None, own_rows.taken(cache, count, rows)
 
     count, own = len(state.lengths), dataclasses.replace(state, cache=KVCache(()), steering=None)
     own = jax.tree.map(lambda x: x[rows], own)
-    cache = on_mesh(copied, state.sampler, state.cache, state.page_table[rows].reshape(-1))[1]
+    cache = on_mesh(copied, state.sampler, state.cache, rows)[1]
     failed = own.failed | (rows < -count) | (rows >= count)
     return dataclasses.replace(own, cache=cache, steering=state.steering, failed=failed)
 

@@ -24,6 +24,7 @@ from samesay.kernels.lookups import Use, layout_for
 from samesay.kernels.maths import PlainMaths
 from samesay.kernels.parts import ATTENTION, MATMULS, ROUTING, ROWS, SAMPLING
 from samesay.kernels.products import xla_matmul
+from samesay.kernels.recurrence import Rule, StatePages, Trail
 from samesay.kernels.segments import Segments
 from samesay.kernels.xla import Xla
 
@@ -90,6 +91,9 @@ class Accelerated:
 
     def attention(self, qkv: Array, pages: Pages, ragged: Ragged, scores: Scores) -> tuple[Array, Pages]:
         return self._for(ATTENTION).attention(qkv, pages, ragged, scores)
+
+    def recur(self, rule: Rule, x: Array, pages: StatePages, trail: Trail) -> tuple[Array, StatePages]:
+        return self.fast.recur(rule, x, pages, trail)
 
     def draw(self, logits: Array, keys: Array, filters: Filters, live: Count) -> tuple[Array, Array]:
         return self._for(SAMPLING).draw(logits, keys, filters, live)

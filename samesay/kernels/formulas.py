@@ -6,28 +6,33 @@ from typing import Literal
 import jax.numpy as jnp
 from jaxtyping import Array
 
-Activation = Literal["swiglu", "geglu", "gelu", "erf_gelu"]  # The first two have a gate. Plain GELU is the tanh form.
+# The first three have a gate, which for "glu" is a bare sigmoid. Plain GELU is the tanh form.
+Activation = Literal["swiglu", "geglu", "glu", "gelu", "erf_gelu"]
 # The logit of the normal distribution function, over x, in powers of x². Up to x = 6 it gives GELU within 1.1e-7.
 _ERF_SERIES = 1.59576797, 0.0726709738, -6.85926061e-5, -1.09646826e-4, 7.80669507e-6, -2.57693074e-7, 3.38086115e-9
 
 
 def gate_of(kind: Activation, x: Array) -> Array:
-    """Each activation is `x * sigmoid(gate_of(kind, x))`."""
+    """What an activation takes the sigmoid of."""
     if kind == "erf_gelu":
         square, series = jnp.minimum(x * x, 36), jnp.zeros_like(x)
         for term in reversed(_ERF_SERIES):
             series = series * square + term
         return x * series
-    return x if kind == "swiglu" else x * (1.5957691216057308 + 0.07135481627260025 * (x * x))
+    return x if kind in ("swiglu", "glu") else x * (1.5957691216057308 + 0.07135481627260025 * (x * x))
 
 
 def width_after(kind: Activation, width: int) -> int:
     return width if kind.endswith("gelu") else width // 2
 
 
+def curve(kind: Activation, x: Array, sigmoid: Callable[[Array], Array]) -> Array:
+    return sigmoid(x) if kind == "glu" else x * sigmoid(gate_of(kind, x))
+
+
 def activate(kind: Activation, x: Array, sigmoid: Callable[[Array], Array]) -> Array:
     own = x[..., : width_after(kind, x.shape[-1])]
-    activated = own * sigmoid(gate_of(kind, own))
+    activated = curve(kind, own, sigmoid)
     return activated if own.shape == x.shape else activated * x[..., own.shape[-1] :]
 
 

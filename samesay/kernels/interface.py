@@ -16,6 +16,7 @@ from jaxtyping import Array, Bool, Float, Int, Shaped, UInt32
 
 from samesay.kernels.formulas import Activation
 from samesay.kernels.quantised import FORMATS
+from samesay.kernels.recurrence import Rule, StatePages, Trail
 from samesay.kernels.segments import Segments, located
 
 Count = Int[Array, ""]
@@ -243,6 +244,11 @@ class Kernels(Protocol):
         A token that has no page gets an error, or NaN. An accelerator rounds both sides of each product to the cache's
         type, or to bfloat16 for int8.
         """
+
+    def recur(
+        self, rule: Rule, x: Float[Array, "tokens width"], pages: StatePages, trail: Trail
+    ) -> tuple[Float[Array, "tokens outputs"], StatePages]:
+        """Takes each sequence's state through its new tokens, and writes their inputs and any snapshots to `pages`."""
 
     def draw(
         self, logits: Float[Array, "rows vocabulary"], keys: UInt32[Array, "rows 2"], filters: Filters, live: Count

@@ -10,9 +10,8 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, Int
 
-from samesay.kernels.interface import Count
 from samesay.kernels.padding import pad_axis, power_of_two
 
 Result = TypeVar("Result")
@@ -21,7 +20,7 @@ Result = TypeVar("Result")
 UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
-def by_tiles(function: Callable[..., Result], height: int, live: Count, *arguments: Any) -> Result:
+def by_tiles(function: Callable[..., Result], height: int, live: Int[Array, ""], *arguments: Any) -> Result:
     """Applies `function` to the first `live` rows of `arguments` (pytrees of arrays), `height` rows at a time."""
     rows = len(jax.tree.leaves(arguments)[0])
     # Two tiles at least, or the compiler would see that every slice starts at zero.
@@ -43,7 +42,7 @@ def by_tiles(function: Callable[..., Result], height: int, live: Count, *argumen
     return jax.tree.map(lambda x: x[:rows], lax.fori_loop(jnp.int32(0), tiles, fill, empty))
 
 
-def by_row(function: Callable[..., Result], live: Count, *arguments: Any) -> Result:
+def by_row(function: Callable[..., Result], live: Int[Array, ""], *arguments: Any) -> Result:
     """The same for a function of a single row."""
 
     def tile(*rows: Any) -> Result:

@@ -1,6 +1,7 @@
 """What a configuration costs in quality, and buys in bytes and speed, on the user's own text."""
 
 import dataclasses
+import functools
 import logging
 import os
 import statistics
@@ -19,22 +20,24 @@ from samesay import checks
 from samesay.cache import Span, make_batch
 from samesay.cache.batch import BatchShape
 from samesay.cache.budget import Budget
+from samesay.decode import rows
 from samesay.decode.eviction import evict, make_eviction
 from samesay.decode.sampling import Sampling, check_kv_budget
 from samesay.errors import InputError
 from samesay.kernels.tiling import UNTUNED
 from samesay.lab.windows import cut_windows
-from samesay.model import CausalLM, Pretrained, forward
-from samesay.model.causal import check_kv_quant
+from samesay.model import CausalLM, Pretrained
+from samesay.model.causal import check_kv_quant, own_forward
 from samesay.model.checkpoints import loading
 from samesay.model.files.folder import Files
+from samesay.model.parallel.sharding import on_mesh
 from samesay.quant.rounding import check_format
 from samesay.serving.config import EngineConfig
 from samesay.serving.engine import Engine
 
 logger = logging.getLogger(__name__)
 
-_CHUNK, _PAGE, _BINS, _TIMED_TOKENS = 128, 16, 15, 32
+_CHUNK, _PAGE, _BINS, _TIMED_TOKENS = 128, rows.STATE_PAGE, 15, 32
 
 # What a budget keeps. An engine always goes by attention; the others are here to compare it with.
 POLICIES = {
@@ -153,20 +156,27 @@ def window_logits(
 ) -> Iterator[tuple[Array, int]]:
     """The logits after each token, as an engine computes them, in padded chunks with their true lengths."""
     pages = range(-(-len(tokens) // _PAGE))
-    cache, start, evicted = model.empty_cache(len(pages), _PAGE, kv_quant), 0, 0
+    cache, start, evicted = rows.shapes(model, 1, len(tokens), _PAGE, kv_quant).zeros(), 0, 0
+    table, recurrent = rows.page_table(cache, 1, len(tokens)), cache.groups is not None
     while start < len(tokens):
         if budget and start - evicted == budget.slots:
-            held = pages[: -(-budget.slots // _PAGE)]
-            cache = _evict(model, cache, make_eviction(tokens[:start], budget, held, held, _PAGE))
+            held: Any = pages[: -(-budget.slots // _PAGE)]
+            if recurrent:
+                held = held, table[1, 0, max(0, (start - budget.window) // _PAGE - 1) : -(-start // _PAGE)]
+            cache = _evict(model, cache, make_eviction(tokens[:start], budget, held, held, _PAGE, recurrent=recurrent))
             evicted += budget.slots - budget.kept
         end = min(len(tokens), start + _CHUNK, evicted + budget.slots if budget else len(tokens))
         span = Span(tokens[start:end], start, pages, end - start, evicted)
-        logits, cache = _forward(model, cache, make_batch([span], BatchShape(_CHUNK, _CHUNK, 1, len(pages))))
+        batch = make_batch([span], BatchShape(_CHUNK, _CHUNK, 1, len(pages)))
+        batch = dataclasses.replace(batch, ragged=dataclasses.replace(batch.ragged, page_table=table))
+        logits, cache = _forward(model, cache, batch)
         yield logits, end - start
         start = end
 
 
-_forward, _evict = (jax.jit(x, donate_argnums=1, compiler_options=UNTUNED) for x in (forward, evict))
+_forward, _evict = (
+    jax.jit(x, donate_argnums=1, compiler_options=UNTUNED) for x in (functools.partial(on_mesh, own_forward), evict)
+)
 
 
 @dataclasses.dataclass

@@ -94,6 +94,6 @@ def needs(
 
 
 def _cache(model: CausalLM, context: int) -> CacheSize:
-    config = EngineConfig().resolve(context, 1, model.groups.specs)
-    pages = config.pages_needed(context)
+    config = EngineConfig(max_batch=1).resolve(context, 1, model.groups.specs)
+    pages = dataclasses.replace(config, num_pages=config.pages_needed(context)).pool_pages
     return CacheSize(context, *(model.pool_shapes(pages, config.page_size, form).nbytes for form in (None, "int8")))

@@ -25,6 +25,7 @@ from samesay.model.checkpoints import stored
 from samesay.model.checkpoints.loading import Source, dtype_name
 from samesay.model.checkpoints.weights import Weights, fill
 from samesay.model.files.folder import Files
+from samesay.model.layers import Step
 from samesay.model.layers.slots import Slot
 from samesay.model.placement import place
 from samesay.quant import Matrix, gptq, recipes
@@ -165,10 +166,17 @@ def _calibrate(weights: Weights | stored.Restored, windows: np.ndarray, bits: in
     count, width = len(windows), -(-windows.shape[1] // _PAGE)
     spans = [Span(tokens, 0, range(i * width, (i + 1) * width), 0) for i, tokens in enumerate(windows.tolist())]
     batch = jax.tree.map(jnp.asarray, make_batch(spans))
-    layer = model.cache_shapes(count * width, _PAGE, None).layers[0]
-    pages = jax.tree.map(jnp.zeros_like, layer)
+    step = model.step_of(batch)
+
+    def visit(layer: int, block: Any, x: Array, _: None, step: Step) -> tuple[Array, None]:
+        spec, pages = model.specs[layer], count * width
+        if spec.recurrent:  # which needs no page for whole windows
+            nowhere = jnp.full_like(step.ragged.page_table, -1)
+            step, pages = dataclasses.replace(step, ragged=dataclasses.replace(step.ragged, page_table=nowhere)), 1
+        return block(x, jax.tree.map(jnp.zeros_like, model.page_shapes(spec, pages, _PAGE, None)), step)[0], None
+
     with tqdm(
         desc="GPTQ", total=sum(map(is_solved, jax.tree.leaves(weights.empty))), unit="matrix", mininterval=2
     ) as progress:
-        model.hidden(None, batch, model.step_of(batch), lambda _, block, x, __, step: (block(x, pages, step)[0], None))
+        model.hidden(None, batch, step, visit)
     return jax.tree.map(lambda leaf: leaf.solved if isinstance(leaf, _Pending) else leaf, model)

@@ -1,7 +1,7 @@
 """What every family has in common: an embedding, blocks over a paged cache, and a head."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn, Self
 
 import jax
@@ -11,14 +11,15 @@ from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array, Float, Int
 
 from samesay.cache import Batch, KVCache
-from samesay.cache.spec import Groups, Spec
+from samesay.cache.spec import Groups, Spec, pools_of
 from samesay.errors import InputError
 from samesay.kernels import slots
 from samesay.kernels.interface import Kernels, Pages
 from samesay.kernels.segments import Segments
 from samesay.model.config import Config
 from samesay.model.files.fields import Fields
-from samesay.model.layers import Attention, Linear, Norm, Step
+from samesay.model.layers import Linear, Norm, Step
+from samesay.model.layers.pages import KeysAndValues, Room
 from samesay.model.layers.slots import BY_VOCABULARY
 from samesay.model.parallel.division import Division
 from samesay.model.parallel.sharding import SHARED_OUT, on_mesh
@@ -69,11 +70,25 @@ class CausalLM(nnx.Module):
         return Division.of(self.config, self.mesh)
 
     @property
+    def owners(self) -> tuple[int, ...]:
+        """The layer whose pages each layer uses. That is itself, unless a family shares an earlier one's."""
+        return tuple(range(self.config.layers))
+
+    @property
+    def specs(self) -> tuple[Spec, ...]:
+        """What each block keeps: the `spec` of its modules. One with no single spec keeps every key and value."""
+
+        def has_spec(node: Any) -> bool:
+            return isinstance(getattr(node, "spec", None), Spec)
+
+        found = ({x.spec for x in jax.tree.leaves(block, is_leaf=has_spec) if has_spec(x)} for block in self.blocks)
+        return tuple(own.pop() if len(own) == 1 else Spec() for own in found)
+
+    @property
     def groups(self) -> Groups:
-        """How its layers share an engine's pool. A block with no single `Attention` to ask keeps every page."""
-        blocks = (jax.tree.leaves(block, is_leaf=lambda x: isinstance(x, Attention)) for block in self.blocks)
-        specs = [{x.spec for x in parts if isinstance(x, Attention)} for parts in blocks]
-        return Groups.of([own.pop() if len(own) == 1 else Spec() for own in specs])
+        """How its layers share an engine's pools."""
+        layers = enumerate(zip(self.specs, self.owners, strict=True))
+        return Groups.of([spec if owner == layer else owner for layer, (spec, owner) in layers])
 
     def __repr__(self) -> str:
         config, size = self.config, sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(self))
@@ -110,8 +125,8 @@ class CausalLM(nnx.Module):
             adapters = Segments(jnp.stack([ragged.starts[0], batch.live_tokens]), jnp.zeros(1, jnp.int32))
         else:
             adapters = Segments(ragged.starts, batch.adapters)
-        heads = self.division.kv_heads
-        return Step(ragged, batch.live_tokens, positions, angles, adapters, None, self.kernels, heads)
+        shares = self.division.kv_heads, self.division.devices
+        return Step(ragged, batch.live_tokens, positions, angles, adapters, None, self.kernels, *shares)
 
     def hidden(
         self, cache: KVCache | None, batch: Batch, step: Step, visit: Visit | None = None
@@ -120,42 +135,44 @@ class CausalLM(nnx.Module):
         cache = cache or KVCache((None,) * len(self.blocks))
         x, arrays, groups = step.dropped(self.embed(batch.tokens, step), "embedding"), list(cache.layers), cache.groups
         steps = [step.in_group(group) for group in range(len(groups.specs))] if groups else [step]
-        homes = groups.homes if groups else [(0, index) for index in range(len(arrays))]
+        homes = groups.homes if groups else [(0, owner) for owner in self.owners]
         steer = batch.steerer()
         for layer, (block, (group, index)) in enumerate(zip(self.blocks, homes, strict=True)):
             given = block, steer(layer, x), arrays[index], steps[group]
             x, arrays[index] = visit(layer, *given) if visit else run_block(*given)
-        return x, KVCache(tuple(arrays), groups)
+        return x, dataclasses.replace(cache, layers=tuple(arrays))
 
     def empty_cache(self, num_pages: int, page_size: int = 16, kv_quant: str | None = None) -> KVCache:
         return self.cache_shapes(num_pages, page_size, kv_quant).zeros()
 
-    def own_empty_cache(self, num_pages: int, page_size: int, kv_quant: str | None) -> KVCache:
-        """One device's part of an empty cache, for use inside `on_mesh`."""
-        shapes = self.cache_shapes(num_pages, page_size, kv_quant)
-        return jax.tree.map(lambda x: jnp.zeros((num_pages, *x.shape[1:]), x.dtype), shapes)
-
     def cache_shapes(self, num_pages: int, page_size: int, kv_quant: str | None) -> KVCache:
-        """A cache's shapes. On a mesh, each device has every page, with its own heads in it."""
-        storage, division = slots.STORAGE[check_kv_quant(kv_quant) or self.dtype], self.division
-        width = slots.width(self.config.head_dim, storage)
-        stored = jax.ShapeDtypeStruct((num_pages * division.devices, page_size, 2, division.kv_heads, width), storage)
-        sharding = None if self.mesh is None else NamedSharding(self.mesh, SHARED_OUT)
-        layer = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
-            jax.eval_shape(self.kernels.to_pages, stored),
+        """The shapes of a cache whose layers have one page table. On a mesh, each device has its part of every page."""
+        shapes = {spec.page: self.page_shapes(spec, num_pages, page_size, kv_quant) for spec in set(self.specs)}
+        layers = enumerate(zip(self.specs, self.owners, strict=True))
+        return KVCache(
+            tuple(shapes[spec.page] if owner == layer else None for layer, (spec, owner) in layers), None, page_size
         )
-        return KVCache((layer,) * self.config.layers)
 
-    def pool_shapes(self, num_pages: int, page_size: int, kv_quant: str | None) -> KVCache:
-        """An engine's cache, with `num_pages` for each of the `groups`."""
+    def pool_shapes(self, pages: Sequence[int], page_size: int, kv_quant: str | None) -> KVCache:
+        """The shapes of an engine's cache, with so many pages in each of its pools."""
         groups = self.groups
-        layers = self.cache_shapes(num_pages * len(groups.specs), page_size, kv_quant).layers
-        return KVCache(layers[: groups.arrays], groups)
+        kinds = dict(zip(pools_of(groups.specs), groups.specs, strict=True))
+        shapes = [self.page_shapes(kinds[pool], count, page_size, kv_quant) for pool, count in enumerate(pages)]
+        return KVCache(tuple(shapes[pool] for pool in groups.pools), groups, page_size)
+
+    def page_shapes(self, spec: Spec, num_pages: int, page_size: int, kv_quant: str | None) -> Pages:
+        """One layer's arrays, with those of a mesh's devices end to end."""
+        storage, division = slots.STORAGE[check_kv_quant(kv_quant) or self.dtype], self.division
+        own = (spec.page or KeysAndValues()).shapes(Room(num_pages, page_size, storage, self.kernels, division))
+        sharding = None if self.mesh is None else NamedSharding(self.mesh, SHARED_OUT)
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((len(x) * division.devices, *x.shape[1:]), x.dtype, sharding=sharding), own
+        )
 
     def cache_bytes_per_token(self, kv_quant: str | None = None, page_size: int = 16) -> int:
-        """The bytes that a token takes in all layers, over all devices."""
-        return -(-self.cache_shapes(1, page_size, kv_quant).nbytes // page_size)
+        """The bytes that a token takes in all layers, over all devices. Recurrent layers keep none for long."""
+        layers = zip(self.specs, self.cache_shapes(1, page_size, kv_quant).layers, strict=True)
+        return -(-KVCache(tuple(pages for spec, pages in layers if not spec.recurrent)).nbytes // page_size)
 
 
 def check_model(model: object) -> None:
@@ -187,8 +204,9 @@ def forward(model: CausalLM, cache: KVCache, batch: Batch) -> tuple[Float[Array,
     """The logits after each of `batch.outputs`, and the cache with the batch's keys and values written in."""
     without_derivatives(jax.tree.leaves(model))
     batch = jax.tree.map(jnp.asarray, batch)
-    stored = jax.eval_shape(lambda pages: model.kernels.from_pages(pages, model.config.head_dim), cache.layers[0])
-    clashing = batch.clashing(*stored.shape[:2])
+    if cache.page_size is None:
+        raise InputError("the cache must come from model.empty_cache")
+    clashing = batch.clashing(jax.tree.leaves(cache)[0].shape[0], cache.page_size)
     refuse(clashing, "span {row} writes to a page that another writes too; each branch needs a page of its own")
     logits, cache = on_mesh(own_forward, model, cache, batch)
     return jnp.where(clashing[batch.owners[batch.outputs]][:, None], jnp.nan, logits), cache

@@ -90,6 +90,14 @@ def with_parameters(config: Fields, **changes: object) -> Fields:
     return config.replaced(rope_scaling=None, rope_parameters=values)
 
 
+def for_text(config: Fields) -> Fields:
+    """A config without the three positions of an image's tokens. For text they are equal, which is plain RoPE."""
+    if (rope := parameters_of(config)).get("mrope_section") is None:
+        return config
+    plain = {name: "default" for name in ("type", "rope_type") if rope.get(name) == "mrope"}
+    return with_parameters(config, mrope_section=None, mrope_interleaved=None, **plain)
+
+
 def by_layer_type(config: Fields, local_theta: object) -> tuple[Fields, Fields]:
     """A config as its full layers have it, and as those with a window do. Scaling is for the first, unless it says."""
     ropes, scaling = config.section("rope_parameters"), config.section("rope_scaling").values

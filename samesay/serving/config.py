@@ -1,14 +1,16 @@
 """The sizes of an engine. Only `max_context` can change a reply: by ending it, or by choosing longrope's angles."""
 
 import dataclasses
+import functools
 
 from samesay import checks
-from samesay.cache.budget import Budget
-from samesay.cache.spec import Spec
+from samesay.cache.budget import MAX_WINDOW, Budget
+from samesay.cache.spec import Spec, pools_of
 from samesay.errors import InputError
 
 MOST_BIASES = 4096  # that warming up provides for: a request's logit_bias and stop_tokens together
 _MOST_SCORED = 512  # in a step. Each takes a float for every token of the vocabulary, and more would be no faster.
+_STATES_A_SEAT = 3  # pages: a running sequence holds two, and the rest are snapshots
 _LARGEST_BATCH = 1 << 16  # each of them has a row of state on the device, running or not
 
 
@@ -17,13 +19,15 @@ class ResolvedConfig:
     """An `EngineConfig` with every size settled for one model."""
 
     page_size: int
-    num_pages: int  # for each group of layers. The groups draw on them all alike.
+    num_pages: int  # for each group of layers. The groups of a pool draw on them all alike.
     max_batch: int
     max_step_tokens: int
     max_context: int
     prefix_cache: bool
     specs: tuple[Spec, ...] = (Spec(),)  # of the model's groups of layers
     replicas: int = 1  # copies of the model, each of which has these sizes
+    seats: int | None = None  # the sequences for which a bounded pool has room, if not `max_batch`
+    snapshot_tokens: int = 256  # a recurrent layer's state is kept for reuse at each multiple of about this many
 
     @property
     def usual_step_outputs(self) -> int:
@@ -43,16 +47,67 @@ class ResolvedConfig:
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
-    def peak(self, positions: int, budget: Budget | None, gap: int) -> int:
-        """The most pages, of all groups, that a sequence holds while it computes the last `gap` of its positions."""
-        if budget:
-            return len(self.specs) * self.pages_for(min(positions, budget.slots))
-        whole, chunk = self.pages_for(positions), min(gap, self.max_step_tokens)
-        return sum(min(whole, self.pages_for(x.window + chunk - 2) + 1) if x.window else whole for x in self.specs)
+    @functools.cached_property
+    def pools(self) -> tuple[tuple[int, ...], ...]:
+        """The groups that draw on each pool."""
+        pools = pools_of(self.specs)
+        return tuple(tuple(group for group, x in enumerate(pools) if x == pool) for pool in range(max(pools) + 1))
+
+    def is_bounded(self, pool: int) -> bool:
+        """Whether a pool is sized by the `seats`, since no sequence needs more of it for being long."""
+        specs = [self.specs[group] for group in self.pools[pool]]
+        return all(x.window for x in specs) and (len(self.pools) > 1 or specs[0].recurrent)
+
+    @functools.cached_property
+    def pool_pages(self) -> tuple[int, ...]:
+        """The size of each pool."""
+
+        def own(spec: Spec) -> int:
+            seats, whole = self.seats or self.max_batch, self.max_context
+            if spec.recurrent:
+                return max(_STATES_A_SEAT * seats, self._peak(Spec(MAX_WINDOW + 1, recurrent=True), whole, whole))
+            return min(self.num_pages, (seats - 1) * self._peak(spec, whole, 1) + self._peak(spec, whole, whole))
+
+        return tuple(
+            sum(own(self.specs[group]) if self.is_bounded(pool) else self.num_pages for group in groups)
+            for pool, groups in enumerate(self.pools)
+        )
+
+    def most_copies(self, pool: int) -> int:
+        """The most pages of a pool that are copied before a step: one for each group of each sequence."""
+        most = self.max_batch * len(self.pools[pool])
+        return min(most, self.pool_pages[pool] - 1) if self.specs[self.pools[pool][0]].recurrent else most
+
+    def specs_under(self, budget: Budget | None) -> tuple[Spec, ...]:
+        """A budget moves slots about, so windows keep all their pages; and it runs the newest tokens again."""
+        if budget is None:
+            return self.specs
+        return tuple(Spec(budget.window + 1, recurrent=True) if x.recurrent else Spec() for x in self.specs)
+
+    def peaks(self, positions: int, budget: Budget | None, gap: int) -> list[int]:
+        """The most pages of each pool that a sequence holds while it computes the last `gap` of its positions."""
+        slots = min(positions, budget.slots) if budget else positions
+        each = [self._peak(x, positions if x.recurrent else slots, gap) for x in self.specs_under(budget)]
+        return [sum(each[group] for group in groups) for groups in self.pools]
 
     def pages_needed(self, positions: int, kv_budget: int | None = None) -> int:
-        """The least `num_pages` with which a sequence can compute this many positions."""
-        return -(-self.peak(positions, Budget.of(kv_budget) if kv_budget else None, positions) // len(self.specs))
+        """The least `num_pages` with which a sequence can compute this many positions, if the `seats` allow it."""
+        peaks = zip(
+            self.peaks(positions, Budget.of(kv_budget) if kv_budget else None, positions), self.pools, strict=True
+        )
+        return max((-(-peak // len(own)) for peak, own in peaks if not self.specs[own[0]].recurrent), default=1)
+
+    def fits(self, positions: int, kv_budget: int | None = None) -> bool:
+        """Whether a sequence can compute this many positions."""
+        peaks = self.peaks(positions, Budget.of(kv_budget) if kv_budget else None, positions)
+        return all(peak <= size for peak, size in zip(peaks, self.pool_pages, strict=True))
+
+    def _peak(self, spec: Spec, positions: int, gap: int) -> int:
+        if spec.window is None:
+            return self.pages_for(positions)
+        most = self.pages_for(spec.window + min(gap, self.max_step_tokens) - 2) + 1 + spec.recurrent
+        ends = 2 * (self.pages_for(spec.window - 1) + 2) if spec.recurrent else most  # it skips a step's middle
+        return min(self.pages_for(positions), most, ends)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -27,7 +27,7 @@ def paging(options: argparse.Namespace) -> None:
 
     def counting(scheduler: Scheduler) -> Plan:
         work = plan(scheduler)
-        pages = scheduler.cache.pool.num_pages - scheduler.cache.pool.available
+        pages = scheduler.cache.pools[0].num_pages - scheduler.cache.pools[0].available
         held.append((sum(sequence.computed for sequence in scheduler.running), pages * scheduler.config.page_size))
         return work
 

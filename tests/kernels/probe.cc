@@ -85,7 +85,7 @@ int main() {
   report("rotate", out);
   kernels.rms_norm({x.data(), other.data(), out.data(), 6, 1010, 1e-5f, true});
   report("layer_norm", out);
-  for (Curve curve : {Curve::swiglu, Curve::geglu, Curve::gelu, Curve::erf_gelu, Curve::soft_cap}) {
+  for (Curve curve : {Curve::swiglu, Curve::geglu, Curve::glu, Curve::gelu, Curve::erf_gelu, Curve::soft_cap}) {
     kernels.pointwise({x.data(), out.data(), 6, 505, curve, 3});
     report("pointwise", out);
   }

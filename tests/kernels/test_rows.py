@@ -37,7 +37,7 @@ def soft_cap(width):
     return lambda kernels, live, x: kernels.soft_cap(x, 3.0, live), [normal(ROWS, width) * SCALES]
 
 
-OPERATIONS = [rms_norm, layer_norm, rotate, *map(activation, ["swiglu", "geglu", "gelu", "erf_gelu"]), soft_cap]
+OPERATIONS = [rms_norm, layer_norm, rotate, *map(activation, ["swiglu", "geglu", "glu", "gelu", "erf_gelu"]), soft_cap]
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)

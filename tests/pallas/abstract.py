@@ -21,6 +21,7 @@ from samesay.model.checkpoints.checkpoint import Target
 from samesay.model.lora import adapting
 from samesay.model.parallel import sharding
 from samesay.quant import Matrix
+from samesay.serving.config import EngineConfig
 from samesay.serving.device import programs, transfer
 from samesay.serving.device.launcher import Program
 from samesay.serving.structured.vocabulary import mask_words
@@ -109,5 +110,7 @@ def traced_step(model, tokens, kv_quant=None, program="step"):
         "evict": (programs.evict, eviction, None),
     }[program]
     words, resident = jax.tree.map(lambda x: shaped(x.shape, x.dtype, mesh), (transfer.join(sent), resident))
-    cache = model.pool_shapes(PAGES, 16, kv_quant)
+    cache = model.pool_shapes(
+        [PAGES * len(x) for x in EngineConfig().resolve(1, 1, model.groups.specs).pools], 16, kv_quant
+    )
     return Program(function, structure, transfer.Form.of(sent)).run.trace(weights, cache, words, resident), cache

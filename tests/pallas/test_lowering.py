@@ -103,7 +103,7 @@ def test_gptqs_calibration_lowers(monkeypatch, chip):
 
             return _Pending(solve) if is_matrix(matrix) else matrix
 
-        step, [pages, _] = model.step_of(batch), model.own_empty_cache(Gptq.windows * width, 16, None).layers
+        step, [pages, _] = model.step_of(batch), model.empty_cache(Gptq.windows * width).layers
         block = jax.tree.map(pending, model.blocks[0], is_leaf=is_matrix)
         return block(model.embed(batch.tokens, step), pages, step)[0], None
 

@@ -72,6 +72,8 @@ def saved(folder, case):
         value.data = (
             value.data + 0.3 * torch.randn_like(value) if value.ndim == 1 else torch.randn_like(value) / inputs**0.5
         )
+        if name.endswith("A_log"):  # so that a state remembers many tokens
+            value.data = torch.randn_like(value) - 3
     theirs.save_pretrained(folder)
     tiny.byte_tokenizer().save(str(folder / "tokenizer.json"))
     return theirs

@@ -16,9 +16,10 @@ from samesay.kernels.formulas import Activation, width_after
 from samesay.kernels.interface import Count, Filters, Logprobs, Ragged, Routes, Routing, Scores, Weights
 from samesay.kernels.maths import PlainMaths
 from samesay.kernels.panels import Panels, in_own_type, pack
+from samesay.kernels.recurrence import DeltaRule, Rule, StatePages, Trail, scan
 from samesay.kernels.segments import Segments
 
-_CURVES = "swiglu", "geglu", "gelu", "erf_gelu", "soft_cap"  # as in api.h
+_CURVES = "swiglu", "geglu", "glu", "gelu", "erf_gelu", "soft_cap"  # as in api.h
 _FUNCTIONS = "multiply", "divide", "exp", "cos", "sin"
 
 
@@ -105,6 +106,15 @@ class Native:
         call = self._call("attention", results, aliases={1: 1})
         scale, window, cap = np.float32(scores.scale), np.int32(scores.window or 0), np.float32(scores.cap or 0)
         return call(qkv, pages, ragged.starts, ragged.lengths, ragged.page_table, scale=scale, window=window, cap=cap)
+
+    def recur(self, rule: Rule, x: Array, pages: StatePages, trail: Trail) -> tuple[Array, StatePages]:
+        if not isinstance(rule, DeltaRule):
+            return scan(rule, x, pages, trail)
+        arrays = jax.tree.leaves(pages)
+        results = _floats(len(x), len(rule.decay_log) * rule.value_dim), *(_floats(*array.shape) for array in arrays)
+        call = self._call("delta_rule", results, aliases={4: 1, 5: 2, 6: 3})
+        out, matrices, tails, log = call(x, *jax.tree.leaves(rule), *arrays, *trail, key_heads=np.int32(rule.key_heads))
+        return out, StatePages((matrices, tails), log)
 
     def draw(self, logits: Array, keys: Array, filters: Filters, live: Count) -> tuple[Array, Array]:
         call = self._call("draw", (_ints(len(logits)), _floats(len(logits))))

@@ -4,7 +4,7 @@ import dataclasses
 
 from jaxtyping import Array
 
-from samesay.kernels import parts
+from samesay.kernels import parts, recurrence
 from samesay.kernels.formulas import Activation
 from samesay.kernels.gpu import attention, matmul, rows, sampling
 from samesay.kernels.interface import Count, Filters, Logprobs, Needs, Ragged, Routes, Routing, Scores, Weights
@@ -49,6 +49,8 @@ class Gpu:
 
     def rotate(self, x: Array, cos: Array, sin: Array, rotated: int, live: Count) -> Array:
         return rows.rotate(x, cos, sin, rotated, live, self.interpret)
+
+    recur = staticmethod(recurrence.scan)
 
     def activate(self, x: Array, kind: Activation, live: Count) -> Array:
         return rows.activate(x, kind, live, self.dtype, self.interpret)

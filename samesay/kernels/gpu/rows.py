@@ -71,7 +71,7 @@ def activate(x: Array, kind: formulas.Activation, live: Count, dtype: str, inter
         def _() -> None:
             inside = first + jnp.arange(_PIECE, dtype=jnp.int32) < width
             own = plt.load(x.at[row, pl.ds(first, _PIECE)], mask=inside, other=0)
-            activated = own * sigmoid(formulas.gate_of(kind, own))
+            activated = formulas.curve(kind, own, sigmoid)
             if width < x.shape[1]:
                 activated *= plt.load(x.at[row, pl.ds(width + first, _PIECE)], mask=inside, other=0)
             plt.store(out.at[row, pl.ds(first, _PIECE)], activated.astype(out.dtype), mask=inside)

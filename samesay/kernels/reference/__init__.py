@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from samesay.kernels import recurrence
 from samesay.kernels.maths import PlainMaths
 from samesay.kernels.panels import Panels
 from samesay.kernels.reference import attention, matmul, routing, rows, sampling
@@ -22,6 +23,7 @@ class Reference:
     matmul = staticmethod(matmul.matmul)
     rms_norm = staticmethod(rows.rms_norm)
     rotate = staticmethod(rows.rotate)
+    recur = staticmethod(recurrence.scan)
     activate = staticmethod(rows.activate)
     soft_cap = staticmethod(rows.soft_cap)
     route = staticmethod(routing.route)

@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxtyping import Array
 
-from samesay.kernels import parts
+from samesay.kernels import parts, recurrence
 from samesay.kernels.formulas import Activation
 from samesay.kernels.interface import Count, Filters, Logprobs, Needs, Ragged, Routes, Routing, Scores, Weights
 from samesay.kernels.maths import PlainMaths
@@ -54,6 +54,8 @@ class Tpu:
 
     def rotate(self, x: Array, cos: Array, sin: Array, rotated: int, live: Count) -> Array:
         return rows.rotate(x, cos, sin, rotated, live, self.interpret)
+
+    recur = staticmethod(recurrence.scan)
 
     def activate(self, x: Array, kind: Activation, live: Count) -> Array:
         return rows.activate(x, kind, live, self.dtype, self.interpret)

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from samesay.kernels import formulas
+from samesay.kernels import formulas, recurrence
 from samesay.kernels.interface import Count, Filters, Logprobs, Ragged, Routes, Routing, Scores, Weights
 from samesay.kernels.maths import PlainMaths
 from samesay.kernels.routing import routes
@@ -72,6 +72,8 @@ class Xla:
     def rotate(self, x: Array, cos: Array, sin: Array, rotated: int, live: Count) -> Array:
         turn = jax.vmap(functools.partial(formulas.rotate, rotated))
         return self._by_tiles(turn, live, x, cos[:, None], sin[:, None])
+
+    recur = staticmethod(recurrence.scan)
 
     def activate(self, x: Array, kind: formulas.Activation, live: Count) -> Array:
         return self._by_tiles(lambda x: formulas.activate(kind, x, jax.nn.sigmoid), live, x)

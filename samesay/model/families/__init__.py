@@ -14,6 +14,7 @@ from samesay.model.families import (
     olmo,
     phi,
     qwen,
+    qwen_hybrid,
     smollm,
 )
 from samesay.model.files.fields import Fields
@@ -35,6 +36,7 @@ _FAMILIES: dict[str, type[CausalLM]] = {
     "phi3": phi.Phi3,
     "qwen2": qwen.Qwen2,
     "qwen3": qwen.Qwen3,
+    "qwen3_5_text": qwen_hybrid.Qwen35,
     "qwen3_moe": qwen.Qwen3Moe,
     "smollm3": smollm.SmolLM3,
 }

@@ -8,7 +8,7 @@ from samesay.errors import CheckpointError
 from samesay.model.causal import CausalLM
 from samesay.model.config import Config
 from samesay.model.files.fields import Fields
-from samesay.model.rope import parameters_of, with_parameters
+from samesay.model.rope import for_text
 
 _OF_IMAGES = re.compile(r"(model\.)?(vision_tower|multi_modal_projector|visual|vision_model|connector|image_newline)\b")
 # transformers leaves these out of a text_config that has them at their defaults.
@@ -37,13 +37,7 @@ class Whole(NamedTuple):
         tied = fields.flag("tie_word_embeddings", self.tied) or text.flag("tie_word_embeddings", False)
         values = {**_DEFAULTS.get(kind, {}), **(self.defaults or {}), **text.values}
         values = {name: x for name, x in values.items() if name not in ("architectures", "vision_config")}
-        text = Fields(values, text.source).replaced(model_type=kind, tie_word_embeddings=tied)
-        rope = parameters_of(text)
-        if rope.get("mrope_section") is None:
-            return text
-        # An image's tokens have three positions. Those of text are all the same, which is plain RoPE.
-        plain = {name: "default" for name in ("type", "rope_type") if rope.get(name) == "mrope"}
-        return with_parameters(text, mrope_section=None, mrope_interleaved=None, **plain)
+        return for_text(Fields(values, text.source).replaced(model_type=kind, tie_word_embeddings=tied))
 
 
 _QWEN2 = {"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6, "max_window_layers": 80}
@@ -57,6 +51,7 @@ WHOLES = {
     "mistral3": Whole("mistral", tied=True),
     "qwen2_5_vl": Whole("qwen2", defaults=_QWEN2),
     "qwen2_vl": Whole("qwen2", defaults=_QWEN2),
+    "qwen3_5": Whole("qwen3_5_text"),
     "qwen3_vl": Whole("qwen3", defaults={"rope_theta": 5e5, "max_position_embeddings": 128000}),
     "smolvlm": Whole("llama", holder="text_model"),
 }

@@ -11,7 +11,7 @@ from samesay.kernels.interface import Pages
 from samesay.model.causal import CausalLM
 from samesay.model.config import Config
 from samesay.model.files.fields import Fields
-from samesay.model.layers import MLP, Attention, Block, Linear, Norm, Split, Step
+from samesay.model.layers import MLP, Attention, Block, Linear, Norm, Split, Step, Units
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,12 +57,13 @@ class GptNeox(CausalLM):
 
     def __init__(self, config: NeoxConfig) -> None:
         hidden, wide = config.hidden, config.heads * config.head_dim
+        by_heads = Split("outputs", (Units(config.heads, 3 * config.head_dim),))
         linear = functools.partial(Linear, bias=config.attention_bias)
         norm = functools.partial(Norm, width=hidden, epsilon=config.norm_epsilon, centred=True)
 
         def block(layer: int) -> Block:
             name = f"gpt_neox.layers.{layer}"
-            qkv = linear(hidden, {f"{name}.attention.query_key_value": 3 * wide}, Split("outputs", ("whole_heads",)))
+            qkv = linear(hidden, {f"{name}.attention.query_key_value": 3 * wide}, by_heads)
             out = linear(wide, {f"{name}.attention.dense": hidden}, Attention.OUT)
             return (ParallelBlock if config.parallel else Block)(
                 norm(f"{name}.input_layernorm"),

@@ -3,12 +3,30 @@
 A layer is made without weights: each parameter starts as a `Slot` that says which tensors of the checkpoint fill it.
 """
 
+from samesay.cache.spec import Spec
 from samesay.model.layers.attention import Attention
 from samesay.model.layers.block import Block
 from samesay.model.layers.linear import Linear
 from samesay.model.layers.mlp import MLP, Experts
 from samesay.model.layers.norm import Norm
-from samesay.model.layers.slots import Split
+from samesay.model.layers.pages import Page, Room, States
+from samesay.model.layers.slots import Slot, Split
 from samesay.model.layers.step import Step
+from samesay.model.parallel.division import Units
 
-__all__ = ["MLP", "Attention", "Block", "Experts", "Linear", "Norm", "Split", "Step"]
+__all__ = [
+    "MLP",
+    "Attention",
+    "Block",
+    "Experts",
+    "Linear",
+    "Norm",
+    "Page",
+    "Room",
+    "Slot",
+    "Spec",
+    "Split",
+    "States",
+    "Step",
+    "Units",
+]

@@ -1,19 +1,22 @@
 """The usual transformer block."""
 
+from typing import Any
+
 from flax import nnx
 from jaxtyping import Array
 
 from samesay.kernels.interface import Pages
-from samesay.model.layers.attention import Attention
-from samesay.model.layers.mlp import MLP, Experts
 from samesay.model.layers.norm import Norm
 from samesay.model.layers.step import Step
 
 
 class Block(nnx.Module):
-    """Attention and then an MLP, each after a norm, and each added to its input."""
+    """Attention and then an MLP, each after a norm, and each added to its input.
 
-    def __init__(self, attention_norm: Norm, attention: Attention, mlp_norm: Norm, mlp: MLP | Experts) -> None:
+    Any modules that are called as `Attention` and `MLP` are can take their places.
+    """
+
+    def __init__(self, attention_norm: Norm, attention: Any, mlp_norm: Norm, mlp: Any) -> None:
         self.attention_norm, self.attention, self.mlp_norm, self.mlp = attention_norm, attention, mlp_norm, mlp
 
     def __call__(self, x: Array, pages: Pages, step: Step) -> tuple[Array, Pages]:

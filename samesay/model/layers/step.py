@@ -10,7 +10,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from samesay.kernels.interface import Count, Kernels, Pages, Ragged, Scores
+from samesay.kernels.recurrence import Rule, StatePages, Trail
 from samesay.kernels.segments import Segments
+from samesay.model.parallel.division import AXIS, Units, joined_indices
 
 
 @jax.tree_util.register_dataclass
@@ -53,6 +55,7 @@ class Step:
     dropout: Dropout | None
     kernels: Kernels = dataclasses.field(metadata={"static": True})
     kv_heads: int = dataclasses.field(metadata={"static": True})  # on this device
+    devices: int = dataclasses.field(metadata={"static": True})  # that share the model
 
     def in_group(self, group: int) -> Self:
         """The step for one group of layers, where the batch has a page table for each."""
@@ -62,6 +65,19 @@ class Step:
 
     def attend(self, qkv: Array, pages: Pages, scores: Scores) -> tuple[Array, Pages]:
         return self.kernels.attention(qkv, pages, self.ragged, scores)
+
+    def recur(self, rule: Rule, x: Float[Array, "tokens width"], pages: StatePages) -> tuple[Array, StatePages]:
+        """Runs a recurrence over each sequence's new tokens. The layer's spec must be recurrent."""
+        trail = Trail.of(self.ragged.starts, self.positions, self.ragged.page_table, pages)
+        return self.kernels.recur(rule, x, pages, trail)
+
+    def own(self, whole: Array, *axes: Units) -> Array:
+        """This device's share of something that every device holds, whose last axis is these axes end to end."""
+        if self.devices == 1:
+            return whole
+        indices = jnp.asarray(joined_indices([axis.cut(self.devices) for axis in axes], self.devices))
+        own = indices[jax.lax.axis_index(AXIS)]
+        return jnp.where(own.reshape(*[1] * (whole.ndim - 1), -1) < 0, 0, whole[..., own])
 
     def scale(self, x: Float[Array, "tokens width"], factor: float) -> Array:
         """A product that is rounded before any sum. A barrier would not do: XLA fuses across one on some CPUs."""

@@ -4,6 +4,7 @@ Any number of devices works. Where a size does not divide, the last devices are 
 """
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -13,8 +14,20 @@ from samesay.kernels.padding import round_up
 from samesay.model.config import Config
 
 AXIS = "model"  # of the mesh
-Axis = Literal["queries", "keys", "whole_heads", "intermediate", "expert_width", "vocabulary"]
 _ALIGNMENT = 128  # so that a cut falls between groups of quantised weights
+
+
+class Units(NamedTuple):
+    """An axis of a `number` of units, such as heads, each so wide. A device gets whole ones."""
+
+    number: int
+    width: int = 1
+
+    def cut(self, devices: int) -> "Cut":
+        return Cut(self.number * self.width, -(-self.number // devices) * self.width)
+
+
+Axis = Literal["queries", "gated_queries", "keys", "intermediate", "expert_width", "vocabulary"] | Units
 
 
 class Cut(NamedTuple):
@@ -30,6 +43,16 @@ class Cut(NamedTuple):
         unit, within = np.divmod(np.arange(devices * self.each, dtype=np.int32), self.unit)
         index = unit // self.copies * self.unit + within
         return np.where(index < self.size, index, -1).reshape(devices, self.each)
+
+
+def joined_indices(cuts: Sequence[Cut], devices: int) -> np.ndarray:
+    """`Cut.indices`, for axes that lie end to end."""
+    parts, start = [], 0
+    for cut in cuts:
+        own = cut.indices(devices)
+        parts.append(np.where(own < 0, own, own + start))
+        start += cut.size
+    return np.concatenate(parts, axis=1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,10 +81,11 @@ class Division:
 
     def cut(self, axis: Axis) -> Cut:
         config = self.config
-        if axis == "queries":
-            return Cut(config.heads * config.head_dim, self.heads * config.head_dim)
-        if axis == "whole_heads":  # each head's query, key and value together
-            return Cut(3 * config.heads * config.head_dim, 3 * self.heads * config.head_dim)
+        if isinstance(axis, Units):
+            return axis.cut(self.devices)
+        if axis in ("queries", "gated_queries"):
+            width = config.head_dim * (1 + (axis == "gated_queries"))
+            return Cut(config.heads * width, self.heads * width)
         if axis == "keys":
             return Cut(config.kv_heads * config.head_dim, self.kv_heads * config.head_dim, config.head_dim, self.copies)
         size = getattr(config, axis)

@@ -19,7 +19,7 @@ from samesay.errors import InputError
 from samesay.kernels.interface import Count, Kernels, Layout
 from samesay.kernels.quantised import GROUP
 from samesay.kernels.segments import Segments
-from samesay.model.parallel.division import AXIS, Cut
+from samesay.model.parallel.division import AXIS, Cut, joined_indices
 from samesay.quant import Matrix
 
 SHARED_OUT, EVERYWHERE = PartitionSpec(AXIS), PartitionSpec()
@@ -63,12 +63,7 @@ class Share(NamedTuple):
     @property
     def indices(self) -> np.ndarray:
         """The indices along the cut axis that each device holds, as `[devices, each]`, with -1 for filling."""
-        parts, start = [], 0
-        for cut in self.cuts:
-            own = cut.indices(self.devices)
-            parts.append(np.where(own < 0, own, own + start))
-            start += cut.size
-        return np.concatenate(parts, axis=1)
+        return joined_indices(self.cuts, self.devices)
 
 
 @jax.tree_util.register_dataclass

@@ -16,6 +16,7 @@ from samesay import checks
 from samesay.errors import InputError
 from samesay.kernels import gradients, slots
 from samesay.kernels.interface import Pages, Ragged, Scores
+from samesay.kernels.recurrence import Rule, StatePages, Trail, whole_rows
 from samesay.kernels.tangents import as_if
 from samesay.model.causal import CausalLM, check_kv_quant
 from samesay.model.layers.step import Dropout, Step
@@ -201,3 +202,17 @@ class _Whole(Step):
             return attended.reshape(len(qkv), -1, qkv.shape[2])
 
         return gradients.with_gradient(exact, plain, qkv, self.ragged, self.positions), None
+
+    def recur(self, rule: Rule, x: Array, pages: Pages) -> tuple[Array, Pages]:
+        kernels, (rows, _, page_size, _) = self.kernels, self.pool
+
+        def exact(rule: Rule, x: Array, starts: Array, positions: Array) -> Array:
+            unused = StatePages.empty(rule.start(), x.shape[1], 1, page_size)
+            trail = Trail.of(starts, positions, jnp.full((len(starts) - 1, 1), -1, jnp.int32), unused)
+            return kernels.recur(rule, x, unused, trail)[0]
+
+        def plain(rule: Rule, x: Array, _: Array, positions: Array) -> Array:
+            each_row = jax.vmap(functools.partial(whole_rows, rule))
+            return each_row(x.reshape(rows, -1, x.shape[1]), positions.reshape(rows, -1)).reshape(len(x), -1)
+
+        return gradients.with_gradient(exact, plain, rule, x, self.ragged.starts, self.positions), None

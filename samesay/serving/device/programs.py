@@ -81,9 +81,21 @@ def evict(model: CausalLM, cache: KVCache, sent: eviction.Eviction, _: None) -> 
     return (None, None), eviction.evict(model, cache, dataclasses.replace(sent, window=window))
 
 
-def copy_pages(model: Weightless, cache: KVCache, pairs: Array, _: None) -> Result:
+@dataclasses.dataclass(frozen=True)
+class Copy:
     """Copies to the first page of each pair from the second. Every source is read before any target is written."""
-    return (None, None), jax.tree.map(lambda x: x.at[pairs[:, 0]].set(x[pairs[:, 1]], mode="drop"), cache)
+
+    pool: int
+
+    def __call__(self, model: Weightless, cache: KVCache, pairs: Array, _: None) -> Result:
+        assert cache.groups
+        layers = tuple(
+            jax.tree.map(lambda x: x.at[pairs[:, 0]].set(x[pairs[:, 1]], mode="drop"), own)
+            if pool == self.pool
+            else own
+            for pool, own in zip(cache.groups.pools, cache.layers, strict=True)
+        )
+        return (None, None), dataclasses.replace(cache, layers=layers)
 
 
 def put(model: Weightless, tables: Any, sent: tuple[tuple[Array, ...], Any], _: None) -> Result:

@@ -38,7 +38,7 @@ class Runner:
         self.config, self.launcher, self._mesh = config, Launcher(model, replica), replica.mesh
         self.model, self.stack = model, Stack({}, None)
         model = on_replica(model, replica.mesh)
-        self._shapes = model.pool_shapes(config.num_pages, config.page_size, kv_quant)
+        self._shapes = model.pool_shapes(config.pool_pages, config.page_size, kv_quant)
         self._plain, self._adapted = Flat.of(model), None  # type: Flat, Flat | None
         self._numbers: dict[str | None, int] = {}  # of the adapters in the stack
         self._cache: KVCache | None = None
@@ -66,7 +66,8 @@ class Runner:
             if isinstance(move, Compaction):
                 self._evict(move)
             else:
-                self._copy(move)
+                for pool in sorted({pool for pool, _ in move}):
+                    self._copy(pool, [(target, source) for (own, target), source in move.items() if own == pool])
         entries = np.array([(*where, page) for where, page in changes.entries.items()], np.int32)
         for start in range(0, len(entries), ENTRY_BUCKETS[1]):
             part = entries[start : start + ENTRY_BUCKETS[1]]
@@ -111,8 +112,9 @@ class Runner:
     def allocate(self) -> None:
         config, pool = self.config, f"a pool of {self.config.num_pages} pages"
         pool += f" for each of {config.replicas} replicas" * (config.replicas > 1)
-        # A sequence can outgrow the pool only if every layer gives pages back.
-        most = config.max_context if all(x.window for x in config.specs) else len(config.specs) * config.num_pages
+        # A sequence can outgrow the pool only if every layer gives pages back, or by eviction beside a state.
+        outgrows = all(x.window for x in config.specs) or any(x.recurrent for x in config.specs)
+        most = config.max_context if outgrows else len(config.specs) * config.num_pages
         tables = len(config.specs), config.max_batch, min(config.pages_for(config.max_context), most)
         if self.launcher.on_cpu:
             devices = len(self.model.mesh.local_devices) if self.model.mesh else 1  # every replica's, on this host
@@ -168,7 +170,8 @@ class Runner:
     def _evict(self, order: Compaction) -> None:
         sequence, length, budget, source, target = order
         adapter = self._numbers[sequence.adapter] if sequence.adapter else None
-        eviction = make_eviction(sequence.tokens[:length], budget, source, target, self.config.page_size, adapter)
+        size, recurrent = self.config.page_size, any(spec.recurrent for spec in self.config.specs)
+        eviction = make_eviction(sequence.tokens[:length], budget, source, target, size, adapter, recurrent=recurrent)
         if sequence.steer:
             steering: Any = steering_table(sequence.steer, self.model.config)[None], padded([0], 1, 0)
             eviction = dataclasses.replace(
@@ -178,13 +181,12 @@ class Runner:
             programs.evict, f"eviction for budgets up to {eviction.capacity}", eviction, adapted=adapter is not None
         )
 
-    def _copy(self, sources: dict[int, int]) -> None:
-        size = self.launcher.bucket(len(sources), self.config.max_batch * len(self.config.specs))
-        pairs = list(sources.items())
+    def _copy(self, pool: int, pairs: list[tuple[int, int]]) -> None:
+        size = self.launcher.bucket(len(pairs), self.config.most_copies(pool))
         for start in range(0, len(pairs), size):
             cache, self._cache = self._cache, None
             self._cache = self.launcher.start(
-                programs.copy_pages, cache, padded(pairs[start:][:size], size, (2**31 - 1, 0))
+                programs.Copy(pool), cache, padded(pairs[start:][:size], size, (2**31 - 1, 0))
             ).owned
 
     def _run(

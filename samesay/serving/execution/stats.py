@@ -11,7 +11,8 @@ class Stats:
     """An engine's state now, and its counts since it was loaded. Those of a mesh's replicas are added up.
 
     Attributes:
-        total_pages: The pool's size: the sum of the next three. Each page here holds its tokens in every layer.
+        total_pages: The pool's size: the sum of the next three. A page holds its tokens in every layer, but for
+            layers with a state, or with a window and heads of another size, which have pools of their own.
         used_pages: Held by running sequences.
         cached_pages: Holding a prefix for reuse, until their room is needed.
         free_pages: Holding nothing.
@@ -58,8 +59,10 @@ class Stats:
     @classmethod
     def _of_one(cls, loop: StepLoop) -> Self:
         scheduler, cache, speculator = loop.scheduler, loop.scheduler.cache, loop.speculator
-        total, groups = cache.config.num_pages, len(cache.config.specs)
-        available, free = cache.pool.available // groups, cache.pool.free // groups
+        config = cache.config
+        main = min(range(len(cache.pools)), key=config.is_bounded)
+        pool, groups = cache.pools[main], len(config.pools[main])
+        total, available, free = pool.num_pages // groups, pool.available // groups, pool.free // groups
         return cls(
             total_pages=total,
             used_pages=total - available,

@@ -68,10 +68,11 @@ def _changes(runner: Runner, sequences: list[Sequence]) -> Iterator[Changes]:
     config, groups = runner.config, len(runner.config.specs)
     for size in ENTRY_BUCKETS:
         yield Changes([], {(0, config.max_batch, place): 0 for place in range(size)})
-    for size in runner.launcher.buckets(config.max_batch * groups):
-        yield Changes([{config.num_pages * groups + page: 0 for page in range(size)}], {})
+    for pool, pages in enumerate(config.pool_pages):
+        for size in runner.launcher.buckets(config.most_copies(pool)):
+            yield Changes([{(pool, pages + page): 0 for page in range(size)}], {})
     most = min(config.max_context - 1, config.num_pages * config.page_size)
     least = [MIN_BUDGET, *((MIN_BUDGET << power) + 1 for power in range(most.bit_length()))]
     for sequence, slots in itertools.product(sequences, [slots for slots in least if slots <= most]):
-        own, pages = Sequence([0] * slots, 0, slots, b"", adapter=sequence.adapter), [0] * config.pages_for(slots)
-        yield Changes([Compaction(own, slots, Budget.of(slots), [pages] * groups, [[0]] * groups)], {})
+        own, source = Sequence([0] * slots, 0, slots, b"", adapter=sequence.adapter), [0] * config.pages_for(slots)
+        yield Changes([Compaction(own, slots, Budget.of(slots), [source] * groups, [[0]] * groups)], {})

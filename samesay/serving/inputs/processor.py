@@ -231,6 +231,11 @@ class InputProcessor:
                 f"{what} needs {pages} pages of {self.config.page_size} tokens, but the whole pool has "
                 f"{self.config.num_pages}; raise num_pages, ask for fewer tokens, or lower max_context and set truncate"
             )
+        if not self.config.fits(positions, kv_budget):
+            raise PoolTooSmall(
+                f"with a kv_budget of {kv_budget}, {what} needs more pages than the layers with a window have; "
+                "lower it, leave it out, or raise memory_share and max_batch"
+            )
 
 
 def _adds_a_space(tokenizer: Tokenizer) -> bool:

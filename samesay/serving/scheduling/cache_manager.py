@@ -1,8 +1,11 @@
-"""The one owner of the pool: it takes, shares, copies, compacts and frees pages. Host code: it imports no JAX.
+"""The one owner of the pools: it takes, shares, copies, compacts and frees pages. Host code: it imports no JAX.
 
 Nobody writes to a page that another sequence holds or can find. A full page is published as soon as a step is planned
 to fill it, since a step writes all its keys before it reads any. A page can be given away as soon as no later step
 needs it, since the device does its work in order.
+
+Each kind of page has a pool. Those of recurrent layers are large, so a sequence has them only where a step ends, and
+for snapshots if there are some to spare.
 """
 
 import itertools
@@ -12,7 +15,7 @@ from typing import NamedTuple
 
 from samesay.cache.budget import Budget
 from samesay.cache.pool import PagePool
-from samesay.cache.spec import Spec
+from samesay.cache.spec import pools_of
 from samesay.serving.config import ResolvedConfig
 from samesay.serving.scheduling.sequence import PageTable, Sequence
 
@@ -38,73 +41,86 @@ class Compaction(NamedTuple):
 class Changes(NamedTuple):
     """What the device must do before the next step."""
 
-    moves: list[Compaction | dict[int, int]]  # in this order. A dict is copies: each target page's source.
-    entries: dict[tuple[int, int, int], int]  # of the page tables, by group, slot and place
+    moves: list[Compaction | dict[tuple[int, int], int]]  # in order. A dict is copies: sources, by pool and target.
+    entries: dict[tuple[int, int, int], int]  # of the page tables, by group, slot and place. -1 leaves a page out.
 
 
 class CacheManager:
     def __init__(self, config: ResolvedConfig) -> None:
         self.config, self._size = config, config.page_size
         self.cached_tokens = self.evictions = 0
+        self._homes = pools_of(config.specs)
+        self._recurrent = [group for group, spec in enumerate(config.specs) if spec.recurrent]
+        self._between = max(1, config.snapshot_tokens // config.page_size)  # pages, from one fixed snapshot to the next
+        self._weights = [config.pool_pages[0] / pages for pages in config.pool_pages]
         self.forget()
 
     def forget(self) -> None:
         """Starts again, for when the cache's contents are gone. No sequence may be open."""
-        self.pool = PagePool(self.config.num_pages * len(self.config.specs))
-        self._changes, self._owed = Changes([], {}), 0
+        self.pools = [PagePool(pages) for pages in self.config.pool_pages]
+        self._pools = [self.pools[home] for home in self._homes]  # each group's
+        self._changes, self._owed = Changes([], {}), [0] * len(self.pools)
+        self._extended: list[Sequence] = []
 
     def changes(self) -> Changes:
         """Hands over what has come up since the last call."""
-        changes, self._changes = self._changes, Changes([], {})
+        for sequence in self._extended:
+            if sequence.table:
+                self._publish_states(sequence, sequence.table)
+        changes, self._changes, self._extended = self._changes, Changes([], {}), []
         return changes
 
     def find(self, sequence: Sequence) -> Hit:
-        """The longest prefix that need not be computed. A window needs only the pages at its end."""
-        size, specs, named = self._size, self._specs(sequence), self.pool.named
+        """The longest prefix that need not be computed. A window or a state needs only the pages at its end."""
+        size, specs = self._size, self.config.specs_under(sequence.budget)
+        named = [pool.named for pool in self._pools]
         # Short of a budget, so that it cannot evict from pages that this same step has yet to fill.
         most = min(sequence.wanted, sequence.budget.slots - 1 if sequence.budget else sequence.wanted)
         start = count = sequence.table.computed // size if sequence.table else 0
-        gaps: dict[Spec, int] = {}  # the last page that is missing
+        gaps: dict[int, int] = {}  # each group's last page that is missing
         for place in range(start, most // size):
             name = sequence.name((place + 1) * size, size)
-            for group, spec in enumerate(specs):
-                if (group, name) not in named:
-                    gaps[spec] = place
-            if not gaps or all(gap < spec.oldest((place + 1) * size) // size for spec, gap in gaps.items()):
+            for group, own in enumerate(named):
+                if (group, name) not in own:
+                    gaps[group] = place
+            if not gaps or all(gap < specs[x].first_place((place + 1) * size, size) for x, gap in gaps.items()):
                 count = place + 1
-            elif any(gap >= spec.oldest(most) // size for spec, gap in gaps.items()):
+            elif any(gap >= specs[x].first_place(most, size) for x, gap in gaps.items()):
                 break
+        firsts = [max(start, spec.first_place(count * size, size)) for spec in specs]
         pages = [
-            {x: named[group, sequence.names[x]] for x in range(max(start, spec.oldest(count * size) // size), count)}
-            for group, spec in enumerate(specs)
+            {x: own[group, sequence.names[x]] for x in range(firsts[group], count)} for group, own in enumerate(named)
         ]
         if sequence.forks and not sequence.table and 0 < most - count * size < size:
             name = sequence.name(most, size)
-            if all((group, name) in named for group in range(len(specs))):
-                return Hit(most, pages, [named[group, name] for group in range(len(specs))])
+            if all((group, name) in own for group, own in enumerate(named)):
+                return Hit(most, pages, [own[group, name] for group, own in enumerate(named)])
         return Hit(count * size, pages, [])
 
-    def shortfall(self, sequence: Sequence, hit: Hit, leaving: Iterable[Sequence] = ()) -> int:
-        """The pages that are lacking for a sequence to start, if these others were to give up theirs."""
-        tables, holders = [other.table for other in leaving if other.table], self.pool.holders
-        let_go = Counter(page for table in tables for page in _all(table.pages))
-        freed = sum(holders[page] == count for page, count in let_go.items()) + sum(table.owed for table in tables)
-        return self.need(sequence, hit, let_go) + self._owed - self.pool.available - freed
+    def shortfall(self, sequence: Sequence, hit: Hit, leaving: Iterable[Sequence] = ()) -> float:
+        """What is lacking for a sequence to start, if these others were to give up their pages. See `need`."""
+        tables, lacking = [other.table for other in leaving if other.table], []
+        for number, pool in enumerate(self.pools):
+            let_go = Counter(page for table in tables for page in self._of_pool(table.pages, number))
+            freed = sum(pool.holders[page] == count for page, count in let_go.items())
+            spare = pool.available + freed + sum(table.owed[number] for table in tables) - self._owed[number]
+            lacking.append((self._need(sequence, hit, number, let_go) - spare) * self._weights[number])
+        return max(lacking)
 
-    def need(self, sequence: Sequence, hit: Hit, let_go: Counter[int] | None = None) -> int:
-        """The pages that a sequence would take from the pool to compute all that it knows."""
-        shared = sum(self.pool.holders[page] > (let_go[page] if let_go else 0) for page in _all(hit.pages))
-        return self.config.peak(sequence.known, sequence.budget, sequence.known - hit.tokens) - shared
+    def need(self, sequence: Sequence, hit: Hit) -> float:
+        """The largest share of a pool that a sequence would take for all that it knows, in pages of the first."""
+        return max(self._need(sequence, hit, number) * weight for number, weight in enumerate(self._weights))
 
     def open(self, sequence: Sequence, hit: Hit) -> None:
         """Gives a page table to a sequence that has its slot, and for which there is no shortfall."""
-        sequence.table = table = PageTable([{} for _ in hit.pages])
+        last = sequence.wanted // self._size - 1  # which the same prompt would start from
+        sequence.table = table = PageTable([{} for _ in hit.pages], owed=[0] * len(self.pools), snapshots=[last])
         self._adopt(sequence, table, hit)
         moves = self._changes.moves
         for group, source in enumerate(hit.tails):
             if not moves or not isinstance(copies := moves[-1], dict):
                 moves.append(copies := {})
-            copies[self._put(sequence, table, group, hit.tokens // self._size, self.pool.take())] = source
+            copies[self._homes[group], self._take(sequence, table, group, hit.tokens // self._size)] = source
         self._review(sequence, table)
 
     def catch_up(self, sequence: Sequence) -> None:
@@ -117,7 +133,7 @@ class CacheManager:
     def extend(self, sequence: Sequence, end: int) -> int:
         """Counts positions up to `end` as computed, and gives them pages. It returns how far it got.
 
-        That may be short of `end`, and is no further than before if the pool has no room.
+        That may be short of `end`, and is no further than before if a pool has no room.
         """
         table = sequence.table
         assert table is not None
@@ -125,24 +141,27 @@ class CacheManager:
             table.computed = end
             return end
         self._publish(sequence, table)
+        self._publish_states(sequence, table)
         self._slide(sequence, table)
         if budget := sequence.budget:
             if table.computed == table.evicted + budget.slots:
                 self._evict(sequence, table, budget)
             end = min(end, table.evicted + budget.slots)
-        if self._reach(sequence, table) >= end + sequence.unsure:
-            self._allocate(sequence, table, end + sequence.unsure)
+        if self._reach(sequence, table, firsts := self._firsts(sequence, table, end)) >= end + sequence.unsure:
+            self._allocate(sequence, table, firsts, end + sequence.unsure)
             table.computed = end
             self._publish(sequence, table)
+            self._extended += [sequence] * bool(self._recurrent)
         self._review(sequence, table)
         return table.computed
 
     def reserve(self, sequence: Sequence, end: int) -> int:
-        """Gives pages to positions that only drafts may reach, as far as the pool has room. It returns how far."""
+        """Gives pages to positions that only drafts may reach, as far as the pools have room. It returns how far."""
         table = sequence.table
         assert table is not None
         if end >= table.ready:
-            self._allocate(sequence, table, end := min(end, self._reach(sequence, table)))
+            firsts = self._housed(table)
+            self._allocate(sequence, table, firsts, end := min(end, self._reach(sequence, table, firsts)))
             self._review(sequence, table)
         return end
 
@@ -158,106 +177,166 @@ class CacheManager:
         table, size = sequence.table, self._size
         assert table is not None
         self._publish(sequence, table)
+        self._publish_states(sequence, table)
         if sequence.forks and table.computed == len(sequence.tokens) and table.computed % size:
             for group, pages in enumerate(table.pages):
-                self.pool.publish(pages[table.computed // size], (group, sequence.name(table.computed, size)))
-        # The last first, so that a prefix outlives its continuations.
-        by_place = sorted((entry for pages in table.pages for entry in pages.items()), reverse=True)
-        self._release(sequence, (page for _, page in by_place))
-        self._owed -= table.owed
+                self._pools[group].publish(pages[table.computed // size], (group, sequence.name(table.computed, size)))
+        for pool, groups in zip(self.pools, self.config.pools, strict=True):
+            # The last first, so that a prefix outlives its continuations; but a state stands by itself.
+            by_place = sorted(entry for group in groups for entry in table.pages[group].items())
+            order = by_place if groups[0] in self._recurrent else reversed(by_place)
+            pool.release((page for _, page in order), keep=self._keeps(sequence))
+        self._owed = [all_ - own for all_, own in zip(self._owed, table.owed, strict=True)]
         sequence.table = None
 
     def discard_tail(self, sequence: Sequence) -> None:
         """Frees the part-full page that a fork has left, rather than let it crowd out a prefix."""
         if len(sequence.tokens) % self._size:
             name = sequence.name(len(sequence.tokens), self._size)
-            found = (self.pool.named.get((group, name)) for group in range(len(self.config.specs)))
-            self.pool.release([self.pool.share(page) for page in found if page is not None], keep=False)
+            for group, pool in enumerate(self._pools):
+                if (page := pool.named.get((group, name))) is not None:
+                    pool.release([pool.share(page)], keep=False)
 
     def verify(self, sequences: Iterable[Sequence]) -> None:
         """Raises AssertionError unless these are all the sequences that hold pages, and no page is lost."""
         tables = [sequence.table for sequence in sequences if sequence.table]
-        self.pool.verify(page for table in tables for page in _all(table.pages))
-        assert self._owed == sum(table.owed for table in tables), "pages are promised to nobody"
+        for number, pool in enumerate(self.pools):
+            pool.verify(page for table in tables for page in self._of_pool(table.pages, number))
+            assert self._owed[number] == sum(table.owed[number] for table in tables), "pages are promised to nobody"
 
-    def _specs(self, sequence: Sequence) -> tuple[Spec, ...]:
-        """A budget moves a sequence's slots about, so its windows keep all their pages."""
-        return (Spec(),) * len(self.config.specs) if sequence.budget else self.config.specs
+    def _of_pool(self, pages: list[dict[int, int]], pool: int) -> Iterable[int]:
+        return itertools.chain.from_iterable(pages[group].values() for group in self.config.pools[pool])
+
+    def _need(self, sequence: Sequence, hit: Hit, pool: int, let_go: Counter[int] | None = None) -> int:
+        holders = self.pools[pool].holders
+        shared = sum(holders[page] > (let_go[page] if let_go else 0) for page in self._of_pool(hit.pages, pool))
+        return self.config.peaks(sequence.known, sequence.budget, sequence.known - hit.tokens)[pool] - shared
 
     def _put(self, sequence: Sequence, table: PageTable, group: int, place: int, page: int) -> int:
         table.pages[group][place] = self._changes.entries[group, sequence.slot, place] = page
         return page
 
-    def _release(self, sequence: Sequence, pages: Iterable[int]) -> None:
-        self.pool.release(pages, keep=self.config.prefix_cache or sequence.forks)
+    def _take(self, sequence: Sequence, table: PageTable, group: int, place: int) -> int:
+        return self._put(sequence, table, group, place, self._pools[group].take())
+
+    def _keeps(self, sequence: Sequence) -> bool:
+        return self.config.prefix_cache or sequence.forks
+
+    def _is_snapshot(self, table: PageTable, place: int) -> bool:
+        """Whether the state after this page is worth keeping for reuse."""
+        return place in table.snapshots or (self.config.prefix_cache and (place + 1) % self._between == 0)
 
     def _adopt(self, sequence: Sequence, table: PageTable, hit: Hit) -> None:
-        for group, pages in enumerate(hit.pages):
+        for group, (pool, pages) in enumerate(zip(self._pools, hit.pages, strict=True)):
             own = table.pages[group]  # its last pages are part-full, or were reserved for drafts
-            self._release(sequence, [own.pop(place) for place in list(own) if place >= table.computed // self._size])
+            last = [own.pop(place) for place in list(own) if place >= table.computed // self._size]
+            pool.release(last, keep=self._keeps(sequence))
             for place, page in pages.items():
-                self._put(sequence, table, group, place, self.pool.share(page))
+                self._put(sequence, table, group, place, pool.share(page))
         self.cached_tokens += hit.tokens - table.computed
         table.computed, table.published = hit.tokens, hit.tokens // self._size
+        table.snapshots = [*table.snapshots, table.published - 1]
         self._slide(sequence, table)
 
     def _publish(self, sequence: Sequence, table: PageTable) -> None:
         """A page that ends in a pending token has no name yet, and waits for the next call."""
-        full = 0 if table.evicted else min(table.computed, len(sequence.tokens)) // self._size
-        for place in range(table.published, full):
+        for place in range(table.published, self._full(sequence, table)):
             name, table.published = sequence.name((place + 1) * self._size, self._size), place + 1
             for group, pages in enumerate(table.pages):
-                if place in pages:
-                    self.pool.publish(pages[place], (group, name))
+                if place in pages and group not in self._recurrent:
+                    self._pools[group].publish(pages[place], (group, name))
+
+    def _publish_states(self, sequence: Sequence, table: PageTable) -> None:
+        """Offers the snapshots that earlier steps make. One cannot be read in the step that makes it."""
+        for group in self._recurrent:
+            for place, page in table.pages[group].items():
+                if place < self._full(sequence, table):
+                    self._pools[group].publish(page, (group, sequence.name((place + 1) * self._size, self._size)))
+
+    def _full(self, sequence: Sequence, table: PageTable) -> int:
+        """How many of its pages can be named."""
+        return 0 if table.evicted else min(table.computed, len(sequence.tokens)) // self._size
 
     def _slide(self, sequence: Sequence, table: PageTable) -> None:
         """Gives back the pages that no later position reads."""
-        for spec, pages in zip(self._specs(sequence), table.pages, strict=True):
-            behind = itertools.takewhile((spec.oldest(table.computed) // self._size).__gt__, pages)
-            self._release(sequence, [pages.pop(place) for place in list(behind)])
+        for spec, pool, pages in zip(self.config.specs_under(sequence.budget), self._pools, table.pages, strict=True):
+            for place in list(itertools.takewhile(spec.first_place(table.computed, self._size).__gt__, pages)):
+                is_useful = not spec.recurrent or sequence.forks or self._is_snapshot(table, place)
+                pool.release([pages.pop(place)], keep=self._keeps(sequence) and is_useful)
 
-    def _housed(self, table: PageTable) -> int:
-        """The place of the first page that it lacks, which is the same in every group."""
-        return next(reversed(table.pages[0]), (table.computed - table.evicted) // self._size - 1) + 1
+    def _evicted(self, table: PageTable, group: int) -> int:
+        return 0 if group in self._recurrent else table.evicted
 
-    def _reach(self, sequence: Sequence, table: PageTable) -> int:
+    def _housed(self, table: PageTable) -> list[int]:
+        """The place of the first page that each group lacks."""
+        return [
+            next(reversed(pages), (table.computed - self._evicted(table, group)) // self._size - 1) + 1
+            for group, pages in enumerate(table.pages)
+        ]
+
+    def _firsts(self, sequence: Sequence, table: PageTable, end: int) -> list[int]:
+        """The place of each group's first new page, for a step to `end`. A state needs none for the step's middle."""
+        firsts, specs = self._housed(table), self.config.specs_under(sequence.budget)
+        for group in self._recurrent:
+            firsts[group] = max(firsts[group], specs[group].first_place(end, self._size))
+        return firsts
+
+    def _reach(self, sequence: Sequence, table: PageTable, firsts: list[int]) -> int:
         """The position up to which it could have pages now."""
-        slots = (self._housed(table) + self.pool.available // len(table.pages)) * self._size
-        return table.evicted + min(slots, sequence.budget.slots if sequence.budget else slots)
+        ends = [
+            self._evicted(table, groups[0]) + (firsts[groups[0]] + pool.available // len(groups)) * self._size
+            for pool, groups in zip(self.pools, self.config.pools, strict=True)
+        ]
+        return min(ends) if sequence.budget is None else min(*ends, table.evicted + sequence.budget.slots)
 
-    def _allocate(self, sequence: Sequence, table: PageTable, end: int) -> None:
-        for place in range(self._housed(table), self.config.pages_for(end - table.evicted)):
-            for group in range(len(table.pages)):
-                self._put(sequence, table, group, place, self.pool.take())
+    def _allocate(self, sequence: Sequence, table: PageTable, firsts: list[int], end: int) -> None:
+        for number, (pool, groups) in enumerate(zip(self.pools, self.config.pools, strict=True)):
+            places = range(firsts[groups[0]], self.config.pages_for(end - self._evicted(table, groups[0])))
+            for place in range(self._housed(table)[groups[0]], places.start) if groups[0] in self._recurrent else ():
+                spare = pool.available - len(groups) * (len(places) + 1) - self._owed[number] + table.owed[number]
+                for group in groups:
+                    if spare >= 0 and not table.evicted and self._is_snapshot(table, place):
+                        self._take(sequence, table, group, place)
+                    else:
+                        self._changes.entries[group, sequence.slot, place] = -1
+            for place, group in itertools.product(places, groups):
+                self._take(sequence, table, group, place)
 
     def _review(self, sequence: Sequence, table: PageTable) -> None:
         """Works out when it next needs attention, and how many pages must be left for it."""
-        slots, budget, known = self._housed(table) * self._size, sequence.budget, sequence.known
-        ready = table.evicted + min(slots, budget.slots if budget else slots)
+        budget, known, housed = sequence.budget, sequence.known, self._housed(table)
+        ready = min(self._evicted(table, group) + place * self._size for group, place in enumerate(housed))
+        ready = min(ready, table.evicted + budget.slots) if budget else ready
         table.ready = ready if table.evicted else min(ready, (table.published + 1) * self._size)
-        gap, held = known - table.computed, sum(map(len, table.pages))
-        owed = max(0, self.config.peak(known - table.evicted, budget, gap) - held) if known > ready else 0
-        self._owed, table.owed = self._owed + owed - table.owed, owed
+        owed = [0] * len(self.pools)
+        if known > ready:
+            peaks = self.config.peaks(known, budget, known - table.computed)
+            held = [sum(len(table.pages[group]) for group in groups) for groups in self.config.pools]
+            owed = [max(0, peak - own) for peak, own in zip(peaks, held, strict=True)]
+        self._owed = [all_ + new - old for all_, new, old in zip(self._owed, owed, table.owed, strict=True)]
+        table.owed = owed
 
     def _evict(self, sequence: Sequence, table: PageTable, budget: Budget) -> None:
         """Compacts a full cache in place, but for pages that others may want. With no room for that, does nothing."""
-        pool, kept = self.pool, self.config.pages_for(budget.kept)
+        kept, spared = self.config.pages_for(budget.kept), []
         source = [list(pages.values()) for pages in table.pages]
-        public = [page for pages in source for page in pages[:kept] if not pool.is_private(page)]
-        spared = {page for page in public if len(public) <= pool.available or pool.holders[page] > 1}
-        if len(spared) > pool.available:
-            return
-        target = [[pool.take() if page in spared else page for page in pages[:kept]] for pages in source]
-        table.pages = [{} for _ in source]
-        for group, pages in enumerate(target):
-            for place, page in enumerate(pages):
-                pool.withdraw(self._put(sequence, table, group, place, page))
-        for old, new in zip(source, target, strict=True):
-            self._release(sequence, [page for page, to in itertools.zip_longest(old, new) if page != to][::-1])
+        for pool, groups in zip(self.pools, self.config.pools, strict=True):
+            staying = (page for group in groups if group not in self._recurrent for page in source[group][:kept])
+            public = [page for page in staying if not pool.is_private(page)]
+            spared.append({page for page in public if len(public) <= pool.available or pool.holders[page] > 1})
+            if len(spared[-1]) > pool.available:
+                return
+        target = [
+            [] if group in self._recurrent else [pool.take() if x in spared[home] else x for x in source[group][:kept]]
+            for group, (pool, home) in enumerate(zip(self._pools, self._homes, strict=True))
+        ]
+        for group, pool in enumerate(self._pools):
+            if group not in self._recurrent:
+                table.pages[group] = {}
+                for place, page in enumerate(target[group]):
+                    pool.withdraw(self._put(sequence, table, group, place, page))
+                left = [page for page, to in itertools.zip_longest(source[group], target[group]) if page != to]
+                pool.release(reversed(left), keep=self._keeps(sequence))
         self._changes.moves.append(Compaction(sequence, table.computed, budget, source, target))
         table.evicted += budget.slots - budget.kept
         self.evictions += 1
-
-
-def _all(pages: list[dict[int, int]]) -> Iterable[int]:
-    return itertools.chain.from_iterable(own.values() for own in pages)

@@ -167,7 +167,7 @@ class Scheduler(Generic[S]):
         admitted: list[S] = []
         prefills = [(rank, flow, x) for rank, flow, x in self._ranked() if x.table and x.known - x.table.computed > 1]
         passed = looked_up = 0
-        claims: list[int] = []  # the pages that those passed over need. They would preempt whoever had taken them.
+        claims: list[float] = []  # the pages that those passed over need. They would preempt whoever had taken them.
         while heads and passed < _MOST_PASSED and self._has_slot_for(heads[0]):
             priority = rank, flow = heapq.heappop(heads)
             sequence, passed = next(iter(self._waiting[flow])), passed + 1

@@ -1,6 +1,7 @@
 """What the scheduler schedules: tokens, and how far they are computed. Host code: it imports no JAX."""
 
 import dataclasses
+from collections.abc import Sequence as Items
 from typing import Any
 
 from samesay.cache.budget import Budget
@@ -16,7 +17,8 @@ class PageTable:
     evicted: int = 0  # how many of those have left the cache
     published: int = 0  # how many of its first pages have been offered for reuse
     ready: int = 0  # short of this position, it can advance with no change to its pages
-    owed: int = 0  # pages that it will take before it has computed all that it knows
+    owed: Items[int] = ()  # pages that it will take from each pool before it has computed all that it knows
+    snapshots: Items[int] = ()  # places whose states are worth keeping, beside those at fixed positions
 
 
 @dataclasses.dataclass(eq=False)

@@ -46,7 +46,7 @@ def test_a_short_common_prefix_does_not_herd_requests(router):
 
 def test_the_pools_of_all_replicas_must_fit_the_host(folder, pretrained, monkeypatch):
     pages, real = 1 << 12, os.sysconf
-    room = 2 * pretrained().model.pool_shapes(pages, 16, None).nbytes // real("SC_PAGE_SIZE")
+    room = 2 * pretrained().model.pool_shapes([pages], 16, None).nbytes // real("SC_PAGE_SIZE")
     monkeypatch.setattr(os, "sysconf", lambda name: room if name == "SC_PHYS_PAGES" else real(name))
     with pytest.raises(InputError, match=r"4096 pages for each of 3 replicas takes .* more than this machine has"):
         samesay.load(folder, mesh=Mesh(np.reshape(jax.devices()[:3], (3, 1)), ("data", "model")), num_pages=pages)

@@ -5,12 +5,13 @@ unwritten page is caught. `python -m tests.serving.scheduling.simulation 100000`
 """
 
 import dataclasses
+import functools
 import random
 import sys
 from collections import Counter
 
 from samesay.cache.budget import Budget
-from samesay.cache.spec import Spec
+from samesay.cache.spec import Spec, pools_of
 from samesay.serving.config import ResolvedConfig
 from samesay.serving.scheduling.cache_manager import Compaction
 from samesay.serving.scheduling.scheduler import Scheduler
@@ -18,8 +19,9 @@ from samesay.serving.scheduling.sequence import Sequence
 
 REQUESTS_A_WORLD = 50
 KINDS = "one", "one", "one", "samples", "score", "beams"  # of request. There are "choices" too.
-STATE = Spec(2)  # a layer with a fixed-size state
+STATE, NARROW = Spec(1, "states", recurrent=True), Spec(6, "narrow")
 SPECS = [(Spec(),), (Spec(),), (Spec(5),), (Spec(7), Spec(), Spec(7)), (STATE, Spec()), (STATE, Spec(9))]
+SPECS += [(Spec(), STATE, STATE), (STATE,), (NARROW, NARROW, Spec())]
 MOST_IDLE = 1  # plans in a row in which the oldest flow has no work: it may be waiting for its last results
 
 
@@ -58,6 +60,8 @@ class World:
             max_context=60,
             prefix_cache=rng.random() < 0.8,
             specs=rng.choice(SPECS),
+            seats=rng.choice([1, 2, None]),
+            snapshot_tokens=rng.choice([4, 10, 256]),
         )
         self.scheduler, self.events = Scheduler(self.config), Counter()
         self.cache, self.ahead, self.drafts = self.scheduler.cache, rng.random() < 0.5, rng.choice([0, 0, 1, 4])
@@ -66,13 +70,14 @@ class World:
 
     def wipe(self):
         self.memory, self.tables, self.final = {}, {}, {}  # the last has each page's slots that must not change
-        take = self.cache.pool.take
+        self.homes = pools_of(self.config.specs)  # a page is known by its pool and its number
 
-        def taken():
-            self.final.pop(page := take(), None)
+        def taken(number, take):
+            self.final.pop((number, page := take()), None)
             return page
 
-        self.cache.pool.take = taken
+        for number, pool in enumerate(self.cache.pools):
+            pool.take = functools.partial(taken, number, pool.take)
 
     def token(self):
         return int(self.rng.random() < 0.05)
@@ -82,7 +87,7 @@ class World:
         while True:
             budget = Budget.of(rng.randint(16, 24)) if kind not in ("beams", "choices") and rng.random() < 0.2 else None
             limit = rng.randint(1, self.config.max_context)
-            if self.config.pages_needed(limit, budget and budget.slots) <= self.config.num_pages:
+            if self.config.fits(limit, budget and budget.slots):
                 break
         tokens = [self.token() for _ in range(limit if kind == "score" else rng.randint(max(1, limit - 20), limit))]
         salt = rng.choice([b"a", b"a", b"b"]) if self.config.prefix_cache else b"%d" % self.flows
@@ -156,8 +161,15 @@ class World:
         for move in changes.moves:
             if isinstance(move, Compaction):  # the pretend cache keeps the newest slots
                 assert move.length <= len(move.sequence.tokens)
-                for source, target in zip(move.source, move.target, strict=True):
-                    assert all(self.cache.pool.holders[page] <= 1 or page not in self.final for page in target)
+                for group, spec in enumerate(self.config.specs):
+                    source, target = ([(self.homes[group], page) for page in x[group]] for x in move[-2:])
+                    if spec.recurrent:
+                        start = move.length - move.budget.window
+                        self.check_state(
+                            move.sequence, group, start, dict(enumerate(source, max(0, start // size - 1)))
+                        )
+                        continue
+                    assert all(self.cache.pools[x[0]].holders[x[1]] <= 1 or x not in self.final for x in target)
                     slots = range(move.budget.slots - move.budget.kept, move.budget.slots)
                     kept = [self.memory[source[at // size], at % size] for at in slots]
                     self.memory |= {(target[at // size], at % size): value for at, value in enumerate(kept)}
@@ -165,22 +177,42 @@ class World:
                         self.final.pop(page, None)
             else:
                 self.memory |= {
-                    (to, at): self.memory.get((page, at)) for to, page in move.items() for at in range(size)
+                    (to, at): self.memory.get(((to[0], page), at))
+                    for to, page in move.items()
+                    for at in [*range(size), "snapshot"]
                 }
                 self.events["copied"] += len(move)
         self.tables |= changes.entries
 
     def slot(self, job, group, position):
-        place, offset = divmod(position - job.table.evicted, self.config.page_size)
-        return self.tables[group, job.slot, place], offset
+        evicted = 0 if self.config.specs[group].recurrent else job.table.evicted
+        place, offset = divmod(position - evicted, self.config.page_size)
+        return (self.homes[group], self.tables[group, job.slot, place]), offset
+
+    def check_state(self, job, group, start, pages):
+        """A recurrent layer reads the last snapshot, and the tokens since."""
+        place, logged = divmod(start, self.config.page_size)
+        first = start - logged
+        assert not place or self.memory[pages[place - 1], "snapshot"] == job.content(group, first - 1), "a bad snapshot"
+        for offset in range(logged):
+            assert self.memory[pages[place], offset] == job.content(group, first + offset), "a bad read"
 
     def run(self, work, drafts):
         """Runs a step, which writes all its keys before it reads any."""
         groups, spans, results, written = range(len(self.config.specs)), [], [], set()
+        size = self.config.page_size
         for job, start, end, outputs in work:
             assert start < end
             if start >= len(job.tokens):  # the device goes by its own count
                 start, end = len(job.truth) - 1, len(job.truth)
+            spans.append([job, start, end, outputs])
+            for group in (
+                x for x in groups if self.config.specs[x].recurrent
+            ):  # which reads before anything is written
+                places = {max(0, start // size - 1), start // size}
+                self.check_state(job, group, start, {x: self.slot(job, group, x * size)[0] for x in places})
+        for span in spans:
+            job, start, end, outputs = span
             if outputs:
                 assert job.owed == end - outputs, "logits were skipped or given twice"
             accepted = self.rng.randint(0, count := drafts.get(job, 0))
@@ -191,17 +223,24 @@ class World:
             for group in groups:
                 for position in range(start, end + count):
                     page, offset = slot = self.slot(job, group, position)
+                    if page[1] < 0 and self.config.specs[group].recurrent:
+                        self.events["skipped"] += 1
+                        continue
                     final = self.final.setdefault(page, set())
                     assert slot not in written, "two writes to one slot"
-                    assert self.cache.pool.is_private(page) or offset not in final, "a shared page was written"
+                    assert self.cache.pools[page[0]].is_private(page[1]) or offset not in final, (
+                        "a shared page was written"
+                    )
                     written.add(slot)
                     self.memory[slot] = job.content(group, position) if position < end + accepted else "wrong"
                     final.update([offset] * (position < end + accepted))
-            spans.append((job, start, end + accepted))
+                    if offset == size - 1:
+                        self.memory[page, "snapshot"] = self.memory[slot]
+            span[2] += accepted
             results.append((job, outputs, drawn, count, job.owed))
-        for job, start, end in spans:
+        for job, start, end, _ in spans:
             for group, spec in enumerate(self.config.specs):
-                for position in range(max(job.table.evicted, spec.oldest(start)), end):
+                for position in range(max(job.table.evicted, spec.oldest(start)), 0 if spec.recurrent else end):
                     assert self.memory[self.slot(job, group, position)] == job.content(group, position), "a bad read"
             self.events["slid"] += any(0 not in pages for pages in job.table.pages)
         return results

@@ -85,7 +85,7 @@ def test_samples_share_their_prompts_pages_from_the_first_step(prefix_cache):
     scheduler = scheduler_with(prefix_cache=prefix_cache, max_step_tokens=32)
     scheduler.add([generation(range(10)) for _ in range(3)], 0)
     assert [(start, end) for _, start, end, _ in step(scheduler)] == [(0, 10), (8, 10), (8, 10)]
-    assert scheduler.cache.pool.free == 20 - 2 - 3
+    assert scheduler.cache.pools[0].free == 20 - 2 - 3
 
 
 def test_calls_share_the_slots_equally_whatever_their_n():
@@ -155,7 +155,7 @@ def test_a_gemma_3_shape_holds_under_a_third_of_its_pages_at_8192_tokens():
     groups = Groups.of([Spec() if index % 6 == 5 else Spec(1024) for index in range(34)])
     scheduler = scheduler_with(page_size=16, num_pages=512, max_step_tokens=512, specs=groups.specs)
     scheduler.add([sequence := generation(range(8000))], 0)
-    pool, held = scheduler.cache.pool, []
+    pool, held = scheduler.cache.pools[0], []
     while sequence.computed < 8192:
         step(scheduler)
         held.append((pool.num_pages - pool.available) * groups.arrays)

@@ -47,6 +47,18 @@ struct Attention {
   float cap = 0;     // 0: scores are not capped
 };
 
+// As DeltaRule, StatePages and Trail in kernels/recurrence.py.
+struct DeltaRule {
+  const float* x;                                 // [tokens, channels + 2 * heads]
+  const float *weights, *decay_log, *decay_bias;  // [taps, channels], [heads] and [heads]
+  float* matrices;                                // [pages, heads, key_dim, value_dim]
+  float* tails;                                   // [pages, taps - 1, channels]
+  float* logs;                                    // [pages, page_size, channels + 2 * heads]
+  const int32_t *starts, *snapshot, *log, *logged, *pages;
+  float* out;  // [tokens, heads * value_dim]
+  Index sequences, heads, key_heads, key_dim, value_dim, taps, page_size;
+};
+
 struct RmsNorm {
   const float *x, *weight;
   float* out;
@@ -62,10 +74,10 @@ struct Rotate {
   Index rows, heads, rotated_heads, head_dim;
 };
 
-enum class Curve { swiglu, geglu, gelu, erf_gelu, soft_cap };
+enum class Curve { swiglu, geglu, glu, gelu, erf_gelu, soft_cap };
 
 struct Pointwise {
-  const float* x;  // [rows, width]; or for the first two curves [rows, 2 * width]: the gate, then what it gates
+  const float* x;  // [rows, width]; or for the first three curves [rows, 2 * width]: the gate, then what it gates
   float* out;
   Index rows, width;
   Curve curve = Curve::swiglu;
@@ -122,6 +134,7 @@ struct Kernels {
   void (*route)(const Route&);
   void (*draw)(const Draw&);
   void (*logprobs)(const Logprobs&);
+  void (*delta_rule)(const DeltaRule&);
 };
 
 extern const Kernels portable, avx2, avx512, neon;

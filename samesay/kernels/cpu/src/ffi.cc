@@ -206,6 +206,55 @@ ffi::Error attention(int32_t isa, float scale, int32_t window, float cap, Floats
                        out->typed_data(), sequences, width, heads, kv_heads, head_dim, page_size, scale, window, cap});
 }
 
+ffi::Error delta_rule(int32_t isa, int32_t key_heads, Floats<2> x, Floats<2> taps, Floats<1> decay_log,
+                      Floats<1> decay_bias, Floats<4> matrices, Floats<3> tails, Floats<3> logs, Ints<1> starts,
+                      Ints<1> snapshot, Ints<1> log, Ints<1> logged, Ints<1> pages, Out<Floats<2>> out,
+                      Out<Floats<4>> new_matrices, Out<Floats<3>> new_tails, Out<Floats<3>> new_logs) {
+  const Index count = dim(matrices, 0), heads = dim(matrices, 1), key_dim = dim(matrices, 2), size = dim(logs, 1);
+  const Index value_dim = dim(matrices, 3), channels = 2 * key_heads * key_dim + heads * value_dim;
+  const Index tokens = dim(x, 0), sequences = dim(log, 0), tail = dim(tails, 1);
+  REQUIRE(key_heads > 0 && key_dim > 0 && heads * value_dim > 0 && heads % key_heads == 0 && size > 0 &&
+              shaped(x, {tokens, channels + 2 * heads}) && shaped(taps, {tail + 1, channels}) &&
+              shaped(decay_log, {heads}) && shaped(decay_bias, {heads}) && shaped(tails, {count, tail, channels}) &&
+              shaped(logs, {count, size, dim(x, 1)}) && shaped(*out, {tokens, heads * value_dim}),
+          "the cache was not made for this model");
+  REQUIRE(shaped(starts, {sequences + 1}) && shaped(snapshot, {sequences}) && shaped(logged, {sequences}) &&
+              shaped(pages, {tokens}),
+          "the trail does not fit the batch");
+  const int32_t *start = starts.typed_data(), *before = snapshot.typed_data(), *own = log.typed_data();
+  const int32_t *held = logged.typed_data(), *page = pages.typed_data();
+  REQUIRE(start[0] == 0 && std::is_sorted(start, start + sequences + 1) && start[sequences] <= tokens,
+          "starts must rise from 0 to at most the number of tokens");
+  for (Index s = 0; s < sequences; ++s)
+    REQUIRE(start[s] == start[s + 1] ||
+                (before[s] < count && held[s] >= 0 && held[s] < size && (!held[s] || (own[s] >= 0 && own[s] < count))),
+            "the page table names a page outside the cache");
+  REQUIRE(std::all_of(page, page + start[sequences], [&](int32_t p) { return p < count; }),
+          "the page table names a page outside the cache");
+  clear_from(start[sequences], out);
+  return run(isa, &Kernels::delta_rule,
+             DeltaRule{x.typed_data(),
+                       taps.typed_data(),
+                       decay_log.typed_data(),
+                       decay_bias.typed_data(),
+                       new_matrices->typed_data(),
+                       new_tails->typed_data(),
+                       new_logs->typed_data(),
+                       start,
+                       before,
+                       own,
+                       held,
+                       page,
+                       out->typed_data(),
+                       sequences,
+                       heads,
+                       key_heads,
+                       key_dim,
+                       value_dim,
+                       tail + 1,
+                       size});
+}
+
 ffi::Error rms_norm(int32_t isa, float epsilon, bool centred, Ints<0> live, Floats<2> x, Floats<1> weight,
                     Out<Floats<2>> out) {
   REQUIRE(dim(x, 1) > 0 && shaped(weight, {dim(x, 1)}), "the norm's weight does not fit the input");
@@ -227,7 +276,7 @@ ffi::Error rotate(int32_t isa, int32_t rotated, Ints<0> live, Floats<3> x, Float
 }
 
 ffi::Error pointwise(int32_t isa, int32_t curve, float cap, Ints<0> live, Floats<2> x, Out<Floats<2>> out) {
-  const Index parts = Curve(curve) <= Curve::geglu ? 2 : 1;
+  const Index parts = Curve(curve) <= Curve::glu ? 2 : 1;
   REQUIRE(dim(x, 1) > 0 && dim(x, 1) == parts * dim(*out, 1), "a gated input needs an even width");
   const Index rows = clear_from(count(live), out);
   return run(isa, &Kernels::pointwise,
@@ -304,6 +353,10 @@ HANDLER(grouped_matmul, .Attr<int32_t>("group").Arg<Ints<1>>().Arg<Ints<1>>().Ar
                         .Ret<Floats<2>>())
 HANDLER(attention, .Attr<float>("scale").Attr<int32_t>("window").Attr<float>("cap").Arg<Floats<3>>().Arg<Any>().Arg<Ints<1>>().Arg<Ints<1>>().Arg<Ints<2>>()
                    .Ret<Floats<3>>().Ret<Any>())
+HANDLER(delta_rule, .Attr<int32_t>("key_heads").Arg<Floats<2>>().Arg<Floats<2>>().Arg<Floats<1>>().Arg<Floats<1>>()
+                    .Arg<Floats<4>>().Arg<Floats<3>>().Arg<Floats<3>>()
+                    .Arg<Ints<1>>().Arg<Ints<1>>().Arg<Ints<1>>().Arg<Ints<1>>().Arg<Ints<1>>()
+                    .Ret<Floats<2>>().Ret<Floats<4>>().Ret<Floats<3>>().Ret<Floats<3>>())
 HANDLER(rms_norm, .Attr<float>("epsilon").Attr<bool>("centred").Arg<Ints<0>>().Arg<Floats<2>>().Arg<Floats<1>>().Ret<Floats<2>>())
 HANDLER(rotate, .Attr<int32_t>("rotated").Arg<Ints<0>>().Arg<Floats<3>>().Arg<Floats<2>>().Arg<Floats<2>>()
                 .Ret<Floats<3>>())

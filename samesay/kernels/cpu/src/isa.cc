@@ -24,11 +24,12 @@ namespace {
 #include "matmul.h"
 #include "attention.h"
 #include "rows.h"
+#include "recurrence.h"
 #include "sampling.h"
 #include "routing.h"
 // clang-format on
 }  // namespace
 
-const Kernels SAMESAY_ISA = {matmul, attention, rms_norm, rotate, pointwise, maths, route, draw, logprobs};
+const Kernels SAMESAY_ISA = {matmul, attention, rms_norm, rotate, pointwise, maths, route, draw, logprobs, delta_rule};
 
 }  // namespace samesay

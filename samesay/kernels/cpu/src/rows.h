@@ -68,6 +68,7 @@ inline void pointwise(const Pointwise& p) {
   switch (p.curve) {
     case Curve::swiglu: return each_value<true>(p, [](Floats x) { return x * sigmoid(x); });
     case Curve::geglu: return each_value<true>(p, [](Floats x) { return gelu(x); });
+    case Curve::glu: return each_value<true>(p, [](Floats x) { return sigmoid(x); });
     case Curve::gelu: return each_value<false>(p, [](Floats x) { return gelu(x); });
     case Curve::erf_gelu: return each_value<false>(p, [](Floats x) { return erf_gelu(x); });
     case Curve::soft_cap: return each_value<false>(p, [cap = p.cap](Floats x) { return soft_cap(x, cap); });

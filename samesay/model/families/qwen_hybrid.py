@@ -1,0 +1,97 @@
+"""Qwen3-Next and Qwen3.5: most layers have linear attention, and the others gate what they attend to."""
+
+import dataclasses
+import functools
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from samesay.errors import CheckpointError
+from samesay.kernels.interface import Pages
+from samesay.model.causal import CausalLM
+from samesay.model.config import Config
+from samesay.model.files.fields import Fields
+from samesay.model.layers import MLP, Attention, Block, Linear, Norm, Split, Step
+from samesay.model.layers.delta import DeltaSizes, GatedDelta
+from samesay.model.rope import for_text
+
+_KINDS = "full_attention", "linear_attention"
+_DEFAULTS = {"head_dim": 256, "max_position_embeddings": 32768, "partial_rotary_factor": 0.25}
+_MOST_TAPS, _MOST_WIDTH = 64, 4096
+
+
+@dataclasses.dataclass(frozen=True)
+class HybridConfig(Config):
+    linear_layers: tuple[int, ...] = ()
+    delta: DeltaSizes = DeltaSizes(1, 1, 1, 1, 1)  # noqa: RUF009
+
+
+class GatedAttention(Attention):
+    """Each head's query is followed by a gate for its output."""
+
+    def __call__(self, x: Array, pages: Pages, step: Step, residual: Array | None = None) -> tuple[Array, Pages]:
+        heads = self.qkv(x, step).reshape(len(x), -1, self.head_dim)
+        pairs, rest = jnp.split(heads, [heads.shape[1] - 2 * step.kv_heads], axis=1)
+        qkv = self.normed(jnp.concatenate([pairs[:, 0::2], rest], axis=1), pairs.shape[1] // 2, step.kv_heads, step)
+        attended, pages = step.attend(self.rotate(qkv, step), pages, self.scores)
+        both = jnp.concatenate([pairs[:, 1::2], attended.astype(jnp.float32)], axis=1).reshape(len(x), -1)
+        return self.out(step.kernels.activate(both, "glu", step.live), step, residual), pages
+
+
+class Qwen35(CausalLM):
+    architectures: tuple[str, ...] = ("Qwen3_5ForCausalLM",)
+    by_head = False
+
+    @classmethod
+    def read_config(cls, fields: Fields) -> Config:
+        fields.require("hidden_act", "silu", "swish")
+        fields.require("attn_output_gate", True)
+        config = HybridConfig.read(for_text(fields.or_else(num_key_value_heads=4, **_DEFAULTS)), partial_rope=True)
+        every = fields.count("full_attention_interval", 4)
+        kinds = fields.get("layer_types") or [_KINDS[bool((layer + 1) % every)] for layer in range(config.layers)]
+        if not isinstance(kinds, list) or len(kinds) != config.layers or any(kind not in _KINDS for kind in kinds):
+            raise CheckpointError(f"{fields.source}: layer_types must be {config.layers} of {' or '.join(_KINDS)}")
+        delta = DeltaSizes(
+            fields.count("linear_num_key_heads", 16, _MOST_WIDTH),
+            fields.count("linear_num_value_heads", 32, _MOST_WIDTH),
+            fields.count("linear_key_head_dim", 128, _MOST_WIDTH),
+            fields.count("linear_value_head_dim", 128, _MOST_WIDTH),
+            fields.count("linear_conv_kernel_dim", 4, _MOST_TAPS),
+        )
+        if delta.value_heads % delta.key_heads:
+            raise CheckpointError(f"{fields.source}: linear_num_key_heads must divide linear_num_value_heads")
+        linear = tuple(layer for layer, kind in enumerate(kinds) if kind == _KINDS[True])
+        return dataclasses.replace(config, linear_layers=linear, delta=delta, mlp_bias=False)
+
+    def __init__(self, config: HybridConfig) -> None:
+        norm = functools.partial(Norm, epsilon=config.norm_epsilon, offset=1)
+        queries, keys, bias = config.heads * config.head_dim, config.kv_heads * config.head_dim, config.attention_bias
+
+        def attention(layer: int, name: str) -> GatedAttention:
+            widths = {f"{name}.q_proj": 2 * queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
+            qkv = Linear(config.hidden, widths, Split("outputs", ("gated_queries", "keys", "keys")), bias=bias)
+            out = Linear(queries, {f"{name}.o_proj": config.hidden}, Attention.OUT, bias=bias)
+            norms = norm(f"{name}.q_norm", config.head_dim), norm(f"{name}.k_norm", config.head_dim)
+            return GatedAttention(config, layer, qkv, out, norms)
+
+        def block(layer: int) -> Block:
+            name = f"model.layers.{layer}"
+            return Block(
+                norm(f"{name}.input_layernorm", config.hidden),
+                GatedDelta(config, config.delta, f"{name}.linear_attn", by_head=self.by_head)
+                if layer in config.linear_layers
+                else attention(layer, f"{name}.self_attn"),
+                norm(f"{name}.post_attention_layernorm", config.hidden),
+                self.mlp(config, layer, f"{name}.mlp"),
+            )
+
+        super().__init__(config, map(block, range(config.layers)), norm("model.norm", config.hidden))
+
+    @staticmethod
+    def mlp(config: Config, layer: int, name: str) -> MLP:
+        return MLP.named(config, name)
+
+    @staticmethod
+    def tensor_name(stored: str) -> str | None:
+        """A stored tensor's name here, or None for the head that predicts further tokens."""
+        return None if stored.startswith("mtp.") else stored

@@ -1,0 +1,63 @@
+"""The kinds of page that layers keep. A layer names its kind in its `spec`, and the engine needs to know no more."""
+
+import dataclasses
+from typing import Any, NamedTuple, Protocol
+
+import jax
+
+from samesay.cache.spec import Spec
+from samesay.kernels import slots
+from samesay.kernels.interface import Kernels, Pages
+from samesay.kernels.recurrence import StatePages
+from samesay.model.parallel.division import Division, Units
+
+
+class Room(NamedTuple):
+    """What a cache is asked to have on each device."""
+
+    pages: int
+    page_size: int
+    storage: str  # of keys and values, as in `slots.STORAGE`
+    kernels: Kernels
+    division: Division
+
+
+class Page(Protocol):
+    """A kind of page. It is hashable, and layers with equal ones share a pool."""
+
+    def shapes(self, room: Room) -> Pages:
+        """One device's arrays for a layer, as a pytree of `jax.ShapeDtypeStruct`, each with the pages in front."""
+
+
+@dataclasses.dataclass(frozen=True)
+class KeysAndValues:
+    """The page of the config's own attention."""
+
+    def shapes(self, room: Room) -> Pages:
+        heads, width = room.division.kv_heads, slots.width(room.division.config.head_dim, room.storage)
+        stored = jax.ShapeDtypeStruct((room.pages, room.page_size, 2, heads, width), room.storage)
+        return jax.eval_shape(room.kernels.to_pages, stored)
+
+
+@dataclasses.dataclass(frozen=True)
+class States:
+    """A recurrent layer's page, in float32. Sizes that are `Units` are shared out on a mesh.
+
+    Attributes:
+        state: The shape of each of the arrays in the rule's state, which is a tuple of them.
+        width: Of a token's inputs.
+    """
+
+    state: tuple[tuple[int | Units, ...], ...]
+    width: int | Units
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(1, self, recurrent=True)
+
+    def shapes(self, room: Room) -> Pages:
+        def own(size: int | Units) -> int:
+            return room.division.cut(size).each if isinstance(size, Units) else size
+
+        state: Any = tuple(jax.ShapeDtypeStruct(tuple(map(own, shape)), "float32") for shape in self.state)
+        return jax.eval_shape(lambda: StatePages.empty(state, own(self.width), room.pages, room.page_size))
