@@ -122,9 +122,11 @@ class Trial:
 
     def _cached(self) -> Iterator[Finding]:
         with self._engine() as engine:
-            engine.generate([self._prompt[:40] + self._tokens(9)], self._stranger())
+            for _ in range(2):  # a recurrent layer keeps a snapshot where the second parts from the first
+                engine.generate([self._prompt[:40] + self._tokens(9)], self._stranger())
+            before = engine.stats().cached_tokens
             [reply] = engine.generate([self._prompt], self._sampling)
-            reused = engine.stats().cached_tokens
+            reused = engine.stats().cached_tokens - before
         yield Finding("on a cached prefix", self._same(reply), reused > 0, f"{reused} tokens reused")
 
         replies, stats = self._run([self._prompt], [dataclasses.replace(self._sampling, n=4)])

@@ -27,7 +27,7 @@ class ResolvedConfig:
     specs: tuple[Spec, ...] = (Spec(),)  # of the model's groups of layers
     replicas: int = 1  # copies of the model, each of which has these sizes
     seats: int | None = None  # the sequences for which a bounded pool has room, if not `max_batch`
-    snapshot_tokens: int = 256  # a recurrent layer's state is kept for reuse at each multiple of about this many
+    snapshot_tokens: int = 64  # states are kept for reuse after 1, 2, 3, 4, 6, 8, 12... times about this many
 
     @property
     def usual_step_outputs(self) -> int:

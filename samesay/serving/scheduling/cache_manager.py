@@ -26,6 +26,7 @@ class Hit(NamedTuple):
     tokens: int
     pages: list[dict[int, int]]  # to share, for each group
     tails: list[int]  # to copy, for each group, if the tokens end within a page
+    branch: int = 0  # the pages that it would have, were it not for the states that are missing
 
 
 class Compaction(NamedTuple):
@@ -51,7 +52,7 @@ class CacheManager:
         self.cached_tokens = self.evictions = 0
         self._homes = pools_of(config.specs)
         self._recurrent = [group for group, spec in enumerate(config.specs) if spec.recurrent]
-        self._between = max(1, config.snapshot_tokens // config.page_size)  # pages, from one fixed snapshot to the next
+        self._between = max(1, config.snapshot_tokens // config.page_size)  # the fewest pages between fixed snapshots
         self._weights = [config.pool_pages[0] / pages for pages in config.pool_pages]
         self.forget()
 
@@ -60,14 +61,14 @@ class CacheManager:
         self.pools = [PagePool(pages) for pages in self.config.pool_pages]
         self._pools = [self.pools[home] for home in self._homes]  # each group's
         self._changes, self._owed = Changes([], {}), [0] * len(self.pools)
-        self._extended: list[Sequence] = []
+        self._coming: dict[bytes, Sequence] = {}  # the snapshots that the step being planned makes, by name
 
     def changes(self) -> Changes:
         """Hands over what has come up since the last call."""
-        for sequence in self._extended:
+        for sequence in self._coming.values():
             if sequence.table:
                 self._publish_states(sequence, sequence.table)
-        changes, self._changes, self._extended = self._changes, Changes([], {}), []
+        changes, self._changes, self._coming = self._changes, Changes([], {}), {}
         return changes
 
     def find(self, sequence: Sequence) -> Hit:
@@ -76,15 +77,16 @@ class CacheManager:
         named = [pool.named for pool in self._pools]
         # Short of a budget, so that it cannot evict from pages that this same step has yet to fill.
         most = min(sequence.wanted, sequence.budget.slots - 1 if sequence.budget else sequence.wanted)
-        start = count = sequence.table.computed // size if sequence.table else 0
+        start = count = branch = sequence.table.computed // size if sequence.table else 0
         gaps: dict[int, int] = {}  # each group's last page that is missing
         for place in range(start, most // size):
             name = sequence.name((place + 1) * size, size)
             for group, own in enumerate(named):
                 if (group, name) not in own:
                     gaps[group] = place
-            if not gaps or all(gap < specs[x].first_place((place + 1) * size, size) for x, gap in gaps.items()):
-                count = place + 1
+            lacking = [x for x, gap in gaps.items() if gap >= specs[x].first_place((place + 1) * size, size)]
+            if all(specs[x].recurrent for x in lacking):
+                count, branch = count if lacking else place + 1, place + 1
             elif any(gap >= specs[x].first_place(most, size) for x, gap in gaps.items()):
                 break
         firsts = [max(start, spec.first_place(count * size, size)) for spec in specs]
@@ -95,7 +97,7 @@ class CacheManager:
             name = sequence.name(most, size)
             if all((group, name) in own for group, own in enumerate(named)):
                 return Hit(most, pages, [own[group, name] for group, own in enumerate(named)])
-        return Hit(count * size, pages, [])
+        return Hit(count * size, pages, [], branch)
 
     def shortfall(self, sequence: Sequence, hit: Hit, leaving: Iterable[Sequence] = ()) -> float:
         """What is lacking for a sequence to start, if these others were to give up their pages. See `need`."""
@@ -123,12 +125,19 @@ class CacheManager:
             copies[self._homes[group], self._take(sequence, table, group, hit.tokens // self._size)] = source
         self._review(sequence, table)
 
-    def catch_up(self, sequence: Sequence) -> None:
-        """Skips what others have computed since it last looked. That is how a request's samples share its prompt."""
+    def catch_up(self, sequence: Sequence) -> int:
+        """Skips what others have computed since it last looked. That is how a request's samples share its prompt.
+
+        It returns how far the sequence should go in this step: nowhere, if it can skip further after it.
+        """
         table = sequence.table
-        if table and not table.evicted and (hit := self.find(sequence)).tokens > table.computed:
+        if not table or table.evicted:
+            return sequence.known
+        if (hit := self.find(sequence)).tokens > table.computed:
             self._adopt(sequence, table, hit)
             self._review(sequence, table)
+        ahead = sequence.names[table.computed // self._size : hit.branch] if self._coming else ()
+        return table.computed if any(name in self._coming for name in ahead) else sequence.known
 
     def extend(self, sequence: Sequence, end: int) -> int:
         """Counts positions up to `end` as computed, and gives them pages. It returns how far it got.
@@ -149,9 +158,11 @@ class CacheManager:
             end = min(end, table.evicted + budget.slots)
         if self._reach(sequence, table, firsts := self._firsts(sequence, table, end)) >= end + sequence.unsure:
             self._allocate(sequence, table, firsts, end + sequence.unsure)
-            table.computed = end
+            start, table.computed = table.computed, end
             self._publish(sequence, table)
-            self._extended += [sequence] * bool(self._recurrent)
+            for place in table.pages[self._recurrent[0]] if self._recurrent else ():
+                if start // self._size <= place < self._full(sequence, table):
+                    self._coming[sequence.names[place]] = sequence
         self._review(sequence, table)
         return table.computed
 
@@ -224,7 +235,10 @@ class CacheManager:
 
     def _is_snapshot(self, table: PageTable, place: int) -> bool:
         """Whether the state after this page is worth keeping for reuse."""
-        return place in table.snapshots or (self.config.prefix_cache and (place + 1) % self._between == 0)
+        steps, rest = divmod(place + 1, self._between)
+        # Ever further apart, or one long prompt would fill the pool.
+        is_fixed = not rest and steps // (steps & -steps) in (1, 3)
+        return place in table.snapshots or (self.config.prefix_cache and is_fixed)
 
     def _adopt(self, sequence: Sequence, table: PageTable, hit: Hit) -> None:
         for group, (pool, pages) in enumerate(zip(self._pools, hit.pages, strict=True)):
@@ -235,7 +249,7 @@ class CacheManager:
                 self._put(sequence, table, group, place, pool.share(page))
         self.cached_tokens += hit.tokens - table.computed
         table.computed, table.published = hit.tokens, hit.tokens // self._size
-        table.snapshots = [*table.snapshots, table.published - 1]
+        table.snapshots = [*table.snapshots, table.published - 1, hit.branch - 1]
         self._slide(sequence, table)
 
     def _publish(self, sequence: Sequence, table: PageTable) -> None:

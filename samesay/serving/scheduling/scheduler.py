@@ -98,10 +98,9 @@ class Scheduler(Generic[S]):
                 continue
             if gap > 1:
                 tokens, outputs = tokens + shares[sequence][0], outputs + shares[sequence][1]
-                if tokens:
-                    cache.catch_up(sequence)
+                most = cache.catch_up(sequence) if tokens else sequence.known
                 start = table.computed
-                goal = min(sequence.known, start + tokens, sequence.wanted + outputs)
+                goal = min(most, start + tokens, sequence.wanted + outputs)
             else:
                 start, decodes = table.computed, decodes - 1
                 goal = start + (decodes >= 0)

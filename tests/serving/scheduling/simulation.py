@@ -61,7 +61,7 @@ class World:
             prefix_cache=rng.random() < 0.8,
             specs=rng.choice(SPECS),
             seats=rng.choice([1, 2, None]),
-            snapshot_tokens=rng.choice([4, 10, 256]),
+            snapshot_tokens=rng.choice([4, 10, 64]),
         )
         self.scheduler, self.events = Scheduler(self.config), Counter()
         self.cache, self.ahead, self.drafts = self.scheduler.cache, rng.random() < 0.5, rng.choice([0, 0, 1, 4])
