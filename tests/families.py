@@ -69,11 +69,12 @@ def write(folder, family, **changes):
     tiny.write_json(folder / "config.json", CONFIGS[family] | {"model_type": family} | changes)
     checkpoint, rng, tensors = Checkpoint(Files(folder, None)), np.random.RandomState(0), {}
     for slot in jax.tree.leaves(checkpoint.empty("float32", tied=checkpoint.config.tied)):
+        parts = []
         for name, shape in slot.tensors.items():
             centre = name.endswith("weight") - slot.offset if len(shape) == 1 else 0
             centre -= 3 * name.endswith("A_log")  # so that a state remembers many tokens
-            values = rng.normal(centre, 1.5 / shape[1] ** 0.5 if slot.split else 0.3, shape).astype(np.float32)
-            tensors[name] = np.ascontiguousarray(values.T if slot.transposed else values)
+            parts.append(rng.normal(centre, 1.5 / shape[1] ** 0.5 if slot.split else 0.3, shape).astype(np.float32))
+        tensors |= zip(slot.stored, map(np.ascontiguousarray, slot.apart(np.concatenate(parts))), strict=True)
     tiny.save_file(tensors, folder / "model.safetensors")
     return folder
 

@@ -186,16 +186,25 @@ PYTHON = {
     "samesay.model.layers": """
         MLP(gate_up, down, activation)
         MLP.__call__(x, step, residual=None)
-        MLP.named(config, name, activation='swiglu')
+        MLP.named(config, name, activation='swiglu', *, width=None)
         Attention(config, layer, qkv, out, norms=None)
         Attention.__call__(x, pages, step, residual=None)
         Attention.named(config, layer, name, *, qkv_bias=False, head_norm=None)
         Attention.project(x, step)
         Block(attention_norm, attention, mlp_norm, mlp)
         Block.__call__(x, pages, step)
-        Experts(config, name, parts=('gate_proj', 'up_proj', 'down_proj'))
-        Experts.__call__(x, step, residual=None)
-        Linear(inputs, outputs, split, *, bias=False, transposed=False, stack=None)
+        Experts(config, name, parts=('gate_proj', 'up_proj', 'down_proj'), *, router=None, activation='swiglu',
+            bias=False, shared=None, fused=None)
+        Experts.__call__(x, step, residual=None, routed_by=None)
+        Fused(transposed=False, interleaved=False)
+        Router(config, name, routing=None, *, bias=False, selection_bias=None, scale=1)
+        Router.__call__(x, step, residual=None)
+        Router.matrix
+        Router.routes(x, step)
+        Routing(used, normalised=False, sigmoid=False, groups=1, groups_used=1)
+        SharedExpert(config, mlp, gate)
+        SharedExpert.__call__(x, step)
+        Linear(inputs, outputs, split, *, bias=False, transposed=False, stack=None, fused=False)
         Linear.__call__(x, step, residual=None)
         Linear.matrix
         MLP.of_two(config, up, down, activation, *, transposed=False)
@@ -304,7 +313,7 @@ INTERNAL = {
     "Config": "most_context reaching identity ropes",
     "Draws": "__init__ digest edits filters given mirostat sample top_logprobs",
     "Engine": "__init__",
-    "Experts": "down gate_up router routing",
+    "Experts": "down gate_up interleaved",
     "Fields": "numbers __init__ read values",
     "Handle": "__init__",
     "KVCache": "__init__ groups layers nbytes zeros",
@@ -313,6 +322,7 @@ INTERNAL = {
         whole_inputs whole_outputs widths""",
     "Norm": "bias weight",
     "Pretrained": "__init__ companions first_provenance former_end_tokens provenance",
+    "Router": "by_expert factor lora site split weight",
     "Row": "settings",
     "Sampling": "changed check_vocabulary",
     "Split": "sensitive",

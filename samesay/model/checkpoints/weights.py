@@ -15,7 +15,7 @@ import xxhash
 
 from samesay.memory import spelled
 from samesay.model.causal import CausalLM
-from samesay.model.checkpoints import requantising
+from samesay.model.checkpoints import fused, requantising
 from samesay.model.checkpoints.checkpoint import Checkpoint
 from samesay.model.checkpoints.exports import exact
 from samesay.model.checkpoints.layouts import Layout, Part, grids
@@ -52,12 +52,13 @@ class Weights:
             name: entry for stored, entry in tensors.entries.items() if (name := family.tensor_name(stored))
         }
         checkpoint.keep_names({name: entry.name for name, entry in tensors.entries.items() if name != entry.name})
+        self._fused = fused.unstack(tensors, config.experts)
         tied = config.tied and self._is_tied()
         self._require(self._embedding)
         self.empty = checkpoint.empty(
             dtype or self._own_dtype(checkpoint), tied=tied, imported=bool(layout or exported)
         )
-        parts = [part for slot in jax.tree.leaves(self.empty) for part in Part.all_of(slot)]
+        parts = [part for slot in jax.tree.leaves(self.empty) for part in self._parts(slot)]
         self._needed = needed = {name for part in parts for name in self._require(part)}
         if unused := sorted(name for name in tensors.entries.keys() - needed if not self._is_harmless(name)):
             warnings.warn(
@@ -81,7 +82,7 @@ class Weights:
         value = self._value(slot, "float32" if form else self.empty.dtype)
         if not isinstance(value, Matrix):
             return place(self.empty, slot, value)
-        if value.form == "dense" and any(map(self._holds, Part.all_of(slot))):
+        if value.form == "dense" and any(map(self._holds, self._parts(slot))):
             self._widened.append(slot)
             rounding = Rounding(form, bits) if form else None
         return place(self.empty, slot, requantising.ready(value, slot, rounding), rounding)
@@ -119,11 +120,14 @@ class Weights:
         earlier = self._exact.manifest.former_names if self._exact else []
         return [f"xxh3:{xxhash.xxh3_128_hexdigest(content.encode())}", *earlier]
 
+    def _parts(self, slot: Slot) -> list[Part]:
+        return Part.all_of(fused.as_stored(slot, self._fused))
+
     def _value(self, slot: Slot, dtype: str) -> np.ndarray | Matrix:
         """A vector, or a matrix in plain rows. If that has to be widened, it is to `dtype`."""
-        if any(map(self._holds, parts := Part.all_of(slot))):
+        if any(map(self._holds, parts := self._parts(slot))):
             return join([self._matrix(part, dtype) for part in parts], slot.stack, dtype)
-        values = self._floats(slot)
+        values = self._floats(fused.as_stored(slot, self._fused))
         if self._exact and (name := self._names[id(slot)]) in self._exact.manifest.parameters:
             return self._exact.restore(name, values)
         return values if slot.split is None else Matrix.from_rows("dense", [values], values.shape[1])

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,6 +41,7 @@ class Tensors:
         self.source = source
         self.entries: dict[str, Entry] = {}
         self.digests: dict[str, str] = {}  # of those that have been read
+        self._starts: dict[AnyPath, dict[str, int]] = {}  # of the tensors in the files that `unstack` has looked at
         for path in paths:
             for entry in _located_entries(path) if buckets.in_bucket(path) else _entries(path):
                 if (other := self.entries.setdefault(entry.name, entry)) is not entry:
@@ -61,6 +62,18 @@ class Tensors:
         tensor = _read_located(entry) if entry.start else _read(entry)
         self.digests[name] = f"{entry.dtype}:{xxhash.xxh3_128_hexdigest(tensor.reshape(-1).view(np.uint8).data)}"
         return tensor
+
+    def unstack(self, name: str, names: Sequence[str]) -> None:
+        """Replaces a tensor with its slices along the first axis, so that each can be read alone."""
+        self.require(name, self.entries[name].shape, TYPES)
+        path, stored, shape, dtype, start = self.entries.pop(name)
+        if not start and path not in self._starts:
+            self._starts[path] = {entry.name: entry.start for entry in _located_entries(path)}
+        first = Entry(path, stored, shape[1:], dtype, start or self._starts[path][stored])
+        for number, own in enumerate(names):
+            if own in self.entries:
+                raise CheckpointError(f"{self.source} has the tensor {own} twice: by itself, and in {stored}")
+            self.entries[own] = first._replace(start=first.start + number * _size(first))
 
 
 def shards(files: Files, other_stem: str | None) -> list[AnyPath]:

@@ -4,10 +4,12 @@ A layer is made without weights: each parameter starts as a `Slot` that says whi
 """
 
 from samesay.cache.spec import Spec
+from samesay.kernels.interface import Routing
 from samesay.model.layers.attention import Attention
 from samesay.model.layers.block import Block
+from samesay.model.layers.experts import Experts, Fused, Router, SharedExpert
 from samesay.model.layers.linear import Linear
-from samesay.model.layers.mlp import MLP, Experts
+from samesay.model.layers.mlp import MLP
 from samesay.model.layers.norm import Norm
 from samesay.model.layers.pages import Page, Room, States
 from samesay.model.layers.slots import Slot, Split
@@ -19,10 +21,14 @@ __all__ = [
     "Attention",
     "Block",
     "Experts",
+    "Fused",
     "Linear",
     "Norm",
     "Page",
     "Room",
+    "Router",
+    "Routing",
+    "SharedExpert",
     "Slot",
     "Spec",
     "Split",

@@ -1,15 +1,16 @@
 """Projections, and what an adapter adds to them."""
 
+import functools
 from collections.abc import Mapping
 from typing import NamedTuple, cast
 
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from samesay.kernels.interface import Kernels
 from samesay.kernels.segments import Segments
-from samesay.model.layers.slots import Slot, Split
+from samesay.model.layers.slots import DOWN, GATE_UP, Slot, Split
 from samesay.model.layers.step import Step
 from samesay.quant import Matrix
 
@@ -34,6 +35,7 @@ class Linear(nnx.Module):
         bias: Whether each has a ".bias".
         transposed: Whether the checkpoint has it as `[inputs, outputs]`.
         stack: If it is this many experts, one after another.
+        fused: Whether transformers reads such a stack only from one tensor.
     """
 
     def __init__(
@@ -45,12 +47,16 @@ class Linear(nnx.Module):
         bias: bool = False,
         transposed: bool = False,
         stack: int | None = None,
+        fused: bool = False,
     ) -> None:
         self.split = split
         self.site = ".".join(next(iter(outputs)).split(".")[-2:])  # the same in every block, so that they trace once
         weights: dict[str, tuple[int, ...]] = {f"{name}.weight": (width, inputs) for name, width in outputs.items()}
-        self.weight = nnx.Param(Slot(weights, split, stack, transposed))
-        self.bias = nnx.Param(Slot({f"{name}.bias": (width,) for name, width in outputs.items()})) if bias else None
+        biases: dict[str, tuple[int, ...]] = {f"{name}.bias": (width,) for name, width in outputs.items()}
+        layer, own = next(iter(outputs)).rpartition(".experts.")[0], DOWN if split.kind == "inputs" else GATE_UP
+        slot = functools.partial(Slot, stack=stack, stack_name=f"{layer}.experts.{own}" if stack else "", fused=fused)
+        self.weight = nnx.Param(slot(weights, split, transposed=transposed))
+        self.bias = nnx.Param(slot(biases)) if bias else None
         self.lora: Lora | None = nnx.data(None)
 
     @property
@@ -64,10 +70,26 @@ class Linear(nnx.Module):
             return step.add(residual, self(x, step), self.site)
         return step.joined(self._project(x, step, residual), lambda: self(x, step))
 
-    def by_expert(self, x: Array, step: Step, experts: Segments, tokens: Int[Array, " rows"]) -> Array:
-        """A stack's `multiply_by`, with what adapters add. Each row is for one of the step's `tokens`."""
+    def by_expert(
+        self,
+        x: Array,
+        step: Step,
+        experts: Segments,
+        tokens: Int[Array, " rows"],
+        shares: Float[Array, " rows"] | None = None,
+    ) -> Array:
+        """A stack's `multiply_by`, with its biases and what adapters add. Each row is for one of the step's `tokens`.
+
+        If the rows have been scaled by their `shares`, so are the biases.
+        """
         matrix = self.matrix
         y = matrix.multiply_by(step.kernels, x, experts)
+        if self.bias is not None:
+            owner = experts.of_rows(len(x))
+            biases = matrix.beside_outputs(self.bias[...].reshape(len(experts.chosen), -1)[owner])
+            if shares is not None:
+                biases = step.kernels.maths.multiply(biases, jnp.where(owner < 0, 0, shares))
+            y += jnp.where(owner[:, None] < 0, 0, biases)
         if self.lora is None:
             return y
         adapter, expert = step.adapters.of_rows(len(step.positions))[tokens], experts.of_rows(len(x))

@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Literal, NamedTuple
 
+import numpy as np
+
 from samesay.model.parallel.division import Axis, Division
 
 
@@ -19,6 +21,7 @@ class Split(NamedTuple):
 
 
 BY_VOCABULARY = Split("gathered", ("vocabulary",))
+GATE_UP, DOWN = "gate_up_proj", "down_proj"  # what transformers calls a layer's two stacks of experts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +33,25 @@ class Slot:
     stack: int | None = None  # as for a `Matrix`
     transposed: bool = False  # in the checkpoint, but not in `tensors`
     offset: float = 0  # to add to what the checkpoint holds
+    stack_name: str = ""  # what transformers calls a stack of experts, or the one to which a stack of biases belongs
+    fused: bool = False  # a stack that transformers reads only from one tensor, with an axis in front for the experts
+
+    @property
+    def stored(self) -> dict[str, tuple[int, ...]]:
+        """The tensors that transformers reads for it, by name and shape."""
+        turn = slice(None, None, -1 if self.transposed else 1)
+        if not (self.fused and self.stack):
+            return {name: shape[turn] for name, shape in self.tensors.items()}
+        each = self.shape[0] // self.stack, *self.shape[1:]
+        return {self.stack_name + ("" if self.split else "_bias"): (self.stack, *each[turn])}
+
+    def apart(self, values: np.ndarray) -> list[np.ndarray]:
+        """The `stored` tensors, as views of the slot's values."""
+        if self.fused and self.stack:
+            parts = [values.reshape(self.stack, -1, *values.shape[1:])]
+        else:
+            parts = np.split(values, np.cumsum([shape[0] for shape in self.tensors.values()])[:-1])
+        return [part.swapaxes(-1, -2) if self.transposed else part for part in parts]
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -10,9 +10,9 @@ import numpy as np
 from jaxtyping import Array
 
 from samesay.errors import InputError
+from samesay.model.layers.slots import DOWN, GATE_UP
 
 MOST_RANK = 256  # of one projection
-GATE_UP, DOWN = "gate_up_proj", "down_proj"
 # The projections of one expert that each stack holds, side by side, under each of their two names.
 HELD = {GATE_UP: (("gate_proj", "w1"), ("up_proj", "w3")), DOWN: (("down_proj", "w2"),)}
 _PLACES = {name: (stack, place) for stack, held in HELD.items() for place, names in enumerate(held) for name in names}

@@ -14,8 +14,9 @@ from samesay.errors import CheckpointError, InputError
 from samesay.model.files import buckets
 from samesay.model.files.folder import Files
 from samesay.model.files.tensors import Tensors
+from samesay.model.layers.slots import DOWN, GATE_UP
 from samesay.model.lora import experts
-from samesay.model.lora.experts import DOWN, GATE_UP, Pair
+from samesay.model.lora.experts import Pair
 from samesay.model.lora.settings import Settings, Size
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"

@@ -9,7 +9,6 @@ from samesay.errors import InputError
 from samesay.model.causal import CausalLM
 from samesay.model.layers import Experts
 from samesay.model.layers.slots import Slot
-from samesay.model.lora.experts import DOWN, GATE_UP
 from samesay.model.parameters import linears
 
 Shapes = dict[str, tuple[int, ...]]  # (outputs, inputs) by name, and for a stack with the number of experts in front
@@ -19,9 +18,7 @@ def of_slot(slot: Slot) -> Shapes:
     """The projections that lie side by side in one of the layers' matrices. A stack of experts is one."""
     if slot.stack is None:
         return {name.removesuffix(".weight"): shape for name, shape in slot.tensors.items()}
-    (outputs, inputs), layer = slot.shape, next(iter(slot.tensors)).rpartition(".experts.")[0]
-    stack = DOWN if slot.split and slot.split.kind == "inputs" else GATE_UP
-    return {f"{layer}.experts.{stack}": (slot.stack, outputs // slot.stack, inputs)}
+    return {slot.stack_name: (slot.stack, slot.shape[0] // slot.stack, slot.shape[1])}
 
 
 def adaptable(model: CausalLM) -> tuple[Shapes, Shapes]:

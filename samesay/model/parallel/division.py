@@ -27,7 +27,18 @@ class Units(NamedTuple):
         return Cut(self.number * self.width, -(-self.number // devices) * self.width)
 
 
-Axis = Literal["queries", "gated_queries", "keys", "intermediate", "expert_width", "vocabulary"] | Units
+@dataclasses.dataclass(frozen=True)
+class Width:
+    """The inner axis of an MLP: `size` channels, each of which takes `unit` neighbouring places."""
+
+    size: int
+    unit: int = 1
+
+    def cut(self, devices: int) -> "Cut":
+        return Cut(self.size * self.unit, round_up(-(-self.size // devices), _ALIGNMENT) * self.unit)
+
+
+Axis = Literal["queries", "gated_queries", "keys", "intermediate", "expert_width", "vocabulary"] | Units | Width
 
 
 class Cut(NamedTuple):
@@ -81,12 +92,11 @@ class Division:
 
     def cut(self, axis: Axis) -> Cut:
         config = self.config
-        if isinstance(axis, Units):
+        if isinstance(axis, Units | Width):
             return axis.cut(self.devices)
         if axis in ("queries", "gated_queries"):
             width = config.head_dim * (1 + (axis == "gated_queries"))
             return Cut(config.heads * width, self.heads * width)
         if axis == "keys":
             return Cut(config.kv_heads * config.head_dim, self.kv_heads * config.head_dim, config.head_dim, self.copies)
-        size = getattr(config, axis)
-        return Cut(size, round_up(-(-size // self.devices), _ALIGNMENT))
+        return Width(getattr(config, axis)).cut(self.devices)

@@ -67,7 +67,7 @@ class Conversion:
         if self._packed and packing.is_packed(slot):
             return list(packing.headers(slot, value))
         dtype = self._dtype if is_matrix(value) else self._vector(slot, value).dtype.name
-        return [Header(name, dtype, shape[::-1] if slot.transposed else shape) for name, shape in slot.tensors.items()]
+        return [Header(name, dtype, shape) for name, shape in slot.stored.items()]
 
     def _arrays(self, parameter: _Parameter, kept: exact.Writer) -> Iterator[np.ndarray]:
         name, slot, value, _ = parameter
@@ -80,8 +80,7 @@ class Conversion:
             joined = self._vector(slot, value)
             if slot.offset:
                 kept.add_vector(name, np.asarray(value, np.float32), slot.offset + joined.astype(np.float32))
-        for part in np.split(joined, np.cumsum([shape[0] for shape in slot.tensors.values()])[:-1]):
-            yield part.T if slot.transposed else part
+        yield from slot.apart(joined)
 
     def _matrix(self, parameter: _Parameter, kept: exact.Writer) -> np.ndarray:
         name, slot, matrix, _ = parameter

@@ -28,6 +28,8 @@ def settings(loaded: Pretrained) -> dict[str, Any]:
     for name, value in parameters(loaded.model):
         if not is_packed(slot := slots[name]):
             continue
+        if slot.fused:
+            raise InputError(f"the gptq layout has no place for {slot.stack_name}, which is fused; export it widened")
         packed.append(value)
         for tensor, shape in slot.tensors.items():
             if value.form != "int4":
