@@ -4,14 +4,16 @@ import numpy as np
 from scipy.special import expit, log_softmax, softmax
 
 
-def attention(queries, keys, values, window=None, cap=None):
+def attention(queries, keys, values, window=None, cap=None, sinks=None):
     """Causal, for `[tokens, heads, head_dim]`."""
     keys, values = (np.repeat(x, queries.shape[1] // x.shape[1], axis=1) for x in (keys, values))
     scores = np.einsum("qhd,khd->hqk", queries, keys) / np.sqrt(queries.shape[-1])
     scores = cap * np.tanh(scores / cap) if cap else scores
     back = np.subtract.outer(np.arange(len(queries)), np.arange(len(queries)))
     scores = np.where((back >= 0) & (back < (window or len(queries))), scores, -np.inf)
-    return np.einsum("hqk,khd->qhd", softmax(scores, axis=-1), values)
+    if sinks is not None:
+        scores = np.concatenate([scores, np.tile(sinks[:, None, None], (1, len(queries), 1))], axis=2)
+    return np.einsum("hqk,khd->qhd", softmax(scores, axis=-1)[..., : len(keys)], values)
 
 
 def logits(weights, config, tokens, positions=None):

@@ -187,9 +187,9 @@ PYTHON = {
         MLP(gate_up, down, activation)
         MLP.__call__(x, step, residual=None)
         MLP.named(config, name, activation='swiglu', *, width=None)
-        Attention(config, layer, qkv, out, norms=None)
+        Attention(config, layer, qkv, out, norms=None, *, sinks=None)
         Attention.__call__(x, pages, step, residual=None)
-        Attention.named(config, layer, name, *, qkv_bias=False, head_norm=None)
+        Attention.named(config, layer, name, *, qkv_bias=False, head_norm=None, sinks=False)
         Attention.project(x, step)
         Block(attention_norm, attention, mlp_norm, mlp)
         Block.__call__(x, pages, step)
@@ -304,7 +304,7 @@ PARTS = """
 
 # Members that have no underscore only because other modules of samesay use them. They may change or go.
 INTERNAL = {
-    "Attention": "normed rotate still OUT QKV head_dim key_norm query_norm rope scores spec out qkv",
+    "Attention": "attend sinks normed rotate still OUT QKV head_dim key_norm query_norm rope scores spec out qkv",
     "Batch": """__init__ adapters clashing evicted live_outputs live_tokens output_lengths owners ragged steerer
         steering""",
     "State": "__init__ cache config holding limits page_table prompt_lengths sampler steering vocabulary",

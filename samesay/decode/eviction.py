@@ -92,14 +92,14 @@ class _Evicting(Step):
         source, target = self.eviction.source[group], self.eviction.target[group]
         return dataclasses.replace(self, eviction=dataclasses.replace(self.eviction, source=source, target=target))
 
-    def attend(self, qkv: Array, pages: Pages, scores: Scores) -> tuple[Array, Pages]:
+    def attend(self, qkv: Array, pages: Pages, scores: Scores, sinks: Array | None = None) -> tuple[Array, Pages]:
         kernels = self.kernels
         eviction, copy = self.eviction, jax.tree.map(lambda x: x[self.eviction.source], pages)
         paged = kernels.from_pages(copy, qkv.shape[2])
         stored = paged.reshape(-1, *paged.shape[2:])
         # The barrier hides the page size, which must not shape the arithmetic.
         keys = slots.read(lax.optimization_barrier(stored[: eviction.capacity, 0]))
-        importance = self._importance(qkv[:, : -2 * keys.shape[1]] * scores.scale, keys, scores.cap)
+        importance = self._importance(qkv[:, : -2 * keys.shape[1]] * scores.scale, keys, scores.cap, sinks)
         budget = eviction.budget
         if scores.window:  # a layer whose whole window fits keeps just that, and loses nothing
             fits = budget.kept >= scores.window
@@ -109,7 +109,7 @@ class _Evicting(Step):
         order = _kept_first(importance, budget).T
         order = jnp.pad(order, [(0, len(stored) - len(order)), (0, 0)])
         compact = jnp.take_along_axis(stored, order[:, None, :, None], axis=0, mode="promise_in_bounds")
-        attended, _ = super().attend(qkv, copy, scores)
+        attended, _ = super().attend(qkv, copy, scores, sinks)
         kept = kernels.to_pages(compact.reshape(paged.shape))
         return attended, jax.tree.map(lambda old, new: old.at[eviction.target].set(new, mode="drop"), pages, kept)
 
@@ -124,6 +124,7 @@ class _Evicting(Step):
         queries: Float[Array, "window heads head_dim"],
         keys: Float[Array, "capacity kv_heads head_dim"],
         cap: float | None,
+        sinks: Float[Array, " heads"] | None,
     ) -> Float[Array, "kv_heads capacity"]:
         """The attention that each slot gets from the window."""
         (window, heads, _), (capacity, kv_heads, _) = queries.shape, keys.shape
@@ -134,8 +135,11 @@ class _Evicting(Step):
             scores = maths.dot(queries[:, head], keys[:, head // (heads // kv_heads)])
             scores = self.kernels.soft_cap(scores, cap, jnp.int32(window)) if cap else scores
             scores = jnp.where(slot <= budget.slots - budget.window + token, scores, -jnp.inf)
-            weights = maths.apply("exp", scores - scores.max(axis=1, keepdims=True))
-            return tree_sum(jnp.where(token < budget.window, maths.divide(weights, tree_sum(weights)), 0), axis=0)
+            peak = scores.max(axis=1, keepdims=True)
+            peak = peak if sinks is None else jnp.maximum(peak, sinks[head])
+            total = tree_sum(weights := maths.apply("exp", scores - peak))
+            total = total if sinks is None else total + maths.apply("exp", sinks[head] - peak)[:, 0]
+            return tree_sum(jnp.where(token < budget.window, maths.divide(weights, total), 0), axis=0)
 
         by_head = lax.map(of_head, jnp.arange(heads, dtype=jnp.int32))
         if self.copies > 1:

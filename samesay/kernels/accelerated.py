@@ -89,8 +89,10 @@ class Accelerated:
     def from_pages(self, pages: Pages, head_dim: int) -> Array:
         return self._for(ATTENTION).from_pages(pages, head_dim)
 
-    def attention(self, qkv: Array, pages: Pages, ragged: Ragged, scores: Scores) -> tuple[Array, Pages]:
-        return self._for(ATTENTION).attention(qkv, pages, ragged, scores)
+    def attention(
+        self, qkv: Array, pages: Pages, ragged: Ragged, scores: Scores, sinks: Array | None = None
+    ) -> tuple[Array, Pages]:
+        return self._for(ATTENTION).attention(qkv, pages, ragged, scores, sinks)
 
     def recur(self, rule: Rule, x: Array, pages: StatePages, trail: Trail) -> tuple[Array, StatePages]:
         return self.fast.recur(rule, x, pages, trail)

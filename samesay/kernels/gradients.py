@@ -119,7 +119,11 @@ class Differentiable:
 
 
 def causal_attention(
-    qkv: Float[Array, "length all_heads head_dim"], positions: Int[Array, " length"], kv_heads: int, scores: Scores
+    qkv: Float[Array, "length all_heads head_dim"],
+    positions: Int[Array, " length"],
+    kv_heads: int,
+    scores: Scores,
+    sinks: Array | None = None,
 ) -> Array:
     """Attention over whole sequences that lie end to end, in plain JAX."""
     length, _, head_dim = qkv.shape
@@ -134,7 +138,10 @@ def causal_attention(
         own = jnp.minimum(first + jnp.arange(size, dtype=jnp.int32), length - 1)
         back = own[:, None] - jnp.arange(length, dtype=jnp.int32)[None]
         visible = (back >= 0) & (back <= positions[own][:, None]) & (back < (scores.window or length))
-        weights = jax.nn.softmax(jnp.where(visible[None, None], logits, -jnp.inf))
+        logits = jnp.where(visible[None, None], logits, -jnp.inf)
+        if sinks is not None:
+            logits = jnp.concatenate([logits, jnp.tile(sinks.reshape(kv_heads, -1, 1, 1), (1, 1, size, 1))], axis=3)
+        weights = jax.nn.softmax(logits)[..., :length]
         return jnp.einsum("hgqk,khd->qhgd", weights, values, precision=lax.Precision.HIGHEST)
 
     attended = lax.map(lambda pair: attend(*pair), (jnp.arange(len(blocks), dtype=jnp.int32) * size, blocks))

@@ -80,6 +80,7 @@ class Needs(NamedTuple):
     experts: bool = False
     matrices: tuple[tuple[int, int], ...] = ()  # each shape once, as (outputs, inputs)
     imported: bool = False  # some may be in the formats that are only imported
+    sinks: bool = False
 
 
 class Scores(NamedTuple):
@@ -237,9 +238,16 @@ class Kernels(Protocol):
     def from_pages(self, pages: Pages, head_dim: int) -> Shaped[Array, "pages page_size 2 kv_heads width"]: ...
 
     def attention(
-        self, qkv: Float[Array, "tokens heads+2*kv_heads head_dim"], pages: Pages, ragged: Ragged, scores: Scores
+        self,
+        qkv: Float[Array, "tokens heads+2*kv_heads head_dim"],
+        pages: Pages,
+        ragged: Ragged,
+        scores: Scores,
+        sinks: Float[Array, " heads"] | None = None,
     ) -> tuple[Float[Array, "tokens heads head_dim"], Pages]:
         """Writes all the new keys and values into `pages`, then attends causally over what the pages hold.
+
+        A head's sink is the score, neither scaled nor capped, of one more key that every token sees, with a value of 0.
 
         A token that has no page gets an error, or NaN. An accelerator rounds both sides of each product to the cache's
         type, or to bfloat16 for int8.

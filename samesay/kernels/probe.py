@@ -27,6 +27,7 @@ from samesay.kernels.xla import Xla
 # Of the error's norm, relative to the result's. Rounding both sides of a product to bfloat16 gives about 3e-3.
 TOLERANCES = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1e-2}
 HEIGHTS = (17, 33, 100, 1)  # of batches: one for each height of tile that a matmul may pick
+LENGTH = 600  # of the sequence that attention is tried on
 _MOST_BATCHES = 16  # of each height
 _MOST_CONSTANTS = 1 << 19  # XLA is slow to compile more
 _jit = functools.partial(jax.jit, compiler_options=UNTUNED)
@@ -167,25 +168,32 @@ def _sampling(kernels: Kernels, live: Array, logits: Array, keys: Array, filters
 
 
 def attention(
-    kernels: Kernels, cache: str, dtype: str, heads: int, kv_heads: int, head_dim: int, length: int = 600
+    kernels: Kernels,
+    cache: str,
+    dtype: str,
+    heads: int,
+    kv_heads: int,
+    head_dim: int,
+    length: int = LENGTH,
+    sinks: bool = False,
 ) -> Verdict:
     """A chunk of prefill over shuffled pages; the same with half of its tokens decoded beside it; and each alone."""
     rng, page_size, chunk, width = np.random.default_rng(0), 16, 70, -(-length // 16)
     history = _normal(rng, width, page_size, 2, kv_heads, head_dim)
     qkv = _normal(rng, chunk, heads + 2 * kv_heads, head_dim)
-    factor = _near_one(qkv.shape)
+    factor, logits = _near_one(qkv.shape), [6 + _normal(np.random.default_rng(2), heads)] if sinks else []
     table, first, exact = rng.permutation(width).astype(np.int32), length - chunk, _unrounded(kernels)
 
     def attend(kernels: Kernels, starts: Sequence[int]) -> tuple[np.ndarray, Pages]:
         """There are as many sequences for any cuts, so that they share a program."""
         bounds = np.pad(np.array(starts, np.int32), (0, chunk // 2 + 2 - len(starts)), mode="edge")
         ragged = Ragged(*jax.device_put((bounds, first + bounds[1:], np.tile(table, (len(bounds) - 1, 1)))))
-        attended, pages = _first_attention(kernels, cache, qkv * factor, ragged, history)
+        attended, pages = _first_attention(kernels, cache, qkv * factor, ragged, history, *logits)
         return np.asarray(attended), pages
 
     (actual, _), (expected, _), (whole, pages) = (attend(k, [0, chunk]) for k in (kernels, Reference(), exact))
     pairs = [([attend(exact, [0, *range(chunk // 2, chunk + 1)])[0]], [whole])]
-    run = _in_a_users_jit(lambda *arguments: _attention(*arguments)[0], exact, None, [])
+    run = _in_a_users_jit(lambda *arguments: _attention(*arguments)[0], exact, None, logits)
     for token in range(chunk - _MOST_BATCHES, chunk):
         own, lengths = slice(token, token + 1), np.array([first + token + 1], np.int32)
         alone = Ragged(*jax.device_put((np.arange(2, dtype=np.int32), lengths, table[None])))
@@ -194,13 +202,17 @@ def attention(
 
 
 @functools.partial(_jit, static_argnums=(0, 1))
-def _first_attention(kernels: Kernels, cache: str, qkv: Array, ragged: Ragged, history: Array) -> tuple[Array, Pages]:
+def _first_attention(
+    kernels: Kernels, cache: str, qkv: Array, ragged: Ragged, history: Array, *sinks: Array
+) -> tuple[Array, Pages]:
     pages = kernels.to_pages(slots.store(history, jnp.dtype(slots.STORAGE[cache])))
-    return _attention(kernels, None, qkv, ragged, pages)
+    return _attention(kernels, None, qkv, ragged, pages, *sinks)
 
 
-def _attention(kernels: Kernels, _: None, qkv: Array, ragged: Ragged, pages: Pages) -> tuple[Array, Pages]:
-    return kernels.attention(qkv, pages, ragged, Scores(qkv.shape[2] ** -0.5))
+def _attention(
+    kernels: Kernels, _: None, qkv: Array, ragged: Ragged, pages: Pages, *sinks: Array
+) -> tuple[Array, Pages]:
+    return kernels.attention(qkv, pages, ragged, Scores(qkv.shape[2] ** -0.5), *sinks)
 
 
 def _by_rows(

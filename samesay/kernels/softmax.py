@@ -31,6 +31,12 @@ class Partial(NamedTuple):
         peak, mass = (jnp.full((rows, 1), value, jnp.float32) for value in (FLOOR, 0))
         return cls(peak, mass, jnp.zeros((rows, width), jnp.float32))
 
+    @classmethod
+    def of_sinks(cls, sinks: Float[Array, "rows 1"], width: int) -> "Partial":
+        """Attention over nothing but each row's sink, which is `in_base_two`."""
+        peak = jnp.maximum(jnp.ceil(sinks), FLOOR)
+        return cls(peak, jnp.exp2(sinks - peak), jnp.zeros((len(sinks), width), jnp.float32))
+
     def advance(
         self, queries: Array, keys: Array, values: Array, visible: Bool[Array, "rows keys"], cap: float | None
     ) -> "Partial":
@@ -60,6 +66,11 @@ def operand_type(stored: jnp.dtype) -> jnp.dtype:
 
 def prepared(queries: Array, scores: Scores, operand: jnp.dtype) -> Array:
     return (queries * (scores.scale / scores.cap if scores.cap else scores.scale * _LOG2_E)).astype(operand)
+
+
+def in_base_two(sinks: Array | None) -> Array | None:
+    """Call it outside the kernel, where no sum can be fused with its product."""
+    return None if sinks is None else sinks * _LOG2_E
 
 
 def oldest_visible(position: Array, scores: Scores) -> Array:

@@ -54,7 +54,8 @@ def _matmuls(needs: Needs) -> dict[str, str]:
 
 def _trials(needs: Needs, heights: tuple[int, ...]) -> Iterator[_Trial]:
     for cache in (needs.dtype, "int8"):
-        yield _Trial(ATTENTION, probe.attention, (cache, needs.dtype, needs.heads, needs.kv_heads, needs.head_dim))
+        heads = needs.heads, needs.kv_heads, needs.head_dim
+        yield _Trial(ATTENTION, probe.attention, (cache, needs.dtype, *heads, probe.LENGTH, needs.sinks))
     yield _Trial(SAMPLING, probe.sampling)
     yield _Trial(ROWS, probe.small_operations, (needs.dtype, needs.head_dim, max(2, needs.heads)))
     for form, part in _matmuls(needs).items():

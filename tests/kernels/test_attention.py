@@ -19,8 +19,8 @@ KV_HEADS, TOKENS = 2, 320
 
 
 @functools.partial(jax.jit, static_argnums=(0, 4, 5))
-def attention(kernels, qkv, pages, ragged, window=None, cap=None):
-    return kernels.attention(qkv, pages, ragged, Scores(qkv.shape[-1] ** -0.5, window, cap))
+def attention(kernels, qkv, pages, ragged, window=None, cap=None, sinks=None):
+    return kernels.attention(qkv, pages, ragged, Scores(qkv.shape[-1] ** -0.5, window, cap), sinks)
 
 
 @functools.partial(jax.jit, static_argnums=range(5), static_argnames="kv_heads")
@@ -30,7 +30,7 @@ def pool(kernels, pages, page_size=16, head_dim=20, dtype="float32", kv_heads=KV
     return kernels.to_pages(slots.store(values, jnp.dtype(slots.STORAGE[dtype])))
 
 
-def run(kernels, sequences, cuts, dtype="float32", page_size=16, window=None, cap=None):
+def run(kernels, sequences, cuts, dtype="float32", page_size=16, window=None, cap=None, sinks=None):
     """Feeds the sequences side by side in steps that end at `cuts`, into shuffled pages that start out as NaN.
 
     The pages behind a window are swapped for one that is still NaN, since an engine gives them away.
@@ -46,7 +46,7 @@ def run(kernels, sequences, cuts, dtype="float32", page_size=16, window=None, ca
         ragged = make_batch(spans, BatchShape(TOKENS, 1, 4, width)).ragged
         qkv = np.concatenate(parts)
         qkv = np.pad(qkv, [(0, TOKENS - len(qkv)), (0, 0), (0, 0)], constant_values=np.nan)
-        attended, pages = attention(kernels, qkv, pages, ragged, window, cap)
+        attended, pages = attention(kernels, qkv, pages, ragged, window, cap, sinks)
         for output, part in zip(outputs, np.split(np.asarray(attended), ragged.starts[1:]), strict=False):
             output.append(part)
     return [np.concatenate(parts) for parts in outputs]
@@ -109,6 +109,14 @@ def test_windows_and_capped_scores(kernels, window, cap):
     expected = oracle.attention(*np.split(qkv.astype(np.float64), [-2 * KV_HEADS, -KV_HEADS], axis=1), window, cap)
     np.testing.assert_allclose(alone, expected, atol=5e-6)
     assert_same_bits(run(kernels, given, [1, 64, 65, 66, 133, 134, 150], window=window, cap=cap)[0], alone)
+
+
+def test_sinks_join_the_denominator(kernels):
+    (qkv, *_), sinks = (given := sequences()), np.float32([-np.inf, -3, 0.5, 2, 4.25, 200])
+    [alone] = run(kernels, [qkv], [], window=70, cap=1.5, sinks=sinks)
+    expected = oracle.attention(*np.split(qkv.astype(np.float64), [-2 * KV_HEADS, -KV_HEADS], axis=1), 70, 1.5, sinks)
+    np.testing.assert_allclose(alone, expected, atol=5e-6)
+    assert_same_bits(run(kernels, given, [1, 64, 65, 66, 133, 134, 150], window=70, cap=1.5, sinks=sinks)[0], alone)
 
 
 def test_an_int8_cache_stays_close():

@@ -37,6 +37,7 @@ class Model(NamedTuple):
     longest: int = 530
     window: int | None = None
     cap: float | None = None
+    sinks: bool = False
 
     @property
     def dtype(self):
@@ -44,7 +45,8 @@ class Model(NamedTuple):
 
     def attend(self, kernels, qkv, stored, ragged):
         scores = Scores(self.head_dim**-0.5, self.window, self.cap)
-        attended, pages = kernels.attention(qkv, kernels.to_pages(stored), ragged, scores)
+        sinks = jnp.linspace(-1, 6, self.group * self.kv_heads, dtype=jnp.float32) if self.sinks else None
+        attended, pages = kernels.attention(qkv, kernels.to_pages(stored), ragged, scores, sinks)
         return attended, kernels.from_pages(pages, self.head_dim)
 
     def shapes(self, tokens, sequences=7, width=9):
@@ -60,7 +62,7 @@ class Model(NamedTuple):
 # Its first sequence goes round all of the GPU's strands, and over two pieces of the TPU's page table.
 LONG = Model("float32", 3, 1, 64, page_size=5, longest=4200)
 WINDOWED = Model("bfloat16", 4, 2, 80, page_size=100, window=300)
-CAPPED = Model("int8", 7, 3, 22, page_size=50, cap=5.0)
+CAPPED = Model("int8", 7, 3, 22, page_size=50, cap=5.0, sinks=True)
 WIDE = Model("int8", 2, 1, 256, page_size=1, window=3)
 TOKENS = 104
 
@@ -175,7 +177,7 @@ def test_a_token_with_no_page_is_nan_and_one_can_read_what_another_writes_in_the
 
 
 def test_heads_that_are_padded_lower_for_the_chip(interpreted):
-    model = Model("int8", 4, 2, 80, page_size=16, window=1000)
+    model = Model("int8", 4, 2, 80, page_size=16, window=1000, sinks=True)
     assert_lowers(interpreted("bfloat16"), model.attend, *model.shapes(512, width=8192))
 
 

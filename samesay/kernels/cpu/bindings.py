@@ -97,7 +97,9 @@ class Native:
         keys = pages[:, :, 0].reshape(*pages.shape[:2], width, -1).transpose(0, 3, 1, 2)
         return jnp.stack([keys, pages[:, :, 1].reshape(*pages.shape[:2], -1, width).swapaxes(1, 2)], axis=2)
 
-    def attention(self, qkv: Array, pages: Array, ragged: Ragged, scores: Scores) -> tuple[Array, Array]:
+    def attention(
+        self, qkv: Array, pages: Array, ragged: Ragged, scores: Scores, sinks: Array | None = None
+    ) -> tuple[Array, Array]:
         tokens, all_heads, head_dim = qkv.shape
         results = (
             _floats(tokens, all_heads - 2 * pages.shape[1], head_dim),
@@ -105,7 +107,7 @@ class Native:
         )
         call = self._call("attention", results, aliases={1: 1})
         scale, window, cap = np.float32(scores.scale), np.int32(scores.window or 0), np.float32(scores.cap or 0)
-        return call(qkv, pages, ragged.starts, ragged.lengths, ragged.page_table, scale=scale, window=window, cap=cap)
+        return call(qkv, pages, *jax.tree.leaves(ragged), sinks, scale=scale, window=window, cap=cap)
 
     def recur(self, rule: Rule, x: Array, pages: StatePages, trail: Trail) -> tuple[Array, StatePages]:
         if not isinstance(rule, DeltaRule):

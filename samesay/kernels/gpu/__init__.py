@@ -64,9 +64,9 @@ class Gpu:
     from_pages = staticmethod(attention.from_pages)
 
     def attention(
-        self, qkv: Array, pages: attention.Pages, ragged: Ragged, scores: Scores
+        self, qkv: Array, pages: attention.Pages, ragged: Ragged, scores: Scores, sinks: Array | None = None
     ) -> tuple[Array, attention.Pages]:
-        return attention.attention(qkv, pages, ragged, scores, self.dtype, self.interpret)
+        return attention.attention(qkv, pages, ragged, scores, sinks, self.dtype, self.interpret)
 
     def draw(self, logits: Array, keys: Array, filters: Filters, live: Count) -> tuple[Array, Array]:
         return sampling.draw(logits, keys, filters, live, self.interpret)

@@ -6,6 +6,7 @@ gathers SPAN positions at a time through the page table, so any page size gives 
 Runs of positions are dealt round to STRANDS strands, by position alone. Each strand has a softmax of its own, and the
 strands are merged in order. Either they go to different programs and a second kernel merges them (flash-decoding), or
 one program does them in turn: `schedule.py` chooses for each tile. The arithmetic and the tile's shape are the same.
+The first strand starts from any sink.
 
 A head is padded to a power of two as it is loaded, and takes only its own size in the cache.
 """
@@ -72,7 +73,7 @@ class _Plan:
 
 
 def attention(
-    qkv: Array, pages: Pages, ragged: Ragged, scores: Scores, dtype: str, interpret: bool
+    qkv: Array, pages: Pages, ragged: Ragged, scores: Scores, sinks: Array | None, dtype: str, interpret: bool
 ) -> tuple[Array, Pages]:
     num_pages, page_size, _, kv_heads, _ = pages.values.shape
     tokens, head_dim, heads = len(qkv), qkv.shape[2], qkv.shape[1] - 2 * kv_heads
@@ -97,7 +98,7 @@ def attention(
         warps=8 if line > 256 else 4,
         stages=3,
     )
-    parts, merged = attend(programs, positions, ragged.page_table, qkv, pages)
+    parts, merged = attend(programs, positions, ragged.page_table, qkv, softmax.in_base_two(sinks), pages)
     merge = launch(
         functools.partial(_merge, not interpret),
         result,
@@ -120,7 +121,15 @@ def _inside(rows: Array, size: int, width: int) -> Array:
 
 
 def _attend(
-    plan: _Plan, programs: Programs, positions: Any, table: Any, qkv: Any, pages: Pages, partials: list[Any], out: Any
+    plan: _Plan,
+    programs: Programs,
+    positions: Any,
+    table: Any,
+    qkv: Any,
+    sinks: Any,
+    pages: Pages,
+    partials: list[Any],
+    out: Any,
 ) -> None:
     program, kv_head = pl.program_id(0), pl.program_id(1)
     sequence, first, count, way, ways, place = (ref[program] for ref in programs)
@@ -146,7 +155,10 @@ def _attend(
             return state.advance(queries, keys, values, visible, plan.scores.cap)
 
         turns = turns_before(lax.div(low, plan.span)), turns_before(lax.div(high, plan.span) + 1)
-        return lax.fori_loop(*turns, turn, Partial.empty(ROWS, plan.width))
+        if sinks is None:
+            return lax.fori_loop(*turns, turn, Partial.empty(ROWS, plan.width))
+        own = plt.load(sinks.at[head], mask=(position >= 0) & (number == 0), other=softmax.FLOOR * 2)  # it weighs 0
+        return lax.fori_loop(*turns, turn, Partial.of_sinks(own, plan.width))
 
     @pl.when(count > 0)
     def _() -> None:

@@ -20,7 +20,9 @@ def from_pages(pages: Array, head_dim: int) -> Array:
     return pages
 
 
-def attention(qkv: Array, pages: Array, ragged: Ragged, scores: Scores) -> tuple[Array, Array]:
+def attention(
+    qkv: Array, pages: Array, ragged: Ragged, scores: Scores, sinks: Array | None = None
+) -> tuple[Array, Array]:
     num_pages, page_size, _, kv_heads, _ = pages.shape
     head_dim, live = qkv.shape[2], ragged.starts[-1]
     places = ragged.places(len(qkv), num_pages, page_size)
@@ -28,15 +30,16 @@ def attention(qkv: Array, pages: Array, ragged: Ragged, scores: Scores) -> tuple
     new = by_row(lambda new: slots.store(new, pages.dtype), live, new.reshape(-1, 2, kv_heads, head_dim))
     pages = pages.at[places.page, places.slot].set(new, mode="drop")
 
-    def attend(query: Array, sequence: Array, position: Array) -> Array:
+    def attend(query: Array, sequence: Array, position: Array, sinks: Array | None) -> Array:
         grouped = query.reshape(kv_heads, -1, head_dim) * scores.scale
-        return _attend(grouped, pages, ragged.page_table[sequence], position, scores).reshape(query.shape)
+        return _attend(grouped, pages, ragged.page_table[sequence], position, scores, sinks).reshape(query.shape)
 
-    attended = by_row(attend, live, queries, places.sequence, places.position)
+    own = None if sinks is None else jnp.tile(sinks.reshape(1, kv_heads, -1), (len(qkv), 1, 1))
+    attended = by_row(attend, live, queries, places.sequence, places.position, own)
     return jnp.where(places.housed[:, None, None], attended, jnp.nan), pages
 
 
-def _attend(query: Array, pages: Array, table: Array, position: Array, settings: Scores) -> Array:
+def _attend(query: Array, pages: Array, table: Array, position: Array, settings: Scores, sinks: Array | None) -> Array:
     """One token's queries, `[kv_heads, group, head_dim]`, over positions up to its own."""
     page_size = pages.shape[1]
     oldest = jnp.maximum(position + 1 - settings.window, 0) if settings.window else jnp.int32(0)
@@ -57,6 +60,7 @@ def _attend(query: Array, pages: Array, table: Array, position: Array, settings:
         sums = sums * shrink[..., None] + tree_sum(weights[..., None] * values, axis=0)
         return new_peak, mass * shrink + tree_sum(weights, axis=0), sums
 
-    start = jnp.full_like(query[..., 0], -jnp.inf), jnp.zeros_like(query[..., 0]), jnp.zeros_like(query)
+    peak = jnp.full_like(query[..., 0], -jnp.inf) if sinks is None else sinks
+    start = peak, jnp.full_like(peak, sinks is not None), jnp.zeros_like(query)
     _, mass, sums = lax.fori_loop(oldest // _SPAN, position // _SPAN + 1, advance, start)
     return sums / mass[..., None]

@@ -68,8 +68,10 @@ class Tpu:
     to_pages = staticmethod(paging.to_pages)
     from_pages = staticmethod(paging.from_pages)
 
-    def attention(self, qkv: Array, pages: paging.Pages, ragged: Ragged, scores: Scores) -> tuple[Array, paging.Pages]:
-        return attention.attention(qkv, pages, ragged, scores, self.dtype, self.one_height, self.interpret)
+    def attention(
+        self, qkv: Array, pages: paging.Pages, ragged: Ragged, scores: Scores, sinks: Array | None = None
+    ) -> tuple[Array, paging.Pages]:
+        return attention.attention(qkv, pages, ragged, scores, sinks, self.dtype, self.one_height, self.interpret)
 
     def draw(self, logits: Array, keys: Array, filters: Filters, live: Count) -> tuple[Array, Array]:
         return sampling.draw(logits, keys, filters, live, self.interpret)

@@ -103,7 +103,14 @@ class _Items(NamedTuple):
 
 
 def attention(
-    qkv: Array, pages: Pages, ragged: Ragged, scores: Scores, dtype: str, one_height: bool, interpret: Any
+    qkv: Array,
+    pages: Pages,
+    ragged: Ragged,
+    scores: Scores,
+    sinks: Array | None,
+    dtype: str,
+    one_height: bool,
+    interpret: Any,
 ) -> tuple[Array, Pages]:
     geometry, (tokens, _, head_dim) = pages.geometry, qkv.shape
     heads = qkv.shape[1] - 2 * geometry.kv_heads
@@ -118,7 +125,9 @@ def attention(
     queries = pad_axis(pad_axis(qkv[:, :heads], 1, plan.group), 2, lanes)
     grouped = queries.reshape(tokens, -1, side_by_side, group, 1, lanes)
     wide = pad_axis(jnp.where(own_lanes, grouped, 0), 0, plan.tokens).swapaxes(0, 1)
-    attended = _launch(plan, wide.reshape(len(wide), -1, side_by_side * lanes), pages, ragged, interpret)
+    if (sinks := softmax.in_base_two(sinks)) is not None:  # for each row of a block
+        sinks = jnp.tile(pad_axis(sinks, 0, plan.group).reshape(len(wide), -1, 1), (1, plan.tokens, 1))
+    attended = _launch(plan, wide.reshape(len(wide), -1, side_by_side * lanes), sinks, pages, ragged, interpret)
     attended = attended.reshape(wide.shape).swapaxes(0, 1)[:tokens]
     own = jnp.stack([attended[:, :, index, :, index] for index in range(side_by_side)], axis=2)
     attended = own.reshape(tokens, -1, lanes)[:, :heads, :head_dim]
@@ -134,7 +143,7 @@ class _Scratch(NamedTuple):
     state: Partial  # for each wide head
 
 
-def _launch(plan: _Plan, queries: Array, pages: Pages, ragged: Ragged, interpret: Any) -> Array:
+def _launch(plan: _Plan, queries: Array, sinks: Array | None, pages: Pages, ragged: Ragged, interpret: Any) -> Array:
     wide_heads, all_rows, width = queries.shape
     rows, page_size = plan.tokens * plan.group, plan.geometry.page_size
     items, count = _Items.of(plan, ragged, all_rows // plan.group)
@@ -159,16 +168,17 @@ def _launch(plan: _Plan, queries: Array, pages: Pages, ragged: Ragged, interpret
         Partial(*(pltpu.VMEM((wide_heads, rows, size), jnp.float32) for size in (1, 1, width))),
     )
     anywhere = pl.BlockSpec(memory_space=pl.ANY)
+    whole = None if sinks is None else pl.BlockSpec(sinks.shape, lambda *_: (0, 0, 0))
     grid = pltpu.PrefetchScalarGridSpec(
         num_scalar_prefetch=1,
         grid=(count,),
-        in_specs=[[table_piece(0), table_piece(1)], block, jax.tree.map(lambda _: anywhere, pages)],
+        in_specs=[[table_piece(0), table_piece(1)], block, whole, jax.tree.map(lambda _: anywhere, pages)],
         out_specs=block,
         scratch_shapes=[scratch],
     )
     result = jax.ShapeDtypeStruct(queries.shape, jnp.float32)
     call = launch(functools.partial(_kernel, plan), result, grid, name="attention", interpret=interpret)
-    return call(items, [table, table], queries, pages)
+    return call(items, [table, table], queries, sinks, pages)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -270,7 +280,7 @@ class _History:
 
 
 def _kernel(
-    plan: _Plan, items: _Items, tables: list[Any], queries: Any, pages: Pages, out: Any, scratch: _Scratch
+    plan: _Plan, items: _Items, tables: list[Any], queries: Any, sinks: Any, pages: Pages, out: Any, scratch: _Scratch
 ) -> None:
     program, last = pl.program_id(0), pl.num_programs(0) - 1
     item = items.of_program[program]
@@ -291,7 +301,8 @@ def _kernel(
         @pl.when(history.opens)
         def _() -> None:
             for head in range(wide_heads):
-                for ref, value in zip(scratch.state, Partial.empty(height, width), strict=True):
+                first = Partial.empty(height, width) if sinks is None else Partial.of_sinks(sinks[head, rows, :], width)
+                for ref, value in zip(scratch.state, first, strict=True):
                     ref[head, :height] = value
 
         @pl.loop(first_span, end_span)

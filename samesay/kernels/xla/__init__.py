@@ -92,9 +92,9 @@ class Xla:
     from_pages = staticmethod(attention.from_pages)
 
     def attention(
-        self, qkv: Array, pages: attention.Pages, ragged: Ragged, scores: Scores
+        self, qkv: Array, pages: attention.Pages, ragged: Ragged, scores: Scores, sinks: Array | None = None
     ) -> tuple[Array, attention.Pages]:
-        return attention.attention(self._shapes, qkv, pages, ragged, scores)
+        return attention.attention(self._shapes, qkv, pages, ragged, scores, sinks)
 
     def draw(self, logits: Array, keys: Array, filters: Filters, live: Count) -> tuple[Array, Array]:
         return self._by_few_rows(sampling.draw, live, logits, keys, filters)

@@ -73,7 +73,9 @@ class _Tiles(NamedTuple):
         return cls(cut.chosen, tokens, positions, low, high, end - spans, end)
 
 
-def attention(shapes: Shapes, qkv: Array, pages: Pages, ragged: Ragged, scores: Scores) -> tuple[Array, Pages]:
+def attention(
+    shapes: Shapes, qkv: Array, pages: Pages, ragged: Ragged, scores: Scores, sinks: Array | None
+) -> tuple[Array, Pages]:
     (count, _, head_dim), (num_pages, page_size, width) = qkv.shape, pages.values.shape
     kv_heads = width // (2 * head_dim)
     heads, places = qkv.shape[1] - 2 * kv_heads, ragged.places(count, num_pages, page_size)
@@ -85,8 +87,8 @@ def attention(shapes: Shapes, qkv: Array, pages: Pages, ragged: Ragged, scores: 
     queries = softmax.prepared(qkv[:, :heads], scores, operand).reshape(count, kv_heads, group, head_dim)
     turns = lax.optimization_barrier((tiles.end[-1] + shapes.pairs - 1) // shapes.pairs)
 
-    def gather(page: Array, slot: Array, tokens: Array) -> tuple[Pages, Array]:
-        return jax.tree.map(lambda x: x[page, slot], pages), queries[tokens]
+    def gather(page: Array, slot: Array, tokens: Array, sinks: Array | None) -> tuple[Pages, Array, Array | None]:
+        return jax.tree.map(lambda x: x[page, slot], pages), queries[tokens], softmax.in_base_two(sinks)
 
     def turn(index: Array, state: tuple[Partial, Array]) -> tuple[Partial, Array]:
         running, out = state
@@ -98,15 +100,19 @@ def attention(shapes: Shapes, qkv: Array, pages: Pages, ragged: Ragged, scores: 
         # Slots that the tile does not see may hold NaN, so the nearest that it does see is read in their place.
         seen = jnp.clip(at, own.low[:, None], jnp.maximum(own.high[:, None], 0))
         indices = ragged.page_table[own.sequence[:, None], seen // page_size], seen % page_size, own.tokens
-        held, asking = apart(shapes, turns, gather, *indices)  # a gather is slow with its indices fused in
+        held, asking, logits = apart(shapes, turns, gather, *indices, sinks)  # it is slow with its indices fused in
         keys, values = _widened(held, head_dim, operand)
         by_head = asking.swapaxes(1, 2).reshape(shapes.pairs, kv_heads, -1, head_dim)
         given = lax.optimization_barrier((by_head, keys, values, jnp.repeat(own.positions, group, axis=1), at))
         partials = lax.optimization_barrier(jax.vmap(functools.partial(_attend, scores))(*given))
-        merged = []
+        merged, sunk = [], None
+        if logits is not None:
+            by_row = jnp.tile(logits.reshape(kv_heads, group, 1), (1, shapes.queries, 1))
+            sunk = lax.optimization_barrier(jax.vmap(lambda own: Partial.of_sinks(own, head_dim))(by_row))
         for place in range(shapes.pairs):
             partial, begins = Partial(*(x[place] for x in partials)), pair[place] == own.start[place]
-            running = jax.tree.map(functools.partial(jnp.where, begins), partial, running.merge(partial))
+            opening = partial if sunk is None else sunk.merge(partial)
+            running = jax.tree.map(functools.partial(jnp.where, begins), opening, running.merge(partial))
             merged.append(running.result())
         results = jnp.stack(merged).reshape(shapes.pairs, kv_heads, -1, group, head_dim).swapaxes(1, 2)
         return running, out.at[jnp.where((pair == own.end - 1)[:, None], own.tokens, count)].set(results, mode="drop")

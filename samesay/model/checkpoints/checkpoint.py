@@ -16,6 +16,7 @@ from samesay.model.checkpoints.fingerprints import fingerprints
 from samesay.model.config import Config
 from samesay.model.files.fields import Fields, read_bytes, read_text
 from samesay.model.files.folder import Files
+from samesay.model.layers import Attention
 from samesay.model.parallel.division import Division
 from samesay.model.parallel.sharding import first_device
 from samesay.model.text.config import FIRST_TYPE, TEMPLATES, template_files
@@ -93,7 +94,9 @@ class Target:
         model, division = family(config), Division.of(config, self.mesh)
         matrices = tuple(sorted({slot.own_shape(division) for slot in jax.tree.leaves(model) if slot.split}))
         heads = division.heads, division.kv_heads, config.head_dim
-        needs = Needs(dtype, *heads, bool(config.experts), matrices, imported)
+        layers = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Attention))
+        sinks = any(isinstance(layer, Attention) and layer.sinks is not None for layer in layers)
+        needs = Needs(dtype, *heads, bool(config.experts), matrices, imported, sinks)
         model.kernels = backend.choose(first_device(self.mesh), needs, invariant=self.invariant)
         model.dtype, model.mesh = dtype, self.mesh
         return model

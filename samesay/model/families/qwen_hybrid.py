@@ -33,7 +33,7 @@ class GatedAttention(Attention):
         heads = self.qkv(x, step).reshape(len(x), -1, self.head_dim)
         pairs, rest = jnp.split(heads, [heads.shape[1] - 2 * step.kv_heads], axis=1)
         qkv = self.normed(jnp.concatenate([pairs[:, 0::2], rest], axis=1), pairs.shape[1] // 2, step.kv_heads, step)
-        attended, pages = step.attend(self.rotate(qkv, step), pages, self.scores)
+        attended, pages = self.attend(self.rotate(qkv, step), pages, step)
         both = jnp.concatenate([pairs[:, 1::2], attended.astype(jnp.float32)], axis=1).reshape(len(x), -1)
         return self.out(step.kernels.activate(both, "glu", step.live), step, residual), pages
 

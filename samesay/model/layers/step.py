@@ -63,8 +63,8 @@ class Step:
             self, ragged=dataclasses.replace(self.ragged, page_table=self.ragged.page_table[group])
         )
 
-    def attend(self, qkv: Array, pages: Pages, scores: Scores) -> tuple[Array, Pages]:
-        return self.kernels.attention(qkv, pages, self.ragged, scores)
+    def attend(self, qkv: Array, pages: Pages, scores: Scores, sinks: Array | None = None) -> tuple[Array, Pages]:
+        return self.kernels.attention(qkv, pages, self.ragged, scores, sinks)
 
     def recur(self, rule: Rule, x: Float[Array, "tokens width"], pages: StatePages) -> tuple[Array, StatePages]:
         """Runs a recurrence over each sequence's new tokens. The layer's spec must be recurrent."""

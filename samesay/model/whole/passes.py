@@ -189,19 +189,19 @@ class _Whole(Step):
     def joined(self, total: Array, branch: Callable[[], Array]) -> Array:
         return total if self.tap is None else self.tap(total, branch())
 
-    def attend(self, qkv: Array, pages: Pages, scores: Scores) -> tuple[Array, Pages]:
+    def attend(self, qkv: Array, pages: Pages, scores: Scores, sinks: Array | None = None) -> tuple[Array, Pages]:
         kernels, kv_heads, (rows, num_pages, page_size, storage) = self.kernels, self.kv_heads, self.pool
         shape = num_pages, page_size, 2, kv_heads, slots.width(qkv.shape[2], storage)
 
-        def exact(qkv: Array, ragged: Ragged, _: Array) -> Array:
-            return kernels.attention(qkv, kernels.to_pages(jnp.zeros(shape, storage)), ragged, scores)[0]
+        def exact(qkv: Array, ragged: Ragged, _: Array, sinks: Array | None) -> Array:
+            return kernels.attention(qkv, kernels.to_pages(jnp.zeros(shape, storage)), ragged, scores, sinks)[0]
 
-        def plain(qkv: Array, _: Ragged, positions: Array) -> Array:
-            attend = functools.partial(gradients.causal_attention, kv_heads=kv_heads, scores=scores)
+        def plain(qkv: Array, _: Ragged, positions: Array, sinks: Array | None) -> Array:
+            attend = functools.partial(gradients.causal_attention, kv_heads=kv_heads, scores=scores, sinks=sinks)
             attended = jax.vmap(attend)(qkv.reshape(rows, -1, *qkv.shape[1:]), positions.reshape(rows, -1))
             return attended.reshape(len(qkv), -1, qkv.shape[2])
 
-        return gradients.with_gradient(exact, plain, qkv, self.ragged, self.positions), None
+        return gradients.with_gradient(exact, plain, qkv, self.ragged, self.positions, sinks), None
 
     def recur(self, rule: Rule, x: Array, pages: Pages) -> tuple[Array, Pages]:
         kernels, (rows, _, page_size, _) = self.kernels, self.pool

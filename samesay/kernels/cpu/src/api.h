@@ -43,8 +43,9 @@ struct Attention {
   float* out;                 // [tokens, heads, head_dim]
   Index sequences, table_width, heads, kv_heads, head_dim, page_size;
   float scale;
-  Index window = 0;  // 0: a token sees all before it
-  float cap = 0;     // 0: scores are not capped
+  Index window = 0;              // 0: a token sees all before it
+  float cap = 0;                 // 0: scores are not capped
+  const float* sinks = nullptr;  // [heads], or null
 };
 
 // As DeltaRule, StatePages and Trail in kernels/recurrence.py.

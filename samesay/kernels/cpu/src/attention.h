@@ -135,6 +135,13 @@ struct OnlineSoftmax {
   PartialSums mass;
   float peak = -kInfinity;
 
+  // As if it had seen one key, with this score and a value of zero.
+  static OnlineSoftmax from_sink(float sink) {
+    OnlineSoftmax softmax;
+    softmax.mass.parts[0][0] = 1, softmax.peak = sink;
+    return softmax;
+  }
+
   // Turns scores from..to-1 into weights, and rescales what was summed under an older peak.
   INLINE void advance(float* scores, Index from, Index to, float* sums, Index width) {
     for (Index i = 0; i < from; ++i) scores[i] = -kInfinity;
@@ -169,7 +176,7 @@ void attend(const History<T>& history, Index first_token, Index tokens) {
   for (Index r = 0; r < rows; ++r) {
     const float* query = history.input(first_token + r / group, history.head * group + r % group);
     for (Index d = 0; d < a.head_dim; ++d) queries[r * width + d] = query[d] * a.scale;
-    softmax[r] = {};
+    softmax[r] = a.sinks ? OnlineSoftmax::from_sink(a.sinks[history.head * group + r % group]) : OnlineSoftmax{};
   }
 
   // A few rows wait on memory, and read the pages as they are. Many repay a copy in floats. The bits are the same.

@@ -175,8 +175,9 @@ ffi::Error grouped_matmul(int32_t isa, int32_t group, Ints<1> starts, Ints<1> ch
   return ffi::Error::Success();
 }
 
+// Any sinks are in `rest`.
 ffi::Error attention(int32_t isa, float scale, int32_t window, float cap, Floats<3> qkv, Any pages, Ints<1> starts,
-                     Ints<1> lengths, Ints<2> table, Out<Floats<3>> out, Out<Any> updated) {
+                     Ints<1> lengths, Ints<2> table, ffi::RemainingArgs rest, Out<Floats<3>> out, Out<Any> updated) {
   const Index heads = dim(*out, 1), head_dim = dim(qkv, 2), kv_heads = dim(pages, 1);
   const std::optional<Type> type = pages.element_type() == ffi::S8 ? Type::int8
                                    : pages.element_type() == ffi::U16
@@ -200,10 +201,17 @@ ffi::Error attention(int32_t isa, float scale, int32_t window, float cap, Floats
     const auto [low, high] = std::minmax_element(row, row + (length[s] + page_size - 1) / page_size);
     REQUIRE(*low >= 0 && *high < dim(pages, 0), "the page table names a page outside the cache");
   }
+  const float* sinks = nullptr;
+  if (rest.size()) {
+    const auto given = rest.get<Floats<1>>(0);
+    REQUIRE(given.has_value() && shaped(*given, {heads}), "there must be one sink for each head");
+    sinks = given->typed_data();
+  }
   clear_from(start[sequences], out);
-  return run(isa, &Kernels::attention,
-             Attention{qkv.typed_data(), *type, updated->untyped_data(), start, length, table.typed_data(),
-                       out->typed_data(), sequences, width, heads, kv_heads, head_dim, page_size, scale, window, cap});
+  return run(
+      isa, &Kernels::attention,
+      Attention{qkv.typed_data(), *type, updated->untyped_data(), start, length, table.typed_data(), out->typed_data(),
+                sequences, width, heads, kv_heads, head_dim, page_size, scale, window, cap, sinks});
 }
 
 ffi::Error delta_rule(int32_t isa, int32_t key_heads, Floats<2> x, Floats<2> taps, Floats<1> decay_log,
@@ -352,7 +360,7 @@ HANDLER(matmul, .Attr<int32_t>("group").Arg<Ints<0>>().Arg<Floats<2>>().Arg<Any>
 HANDLER(grouped_matmul, .Attr<int32_t>("group").Arg<Ints<1>>().Arg<Ints<1>>().Arg<Floats<2>>().Arg<Any>().RemainingArgs()
                         .Ret<Floats<2>>())
 HANDLER(attention, .Attr<float>("scale").Attr<int32_t>("window").Attr<float>("cap").Arg<Floats<3>>().Arg<Any>().Arg<Ints<1>>().Arg<Ints<1>>().Arg<Ints<2>>()
-                   .Ret<Floats<3>>().Ret<Any>())
+                   .RemainingArgs().Ret<Floats<3>>().Ret<Any>())
 HANDLER(delta_rule, .Attr<int32_t>("key_heads").Arg<Floats<2>>().Arg<Floats<2>>().Arg<Floats<1>>().Arg<Floats<1>>()
                     .Arg<Floats<4>>().Arg<Floats<3>>().Arg<Floats<3>>()
                     .Arg<Ints<1>>().Arg<Ints<1>>().Arg<Ints<1>>().Arg<Ints<1>>().Arg<Ints<1>>()
