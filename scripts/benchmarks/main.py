@@ -12,6 +12,7 @@ from doors import batch, serving, strain
 from fallback import fallback
 from harness import harness
 from host import host
+from hybrid import hybrid
 from kit import kit
 from latency import latency
 from learning import adapters, experts, finetuning, swap
@@ -42,6 +43,7 @@ PARTS = {
     "load": strain,
     "batch": batch,
     "experts": experts,
+    "hybrid": hybrid,
     "adapters": adapters,
     "swap": swap,
     "kit": kit,

@@ -8,7 +8,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -23,7 +23,7 @@ from samesay.kernels.cpu.library import default_threads
 from samesay.serving.config import EngineConfig
 from samesay.serving.engine import Engine
 
-LONG = Work("decode at 4,096", 1, 4096 + 1, 32)  # all but the last token fill whole pages, and are read only once
+LONG = Work("decode at 4,096", 1, 4096 + 1, 32, reused=True)
 WORK = [DECODE, Work("prefill of 512", 1, 512, 0), Work("decode, 32 streams", 32, 1, 12), LONG]
 Rate = Callable[[], float]
 
@@ -51,9 +51,9 @@ def speed(options: argparse.Namespace) -> None:
         ):
             for work in WORK:
                 with _theirs(work, rival) as llama:
-                    rivals = {"samesay": _ours(work, engine), "llama.cpp": llama, "memory": bandwidth.measure}
+                    rivals = {"samesay": own_rate(work, engine), "llama.cpp": llama, "memory": bandwidth.measure}
                     rivals |= {"transformers": functools.partial(torch.rate, work)} if torch and work != LONG else {}
-                    rounds = [dict(_in_turn(rivals)) for _ in range(options.rounds)]
+                    rounds = [dict(in_turn(rivals)) for _ in range(options.rounds)]
                 results.append(Result(work, name, {who: [one[who] for one in rounds] for who in rivals}))
                 _print(results[-1], weights + work.prompt * pretrained.model.cache_bytes_per_token())
     print(f"\nMemory was read at {spread([x / 1e9 for one in results for x in one.rates['memory']], 1)} GB/s.")
@@ -79,8 +79,8 @@ def sharing(options: argparse.Namespace) -> None:
         print(f"\nAn idle engine took {(time.process_time() - before) / 5:.2%} of a core.")
 
 
-def _ours(work: Work, engine: Engine) -> Rate:
-    if work != LONG:
+def own_rate(work: Work, engine: Engine) -> Rate:
+    if not work.reused:
         work.ours(engine)  # compiles
         return functools.partial(work.ours, engine)
     seconds(engine, prompts := work.prompts(), 2)
@@ -142,7 +142,7 @@ class Bandwidth:
         return self._matrix.nbytes / min(times)
 
 
-def _in_turn(rivals: dict[str, Rate]) -> Iterator[tuple[str, float]]:
+def in_turn(rivals: dict[Any, Rate]) -> Iterator[tuple[Any, float]]:
     for who, rate in rivals.items():
         time.sleep(0.2)  # until the last one's threads have stopped spinning
         yield who, rate()

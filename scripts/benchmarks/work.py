@@ -36,6 +36,7 @@ class Work:
     streams: int
     prompt: int
     steps: int  # 0 times the prefill
+    reused: bool = False  # the prompt is read only once, so all but its last token should fill whole pages
 
     def prompts(self) -> np.ndarray:
         return random_tokens(self.streams, self.prompt)

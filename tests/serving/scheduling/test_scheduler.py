@@ -35,11 +35,12 @@ def step(scheduler):
 def test_every_sequence_reads_its_own_history_and_gets_each_output_once():
     events = simulate(1500)
     kinds = "cancelled", "preempted", "reused", "evicted", "beams", "copied", "accepted", "rejected", "slid", "faulted"
+    kinds += ("skipped",)
     assert min(events[name] for name in (*kinds, "lost with the device")) > 10
 
 
 def test_so_does_every_continuation_that_forks_from_a_context():
-    events = simulate(250, kinds=("one", "choices", "choices"))
+    events = simulate(500, kinds=("one", "choices", "choices"))
     assert min(events[name] for name in ("branches", "copied", "preempted", "slid")) > 10
 
 
@@ -47,7 +48,7 @@ def test_so_does_every_continuation_that_forks_from_a_context():
     ("place", "fault", "message"),
     [
         ((PagePool, "release"), lambda *_, **__: None, "reference count"),
-        ((PagePool, "withdraw"), lambda *_: None, "found|read|written"),
+        ((PagePool, "withdraw"), lambda *_: None, "found|read|written|index"),
         ((sequences, "page_name"), lambda _, tokens: bytes(tokens), "a bad read"),
         ((CacheManager, "confirm"), lambda _, x, drafts, right: setattr(x, "unsure", x.unsure - drafts), "."),
         ((Scheduler, "_preempt_for"), lambda *_: False, "stuck|starved"),
