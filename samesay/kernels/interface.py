@@ -194,8 +194,8 @@ class Kernels(Protocol):
         """`x @ weights + residual`, without ever building the dequantised matrix.
 
         A CPU may round `x`: to bfloat16 for such weights, to 16 bits with a scale for each row for 8-bit codes and NF4,
-        and to 8 bits in blocks of 32 for int4 and q4_1. It may hold NF4's levels to 11 bits. An accelerator rounds `x`
-        to a dense matrix's type, and both sides to bfloat16 for a quantised one.
+        and to 8 bits in blocks of 32 for int4, q4_1 and MXFP4. It may hold NF4's levels to 11 bits. An accelerator
+        rounds `x` to a dense matrix's type, and both sides to bfloat16 for a quantised one.
         """
 
     def grouped_matmul(

@@ -20,6 +20,8 @@ NF4_LEVELS = np.array(
     ],
     np.float32,
 )
+# E2M1: a sign, two bits of exponent and one of mantissa (the OCP's Microscaling Formats).
+FP4_LEVELS = np.array([sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)], np.float32)
 
 
 def pack(codes: Int[Array, "rows depth"]) -> UInt32[Array, "rows words"]:

@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import Array
 
 from samesay.kernels import slots
-from samesay.kernels.formulas import Activation
+from samesay.kernels.formulas import ClampedSwiglu, NamedActivation
 from samesay.kernels.interface import Filters, Kernels, Pages, Ragged, Routing, Scores, Weights
 from samesay.kernels.padding import round_up
 from samesay.kernels.quantised import FORMATS, GROUP
@@ -120,6 +120,8 @@ def random_rows(form: str, dtype: str, outputs: int, inputs: int, rng: np.random
     codes = rng.integers(0, 2**32, (outputs, inputs // 8), np.uint32)
     if stored.nf4:
         return [codes, (2 * sizes).astype(scale)]
+    if form == "mxfp4":
+        return [codes, (np.rint(np.log2(sizes / 3)) + 127).astype(scale)]
     if form == "q4_1":
         return [codes, (sizes / 6).astype(scale), (sizes * rng.uniform(-1.6, -0.9, sizes.shape)).astype(scale)]
     return [codes, (sizes / 6).astype(scale), rng.integers(0, 16, sizes.shape, np.uint8)]
@@ -136,7 +138,7 @@ def _small_operations(kernels: Kernels, live: Array, x: Array, cos: Array, sin: 
     by_head = x.reshape(len(x), -1, 2 * cos.shape[1])
     turned = kernels.rotate(by_head, cos, sin, by_head.shape[1] - 1, live)
     norms = [kernels.rms_norm(x, weight, 1e-5, live, centred) for centred in (False, True)]
-    activated = [kernels.activate(x, kind, live) for kind in get_args(Activation)]
+    activated = [kernels.activate(x, kind, live) for kind in (*get_args(NamedActivation), ClampedSwiglu(1.702, 1))]
     return [*norms, turned, *activated, kernels.soft_cap(x, 1.5, live)]
 
 

@@ -9,7 +9,7 @@ from jaxtyping import Array
 from samesay.kernels import nibbles
 
 GROUP = 64  # int8 or NF4 weights that share a scale; their depth is padded to a multiple of this
-BLOCK = 32  # the same for q8_0 and q4_1; an int4 group is a multiple of this
+BLOCK = 32  # the same for q8_0, q4_1 and MXFP4; an int4 group is a multiple of this
 
 
 class Format(NamedTuple):
@@ -29,6 +29,7 @@ FORMATS = {
     "q8_0": Format(8, BLOCK, {"scales": "float16"}, imported=True),
     "q4_1": Format(4, BLOCK, {"scales": "float16", "minimums": "float16"}, imported=True),
     "nf4_f32": Format(4, GROUP, {"scales": "float32"}, nf4=True, imported=True),
+    "mxfp4": Format(4, BLOCK, {"scales": "uint8"}, imported=True),
 }
 IMPORTED = frozenset(form for form, stored in FORMATS.items() if stored.imported)
 
@@ -53,6 +54,12 @@ def nf4(words: Array, scales: Array) -> Array:
     return jnp.asarray(nibbles.NF4_LEVELS)[codes] * _spread(scales, codes)
 
 
+def mxfp4(words: Array, scales: Array) -> Array:
+    """A scale is the exponent of a float32: `2 ** (scale - 127)`. The least is subnormal, and counts as zero."""
+    codes, powers = nibbles.unpack(words), (scales.astype(jnp.uint32) << 23).view(jnp.float32)
+    return jnp.asarray(nibbles.FP4_LEVELS)[codes] * _spread(powers, codes)
+
+
 def _spread(per_group: Array, like: Array) -> Array:
     return jnp.repeat(per_group.astype(jnp.float32), like.shape[1] // per_group.shape[1], axis=1)
 
@@ -65,4 +72,5 @@ WIDEN: dict[str, Callable[..., Array]] = {
     "q8_0": int8,
     "q4_1": q4_1,
     "nf4_f32": nf4,
+    "mxfp4": mxfp4,
 }

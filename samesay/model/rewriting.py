@@ -9,7 +9,7 @@ from samesay.model.causal import CausalLM, check_model
 from samesay.model.layers import Linear
 from samesay.model.parameters import check_for_any_jit, is_linear
 from samesay.model.placement import Rounding, embedding_use, finish
-from samesay.quant import Matrix
+from samesay.quant import Matrix, recipes
 from samesay.quant.rounding import check_format
 
 
@@ -19,7 +19,7 @@ def quantize(model: CausalLM, quant: str) -> CausalLM:
     check_format(quant)
 
     def rewrite(layer: Any) -> Any:
-        if not is_linear(layer):
+        if not is_linear(layer) or layer.matrix.form == recipes.KEPT:
             return layer
         if layer.matrix.form != "dense":
             raise InputError(f"the model is already quantised: it has {layer.matrix.form} weights")

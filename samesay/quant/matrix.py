@@ -24,9 +24,10 @@ class Matrix:
     - "int8": values, and a bfloat16 scale for every 64.
     - "int4": codes, then a float16 scale and a uint8 zero point for every group (32, or a multiple of it).
     - "nf4": codes, and a bfloat16 scale for every 64.
-    - "q8_0": values, and a float16 scale for every 32, as GGUF has them. This and the next two are only imported.
+    - "q8_0": values, and a float16 scale for every 32, as GGUF has them. This and the rest are only imported.
     - "q4_1": codes, then a float16 scale and a float16 minimum for every 32, as GGUF has them.
     - "nf4_f32": codes, and a float32 scale for every 64, as bitsandbytes has them.
+    - "mxfp4": E2M1 codes, and a power of two for every 32, as its exponent in a uint8.
 
     That is how it is made and stored. To multiply, it is `laid_out` in the order that the kernels read.
 

@@ -6,13 +6,15 @@ from typing import Any
 from samesay.quant.rounding import GROUP_SIZES
 
 SENSITIVE_FORMAT = "int8"  # for the embedding and the head, whatever the rest is
-BITS = {"int8": 8.25, "int4": 4.75, "nf4": 4.25, "q8_0": 8.5, "q4_1": 5, "nf4_f32": 4.5}  # a weight, in memory
+# A weight, in memory.
+BITS = {"int8": 8.25, "int4": 4.75, "nf4": 4.25, "q8_0": 8.5, "q4_1": 5, "nf4_f32": 4.5, "mxfp4": 4.25}
+KEPT = "mxfp4"  # the form that `quant` leaves alone: none of its formats is smaller, and none has the same values
 _VARIETIES = {"q8_0": "int8", "q4_1": "int4", "nf4_f32": "nf4"}  # forms that only imports have
 
 
 def format_of(form: str) -> str | None:
-    """The `quant` that names a matrix's form, or None for a dense one."""
-    return None if form == "dense" else _VARIETIES.get(form, form)
+    """The `quant` that names a matrix's form, or None for a dense one and for MXFP4."""
+    return None if form in ("dense", KEPT) else _VARIETIES.get(form, form)
 
 
 def rounding(form: str, bits: int = 4, source: Mapping[str, Any] | None = None) -> dict[str, Any]:

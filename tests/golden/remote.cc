@@ -43,7 +43,10 @@ Arrays arrays(Matmul& m) {
   const Index all = 4 * m.rows * m.columns;
   return {in(m.x, 4 * m.rows * m.depth),
           in(m.weights, columns * weights),
-          in(m.scales, (m.type == Type::nf4_f32 ? 4 : 2) * columns * groups),
+          in(m.scales, (m.type == Type::nf4_f32 ? 4
+                        : m.type == Type::mxfp4 ? 1
+                                                : 2) *
+                           columns * groups),
           in(m.offsets, (m.type == Type::q4_1 ? 2 : 1) * columns * groups),
           in(m.residual, all),
           out(m.out, all)};
@@ -66,7 +69,7 @@ Arrays arrays(Rotate& t) {
   return {in(t.x, head * t.heads), in(t.cos, head / 2), in(t.sin, head / 2), out(t.out, head * t.heads)};
 }
 Arrays arrays(Pointwise& p) {
-  return {in(p.x, (p.curve <= Curve::geglu ? 8 : 4) * p.rows * p.width), out(p.out, 4 * p.rows * p.width)};
+  return {in(p.x, (p.curve <= Curve::glu ? 8 : 4) * p.rows * p.width), out(p.out, 4 * p.rows * p.width)};
 }
 Arrays arrays(Maths& m) {
   return {in(m.x, 4 * m.rows * m.width), in(m.y, 4 * m.rows), out(m.out, 4 * m.rows * m.width)};

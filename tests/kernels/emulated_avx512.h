@@ -31,4 +31,5 @@ Half part(const Whole& whole, int which) {
 #define _mm512_unpacklo_epi8 simde_mm512_unpacklo_epi8
 #define _mm512_unpackhi_epi8 simde_mm512_unpackhi_epi8
 #define _mm512_cvtepi8_epi32(x) by_halves<__m256i>([&](int i) { return _mm256_cvtepi8_epi32(__m128i{x[i], 0}); })
+#define _mm512_cvtepu8_epi32(x) by_halves<__m256i>([&](int i) { return _mm256_cvtepu8_epi32(__m128i{x[i], 0}); })
 #define _mm512_test_epi32_mask simde_mm512_test_epi32_mask

@@ -25,6 +25,9 @@ def imported(form, outputs, inputs):
     codes, scales, *offsets = probe.random_rows(form, "float32", outputs, depth, np.random.default_rng(1))
     if FORMATS[form].bits == 8:
         codes[:, ::7] = -128
+    if form == "mxfp4":  # its scales are exponents
+        scales[1::5] -= 10
+        return Matrix.from_rows(form, [codes, scales], inputs)
     for sizes in (scales, *offsets) if form == "q4_1" else (scales,):
         sizes[::2, ::2] *= -1
         sizes[1::5] /= 1024

@@ -44,17 +44,20 @@ void report(const char* name, const std::vector<T>& values) {
 int main() {
   const Kernels& kernels = SAMESAY_ISA;
   set_threads(2);
-  for (Type type :
-       {Type::f32, Type::bf16, Type::f16, Type::int8, Type::int4, Type::nf4, Type::q8_0, Type::q4_1, Type::nf4_f32})
+  for (Type type : {Type::f32, Type::bf16, Type::f16, Type::int8, Type::int4, Type::nf4, Type::q8_0, Type::q4_1,
+                    Type::nf4_f32, Type::mxfp4})
     for (Index rows : {1, 2, 3, 4, 5, 6, 13, 101}) {
       const Floats x = floats(rows * 203), residual = floats(rows * 150);
       const auto weights = stored(type, 192 * 256), minimums = stored(Type::f16, 192 * 7);
       auto scales = stored(Type::bf16, 192 * 7);
       if (rows == 3 && (type == Type::int4 || type == Type::q8_0 || type == Type::q4_1))
         for (uint16_t& scale : scales) scale &= 0x83ff;  // subnormal in float16
+      if (type == Type::mxfp4)
+        for (uint16_t& two : scales) two = (next() & 0x0f0f) | 0x7070;
       const std::vector<uint8_t> zeros(192 * 7, rows % 16);
       const void* offsets = type == Type::q4_1 ? static_cast<const void*>(minimums.data()) : zeros.data();
-      const bool in_blocks = type == Type::q8_0 || type == Type::q4_1 || (type == Type::int4 && rows % 2);
+      const bool in_blocks =
+          type == Type::q8_0 || type == Type::q4_1 || type == Type::mxfp4 || (type == Type::int4 && rows % 2);
       Floats out(rows * 150);
       kernels.matmul({x.data(), type, weights.data(), scales.data(), residual.data(), out.data(), rows, 203, 150,
                       offsets, in_blocks ? kBlock : kGroup});
@@ -85,8 +88,9 @@ int main() {
   report("rotate", out);
   kernels.rms_norm({x.data(), other.data(), out.data(), 6, 1010, 1e-5f, true});
   report("layer_norm", out);
-  for (Curve curve : {Curve::swiglu, Curve::geglu, Curve::glu, Curve::gelu, Curve::erf_gelu, Curve::soft_cap}) {
-    kernels.pointwise({x.data(), out.data(), 6, 505, curve, 3});
+  for (Curve curve : {Curve::swiglu, Curve::geglu, Curve::clamped_swiglu, Curve::glu, Curve::gelu, Curve::erf_gelu,
+                      Curve::soft_cap}) {
+    kernels.pointwise({x.data(), out.data(), 6, 505, curve, 3, 1.702f});
     report("pointwise", out);
   }
 

@@ -67,6 +67,12 @@ def quantised_product(form, x, values, scales, offsets=None):
     codes = (values if stored.bits == 8 else unpack(values)).astype(np.int64)
     x, sums = np.pad(x, [(0, 0), (0, codes.shape[1] - x.shape[1])]), np.zeros((len(x), len(codes)), np.float32)
     groups = [slice(at, at + stored.group) for at in range(0, codes.shape[1], stored.group)]
+    if form == "mxfp4":
+        doubled = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12])[codes]
+        for group, scale in zip(groups, np.exp2(scales.T - 127), strict=True):
+            whole, step = in_steps(x[:, group], 127)
+            sums = fused(whole @ doubled[:, group].T, scale[None] * (step / 2), sums)
+        return sums
     if offsets is None:
         (whole, step), unit = in_steps(x, 32767), 1023 if stored.nf4 else 1
         levels = np.rint(NF4_LEVELS * unit).astype(np.int64)[codes] if stored.nf4 else codes

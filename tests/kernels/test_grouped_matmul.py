@@ -10,7 +10,7 @@ from tests.kernels.helpers import assert_adapters_do_not_depend_on_each_other
 )
 def test_native_matches_the_reference_and_a_row_does_not_depend_on_its_batch(native, form):
     verdict = probe.grouped_matmul(native, form, "bfloat16", 70, 128)
-    tolerance = {"int4": 1e-2, "q4_1": 1e-2, "nf4": 2e-3, "nf4_f32": 2e-3}.get(form, 1e-4)
+    tolerance = {"int4": 1e-2, "q4_1": 1e-2, "mxfp4": 1e-2, "nf4": 2e-3, "nf4_f32": 2e-3}.get(form, 1e-4)
     assert (verdict.error < tolerance, verdict.invariant) == (True, True)
 
 

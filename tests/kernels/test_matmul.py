@@ -24,6 +24,7 @@ formats = pytest.mark.parametrize(
 # errors near 3e-5, NF4's levels to 11 bits near 7e-4, and inputs in steps of max|block| / 127 near 6e-3.
 TOLERANCES = {"int8": 2e-4, "nf4": 4e-3, "int4": 3e-2}
 TOLERANCES |= {"q8_0": TOLERANCES["int8"], "nf4_f32": TOLERANCES["nf4"], "q4_1": TOLERANCES["int4"]}
+TOLERANCES["mxfp4"] = TOLERANCES["int4"]
 
 
 def stored_as(form, values, layout):
@@ -86,6 +87,25 @@ def test_q4_1_is_exact_on_them_too(kernels):
     )
     expected = x @ (codes * scales.repeat(32, 1) + minimums.repeat(32, 1))[:, :762].T
     assert (np.asarray(weights.multiply(kernels, x, np.int32(9))) == expected).all()
+
+
+def test_mxfp4_is_exact_on_them_with_scales_from_anywhere_in_its_range(kernels):
+    rng = np.random.default_rng(0)
+    codes, x = rng.integers(0, 16, (70, 768)), whole_bytes(rng)
+    codes[0], codes[1] = 7, 15  # the largest levels, whose sums need all of AVX2's sixteen bits
+    exponents = np.linspace(3, 232, 70).astype(int)[:, None] + rng.integers(0, 3, (70, 24))
+    rows = [nibbles.pack(jnp.array(codes)), exponents.astype(np.uint8)]
+    weights = laid_out(Matrix.from_rows("mxfp4", rows, 762), kernels.layout)
+    levels = codes.astype(np.uint8).view(jnp.float4_e2m1fn).astype(np.float64)
+    expected = x @ (levels * np.exp2(exponents.repeat(32, 1) - 127))[:, :762].T
+    assert (np.asarray(weights.multiply(kernels, x, np.int32(9))) == expected).all()
+
+
+def test_mxfp4s_least_scale_counts_as_zero_and_its_greatest_is_held(kernels):
+    rows = [nibbles.pack(jnp.full((2, 32), 7)), np.uint8([[0], [252]])]
+    weights = laid_out(Matrix.from_rows("mxfp4", rows, 32), kernels.layout)
+    product = weights.multiply(kernels, np.eye(1, 32, dtype=np.float32) * np.float32(127 / 128), np.int32(1))
+    assert np.asarray(product).tolist() == [[0, 6 * 2.0**125 * 127 / 128]]
 
 
 @pytest.mark.parametrize("form", ["int8", "q8_0"])

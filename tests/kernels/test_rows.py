@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from scipy import special
 
+from samesay.kernels.formulas import ClampedSwiglu
 from samesay.kernels.reference import Reference
 from tests.kernels.helpers import assert_row_invariant, normal
 
@@ -29,7 +30,7 @@ def activation(kind):
     def operation(width):
         return lambda kernels, live, x: kernels.activate(x, kind, live), [normal(ROWS, 2 * width) * SCALES]
 
-    operation.__name__ = kind
+    operation.__name__ = kind if isinstance(kind, str) else "clamped_swiglu"
     return operation
 
 
@@ -37,7 +38,8 @@ def soft_cap(width):
     return lambda kernels, live, x: kernels.soft_cap(x, 3.0, live), [normal(ROWS, width) * SCALES]
 
 
-OPERATIONS = [rms_norm, layer_norm, rotate, *map(activation, ["swiglu", "geglu", "glu", "gelu", "erf_gelu"]), soft_cap]
+KINDS = "swiglu", "geglu", "glu", "gelu", "erf_gelu", ClampedSwiglu(1.702, 7)
+OPERATIONS = [rms_norm, layer_norm, rotate, *map(activation, KINDS), soft_cap]
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
@@ -53,6 +55,13 @@ def test_native_matches_the_reference(native, operation, size):
 def test_a_row_does_not_depend_on_its_batch(kernels, operation):
     call, arrays = operation(961)
     assert_row_invariant(lambda *arguments: call(kernels, *arguments), *arrays)
+
+
+def test_a_clamped_swiglu_limits_its_gate_from_above_and_the_rest_on_both_sides_and_keeps_nan(kernels):
+    gate, up = (x.reshape(1, -1) for x in np.meshgrid(*[np.float32([-9, -2, -0.5, 0, 1, 2.5, 40, np.nan])] * 2))
+    low = np.minimum(gate, 2).astype(np.float64)
+    found = kernels.activate(np.concatenate([gate, up], axis=1), ClampedSwiglu(1.3, 2), np.int32(1))
+    np.testing.assert_allclose(found, low * special.expit(1.3 * low) * (up.clip(-2, 2) + 1), rtol=2e-6)
 
 
 def test_the_exact_gelu_is_exact_to_a_rounding(native):

@@ -83,7 +83,7 @@ def test_experts_and_an_embedding_give_the_same_bits_on_a_mesh_and_nearly_those_
     assert spread.fingerprint == one.fingerprint
     assert_same_bits(logprobs(spread.model), found := logprobs(one.model))
     errors = np.abs(found - logprobs(mixed(load(source), [form], widened=True).model))
-    assert np.median(errors) < {"q8_0": 1e-4, "nf4_f32": 2e-3, "q4_1": 2e-2}[form]
+    assert np.median(errors) < {"q8_0": 1e-4, "nf4_f32": 2e-3, "q4_1": 2e-2, "mxfp4": 2e-2}[form]
 
 
 @pytest.mark.long

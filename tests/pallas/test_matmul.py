@@ -108,6 +108,16 @@ def test_every_code_is_widened_exactly_in_every_place(interpreted, form, group):
     ).all()
 
 
+def test_every_mxfp4_code_is_widened_exactly_in_every_place_at_any_scale(interpreted):
+    """The depth is a multiple of 64 and not of a step, as gpt-oss's is."""
+    kernels, codes = interpreted("bfloat16"), (np.arange(OUTPUTS)[:, None] + np.arange(TALL)) % 16
+    exponents = np.random.default_rng(0).integers(2, 253, (OUTPUTS, TALL // 32))
+    matrix = Matrix.from_rows("mxfp4", [jax.jit(nibbles.pack)(codes), exponents.astype(np.uint8)], TALL)
+    levels = codes.astype(np.uint8).view(jnp.float4_e2m1fn).astype(np.float64)
+    found = multiply(laid_out(matrix, kernels.layout), kernels, np.eye(TALL, dtype=np.float32), np.int32(TALL))
+    assert (levels * np.exp2(exponents.repeat(32, 1) - 127) == np.asarray(found).T).all()
+
+
 @jax.jit(static_argnums=1)
 def there_and_back(matrix, layout):
     """The matrix, and some rows of it, of which two do not exist."""

@@ -12,14 +12,14 @@ from jaxtyping import Array
 
 from samesay.kernels import slots
 from samesay.kernels.cpu.build import INSTRUCTION_SETS
-from samesay.kernels.formulas import Activation, width_after
+from samesay.kernels.formulas import Activation, ClampedSwiglu, width_after
 from samesay.kernels.interface import Count, Filters, Logprobs, Ragged, Routes, Routing, Scores, Weights
 from samesay.kernels.maths import PlainMaths
 from samesay.kernels.panels import Panels, in_own_type, pack
 from samesay.kernels.recurrence import DeltaRule, Rule, StatePages, Trail, scan
 from samesay.kernels.segments import Segments
 
-_CURVES = "swiglu", "geglu", "glu", "gelu", "erf_gelu", "soft_cap"  # as in api.h
+_CURVES = "swiglu", "geglu", "clamped_swiglu", "glu", "gelu", "erf_gelu", "soft_cap"  # as in api.h
 _FUNCTIONS = "multiply", "divide", "exp", "cos", "sin"
 
 
@@ -73,6 +73,8 @@ class Native:
         return self._call("rotate", _floats(*x.shape))(live, x, cos, sin, rotated=np.int32(rotated))
 
     def activate(self, x: Array, kind: Activation, live: Count) -> Array:
+        if isinstance(kind, ClampedSwiglu):
+            return self._curve("clamped_swiglu", x, x.shape[1] // 2, live, kind.limit, kind.alpha)
         return self._curve(kind, x, width_after(kind, x.shape[1]), live)
 
     def soft_cap(self, x: Array, cap: float, live: Count) -> Array:
@@ -83,9 +85,9 @@ class Native:
         groups = {"groups": np.int32(routing.groups), "groups_used": np.int32(routing.groups_used)}
         return Routes(*call(live, logits, bias, normalised=routing.normalised, sigmoid=routing.sigmoid, **groups))
 
-    def _curve(self, name: str, x: Array, width: int, live: Count, cap: float = 0) -> Array:
+    def _curve(self, name: str, x: Array, width: int, live: Count, cap: float = 0, alpha: float = 1) -> Array:
         call = self._call("pointwise", _floats(len(x), width))
-        return call(live, x, curve=np.int32(_CURVES.index(name)), cap=np.float32(cap))
+        return call(live, x, curve=np.int32(_CURVES.index(name)), cap=np.float32(cap), alpha=np.float32(alpha))
 
     def to_pages(self, stored: Array) -> Array:
         count, _, _, kv_heads, _ = stored.shape

@@ -73,11 +73,13 @@ def activate(x: Array, kind: formulas.Activation, live: Count, dtype: str, inter
             own = plt.load(x.at[row, pl.ds(first, _PIECE)], mask=inside, other=0)
             activated = formulas.curve(kind, own, sigmoid)
             if width < x.shape[1]:
-                activated *= plt.load(x.at[row, pl.ds(width + first, _PIECE)], mask=inside, other=0)
+                second = plt.load(x.at[row, pl.ds(width + first, _PIECE)], mask=inside, other=0)
+                activated *= formulas.gated(kind, second)
             plt.store(out.at[row, pl.ds(first, _PIECE)], activated.astype(out.dtype), mask=inside)
 
     result, grid = jax.ShapeDtypeStruct((rows, width), dtype), (rows, pl.cdiv(width, _PIECE))
-    return launch(kernel, result, grid, name=kind, interpret=interpret)(live, x)
+    name = kind if isinstance(kind, str) else "clamped_swiglu"
+    return launch(kernel, result, grid, name=name, interpret=interpret)(live, x)
 
 
 def route(logits: Array, bias: Array | None, routing: Routing, live: Count, interpret: bool) -> Routes:

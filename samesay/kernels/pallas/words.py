@@ -8,7 +8,7 @@ a word has room for planes, so its step is two such sets of words, end to end.
 A step's scales are in words too, two bfloat16 in each, and so are q4_1's minimums after them. Where scales are of
 another type, a last word has the bits that they lost, so that nothing is lost to `unpack`. For float32 that is half a
 word for each group. For float16 it is three bits in the high half of a byte, whose low half has int4's zero point, or
-the three bits of q4_1's minimum.
+the three bits of q4_1's minimum. MXFP4's scales are bytes, and a step's four fill one word.
 """
 
 from collections.abc import Callable, Sequence
@@ -48,7 +48,7 @@ class Shape(NamedTuple):
         return STEP * self.bits // 32
 
 
-_SCALE_WORDS = {"int8": 1, "int4": 3, "nf4": 1, "q8_0": 3, "q4_1": 5, "nf4_f32": 2}
+_SCALE_WORDS = {"int8": 1, "int4": 3, "nf4": 1, "q8_0": 3, "q4_1": 5, "nf4_f32": 2, "mxfp4": 1}
 SHAPES = {form: Shape(stored.bits, stored.group, _SCALE_WORDS[form]) for form, stored in FORMATS.items()}
 _BOTH = 0x10001  # times a half, gives it in both halves
 _PLUS_128 = 0x4300  # the bfloat16 128, whose low seven bits count in ones
@@ -75,6 +75,8 @@ def pack(form: str, rows: Sequence[Array], columns: int, depth: int) -> tuple[Wo
     planes = steps(codes, STEP)
     planes = planes.reshape(*planes.shape[:2], shape.sets, shape.planes, -1, 2)
     words = join(join(jnp.moveaxis(planes, 3, -1), shape.bits), 16).reshape(*planes.shape[:2], shape.words)
+    if form == "mxfp4":
+        return words, join(by_group(rows[1]), 8)[..., None]
     halves, lost = _shortened(by_group(rows[1]))
     if FORMATS[form].grid["scales"] == "bfloat16":
         return words, halves
@@ -112,6 +114,8 @@ def unpack(weights: Weights, words: Words, scales: Words) -> list[Array]:
 
     if FORMATS[weights.form].grid["scales"] == "bfloat16":
         return [values, parts(scales, 16).astype(jnp.uint16).view(jnp.bfloat16)]
+    if weights.form == "mxfp4":
+        return [values, parts(scales, 8).astype(jnp.uint8)]
     if weights.form == "nf4_f32":
         return [values, _restored(parts(scales[..., 0], 16), parts(scales[..., 1], 16))]
     extras = parts(scales[..., -1], 8)
@@ -166,6 +170,9 @@ def widen(
         if form == "q4_1":
             planes.append(_from_minimum(pairs(codes & 15 * _BOTH | _PLUS_128 * _BOTH), scales, group))
             continue
+        if form == "mxfp4":
+            planes.append(pairs(_fp4_levels(codes)) * single((scales[0] >> 8 * group & 255) << 7))
+            continue
         if form == "int4":
             zero = single(scales[2] >> 8 * group & 15 | _PLUS_128)
             levels = pairs(codes & 15 * _BOTH | _PLUS_128 * _BOTH) - zero
@@ -183,6 +190,13 @@ def _from_minimum(plus_128: Array, scales: Sequence[Array], group: int) -> Array
     scale = _restored(scales[word] >> shift, (extras >> 4 & 7) << 13)
     minimum = _restored(scales[2 + word] >> shift, (extras & 7) << 13)
     return ((plus_128 - 128).astype(jnp.float32) * scale + minimum).astype(jnp.bfloat16)
+
+
+def _fp4_levels(codes: Array) -> Array:
+    """The level of the lowest code in each half. From 1 up, a code's bits are a bfloat16's, but for the bias."""
+    sizes = codes & 7 * _BOTH
+    from_half, from_one = ((sizes + (8 - least) * _BOTH) >> 3 & _BOTH for least in (1, 2))
+    return (sizes + 251 * from_half + from_one) << 6 | (codes & 8 * _BOTH) << 12
 
 
 def _nf4_level(codes: Array) -> Array:

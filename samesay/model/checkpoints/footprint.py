@@ -63,7 +63,7 @@ class Footprint:
     def _bits(self, stored: str | None, slot: Slot, quant: str | None) -> float:
         if slot.split is None:
             return 32
-        rounding = Rounding(quant).of(slot.split) if quant else None
+        rounding = Rounding(quant).of(slot.split) if quant and stored != recipes.KEPT else None
         is_own_format = self.recipe is not None and self.recipe["format"] == quant
         if rounding and not is_own_format and recipes.format_of(stored or "dense") != rounding.form:
             return recipes.BITS[rounding.form]

@@ -15,8 +15,8 @@ def rounding_for(recipe: Mapping[str, Any] | None, form: str | None, bits: int) 
 
 
 def ready(matrix: Matrix, slot: Slot, rounding: Rounding | None) -> Matrix:
-    """A matrix for `place` to round: as it is if it has that format already, and otherwise in its exact values."""
+    """A matrix for `place` to round: as it is if it has that format or is MXFP4, and otherwise in its exact values."""
     wanted = rounding and slot.split and rounding.of(slot.split)
-    if not wanted or matrix.form == "dense" or wanted == Rounding(recipes.format_of(matrix.form) or ""):
+    if not wanted or matrix.form in ("dense", recipes.KEPT) or wanted == Rounding(recipes.format_of(matrix.form) or ""):
         return matrix
     return grids.dense(grids.as_floats(matrix, "float32"))

@@ -16,7 +16,7 @@ constexpr Index kBlock = 32;  // other groups are multiples of this, and bf16 pr
 constexpr Index kQuad = 4;    // the depth of bf16 weights is padded to a multiple of this
 constexpr Index kStripPanels = kStrip / kPanel;
 
-enum class Type { f32, bf16, f16, int8, int4, nf4, q8_0, q4_1, nf4_f32 };
+enum class Type { f32, bf16, f16, int8, int4, nf4, q8_0, q4_1, nf4_f32, mxfp4 };
 
 struct Matmul {
   const float* x;  // [rows, depth]
@@ -75,14 +75,15 @@ struct Rotate {
   Index rows, heads, rotated_heads, head_dim;
 };
 
-enum class Curve { swiglu, geglu, glu, gelu, erf_gelu, soft_cap };
+enum class Curve { swiglu, geglu, clamped_swiglu, glu, gelu, erf_gelu, soft_cap };
 
 struct Pointwise {
-  const float* x;  // [rows, width]; or for the first three curves [rows, 2 * width]: the gate, then what it gates
+  const float* x;  // [rows, width]; or for the first four curves [rows, 2 * width]: the gate, then what it gates
   float* out;
   Index rows, width;
   Curve curve = Curve::swiglu;
-  float cap = 0;
+  float cap = 0;    // of soft_cap, or the limit of clamped_swiglu
+  float alpha = 1;  // of clamped_swiglu
 };
 
 enum class Function { multiply, divide, exp, cos, sin };

@@ -70,6 +70,7 @@ std::optional<Type> float_type(const Any& buffer) {
 std::optional<Type> quantised_type(bool bytes, ffi::DataType scales, Index group) {
   if (scales == ffi::BF16 && group == kGroup) return bytes ? Type::int8 : Type::nf4;
   if (scales == ffi::F32 && group == kGroup && !bytes) return Type::nf4_f32;
+  if (scales == ffi::U8 && group == kBlock && !bytes) return Type::mxfp4;
   if (scales == ffi::F16 && !bytes) return Type::int4;
   if (scales == ffi::F16 && group == kBlock) return Type::q8_0;
   return std::nullopt;
@@ -283,12 +284,13 @@ ffi::Error rotate(int32_t isa, int32_t rotated, Ints<0> live, Floats<3> x, Float
                     2 * half});
 }
 
-ffi::Error pointwise(int32_t isa, int32_t curve, float cap, Ints<0> live, Floats<2> x, Out<Floats<2>> out) {
+ffi::Error pointwise(int32_t isa, int32_t curve, float cap, float alpha, Ints<0> live, Floats<2> x,
+                     Out<Floats<2>> out) {
   const Index parts = Curve(curve) <= Curve::glu ? 2 : 1;
   REQUIRE(dim(x, 1) > 0 && dim(x, 1) == parts * dim(*out, 1), "a gated input needs an even width");
   const Index rows = clear_from(count(live), out);
   return run(isa, &Kernels::pointwise,
-             Pointwise{x.typed_data(), out->typed_data(), rows, dim(*out, 1), Curve(curve), cap});
+             Pointwise{x.typed_data(), out->typed_data(), rows, dim(*out, 1), Curve(curve), cap, alpha});
 }
 
 ffi::Error maths(int32_t isa, int32_t function, Floats<2> x, Floats<1> y, Out<Floats<2>> out) {
@@ -368,7 +370,8 @@ HANDLER(delta_rule, .Attr<int32_t>("key_heads").Arg<Floats<2>>().Arg<Floats<2>>(
 HANDLER(rms_norm, .Attr<float>("epsilon").Attr<bool>("centred").Arg<Ints<0>>().Arg<Floats<2>>().Arg<Floats<1>>().Ret<Floats<2>>())
 HANDLER(rotate, .Attr<int32_t>("rotated").Arg<Ints<0>>().Arg<Floats<3>>().Arg<Floats<2>>().Arg<Floats<2>>()
                 .Ret<Floats<3>>())
-HANDLER(pointwise, .Attr<int32_t>("curve").Attr<float>("cap").Arg<Ints<0>>().Arg<Floats<2>>().Ret<Floats<2>>())
+HANDLER(pointwise, .Attr<int32_t>("curve").Attr<float>("cap").Attr<float>("alpha").Arg<Ints<0>>().Arg<Floats<2>>()
+                   .Ret<Floats<2>>())
 HANDLER(maths, .Attr<int32_t>("function").Arg<Floats<2>>().Arg<Floats<1>>().Ret<Floats<2>>())
 HANDLER(route, .Attr<bool>("normalised").Attr<bool>("sigmoid").Attr<int32_t>("groups").Attr<int32_t>("groups_used")
                .Arg<Ints<0>>().Arg<Floats<2>>().RemainingArgs().Ret<Ints<2>>().Ret<Floats<2>>())

@@ -120,18 +120,26 @@ void multiply_bytes(const Matmul& m) {
 }
 
 // Eight bits and a scale for each block of inputs. Their error is small beside that of the weights.
-template <class Offset>
-void multiply_codes(const Matmul& m) {
+// finish(block, lanes of its sum) adds what the format needs.
+template <class Finish>
+Inputs<Rounded> rounded_blocks(const Matmul& m, const Finish& finish) {
   const Inputs<Rounded> x(m.rows, round_up(m.depth, m.group));
   each_row(m.rows, x.depth, [&](Index r) {
     for (Index at = 0; at < x.depth; at += kBlock) {
       Rounded& block = x.at(r, at)[at % kSlice<Rounded> / kBlock];
       const float* from = m.x + r * m.depth + at;
       const Rounder rounder(from, lesser(kBlock, m.depth - at), 127);
-      const Words sum = rounder.round<Chars>(from, m.depth - at, block.values, kBlock);
-      block.scale = rounder.scale, block.minus_sum = int32_t(-sum_of_lanes<uint32_t>(sum));
+      block.scale = rounder.scale;
+      finish(block, rounder.round<Chars>(from, m.depth - at, block.values, kBlock));
     }
   });
+  return x;
+}
+
+template <class Offset>
+void multiply_codes(const Matmul& m) {
+  const auto x =
+      rounded_blocks(m, [](Rounded& block, Words sum) { block.minus_sum = int32_t(-sum_of_lanes<uint32_t>(sum)); });
   const Stored<Codes<0>> weights(m.weights, x.depth, 8);
   const Stored<F16> scales(m.scales, x.depth, m.group);
   const Stored<Offset> offsets(m.offsets, x.depth, m.group);
@@ -139,6 +147,25 @@ void multiply_codes(const Matmul& m) {
     scales.fetch(next), offsets.fetch(next);
     multiply(OffsetStrip<Offset>{inputs, weights.at(s), weights.panel_stride, sums, s.depth, weights.ahead(next),
                                  scales.at(s), offsets.at(s), scales.panel_stride, m.group, s.first % m.group},
+             0, rows);
+  });
+}
+
+inline void multiply_mxfp4(const Matmul& m) {
+  const auto x = rounded_blocks(m, [](Rounded& block, Words) {
+    int8_t negated[kBlock];
+    for (Index k = 0; k < kBlock; ++k) negated[k] = -block.values[k];
+    Ints start = {};
+    UNROLLED for (Index k = 0; k < kBlock; k += 4) start =
+        multiply_add(input_at(negated + k), Words{} + kFp4Zero * 0x01010101, start);
+    block.start = start[0], block.scale *= 0.5f;  // since the table doubles the levels
+  });
+  const Stored<Fp4<0>> weights(m.weights, x.depth, 8);
+  const Stored<E8M0> scales(m.scales, x.depth, kBlock);
+  each_slice(m, x, nullptr, [&](const Rounded* inputs, Index rows, const Slice& s, const Slice& next, float* sums) {
+    scales.fetch(next);
+    multiply(Fp4Strip{inputs, weights.at(s), weights.panel_stride, sums, s.depth, weights.ahead(next), scales.at(s),
+                      scales.panel_stride},
              0, rows);
   });
 }
@@ -182,6 +209,7 @@ inline void matmul(const Matmul& m) {
     case Type::q8_0: return multiply_bytes<F16, kBlock>(m);
     case Type::int4: return multiply_codes<int8_t>(m);
     case Type::q4_1: return multiply_codes<F16>(m);
+    case Type::mxfp4: return multiply_mxfp4(m);
     case Type::nf4: return multiply_wide<uint32_t, Bf16, kGroup>(m, kNf4Unit, look_up_nf4);
     case Type::nf4_f32: return multiply_wide<uint32_t, float, kGroup>(m, kNf4Unit, look_up_nf4);
   }

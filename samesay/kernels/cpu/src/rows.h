@@ -51,23 +51,40 @@ INLINE Floats erf_gelu(Floats x) {
   return x * sigmoid(x * series);
 }
 
-template <bool Gated, class Function>
-void each_value(const Pointwise& p, const Function& function) {
+// `gated` is applied to the values that a gate multiplies.
+template <bool Gated, class Function, class Other>
+void each_value(const Pointwise& p, const Function& function, const Other& gated) {
   each_row(p.rows, (1 + Gated) * p.width, [&](Index r) {
     const Index width = p.width;
     const float* x = p.x + (1 + Gated) * r * width;
     for (Index i = 0; i < width; i += kLanes) {
       Floats y = function(load_up_to(x + i, width - i));
-      if constexpr (Gated) y *= load_up_to(x + width + i, width - i);
+      if constexpr (Gated) y *= gated(load_up_to(x + width + i, width - i));
       store_up_to(p.out + r * width + i, width - i, y);
     }
   });
+}
+
+template <bool Gated, class Function>
+void each_value(const Pointwise& p, const Function& function) {
+  each_value<Gated>(p, function, [](Floats x) { return x; });
+}
+
+// NaN goes through both clamps.
+inline void clamped_swiglu(const Pointwise& p) {
+  const auto gate = [limit = p.cap, alpha = p.alpha](Floats x) {
+    x = lesser(x, splat(limit));
+    return x * sigmoid(x * alpha);
+  };
+  each_value<true>(p, gate,
+                   [limit = p.cap](Floats x) { return greater(lesser(x, splat(limit)), splat(-limit)) + 1.f; });
 }
 
 inline void pointwise(const Pointwise& p) {
   switch (p.curve) {
     case Curve::swiglu: return each_value<true>(p, [](Floats x) { return x * sigmoid(x); });
     case Curve::geglu: return each_value<true>(p, [](Floats x) { return gelu(x); });
+    case Curve::clamped_swiglu: return clamped_swiglu(p);
     case Curve::glu: return each_value<true>(p, [](Floats x) { return sigmoid(x); });
     case Curve::gelu: return each_value<false>(p, [](Floats x) { return gelu(x); });
     case Curve::erf_gelu: return each_value<false>(p, [](Floats x) { return erf_gelu(x); });

@@ -35,6 +35,9 @@ struct Bf16 {
 struct F16 {
   uint16_t bits;
 };
+struct E8M0 {  // the exponent of a float32. Its least, 2^-127, counts as zero.
+  uint8_t bits;
+};
 
 #define INLINE inline __attribute__((always_inline))
 #define RARE __attribute__((noinline, cold))
@@ -74,6 +77,7 @@ INLINE Index round_up(Index size, Index piece) { return pieces(size, piece) * pi
 INLINE float widen(float x) { return x; }
 INLINE float widen(int8_t x) { return x; }
 INLINE float widen(Bf16 x) { return bits_as<float>(uint32_t{x.bits} << 16); }
+INLINE float widen(E8M0 x) { return bits_as<float>(uint32_t{x.bits} << 23); }
 INLINE float widen(F16 x) {
   const uint32_t rest = x.bits & 0x7fff;
   const float size = rest < 0x400    ? rest * 0x1p-24f
@@ -106,8 +110,8 @@ INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 // Each instruction set gives:
 // - a * b + c with one rounding, and loads that widen to f32;
 // - Pairs, two 16-bit integers a lane, with sum + a.first * b.first + a.second * b.second;
-// - the same for Words that hold four signed bytes and four 4-bit codes a lane. Up to eight such
-//   steps make a sum, which has a form of its own until settle();
+// - the same for Words that hold four signed bytes and four codes below 32 a lane. Up to eight such
+//   steps make a sum, which has a form of its own until settle(). It may wrap around on the way;
 // - look_up and zip, which move bytes within each run of 16;
 // - whether a comparison held in any lane.
 #if defined(SAMESAY_avx512)
@@ -116,6 +120,7 @@ using Pairs = __m512i;
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Floats load(const Bf16* p) { return Floats(Words(_mm512_cvtepu16_epi32(read<__m256i>(p))) << 16); }
 INLINE Floats load(const F16* p) { return _mm512_cvtph_ps(read<__m256i>(p)); }
+INLINE Floats load(const E8M0* p) { return Floats(Words(_mm512_cvtepu8_epi32(read<__m128i>(p))) << 23); }
 INLINE Pairs load_pairs(const int8_t* p) { return _mm512_cvtepi8_epi16(read<__m256i>(p)); }
 INLINE Pairs splat_pair(const int16_t* p) { return _mm512_set1_epi32(read<int32_t>(p)); }
 INLINE Ints multiply_add(Pairs a, Pairs b, Ints sum) { return Ints(_mm512_dpwssd_epi32(Pairs(sum), a, b)); }
@@ -136,6 +141,9 @@ using Pairs = __m256i;
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Floats load(const Bf16* p) { return Floats(Words(_mm256_cvtepu16_epi32(read<__m128i>(p))) << 16); }
 INLINE Floats load(const F16* p) { return _mm256_cvtph_ps(read<__m128i>(p)); }
+INLINE Floats load(const E8M0* p) {
+  return Floats(Words(_mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(p)))) << 23);
+}
 INLINE Pairs load_pairs(const int8_t* p) { return _mm256_cvtepi8_epi16(read<__m128i>(p)); }
 INLINE Pairs splat_pair(const int16_t* p) { return _mm256_set1_epi32(read<int32_t>(p)); }
 INLINE Ints multiply_add(Pairs a, Pairs b, Ints sum) {
@@ -167,6 +175,7 @@ struct Pairs {
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 INLINE Floats load(const Bf16* p) { return Floats(vshll_n_u16(read<uint16x4_t>(p), 16)); }
 INLINE Floats load(const F16* p) { return vcvt_f32_f16(read<float16x4_t>(p)); }
+INLINE Floats load(const E8M0* p) { return Floats(Words{p[0].bits, p[1].bits, p[2].bits, p[3].bits} << 23); }
 INLINE Pairs load_pairs(const int8_t* p) {
   const int16x4_t both = read<int16x4_t>(p);
   return {vshr_n_s16(vshl_n_s16(both, 8), 8), vshr_n_s16(both, 8)};
@@ -238,7 +247,7 @@ INLINE Pairs splat_pair(const int16_t* p) { return {Ints{} + p[0], Ints{} + p[1]
 INLINE Ints multiply_add(Pairs a, Pairs b, Ints sum) { return sum + a.first * b.first + a.second * b.second; }
 INLINE Ints multiply_add(Words bytes, Words codes, Ints sum) {
   UNROLLED for (int shift = 0; shift < 32; shift += 8) sum +=
-      (Ints(bytes << (24 - shift)) >> 24) * Ints(codes >> shift & 15);
+      (Ints(bytes << (24 - shift)) >> 24) * Ints(codes >> shift & 31);
   return sum;
 }
 INLINE Ints settle(Ints sum) { return sum; }

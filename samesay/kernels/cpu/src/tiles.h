@@ -25,10 +25,14 @@ struct Strip {
   Ahead ahead = {w, 0, 0};
 };
 
-// What int4 and q4_1 weights multiply: kBlock inputs, rounded to 8 bits.
+// What int4, q4_1 and MXFP4 weights multiply: kBlock inputs, rounded to 8 bits.
 struct Rounded {
   int8_t values[kBlock];
-  float scale, minus_sum;
+  float scale;
+  union {
+    float minus_sum;
+    int32_t start;  // for MXFP4: minus their sum times kFp4Zero, in the form that a sum has until settle()
+  };
 };
 
 // By the type of its inputs: the depth of one slice of a matmul, and how many Xs a row of that takes.
@@ -76,6 +80,27 @@ struct OffsetStrip {
   Index scale_stride, group, into_group;
 };
 
+// The same words, of E2M1 codes. Twice a code's level is an integer from -12 to 12, to which a table adds kFp4Zero.
+template <int Half>
+struct Fp4 {
+  uint32_t word;
+};
+constexpr uint32_t kFp4Zero = 12;
+
+// For MXFP4, which has a scale for each block.
+struct Fp4Strip {
+  using Weight = Codes<0>;  // its tiles are as wide as int4's
+  static constexpr Index x_stride = kSliceRow<Rounded>, out_stride = kStrip;
+  const Rounded* x;
+  const Fp4<0>* w;
+  Index panel_stride;
+  float* out;
+  Index depth;
+  Ahead ahead;
+  const E8M0* scales;
+  Index scale_stride;
+};
+
 // And for bf16 weights, as they are stored or once widened.
 template <template <int> class W>
 struct HalvedStrip {
@@ -103,6 +128,20 @@ INLINE Words weights_at(const Codes<Half>* panel, int vector) {
   return read<Words>(panel + vector * kLanes) >> 4 * Half & 0x0f0f0f0f;
 }
 INLINE Words input_at(const int8_t* x) { return Words{} + read<uint32_t>(x); }
+
+struct Fp4Table {
+  alignas(64) uint8_t levels[4 * kLanes] = {};
+  constexpr Fp4Table() {
+    constexpr int kDoubled[] = {0, 1, 2, 3, 4, 6, 8, 12};
+    for (int i = 0; i < 4 * kLanes; ++i) levels[i] = kFp4Zero + (i & 8 ? -1 : 1) * kDoubled[i % 8];
+  }
+};
+constexpr Fp4Table kFp4Table;
+
+template <int Half>
+INLINE Words weights_at(const Fp4<Half>* panel, int vector) {
+  return look_up(read<Words>(kFp4Table.levels), weights_at(reinterpret_cast<const Codes<Half>*>(panel), vector));
+}
 
 // A word holds two depths of one column: the even one in its low half. Widened, a panel has one after the other.
 template <int Odd>
@@ -275,6 +314,35 @@ void tile(const OffsetStrip<Offset>& s, Index row, Index panel) {
       }
     }
     if ((into_group += kBlock) == s.group) into_group = 0, scales += kPanel, offsets += kPanel;
+  }
+}
+
+// MXFP4: each block's sum starts from what cancels kFp4Zero. So it ends within 16 * 12 * 127 in each of AVX2's halves.
+template <int Rows, int Panels>
+void tile(const Fp4Strip& s, Index row, Index panel) {
+  constexpr int kVectors = Panels * kPanelVectors;
+  const Index x_bytes = s.x_stride * sizeof(Rounded);
+  const Rounded* x = s.x + row * s.x_stride;
+  const Fp4<0>* w = s.w + panel * s.panel_stride;
+  const E8M0* scales = s.scales + panel * s.scale_stride;
+  float* out = s.out + row * s.out_stride + panel * kPanel;
+  Fetcher<Panels, 8> fetcher(s.ahead, panel);
+  for (Index block = 0; block < s.depth; block += kBlock, ++x, scales += kPanel) {
+    Ints sums[Rows][kVectors];
+    UNROLLED for (int r = 0; r < Rows; ++r) UNROLLED for (int v = 0; v < kVectors; ++v) sums[r][v] =
+        Ints{} + x[r * s.x_stride].start;
+    UNROLLED for (Index k = 0; k < kBlock; k += 8, w += kPanel) {
+      fetcher.next();
+      advance(x->values + k, x_bytes, w, s.panel_stride, sums);
+      advance(x->values + k + 4, x_bytes, reinterpret_cast<const Fp4<1>*>(w), s.panel_stride, sums);
+    }
+    UNROLLED for (int v = 0; v < kVectors; ++v) {
+      const Floats scale = weights_at(scales + v / kPanelVectors * s.scale_stride, v % kPanelVectors);
+      UNROLLED for (int r = 0; r < Rows; ++r) {
+        float* to = out + r * s.out_stride + v * kLanes;
+        store(to, multiply_add(to_floats(settle(sums[r][v])), scale * x[r * s.x_stride].scale, load(to)));
+      }
+    }
   }
 }
 
