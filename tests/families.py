@@ -18,6 +18,14 @@ _GRANITE |= {"logits_scaling": 1.7}
 _HYBRID = _COMMON | {"layer_types": ["linear_attention", "full_attention"], "partial_rotary_factor": 0.4}
 _HYBRID |= {"linear_num_key_heads": 3, "linear_num_value_heads": 6}
 _HYBRID |= {"linear_key_head_dim": 10, "linear_value_head_dim": 7}
+_GEMMA4 = {name: value for name, value in _COMMON.items() if name != "rope_theta"} | _LOCAL
+_GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"], "global_head_dim": 28, "tie_word_embeddings": True}
+_GEMMA4 |= {"final_logit_softcapping": 5.0, "hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 301}
+# Gemma 4's other shapes, as changes to the one below, which is E2B's.
+GEMMA4_DENSE = _GEMMA4 | {"num_hidden_layers": 2, "num_kv_shared_layers": 0, "attention_k_eq_v": True}
+GEMMA4_DENSE |= {"num_key_value_heads": 6, "num_global_key_value_heads": 2, "attention_bias": True}
+GEMMA4_EXPERTS = GEMMA4_DENSE | {"enable_moe_block": True, "num_experts": 7, "top_k_experts": 3}
+GEMMA4_EXPERTS |= {"moe_intermediate_size": 150}
 CONFIGS = {
     "llama": _COMMON,
     "mistral": _COMMON | _LOCAL,
@@ -34,6 +42,9 @@ CONFIGS = {
         "rope_local_base_freq": 300.0,
         "rope_scaling": {"rope_type": "linear", "factor": 4.0},
     },
+    "gemma4_text": _GEMMA4
+    | {"num_hidden_layers": 4, "layer_types": _GEMMA4["layer_types"] * 2, "num_kv_shared_layers": 2}
+    | {"hidden_size_per_layer_input": 11, "use_double_wide_mlp": True},
     "olmo2": _COMMON | {"attention_bias": True},
     "olmo3": _COMMON
     | _LOCAL
@@ -72,6 +83,7 @@ def write(folder, family, **changes):
         parts = []
         for name, shape in slot.tensors.items():
             centre = name.endswith("weight") - slot.offset if len(shape) == 1 else 0
+            centre += name.endswith(("layer_scalar", "router.scale", "per_expert_scale"))
             centre -= 3 * name.endswith("A_log")  # so that a state remembers many tokens
             parts.append(rng.normal(centre, 1.5 / shape[1] ** 0.5 if slot.split else 0.3, shape).astype(np.float32))
         tensors |= zip(slot.stored, map(np.ascontiguousarray, slot.apart(np.concatenate(parts))), strict=True)

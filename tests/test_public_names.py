@@ -124,7 +124,9 @@ PYTHON = {
         CausalLM.empty_cache(num_pages, page_size=16, kv_quant=None)
         CausalLM.end_tokens
         CausalLM.head_name
+        CausalLM.is_spare(tensor)
         CausalLM.kernels
+        CausalLM.layer_inputs(tokens, x, step)
         CausalLM.__call__(tokens, **options)
         CausalLM.logits(x, step)
         CausalLM.mesh
@@ -204,16 +206,19 @@ PYTHON = {
         Routing(used, normalised=False, sigmoid=False, groups=1, groups_used=1)
         SharedExpert(config, mlp, gate)
         SharedExpert.__call__(x, step)
+        Lent(pages, arrays)
         Linear(inputs, outputs, split, *, bias=False, transposed=False, stack=None, fused=False)
         Linear.__call__(x, step, residual=None)
         Linear.matrix
         MLP.of_two(config, up, down, activation, *, transposed=False)
         Norm(name, width, epsilon, *, centred=False, offset=0)
         Norm.__call__(x, step)
-        Split(kind, axes=())
+        Split(kind, axes=(), looked_up=False)
         Step
         Step.add(residual, branch, site)
+        Step.borrowed
         Step.kernels
+        Step.layer_input
         Step.live
         Step.positions
         Step.scale(x, factor)
@@ -310,13 +315,14 @@ INTERNAL = {
     "State": "__init__ cache config holding limits page_table prompt_lengths sampler steering vocabulary",
     "CausalLM": """blank cache_bytes_per_token cache_shapes division embedding groups head hidden own_empty_cache
         pool_shapes step_of""",
-    "Config": "most_context reaching identity ropes",
+    "Config": "most_context reaching identity ropes head_sizes",
     "Draws": "__init__ digest edits filters given mirostat sample top_logprobs",
     "Engine": "__init__",
     "Experts": "down gate_up interleaved",
     "Fields": "numbers __init__ read values",
     "Handle": "__init__",
     "KVCache": "__init__ groups layers nbytes zeros",
+    "Lent": "without_pages",
     "Linear": "by_expert lora site weight",
     "Matrix": """__init__ all_outputs arrays beside_outputs group joined layout mapped multiply_by order stack
         whole_inputs whole_outputs widths""",
@@ -327,7 +333,7 @@ INTERNAL = {
     "Sampling": "changed check_vocabulary",
     "Split": "sensitive",
     "Stats": "of",
-    "Step": "__init__ adapters angles attend dropout dropped in_group joined kv_heads ragged",
+    "Step": "__init__ adapters angles attend dropout dropped in_group joined kv_heads ragged with_heads",
     "Tokenizer": """__init__ chat_excerpt
         chat_fingerprint difference encode_plainly encoding fingerprint former_end_token former_fingerprint id_of read
         shows_date sources special_tokens template thinking_markers token_bytes tool_format whole_text""",

@@ -2,18 +2,20 @@
 
 Tokens that attention has kept returning to tend to stay important. So when a sequence's cache is full, its newest few
 tokens run through the model once more, and each layer's each head keeps the recent slots and those that they attended
-to most. Keys are stored rotated, so a slot can move without its position changing.
+to most. Keys are stored rotated, so a slot can move without its position changing. Layers that share pages
+choose together.
 
 It takes one sequence and one head at a time, in shapes that only its budget decides, whatever the batch and the mesh.
 """
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float, Int
 
@@ -26,6 +28,8 @@ from samesay.kernels.padding import power_of_two
 from samesay.kernels.recurrence import Rule, StatePages, Trail
 from samesay.kernels.tiling import tree_sum
 from samesay.model import CausalLM
+from samesay.model.causal import run_block
+from samesay.model.config import HeadSizes
 from samesay.model.layers import Step
 from samesay.model.parallel.division import AXIS
 from samesay.model.parallel.sharding import on_mesh
@@ -78,8 +82,32 @@ def evict(model: CausalLM, cache: KVCache, eviction: Eviction) -> KVCache:
 
 
 def _evict(model: CausalLM, cache: KVCache, eviction: Eviction) -> tuple[None, KVCache]:
-    step = _Evicting(**vars(model.step_of(eviction.window)), eviction=eviction, copies=model.division.copies)
-    return None, model.hidden(cache, eviction.window, step)[1]
+    copies = model.config.head_sizes[0].copies(model.division.devices)
+    step, owners, sums = (
+        _Evicting(**vars(model.step_of(eviction.window)), eviction=eviction, copies=copies),
+        model.owners,
+        {},
+    )
+
+    def visit(layer: int, block: nnx.Module, x: Array, pages: Pages, step: Any) -> tuple[Array, Pages]:
+        def unwrapped(node: Any) -> Any:
+            if isinstance(node, _Weighed):
+                node, sums[owner] = node
+            return node
+
+        owner = owners[layer]
+        step = dataclasses.replace(step, earlier=sums.get(owner), is_last=owner not in owners[layer + 1 :])
+        x, pages = run_block(block, x, pages, step)
+        return x, jax.tree.map(unwrapped, pages, is_leaf=lambda node: isinstance(node, _Weighed))
+
+    return None, model.hidden(cache, eviction.window, step, visit)[1]
+
+
+class _Weighed(NamedTuple):
+    """Pages that a later layer has still to read, and the attention that their slots have had so far."""
+
+    pages: Pages
+    importance: Float[Array, "kv_heads capacity"]
 
 
 @jax.tree_util.register_dataclass
@@ -87,6 +115,11 @@ def _evict(model: CausalLM, cache: KVCache, eviction: Eviction) -> tuple[None, K
 class _Evicting(Step):
     eviction: Eviction
     copies: int = dataclasses.field(metadata={"static": True})  # devices that share out a key head's queries
+    earlier: Array | None = None  # the slots' importance to the layers before, that share these pages
+    is_last: bool = dataclasses.field(default=True, metadata={"static": True})  # of those that share them
+
+    def with_heads(self, sizes: HeadSizes) -> Self:
+        return dataclasses.replace(super().with_heads(sizes), copies=sizes.copies(self.devices))
 
     def in_group(self, group: int) -> Self:
         source, target = self.eviction.source[group], self.eviction.target[group]
@@ -100,6 +133,10 @@ class _Evicting(Step):
         # The barrier hides the page size, which must not shape the arithmetic.
         keys = slots.read(lax.optimization_barrier(stored[: eviction.capacity, 0]))
         importance = self._importance(qkv[:, : -2 * keys.shape[1]] * scores.scale, keys, scores.cap, sinks)
+        importance = importance if self.earlier is None else self.earlier + importance
+        attended, _ = super().attend(qkv, copy, scores, sinks)
+        if not self.is_last:
+            return attended, _Weighed(pages, importance)
         budget = eviction.budget
         if scores.window:  # a layer whose whole window fits keeps just that, and loses nothing
             fits = budget.kept >= scores.window
@@ -109,7 +146,6 @@ class _Evicting(Step):
         order = _kept_first(importance, budget).T
         order = jnp.pad(order, [(0, len(stored) - len(order)), (0, 0)])
         compact = jnp.take_along_axis(stored, order[:, None, :, None], axis=0, mode="promise_in_bounds")
-        attended, _ = super().attend(qkv, copy, scores, sinks)
         kept = kernels.to_pages(compact.reshape(paged.shape))
         return attended, jax.tree.map(lambda old, new: old.at[eviction.target].set(new, mode="drop"), pages, kept)
 

@@ -70,7 +70,7 @@ def _interpreted(wanted: str, stock: Xla, needs: Needs, device: Any) -> Kernels:
         fast = accelerated.own_kernels(wanted.removesuffix("-interpreted"))(needs.dtype, interpret=True)
     except accelerated.Unavailable as error:
         raise InputError(f"SAMESAY_KERNELS is {wanted!r}, but {error}") from None
-    return _mended(fast, fast.uncovered(needs), {}, stock, needs, device)
+    return _mended(fast, trials.uncovered_parts(fast, needs), {}, stock, needs, device)
 
 
 def _accelerated(stock: Xla, needs: Needs, device: Any) -> Kernels:

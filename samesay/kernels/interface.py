@@ -81,6 +81,13 @@ class Needs(NamedTuple):
     matrices: tuple[tuple[int, int], ...] = ()  # each shape once, as (outputs, inputs)
     imported: bool = False  # some may be in the formats that are only imported
     sinks: bool = False
+    other_heads: tuple[tuple[int, int, int], ...] = ()  # the `heads`, `kv_heads` and `head_dim` of layers that differ
+
+    @property
+    def by_heads(self) -> list["Needs"]:
+        """The needs of each kind of attention layer, as if the model had no other."""
+        sizes = (self.heads, self.kv_heads, self.head_dim), *self.other_heads
+        return [self._replace(heads=a, kv_heads=b, head_dim=c, other_heads=()) for a, b, c in sizes]
 
 
 class Scores(NamedTuple):

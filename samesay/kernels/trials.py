@@ -26,9 +26,14 @@ class _Trial(NamedTuple):
     arguments: tuple[Any, ...] = ()  # after the kernels
 
 
+def uncovered_parts(fast: Any, needs: Needs) -> dict[str, str]:
+    """The parts for which an accelerator has no kernel that suits every layer, and why."""
+    return {part: reason for own in needs.by_heads for part, reason in fast.uncovered(own).items()}
+
+
 def pallas_faults(fast: Any, needs: Needs, device: Any, invariant: bool) -> tuple[dict[str, str], dict[str, Kernels]]:
     """The parts that cannot be used, with why; and those that can with tiles of one height, with such kernels."""
-    uncovered = fast.uncovered(needs)
+    uncovered = uncovered_parts(fast, needs)
     trials = [trial for trial in _trials(needs, probe.HEIGHTS) if trial.part not in uncovered]
     faults, level = _faults(fast, trials, device, invariant), dataclasses.replace(fast, one_height=True)
     retried = [part for part in faults if faults[part].varies and part in fast.tiled_by_height]
@@ -52,7 +57,11 @@ def _matmuls(needs: Needs) -> dict[str, str]:
     return {form: part for form, part in MATMULS.items() if needs.imported or form not in IMPORTED}
 
 
-def _trials(needs: Needs, heights: tuple[int, ...]) -> Iterator[_Trial]:
+def _trials(needs: Needs, heights: tuple[int, ...]) -> list[_Trial]:
+    return list(dict.fromkeys(trial for own in needs.by_heads for trial in _own_trials(own, heights)))
+
+
+def _own_trials(needs: Needs, heights: tuple[int, ...]) -> Iterator[_Trial]:
     for cache in (needs.dtype, "int8"):
         heads = needs.heads, needs.kv_heads, needs.head_dim
         yield _Trial(ATTENTION, probe.attention, (cache, needs.dtype, *heads, probe.LENGTH, needs.sinks))

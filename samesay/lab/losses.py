@@ -29,9 +29,10 @@ def training_mesh(mesh: Any, config: Config) -> Mesh | None:
     if len(mesh.local_devices) < mesh.size:
         raise InputError("finetune runs in one process, but the mesh has devices of others")
     if Division.of(config, mesh).copies > 1:
+        heads = min(sizes.keys for sizes in config.head_sizes)
         raise InputError(
             f"the mesh's axis {AXIS!r} has {mesh.shape[AXIS]} devices, but training cannot copy any of this model's "
-            f"{config.kv_heads} key heads; put the other devices on {DATA!r}, as --mesh 2x{config.kv_heads} does"
+            f"{heads} key heads; put the other devices on {DATA!r}, as --mesh 2x{heads} does"
         )
     return Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
 

@@ -25,7 +25,7 @@ from samesay.model.checkpoints import stored
 from samesay.model.checkpoints.loading import Source, dtype_name
 from samesay.model.checkpoints.weights import Weights, fill
 from samesay.model.files.folder import Files
-from samesay.model.layers import Step
+from samesay.model.layers import Lent, Step
 from samesay.model.layers.slots import Slot
 from samesay.model.placement import place
 from samesay.quant import Matrix, gptq, recipes
@@ -168,12 +168,13 @@ def _calibrate(weights: Weights | stored.Restored, windows: np.ndarray, bits: in
     batch = jax.tree.map(jnp.asarray, make_batch(spans))
     step = model.step_of(batch)
 
-    def visit(layer: int, block: Any, x: Array, _: None, step: Step) -> tuple[Array, None]:
+    def visit(layer: int, block: Any, x: Array, _: None, step: Step) -> tuple[Array, Lent | None]:
         spec, pages = model.specs[layer], count * width
         if spec.recurrent:  # which needs no page for whole windows
             nowhere = jnp.full_like(step.ragged.page_table, -1)
             step, pages = dataclasses.replace(step, ragged=dataclasses.replace(step.ragged, page_table=nowhere)), 1
-        return block(x, jax.tree.map(jnp.zeros_like, model.page_shapes(spec, pages, _PAGE, None)), step)[0], None
+        x, written = block(x, jax.tree.map(jnp.zeros_like, model.page_shapes(spec, pages, _PAGE, None)), step)
+        return x, Lent.without_pages(written)
 
     with tqdm(
         desc="GPTQ", total=sum(map(is_solved, jax.tree.leaves(weights.empty))), unit="matrix", mininterval=2

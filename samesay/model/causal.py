@@ -18,7 +18,7 @@ from samesay.kernels.interface import Kernels, Pages
 from samesay.kernels.segments import Segments
 from samesay.model.config import Config
 from samesay.model.files.fields import Fields
-from samesay.model.layers import Linear, Norm, Step
+from samesay.model.layers import Lent, Linear, Norm, Step
 from samesay.model.layers.pages import KeysAndValues, Room
 from samesay.model.layers.slots import BY_VOCABULARY
 from samesay.model.parallel.division import Division
@@ -60,6 +60,10 @@ class CausalLM(nnx.Module):
     def tensor_name(stored: str) -> str | None:
         """What the layers call a tensor of the checkpoint's. None for one that is to be left out."""
         return stored
+
+    def is_spare(self, tensor: str) -> bool:
+        """Whether a checkpoint or an adapter may have this tensor, though the config gives it no part to play."""
+        return False
 
     def module_name(self, name: str) -> str:
         """What transformers calls one of the layers' projections, for an adapter that PEFT is to load."""
@@ -113,6 +117,12 @@ class CausalLM(nnx.Module):
     def embed(self, tokens: Int[Array, " tokens"], step: Step) -> Float[Array, "tokens hidden"]:
         return self.embedding.matrix.take(tokens)
 
+    def layer_inputs(
+        self, tokens: Int[Array, " tokens"], x: Float[Array, "tokens hidden"], step: Step
+    ) -> Sequence[Any]:
+        """What each block gets as `step.layer_input`, from the tokens and their embeddings."""
+        return [None] * len(self.blocks)
+
     def logits(self, x: Float[Array, "rows hidden"], step: Step) -> Float[Array, "rows vocabulary"]:
         logits = (self.embedding if self.head is None else self.head)(self.norm(x, step), step)
         cap = self.config.logit_cap
@@ -134,12 +144,15 @@ class CausalLM(nnx.Module):
         """The one loop over the blocks. A `visit` runs each of them in its own way."""
         cache = cache or KVCache((None,) * len(self.blocks))
         x, arrays, groups = step.dropped(self.embed(batch.tokens, step), "embedding"), list(cache.layers), cache.groups
+        inputs, owners, lent = self.layer_inputs(batch.tokens, x, step), self.owners, dict[int, Any]()
         steps = [step.in_group(group) for group in range(len(groups.specs))] if groups else [step]
-        homes = groups.homes if groups else [(0, owner) for owner in self.owners]
+        homes = groups.homes if groups else [(0, owner) for owner in owners]
         steer = batch.steerer()
         for layer, (block, (group, index)) in enumerate(zip(self.blocks, homes, strict=True)):
-            given = block, steer(layer, x), arrays[index], steps[group]
-            x, arrays[index] = visit(layer, *given) if visit else run_block(*given)
+            own = dataclasses.replace(steps[group], layer_input=inputs[layer], borrowed=lent.get(owners[layer]))
+            given = block, steer(layer, x), arrays[index], own
+            x, pages = visit(layer, *given) if visit else run_block(*given)
+            arrays[index], lent[layer] = pages if isinstance(pages, Lent) else (pages, None)
         return x, dataclasses.replace(cache, layers=tuple(arrays))
 
     def empty_cache(self, num_pages: int, page_size: int = 16, kv_quant: str | None = None) -> KVCache:

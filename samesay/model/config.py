@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Self
+from typing import NamedTuple, Self
 
 from samesay.errors import CheckpointError
 from samesay.model.files.fields import Fields
@@ -11,6 +11,24 @@ from samesay.model.rope import Rope
 _LAYER_TYPES = "full_attention", "sliding_attention"
 # Far above any real model's. A model is laid out in full before its tensors are looked for.
 MOST_LAYERS, MOST_HEAD_DIM, _MOST_EXPERTS, _MOST_USED = 1024, 4096, 1024, 64
+
+
+class HeadSizes(NamedTuple):
+    """The heads of an attention layer, and each device's share of them."""
+
+    queries: int
+    keys: int
+    width: int
+
+    def copies(self, devices: int) -> int:
+        """How many devices hold each key head, and share out its queries. It is 1 unless devices outnumber heads."""
+        group, most = self.queries // self.keys, max(1, devices // self.keys)
+        return max(count for count in range(1, most + 1) if group % count == 0)
+
+    def own(self, devices: int) -> "HeadSizes":
+        """The heads on each device."""
+        keys = -(-self.keys * (copies := self.copies(devices)) // devices)
+        return HeadSizes(keys * self.queries // self.keys // copies, keys, self.width)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,6 +115,11 @@ class Config:
         count = fields.count("num_local_experts", fields.count("num_experts", most=_MOST_EXPERTS), _MOST_EXPERTS)
         used = fields.count("num_experts_per_tok", most=min(count, _MOST_USED))
         return dataclasses.replace(self, experts=count, experts_used=used, expert_width=width)
+
+    @property
+    def head_sizes(self) -> tuple[HeadSizes, ...]:
+        """The config's own heads. A subclass adds those of any layers that have others."""
+        return (HeadSizes(self.heads, self.kv_heads, self.head_dim),)
 
     @property
     def ropes(self) -> list[Rope]:

@@ -38,12 +38,14 @@ def place(model: CausalLM, slot: Slot, value: Any, rounding: Rounding | None = N
         cuts = tuple(map(model.division.cut, slot.split.axes))
         value = Sharded.scatter(value, Share(model.mesh, slot.split.kind, cuts), invariant=model.kernels.invariant)
     rounding = rounding and rounding.of(slot.split)
-    use = embedding_use(model) if f"{model.embedding_name}.weight" in slot.tensors else "multiplied"
+    use = use_of(model, slot.split, is_embedding=f"{model.embedding_name}.weight" in slot.tensors)
     return jax.block_until_ready(finish(value, model.dtype, rounding, model.kernels.layout, use))
 
 
-def embedding_use(model: CausalLM) -> Use:
-    return "both" if model.config.tied else "looked up"
+def use_of(model: CausalLM, split: Split, *, is_embedding: bool) -> Use:
+    if is_embedding and model.config.tied:
+        return "both"
+    return "looked up" if is_embedding or split.looked_up else "multiplied"
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))

@@ -8,7 +8,7 @@ from samesay.errors import InputError
 from samesay.model.causal import CausalLM, check_model
 from samesay.model.layers import Linear
 from samesay.model.parameters import check_for_any_jit, is_linear
-from samesay.model.placement import Rounding, embedding_use, finish
+from samesay.model.placement import Rounding, finish, use_of
 from samesay.quant import Matrix, recipes
 from samesay.quant.rounding import check_format
 
@@ -24,7 +24,7 @@ def quantize(model: CausalLM, quant: str) -> CausalLM:
         if layer.matrix.form != "dense":
             raise InputError(f"the model is already quantised: it has {layer.matrix.form} weights")
         rounding = Rounding(quant).of(layer.split)
-        use = embedding_use(model) if layer is model.embedding else "multiplied"
+        use = use_of(model, layer.split, is_embedding=layer is model.embedding)
         return with_matrix(layer, finish(layer.matrix, model.dtype, rounding, model.kernels.layout, use))
 
     check_for_any_jit(quantised := jax.tree.map(rewrite, model, is_leaf=is_linear))

@@ -31,15 +31,17 @@ class Rope:
     def read(cls, config: Fields, head_dim: int, context: int, *, partial: bool = False) -> "Rope":
         """Reads a config's RoPE. `partial` says whether its family can leave part of a head unturned."""
         rope = parameters_of(config)
-        for fields in () if partial else (config, rope):
+        kind = rope.text("rope_type", rope.text("type", "default"))
+        is_proportional = kind == "proportional"  # its share is of the pairs of the whole head, which keep their places
+        for fields in () if partial or is_proportional else (config, rope):
             fields.require(_SHARE, 1.0)
         share = rope.number(_SHARE, config.number(_SHARE, 1))
-        if (turned := int(head_dim * share)) % 2 or not 0 < turned <= head_dim:
+        turned = head_dim if is_proportional and share < 1 else int(head_dim * share)
+        if turned % 2 or not 0 < turned <= head_dim:
             raise CheckpointError(f"{config.source}: {_SHARE} is {share}, which turns {turned} of {head_dim} features")
         config.require("rope_interleaved", False)
         for name in ("full_attention", "sliding_attention", "mrope_section"):
             rope.require(name, None)
-        kind = rope.text("rope_type", rope.text("type", "default"))
         if kind not in _SCALINGS:
             raise CheckpointError(
                 f"{config.source}: RoPE scaling {kind!r} is not supported; these are: {', '.join(_SCALINGS)}"
@@ -50,6 +52,8 @@ class Rope:
         # Rounded to float32 at the same points as in training: a late position multiplies any difference.
         exponents = np.arange(0, turned, 2, dtype=np.float32) / np.float32(turned)
         base = 1 / np.array([decimals.power(theta, float(exponent)) for exponent in exponents], np.float32)
+        if is_proportional:
+            base[int(share * head_dim // 2) :] = 0
         original = "original_max_position_embeddings"
         trained = config.count(original, rope.count(original, context))
         given = {name: value for name, value in rope.values.items() if isinstance(value, int | float)}
@@ -160,5 +164,6 @@ _SCALINGS: dict[str, Callable[[_Unscaled, Fields], tuple[np.ndarray, float]]] = 
     "linear": lambda base, rope: (base.frequencies / rope.number("factor"), 1.0),
     "llama3": _llama3,
     "longrope": _longrope,
+    "proportional": lambda base, rope: (base.frequencies / rope.number("factor", 1), 1.0),
     "yarn": _yarn,
 }

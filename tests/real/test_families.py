@@ -15,6 +15,8 @@ pytestmark = pytest.mark.real
 
 TOKENS = np.array([tiny.tokens(90)])  # far past every window
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 16}
+_GEMMA4_VISION = {"num_key_value_heads": 1, "head_dim": 8, "position_embedding_size": 16}
+_GEMMA4_AUDIO = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "output_proj_dims": 8}
 
 
 def with_images(kind, text, vision, **others):
@@ -45,6 +47,13 @@ CASES = {name: (name, config) for name, config in families.CONFIGS.items()} | {
     "qwen2_vl": qwen_vl("qwen2_vl", "qwen2", {"embed_dim": 8}),
     "qwen2_5_vl": qwen_vl("qwen2_5_vl", "qwen2", {"out_hidden_size": 72}),
     "qwen3_vl": qwen_vl("qwen3_vl", "llama", {"out_hidden_size": 72, "deepstack_visual_indexes": [0]}),
+    "gemma4 dense": ("gemma4_text", families.GEMMA4_DENSE),
+    "gemma4 experts": ("gemma4_text", families.GEMMA4_EXPERTS),
+    "gemma4 with towers": with_images("gemma4", "gemma4_text", _GEMMA4_VISION, audio_config=_GEMMA4_AUDIO),
+    "gemma4_unified": (
+        "gemma4_unified",
+        {"text_config": families.GEMMA4_DENSE, "vision_config": {"mm_embed_dim": 8}, "audio_config": {}},
+    ),
     "gemma3 with images": (
         "gemma3",
         {
@@ -74,6 +83,9 @@ def saved(folder, case):
         )
         if name.endswith("A_log"):  # so that a state remembers many tokens
             value.data = torch.randn_like(value) - 3
+    for name, value in theirs.named_buffers():
+        if name.endswith("layer_scalar"):
+            value.uniform_(0.5, 1.5)
     theirs.save_pretrained(folder)
     tiny.byte_tokenizer().save(str(folder / "tokenizer.json"))
     return theirs

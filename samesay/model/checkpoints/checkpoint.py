@@ -97,6 +97,7 @@ class Target:
         layers = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Attention))
         sinks = any(isinstance(layer, Attention) and layer.sinks is not None for layer in layers)
         needs = Needs(dtype, *heads, bool(config.experts), matrices, imported, sinks)
+        needs = needs._replace(other_heads=tuple(sizes.own(division.devices) for sizes in config.head_sizes[1:]))
         model.kernels = backend.choose(first_device(self.mesh), needs, invariant=self.invariant)
         model.dtype, model.mesh = dtype, self.mesh
         return model

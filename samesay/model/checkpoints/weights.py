@@ -181,9 +181,10 @@ class Weights:
         return True
 
     def _is_harmless(self, unused: str) -> bool:
-        """Whether an unused tensor is RoPE's frequencies, a scale that is known to go unapplied, or a bias of zeros."""
+        """Whether an unused tensor is RoPE's frequencies, a spare, a scale that goes unapplied, or a bias of zeros."""
         return (
             unused.endswith("rotary_emb.inv_freq")
+            or self.empty.is_spare(unused)
             or bool(self._layout and self._layout.unapplied and _UNAPPLIED.search(unused))
             or (unused.endswith(".bias") and not self._tensors.read(unused).any())
         )

@@ -4,6 +4,7 @@ from samesay.errors import CheckpointError, InputError
 from samesay.model.causal import CausalLM
 from samesay.model.families import (
     gemma,
+    gemma4,
     gpt2,
     granite,
     images,
@@ -22,6 +23,8 @@ from samesay.model.files.fields import Fields
 _FAMILIES: dict[str, type[CausalLM]] = {
     "gemma2": gemma.Gemma2,
     "gemma3_text": gemma.Gemma3,
+    "gemma4_text": gemma4.Gemma4,
+    "gemma4_unified_text": gemma4.Gemma4Unified,
     "gpt2": gpt2.Gpt2,
     "gpt_neox": neox.GptNeox,
     "granite": granite.Granite,

@@ -51,10 +51,7 @@ class Gemma2(CausalLM):
         super().__init__(config, blocks, Norm("model.norm", config.hidden, config.norm_epsilon, offset=1))
 
     def embed(self, tokens: Array, step: Step) -> Array:
-        scale = float(
-            np.asarray(decimals.power(self.config.hidden, 0.5), jnp.dtype(self.dtype))
-        )  # rounded, as it was in training
-        return step.scale(super().embed(tokens, step), scale)
+        return step.scale(super().embed(tokens, step), rounded_root(self.config.hidden, self.dtype))
 
 
 class Gemma3(Gemma2):
@@ -72,6 +69,11 @@ class Gemma3(Gemma2):
         )
 
     tensor_name = staticmethod(images.text_name)  # adapters for it are often made on a checkpoint with images
+
+
+def rounded_root(width: int, dtype: str) -> float:
+    """The factor for an embedding so wide, rounded as it was in training."""
+    return float(np.asarray(decimals.power(width, 0.5), jnp.dtype(dtype)))
 
 
 def _read(fields: Fields, every: int) -> Config:

@@ -10,7 +10,10 @@ from samesay.model.config import Config
 from samesay.model.files.fields import Fields
 from samesay.model.rope import for_text
 
-_OF_IMAGES = re.compile(r"(model\.)?(vision_tower|multi_modal_projector|visual|vision_model|connector|image_newline)\b")
+_OF_IMAGES = re.compile(
+    r"(model\.)?(vision_tower|multi_modal_projector|visual|vision_model|connector|image_newline"
+    r"|audio_tower|embed_audio|embed_vision|vision_embedder)\b"
+)
 # transformers leaves these out of a text_config that has them at their defaults.
 _SIZES = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32, "vocab_size": 32000}
 _DEFAULTS = {
@@ -43,6 +46,8 @@ class Whole(NamedTuple):
 _QWEN2 = {"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6, "max_window_layers": 80}
 WHOLES = {
     "gemma3": Whole("gemma3_text", tied=True),
+    "gemma4": Whole("gemma4_text", tied=True),
+    "gemma4_unified": Whole("gemma4_unified_text", tied=True),
     "idefics3": Whole("llama", holder="text_model"),
     "internvl": Whole("qwen2", tied=True),
     "llava": Whole("llama"),
@@ -58,7 +63,7 @@ WHOLES = {
 
 
 def text_name(stored: str) -> str | None:
-    """What the text model by itself calls a stored tensor. None for one of the image encoder's."""
+    """What the text model by itself calls a stored tensor. None for one of an encoder of images or sound."""
     if _OF_IMAGES.match(stored):
         return None
     return re.sub(r"^model\.(language|text)_model\.", "model.", stored).removeprefix("language_model.")

@@ -13,7 +13,7 @@ from samesay.model.layers.mlp import MLP
 from samesay.model.layers.norm import Norm
 from samesay.model.layers.pages import Page, Room, States
 from samesay.model.layers.slots import Slot, Split
-from samesay.model.layers.step import Step
+from samesay.model.layers.step import Lent, Step
 from samesay.model.parallel.division import Units
 
 __all__ = [
@@ -22,6 +22,7 @@ __all__ = [
     "Block",
     "Experts",
     "Fused",
+    "Lent",
     "Linear",
     "Norm",
     "Page",

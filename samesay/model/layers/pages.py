@@ -9,6 +9,7 @@ from samesay.cache.spec import Spec
 from samesay.kernels import slots
 from samesay.kernels.interface import Kernels, Pages
 from samesay.kernels.recurrence import StatePages
+from samesay.model.config import HeadSizes
 from samesay.model.parallel.division import Division, Units
 
 
@@ -31,10 +32,13 @@ class Page(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class KeysAndValues:
-    """The page of the config's own attention."""
+    """The page of an attention layer, whose heads are the config's unless `sizes` gives others."""
+
+    sizes: HeadSizes | None = None
 
     def shapes(self, room: Room) -> Pages:
-        heads, width = room.division.kv_heads, slots.width(room.division.config.head_dim, room.storage)
+        own = (self.sizes or room.division.config.head_sizes[0]).own(room.division.devices)
+        heads, width = own.keys, slots.width(own.width, room.storage)
         stored = jax.ShapeDtypeStruct((room.pages, room.page_size, 2, heads, width), room.storage)
         return jax.eval_shape(room.kernels.to_pages, stored)
 

@@ -13,6 +13,7 @@ class Split(NamedTuple):
 
     kind: Literal["outputs", "inputs", "gathered", "whole"]
     axes: tuple[Axis, ...] = ()  # of each of the parts that lie end to end along the side that is cut
+    looked_up: bool = False  # it is only ever an embedding
 
     @property
     def sensitive(self) -> bool:
@@ -21,6 +22,7 @@ class Split(NamedTuple):
 
 
 BY_VOCABULARY = Split("gathered", ("vocabulary",))
+LOOKED_UP = BY_VOCABULARY._replace(looked_up=True)  # for an embedding beside the model's first
 GATE_UP, DOWN = "gate_up_proj", "down_proj"  # what transformers calls a layer's two stacks of experts
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import zlib
 from collections.abc import Callable
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,20 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 from samesay.kernels.interface import Count, Kernels, Pages, Ragged, Scores
 from samesay.kernels.recurrence import Rule, StatePages, Trail
 from samesay.kernels.segments import Segments
+from samesay.model.config import HeadSizes
 from samesay.model.parallel.division import AXIS, Units, joined_indices
+
+
+class Lent(NamedTuple):
+    """What a block returns in place of its pages, to give arrays to the later blocks of which it is the owner."""
+
+    pages: Pages
+    arrays: Any  # they get these as `step.borrowed`
+
+    @staticmethod
+    def without_pages(pages: Pages) -> "Lent | None":
+        """What to pass on of a block's second result, where its pages last only for its call."""
+        return Lent(None, pages.arrays) if isinstance(pages, Lent) else None
 
 
 @jax.tree_util.register_dataclass
@@ -56,6 +69,12 @@ class Step:
     kernels: Kernels = dataclasses.field(metadata={"static": True})
     kv_heads: int = dataclasses.field(metadata={"static": True})  # on this device
     devices: int = dataclasses.field(metadata={"static": True})  # that share the model
+    layer_input: Any = dataclasses.field(default=None, kw_only=True)  # this block's, of the model's `layer_inputs`
+    borrowed: Any = dataclasses.field(default=None, kw_only=True)  # what this block's owner has `Lent`
+
+    def with_heads(self, sizes: HeadSizes) -> Self:
+        """The step for an attention layer whose heads may not be the config's."""
+        return dataclasses.replace(self, kv_heads=sizes.own(self.devices).keys)
 
     def in_group(self, group: int) -> Self:
         """The step for one group of layers, where the batch has a page table for each."""
@@ -79,7 +98,7 @@ class Step:
         own = indices[jax.lax.axis_index(AXIS)]
         return jnp.where(own.reshape(*[1] * (whole.ndim - 1), -1) < 0, 0, whole[..., own])
 
-    def scale(self, x: Float[Array, "tokens width"], factor: float) -> Array:
+    def scale(self, x: Float[Array, "tokens width"], factor: float | Float[Array, ""]) -> Array:
         """A product that is rounded before any sum. A barrier would not do: XLA fuses across one on some CPUs."""
         product = self.kernels.maths.multiply(x.astype(jnp.float32), jnp.full(len(x), factor, jnp.float32))
         return jnp.where(jnp.arange(len(x), dtype=jnp.int32)[:, None] < self.live, product, 0)

@@ -107,8 +107,8 @@ def _fitted(model: CausalLM, shapes: projections.Shapes, adapter: Adapter) -> di
     parts: dict[str, Part] = {}
     by_module = {model.module_name(name): name for name in shapes}
     for stored, (a, b, scale) in experts.stacked(pairs_of(adapter), model.config.experts).items():
-        if (tensor := model.tensor_name(f"{stored}.weight")) is None:  # of a part that is left out, such as for images
-            continue
+        if (tensor := model.tensor_name(f"{stored}.weight")) is None or model.is_spare(tensor):
+            continue  # it is of a part that is left out, such as for images
         if (name := by_module.get(stored, tensor.removesuffix(".weight"))) not in shapes:
             raise InputError(f"the adapter changes {stored}, which is not an attention or MLP projection of this model")
         if name in parts:

@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from samesay.kernels.padding import round_up
-from samesay.model.config import Config
+from samesay.model.config import Config, HeadSizes
 
 AXIS = "model"  # of the mesh
 _ALIGNMENT = 128  # so that a cut falls between groups of quantised weights
@@ -38,7 +38,26 @@ class Width:
         return Cut(self.size * self.unit, round_up(-(-self.size // devices), _ALIGNMENT) * self.unit)
 
 
-Axis = Literal["queries", "gated_queries", "keys", "intermediate", "expert_width", "vocabulary"] | Units | Width
+@dataclasses.dataclass(frozen=True)
+class OfHeads:
+    """The axis of a layer's queries, or of its keys or values, where its heads may not be the config's."""
+
+    sizes: HeadSizes
+    part: Literal["queries", "keys"]
+
+    @property
+    def size(self) -> int:
+        return getattr(self.sizes, self.part) * self.sizes.width
+
+    def cut(self, devices: int) -> "Cut":
+        queries, keys, width = self.sizes.own(devices)
+        if self.part == "queries":
+            return Cut(self.size, queries * width)
+        return Cut(self.size, keys * width, width, self.sizes.copies(devices))
+
+
+_Named = Literal["queries", "gated_queries", "keys", "intermediate", "expert_width", "vocabulary"]
+Axis = _Named | Units | Width | OfHeads
 
 
 class Cut(NamedTuple):
@@ -77,26 +96,24 @@ class Division:
 
     @property
     def copies(self) -> int:
-        """How many devices hold each key head, and share out its queries. It is 1 unless devices outnumber heads."""
-        group, most = self.config.heads // self.config.kv_heads, max(1, self.devices // self.config.kv_heads)
-        return max(count for count in range(1, most + 1) if group % count == 0)
+        """The most devices that hold any one key head. It is 1 unless devices outnumber some layer's heads."""
+        return max(sizes.copies(self.devices) for sizes in self.config.head_sizes)
 
     @property
     def kv_heads(self) -> int:
-        """The number of key heads on each device."""
-        return -(-self.config.kv_heads * self.copies // self.devices)
+        """The number of the config's key heads on each device."""
+        return self.config.head_sizes[0].own(self.devices).keys
 
     @property
     def heads(self) -> int:
-        return self.kv_heads * self.config.heads // self.config.kv_heads // self.copies
+        return self.config.head_sizes[0].own(self.devices).queries
 
     def cut(self, axis: Axis) -> Cut:
-        config = self.config
-        if isinstance(axis, Units | Width):
+        sizes = self.config.head_sizes[0]
+        if not isinstance(axis, str):
             return axis.cut(self.devices)
-        if axis in ("queries", "gated_queries"):
-            width = config.head_dim * (1 + (axis == "gated_queries"))
-            return Cut(config.heads * width, self.heads * width)
-        if axis == "keys":
-            return Cut(config.kv_heads * config.head_dim, self.kv_heads * config.head_dim, config.head_dim, self.copies)
-        return Width(getattr(config, axis)).cut(self.devices)
+        if axis == "queries" or axis == "keys":
+            return OfHeads(sizes, axis).cut(self.devices)
+        if axis == "gated_queries":
+            return OfHeads(sizes._replace(width=2 * sizes.width), "queries").cut(self.devices)
+        return Width(getattr(self.config, axis)).cut(self.devices)

@@ -19,7 +19,7 @@ from samesay.kernels.interface import Pages, Ragged, Scores
 from samesay.kernels.recurrence import Rule, StatePages, Trail, whole_rows
 from samesay.kernels.tangents import as_if
 from samesay.model.causal import CausalLM, check_kv_quant
-from samesay.model.layers.step import Dropout, Step
+from samesay.model.layers.step import Dropout, Lent, Step
 from samesay.model.parallel.sharding import on_mesh
 from samesay.model.parameters import is_matrix
 from samesay.model.token_arrays import key_words
@@ -96,19 +96,19 @@ class Pass:
             seen[site, layer] = x
             return x
 
-        def visit(layer: int, block: nnx.Module, x: Array, pages: Pages, step: Step) -> tuple[Array, Pages]:
+        def visit(layer: int, block: nnx.Module, x: Array, _: None, step: Step) -> tuple[Array, Lent | None]:
             x, step = (
                 tap("residual", layer, x),
                 dataclasses.replace(step, dropout=step.dropout and step.dropout.folded(layer)),
             )
             if any((site, layer) in self.patches for site in _BRANCHES):  # a patch may refer to traced arrays
-                x, branches = _tapped(block, x, step, lambda site, branch: tap(site, layer, branch))
+                x, lent, branches = _tapped(block, x, step, lambda site, branch: tap(site, layer, branch))
                 if not branches:
                     raise InputError(f"block {layer} does not add attention and then an MLP, so neither can be patched")
-                return x, pages
-            x, branches = _rematerialised(block, x, step, watched)
+                return x, lent
+            x, lent, branches = _rematerialised(block, x, step, watched)
             seen.update({(site, layer): branch for site, branch in zip(_BRANCHES, branches, strict=False)})
-            return x, pages
+            return x, lent
 
         x, step = model.hidden(None, batch, step, visit)[0], dataclasses.replace(step, dropout=None)
         if watched or ("residual", model.config.layers) in self.patches:
@@ -148,17 +148,28 @@ def _narrowed(dtype: str, node: Any) -> Any:
     return lax.optimization_barrier(jax.tree.map(lambda x: x.astype(dtype), node))  # or XLA may skip the rounding
 
 
+class _Output(NamedTuple):
+    """What a block gives."""
+
+    x: Array
+    lent: Lent | None
+    branches: list[Array]
+
+
 @functools.partial(jax.jit, static_argnums=3)
-def _rematerialised(block: nnx.Module, x: Array, step: Step, watched: bool) -> tuple[Array, list[Array]]:
+def _rematerialised(block: nnx.Module, x: Array, step: Step, watched: bool) -> _Output:
     """A block of which only the input is kept for the backward pass, which runs it again."""
 
-    def run(block: nnx.Module, x: Array, step: Step) -> tuple[Array, list[Array]]:
-        return _tapped(block, x, step, lambda _, branch: branch) if watched else (block(x, None, step)[0], [])
+    def run(block: nnx.Module, x: Array, step: Step) -> _Output:
+        if watched:
+            return _tapped(block, x, step, lambda _, branch: branch)
+        x, pages = block(x, None, step)
+        return _Output(x, Lent.without_pages(pages), [])
 
     return as_if(run, run(*lax.stop_gradient((block, x, step))), (block, x, step), late=True)
 
 
-def _tapped(block: nnx.Module, x: Array, step: Step, tap: Callable[[Site, Array], Array]) -> tuple[Array, list[Array]]:
+def _tapped(block: nnx.Module, x: Array, step: Step, tap: Callable[[Site, Array], Array]) -> _Output:
     """A block's output and its two branches; or no branch, if it adds some other number."""
     branches: list[Array] = []
 
@@ -167,8 +178,8 @@ def _tapped(block: nnx.Module, x: Array, step: Step, tap: Callable[[Site, Array]
         # A product may have been fused with its sum, so a patch that changes nothing must leave the total as it is.
         return total if made is branch else total + (made - branch)
 
-    x = block(x, None, dataclasses.replace(cast(_Whole, step), tap=joined))[0]
-    return x, branches if len(branches) == 2 else []
+    x, pages = block(x, None, dataclasses.replace(cast(_Whole, step), tap=joined))
+    return _Output(x, Lent.without_pages(pages), branches if len(branches) == 2 else [])
 
 
 class _Pool(NamedTuple):

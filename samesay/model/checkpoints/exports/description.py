@@ -56,7 +56,8 @@ class Description:
         if self._tensors:  # the layers' names are not the checkpoint's, and so say nothing of PEFT's
             return pairs
         tensors = {stored: self._model.tensor_name(f"{stored}.weight") for stored in pairs}
-        names = {stored: tensor.removesuffix(".weight") for stored, tensor in tensors.items() if tensor}
+        used = {stored: tensor for stored, tensor in tensors.items() if tensor and not self._model.is_spare(tensor)}
+        names = {stored: tensor.removesuffix(".weight") for stored, tensor in used.items()}
         if not isinstance(self._model, PartOfMore):
             names = {stored: self._model.module_name(name) for stored, name in names.items()}
         return {name: pairs[stored] for stored, name in names.items()}
