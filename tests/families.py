@@ -61,6 +61,10 @@ CONFIGS = {
     "ministral": _COMMON | _LOCAL | {"layer_types": ["full_attention", "sliding_attention"]},
     "ministral3": _COMMON | {"rope_parameters": _YARN | {"llama_4_scaling_beta": 0.3, "rope_theta": 1e4}},
     "qwen3_5_text": _HYBRID,
+    "gpt_oss": _COMMON
+    | _LOCAL
+    | {"num_local_experts": 5, "num_experts_per_tok": 3, "swiglu_limit": 1.5, "swiglu_alpha": 1.4}
+    | {"rope_scaling": _YARN | {"truncate": False}},
     "gpt2": {
         "vocab_size": 301,
         "n_embd": 72,

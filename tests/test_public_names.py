@@ -195,6 +195,7 @@ PYTHON = {
         Attention.project(x, step)
         Block(attention_norm, attention, mlp_norm, mlp)
         Block.__call__(x, pages, step)
+        ClampedSwiglu(alpha, limit)
         Experts(config, name, parts=('gate_proj', 'up_proj', 'down_proj'), *, router=None, activation='swiglu',
             bias=False, shared=None, fused=None)
         Experts.__call__(x, step, residual=None, routed_by=None)

@@ -27,6 +27,7 @@ from samesay.model.checkpoints.weights import Weights, fill
 from samesay.model.files.folder import Files
 from samesay.model.layers import Lent, Step
 from samesay.model.layers.slots import Slot
+from samesay.model.parameters import parameters
 from samesay.model.placement import place
 from samesay.quant import Matrix, gptq, recipes
 from samesay.quant.rounding import check_format
@@ -101,7 +102,8 @@ def quantize(
         needed = 4 * windows.size * (widest + 4 * config.hidden)
         checks.memory(needed, f"calibrating on {windows.size} tokens", "lower windows")
         weights = source.weights(dtype, quant)
-        filled = _calibrate(weights, windows, bits, gptq)
+        kept = {name for name, form in source.footprint(dtype).stored.items() if form == recipes.KEPT}
+        filled = _calibrate(weights, windows, bits, gptq, kept)
         digest = hashlib.sha256(windows.astype("<i4").tobytes()).hexdigest()[:32]
         calibration = {"windows": len(windows), "window": windows.shape[1], "tokens": digest}
         recipe = recipes.rounding(quant, bits, source.recipe)
@@ -133,11 +135,22 @@ class _Pending:
     all_outputs = beside_outputs
 
 
-def _calibrate(weights: Weights | stored.Restored, windows: np.ndarray, bits: int, settings: Gptq) -> CausalLM:
-    """Quantises the model with GPTQ, in one pass over all the windows at once, a block at a time, outside `jit`."""
+def _calibrate(
+    weights: Weights | stored.Restored, windows: np.ndarray, bits: int, settings: Gptq, kept: set[str]
+) -> CausalLM:
+    """Quantises the model with GPTQ, in one pass over all the windows at once, a block at a time, outside `jit`.
+
+    The parameters named in `kept` stay as they are stored.
+    """
+    spared = {id(slot) for name, slot in parameters(weights.empty) if name in kept}
 
     def is_solved(slot: Slot) -> bool:
-        return slot.split is not None and not slot.split.sensitive and slot.split.kind != "whole"
+        return (
+            slot.split is not None
+            and not slot.split.sensitive
+            and slot.split.kind != "whole"
+            and id(slot) not in spared
+        )
 
     def solve_one(slot: Slot, matrix: np.ndarray, x: Array) -> Matrix:
         if slot.stack:  # whose experts get different numbers of tokens, or none; and must keep their inputs in order

@@ -87,6 +87,8 @@ def test_targets_are_the_modules_that_it_finds(cases):
     [
         ("qwen3_moe", {"target_modules": "all-linear", "use_rslora": True}),
         pytest.param("mixtral", {"target_modules": ["w1", "w2", "w3", "gate", "q_proj"]}, marks=long),
+        pytest.param("gpt_oss", {"target_modules": "all-linear", "target_parameters": STACKS}, marks=long),
+        pytest.param("gpt_oss", {"target_parameters": ["router.weight", STACKS[0]]}, marks=long),
         pytest.param("mixtral", {"target_modules": [], "target_parameters": STACKS[:1]}, marks=long),
         pytest.param("qwen3_moe", {"target_parameters": [STACKS[1], "gate.weight", "o_proj.weight"]}, marks=long),
         pytest.param(

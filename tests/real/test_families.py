@@ -1,6 +1,7 @@
 """Each family beside transformers, on small random checkpoints that transformers itself saved; and PEFT's adapters."""
 
 import copy
+import dataclasses
 
 import jax
 import numpy as np
@@ -8,6 +9,8 @@ import pytest
 
 import samesay
 from samesay.model import Adapter, adapt, logits, merge, score
+from samesay.model.checkpoints.checkpoint import Checkpoint
+from samesay.model.files.folder import Files
 from samesay.model.parameters import is_matrix, parameters
 from tests import families, tiny
 
@@ -99,6 +102,7 @@ def their_logits(theirs):
 
 # Each of the others differs from one of these only in how its config is read.
 IN_CI = "mixtral", "qwen3", "gemma2", "gemma3 with images", "olmo3", "gpt_neox", "long angles", "granite", "mistral3"
+IN_CI += ("gpt_oss",)
 
 
 @pytest.mark.parametrize("case", [x if x in IN_CI else pytest.param(x, marks=pytest.mark.long) for x in CASES])
@@ -110,7 +114,20 @@ def test_its_logits_are_theirs(tmp_path, case, recwarn):
     assert not [warning for warning in recwarn if "no use for" in str(warning.message)]
 
 
-@pytest.mark.parametrize("case", ["llama", *families.UNLIKE_LLAMA])
+@pytest.mark.long
+def test_gpt_oss_has_their_defaults(tmp_path):
+    import transformers
+
+    sizes = "vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers"
+    whole, found = transformers.GptOssConfig().to_dict(), []
+    for config in (whole, {name: whole[name] for name in ("model_type", *sizes)}):
+        tiny.write_json(tiny.write(tmp_path, {}) / "config.json", config)
+        found.append(Checkpoint(Files(tmp_path, None)).config)
+    assert found[0] == dataclasses.replace(found[1], rope=found[0].rope)
+    assert (found[0].rope.frequencies, found[0].rope.magnitude) == (found[1].rope.frequencies, found[1].rope.magnitude)
+
+
+@pytest.mark.parametrize("case", ["llama", *families.UNLIKE_LLAMA, pytest.param("gpt_oss", marks=pytest.mark.long)])
 def test_every_gradient_is_theirs(tmp_path, case):
     import torch
 

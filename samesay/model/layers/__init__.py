@@ -4,6 +4,7 @@ A layer is made without weights: each parameter starts as a `Slot` that says whi
 """
 
 from samesay.cache.spec import Spec
+from samesay.kernels.formulas import ClampedSwiglu
 from samesay.kernels.interface import Routing
 from samesay.model.layers.attention import Attention
 from samesay.model.layers.block import Block
@@ -20,6 +21,7 @@ __all__ = [
     "MLP",
     "Attention",
     "Block",
+    "ClampedSwiglu",
     "Experts",
     "Fused",
     "Lent",

@@ -130,6 +130,6 @@ class Experts(nnx.Module):
     def _activated(self, wide: Array, step: Step) -> Array:
         if self.interleaved:
             wide = wide.reshape(len(wide), -1, 2).swapaxes(1, 2).reshape(wide.shape)
-        if isinstance(self.activation, str):
-            return step.kernels.activate(wide, self.activation, step.live)
-        return self.activation(wide, step)
+        if callable(self.activation):
+            return self.activation(wide, step)
+        return step.kernels.activate(wide, self.activation, step.live)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from samesay.errors import CheckpointError
 from samesay.model.checkpoints.checkpoint import Checkpoint
-from samesay.model.checkpoints.layouts import awq, bitsandbytes, compressed, fp8, gptq
+from samesay.model.checkpoints.layouts import awq, bitsandbytes, compressed, fp8, gptq, mxfp4
 from samesay.model.checkpoints.layouts.layout import Layout, Part
 from samesay.model.files.fields import Fields
 
@@ -17,6 +17,7 @@ _METHODS: dict[str, Callable[[Fields, Checkpoint], Layout]] = {
     "fbgemm_fp8": fp8.Fp8.of,
     "fp8": fp8.Fp8.of,
     "gptq": gptq.Gptq.of,
+    "mxfp4": mxfp4.Mxfp4.of,
 }
 
 
