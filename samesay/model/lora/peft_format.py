@@ -61,7 +61,7 @@ def contents(pairs: Mapping[str, Pair], base_model: str | None) -> dict[str, byt
     """The files of an adapter, with the config last."""
     # transformers 5 holds stacks and routers in modules that PEFT can adapt only through their parameters.
     parameters = {name: name for name, pair in pairs.items() if np.ndim(pair.a) == 3}
-    parameters |= {name: f"{name}.weight" for name in pairs if name.endswith(".mlp.gate")}
+    parameters |= {name: f"{name}.weight" for name in pairs if name.endswith((".mlp.gate", ".mlp.router"))}
     ranks = {parameters.get(name, name): np.shape(pair.a)[-2] for name, pair in pairs.items()}
     alphas = {name: pair.scale * ranks[name] for name, pair in zip(ranks, pairs.values(), strict=True)}
     rank, alpha = next(iter(ranks.values())), next(iter(alphas.values()))

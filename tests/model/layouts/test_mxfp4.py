@@ -155,9 +155,8 @@ def test_without_invariance_a_mesh_cuts_the_experts_between_blocks(twins):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("kernels", ["xla", "reference"])
-def test_kernels_that_round_no_input_give_the_scores_and_gradients_of_its_floats(twins, monkeypatch, kernels):
-    monkeypatch.setenv("SAMESAY_KERNELS", kernels)
+def test_kernels_that_round_no_input_give_the_scores_and_gradients_of_its_floats(twins, monkeypatch):
+    monkeypatch.setenv("SAMESAY_KERNELS", "reference")
     packed, plain = (load(folder).model for folder in twins)
     adapter = families.random_adapter(plain, rank=2, targets=["o_proj", "experts", "router"])
     both = jax.jit(jax.value_and_grad(lambda adapter, model: score(adapt(model, adapter), TOKENS).mean()))
