@@ -214,10 +214,20 @@ PYTHON = {
         MLP.of_two(config, up, down, activation, *, transposed=False)
         Norm(name, width, epsilon, *, centred=False, offset=0)
         Norm.__call__(x, step)
+        Page
+        Page.shapes(room)
+        Room(pages, page_size, storage, kernels, division)
+        Slot(tensors, split=None, stack=None, transposed=False, offset=0, stack_name='', fused=False)
+        Spec(window=None, page=None, recurrent=False)
         Split(kind, axes=(), looked_up=False)
+        States(state, width)
+        States.spec
+        Units(number, width=1)
         Step
         Step.add(residual, branch, site)
         Step.borrowed
+        Step.own(whole, *axes)
+        Step.recur(rule, x, pages)
         Step.kernels
         Step.layer_input
         Step.live
@@ -313,31 +323,36 @@ INTERNAL = {
     "Attention": "attend sinks normed rotate still OUT QKV head_dim key_norm query_norm rope scores spec out qkv",
     "Batch": """__init__ adapters clashing evicted live_outputs live_tokens output_lengths owners ragged steerer
         steering""",
-    "State": "__init__ cache config holding limits page_table prompt_lengths sampler steering vocabulary",
+    "State": "__init__ cache config holding limits page_table peaks prompt_lengths sampler steering vocabulary",
     "CausalLM": """blank cache_bytes_per_token cache_shapes division embedding groups head hidden own_empty_cache
-        pool_shapes step_of""",
+        owners page_shapes pool_shapes specs step_of""",
     "Config": "most_context reaching identity ropes head_sizes",
     "Draws": "__init__ digest edits filters given mirostat sample top_logprobs",
     "Engine": "__init__",
     "Experts": "down gate_up interleaved",
     "Fields": "numbers __init__ read values",
     "Handle": "__init__",
-    "KVCache": "__init__ groups layers nbytes zeros",
+    "KVCache": "__init__ groups layers nbytes page_size zeros",
     "Lent": "without_pages",
     "Linear": "by_expert lora site weight",
     "Matrix": """__init__ all_outputs arrays beside_outputs group joined layout mapped multiply_by order stack
         whole_inputs whole_outputs widths""",
     "Norm": "bias weight",
+    "Page": "__init__",
     "Pretrained": "__init__ companions first_provenance former_end_tokens provenance",
     "Router": "by_expert factor lora site split weight",
     "Row": "settings",
     "Sampling": "changed check_vocabulary",
+    "Slot": "apart own_shape shape stored",
+    "Spec": "first_place oldest",
     "Split": "sensitive",
+    "States": "shapes",
     "Stats": "of",
-    "Step": "__init__ adapters angles attend dropout dropped in_group joined kv_heads ragged with_heads",
+    "Step": "__init__ adapters angles attend devices dropout dropped in_group joined kv_heads ragged with_heads",
     "Tokenizer": """__init__ chat_excerpt
         chat_fingerprint difference encode_plainly encoding fingerprint former_end_token former_fingerprint id_of read
         shows_date sources special_tokens template thinking_markers token_bytes tool_format whole_text""",
+    "Units": "cut",
     "Variant": "budget",
 }
 

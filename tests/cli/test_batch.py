@@ -218,7 +218,9 @@ def test_rows_that_a_failed_step_cut_short_are_left_for_the_next_run(batch, out,
 def test_a_row_is_not_written_off_for_the_memory_that_was_free_that_day(run, source, out, tmp_path, monkeypatch):
     flags = ["--max-tokens", 6, "--seed", 3]
     run("batch", source, tmp_path / "whole", *flags, "--num-pages", 64)
-    monkeypatch.setattr("samesay.serving.execution.sizing._tokens", lambda *_: 32)
+    monkeypatch.setattr("samesay.serving.execution.sizing._FIXED_BYTES", 0)
+    monkeypatch.setattr("samesay.serving.execution.sizing._FIXED_TOKENS", 32)
+    monkeypatch.setattr("samesay.memory.free_bytes", lambda _: None)
     status, _, errors = run("batch", source, out, *flags)
     assert (status, "line 5: a prompt of 3 tokens" in errors, lines_of(out)[-1]["line"]) == (1, True, 4)
     assert (run("batch", source, out, *flags, "--num-pages", 64)[0], out.read_bytes()) == (

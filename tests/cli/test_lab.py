@@ -83,7 +83,7 @@ def test_chat_takes_a_calls_result_as_its_next_line(run, tmp_path):
         "{{ raise_exception('not a result') if messages[-1].content == '3' and messages[-1].role != 'tool' }}"
         "{{ tools }}{{ messages[-1] }}"
     )
-    flags = '--tools=[{"name": "f"}]', "--tool-choice=f", "--tool-format=llama", "--max-tokens=60"
+    flags = '--tools=[{"name": "f"}]', "--tool-choice=f", "--tool-format=llama", "--max-tokens=90"
     status, out, err = run("chat", *flags, "--num-pages=64", "--seed=0", stdin="Hi\n3\n", model=model)
     assert (status, [json.loads(line)["name"] for line in out.splitlines()]) == (0, ["f", "f"])
     assert "type each call's result" in err

@@ -7,7 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 from samesay import InputError, Sampling
+from samesay.cache.spec import Spec
 from samesay.model.text.chat import Template
+from samesay.serving.config import EngineConfig
 from samesay.serving.inputs.processor import InputProcessor
 from tests import chatting, tiny
 from tests.chatting import assistant, calling, user
@@ -36,7 +38,7 @@ def counted(folder, tmp_path):
 def served(model, messages, settings):
     """The tokens that an engine makes of a chat."""
     rules = SimpleNamespace(rules=lambda *_: None)
-    config = SimpleNamespace(max_context=2000, num_pages=1, pages_needed=lambda *_: 1)
+    config = EngineConfig().resolve(2000, 125, (Spec(),))
     inputs = InputProcessor(chatting.read(model), 400, [], config, int, rules, (2, 72))
     return list(inputs.request(messages, Sampling(**settings)).tokens)
 

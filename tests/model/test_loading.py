@@ -71,7 +71,7 @@ def test_end_tokens_are_the_tokenizers_and_those_of_the_first_file_that_names_an
         ({"rope_parameters": {"rope_type": "novel"}}, "RoPE scaling 'novel' is not supported"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor is missing"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised with 'awq'"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantised with 'hqq'"),
         ({"hidden_size": "72"}, "hidden_size must be a positive integer, but is '72'"),
         ({"num_key_value_heads": 4}, "6 attention heads cannot share 4"),
         ({"eos_token_id": "</s>"}, "eos_token_id must be a token id"),
