@@ -159,7 +159,7 @@ def test_the_audit_sees_a_product_that_reaches_a_sum():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", families.UNLIKE_LLAMA)
+@pytest.mark.parametrize("family", [*families.UNLIKE_LLAMA, pytest.param("gemma4_text", marks=pytest.mark.long)])
 def test_xla_is_left_no_arithmetic_that_it_could_change(tmp_path, monkeypatch, family):
     found, make = collections.Counter(), Program.__init__
 

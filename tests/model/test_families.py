@@ -158,6 +158,7 @@ def test_a_family_of_the_users_own(tmp_path, monkeypatch):
         pytest.param("gemma2", {"quant": "int8"}, marks=pytest.mark.long),
         ("qwen3_moe", {"quant": "int4"}),
         ("qwen3_5_text", {"quant": "int8"}),
+        pytest.param("gemma4_text", {"quant": "int4"}, marks=pytest.mark.long),
         pytest.param("gpt2", {"dtype": "bfloat16"}, marks=pytest.mark.long),
         *(
             pytest.param(name, {"quant": quant}, marks=pytest.mark.long)

@@ -22,6 +22,13 @@ from tests.pallas.abstract import abstract_model, shaped, traced_products, trace
 
 pytestmark = [pytest.mark.pallas, pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")]
 CONFIG = MODELS["8B"] | {"num_hidden_layers": 2}
+GEMMA4 = {"model_type": "gemma4_text", "num_hidden_layers": 4, "tie_word_embeddings": True, "global_head_dim": 512}
+GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "final_logit_softcapping": 30.0}
+E2B = GEMMA4 | {"hidden_size": 1536, "intermediate_size": 6144, "num_key_value_heads": 1}
+E2B |= {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+A4B = GEMMA4 | {"hidden_size": 2816, "intermediate_size": 2112, "hidden_size_per_layer_input": 0}
+A4B |= {"num_attention_heads": 16, "num_key_value_heads": 8, "num_global_key_value_heads": 2, "attention_k_eq_v": True}
+A4B |= {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +67,20 @@ def test_the_engines_programs_lower(monkeypatch, chip, program, quant, kv_quant,
     model = abstract_model(monkeypatch, CONFIG, chip.kind("bfloat16"), mesh := chip.mesh(4), quant)
     with jax.sharding.use_abstract_mesh(mesh):
         assert chip.lowered(traced_step(model, tokens, kv_quant, program)[0]).count(chip.call) >= 9
+
+
+@chips
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("config", "devices", "quant", "kv_quant", "tokens"),
+    [(E2B, 1, "int4", "int8", 512), (A4B, 4, None, None, 1)],
+    ids=["shared keys", "experts"],
+)
+def test_gemma_4s_step_lowers_with_heads_of_256_and_512(monkeypatch, chip, config, devices, quant, kv_quant, tokens):
+    model = abstract_model(monkeypatch, config, chip.kind("bfloat16"), mesh := chip.mesh(devices), quant)
+    assert [sizes.width for sizes in model.config.head_sizes] == [256, 512]
+    with jax.sharding.use_abstract_mesh(mesh):
+        assert chip.lowered(traced_step(model, tokens, kv_quant)[0]).count(chip.call) >= 18
 
 
 @chips

@@ -103,6 +103,8 @@ def their_logits(theirs):
 # Each of the others differs from one of these only in how its config is read.
 IN_CI = "mixtral", "qwen3", "gemma2", "gemma3 with images", "olmo3", "gpt_neox", "long angles", "granite", "mistral3"
 IN_CI += ("gpt_oss",)
+IN_CI += "gemma4 with towers", "gemma4 experts"
+GEMMA4 = [pytest.param(case, marks=pytest.mark.long) for case in ("gemma4_text", "gemma4 experts")]
 
 
 @pytest.mark.parametrize("case", [x if x in IN_CI else pytest.param(x, marks=pytest.mark.long) for x in CASES])
@@ -127,7 +129,9 @@ def test_gpt_oss_has_their_defaults(tmp_path):
     assert (found[0].rope.frequencies, found[0].rope.magnitude) == (found[1].rope.frequencies, found[1].rope.magnitude)
 
 
-@pytest.mark.parametrize("case", ["llama", *families.UNLIKE_LLAMA, pytest.param("gpt_oss", marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "case", ["llama", *families.UNLIKE_LLAMA, pytest.param("gpt_oss", marks=pytest.mark.long), *GEMMA4]
+)
 def test_every_gradient_is_theirs(tmp_path, case):
     import torch
 
@@ -144,6 +148,9 @@ def test_every_gradient_is_theirs(tmp_path, case):
     slots = dict(parameters(model.blank()))
     for name, value in parameters(ours):
         actual, wanted = (x.to_rows()[0] if is_matrix(x) else x for x in (value, expected[name]))
+        if name.endswith(".scalar"):  # which transformers keeps as a buffer
+            assert actual == 0
+            continue
         wanted = wanted - slots[name].offset
         assert np.abs(wanted).max() > 1e-4, name
         np.testing.assert_allclose(actual, wanted, atol=1e-4 * np.abs(wanted).max() + 2e-7, err_msg=name)
@@ -158,6 +165,9 @@ def test_every_gradient_is_theirs(tmp_path, case):
         ),
         ("qwen3_moe", {"target_modules": ["q_proj", "v_proj"], "use_rslora": True, "layers_to_transform": [1]}),
         ("gemma3 with images", {"target_modules": ["q_proj", "v_proj"]}),
+        pytest.param("gemma4_text", {"target_modules": "all-linear"}, marks=pytest.mark.long),
+        pytest.param("gemma4 experts", {"target_modules": "all-linear"}, marks=pytest.mark.long),
+        pytest.param("gemma4 with towers", {"target_modules": r".*language_model.*[qv]_proj"}, marks=pytest.mark.long),
         ("gpt2", {"fan_in_fan_out": True}),
     ],
 )
@@ -180,13 +190,16 @@ def test_an_adapter_made_by_peft_gives_its_logits_and_comes_back_to_it(tmp_path,
     np.testing.assert_allclose(their_logits(again).detach().numpy(), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("case", ["llama", *(pytest.param(x, marks=pytest.mark.long) for x in families.UNLIKE_LLAMA)])
+@pytest.mark.parametrize(
+    "case", ["llama", *(pytest.param(x, marks=pytest.mark.long) for x in families.UNLIKE_LLAMA), *GEMMA4]
+)
 def test_activations_are_theirs(tmp_path, case):
     import torch
 
     theirs, branches = saved(tmp_path, case), {"attention": [], "mlp": []}
     # What is added to the stream, which in Gemma has been through a norm.
     names = {"gemma2": ("post_attention_layernorm", "post_feedforward_layernorm"), "gpt2": ("attn", "mlp")}
+    names |= dict.fromkeys(("gemma4_text", "gemma4 experts"), names["gemma2"])
     for block in theirs.transformer.h if case == "gpt2" else theirs.model.layers:
         for own, name in zip(branches.values(), names.get(case, ("self_attn", "mlp")), strict=True):
             getattr(block, name).register_forward_hook(

@@ -50,7 +50,8 @@ class Linear(nnx.Module):
         fused: bool = False,
     ) -> None:
         self.split = split
-        self.site = ".".join(next(iter(outputs)).split(".")[-2:])  # the same in every block, so that they trace once
+        # The same in every block, so that they trace once.
+        self.site = ".".join(part for part in next(iter(outputs)).split(".")[-2:] if not part.isdigit())
         weights: dict[str, tuple[int, ...]] = {f"{name}.weight": (width, inputs) for name, width in outputs.items()}
         biases: dict[str, tuple[int, ...]] = {f"{name}.bias": (width,) for name, width in outputs.items()}
         layer, own = next(iter(outputs)).rpartition(".experts.")[0], DOWN if split.kind == "inputs" else GATE_UP
