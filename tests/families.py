@@ -26,6 +26,8 @@ GEMMA4_DENSE = _GEMMA4 | {"num_hidden_layers": 2, "num_kv_shared_layers": 0, "at
 GEMMA4_DENSE |= {"num_key_value_heads": 6, "num_global_key_value_heads": 2, "attention_bias": True}
 GEMMA4_EXPERTS = GEMMA4_DENSE | {"enable_moe_block": True, "num_experts": 7, "top_k_experts": 3}
 GEMMA4_EXPERTS |= {"moe_intermediate_size": 150}
+_SHARED = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 150}
+_SHARED |= {"shared_expert_intermediate_size": 133}
 CONFIGS = {
     "llama": _COMMON,
     "mistral": _COMMON | _LOCAL,
@@ -65,6 +67,8 @@ CONFIGS = {
     | _LOCAL
     | {"num_local_experts": 5, "num_experts_per_tok": 3, "swiglu_limit": 1.5, "swiglu_alpha": 1.4}
     | {"rope_scaling": _YARN | {"truncate": False}},
+    "qwen3_5_moe_text": _HYBRID | _SHARED,
+    "qwen3_next": _HYBRID | _SHARED | {"mlp_only_layers": [0], "norm_topk_prob": False},
     "gpt2": {
         "vocab_size": 301,
         "n_embd": 72,

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+from flax import nnx
 from jaxtyping import Array
 
 from samesay.errors import InputError
@@ -21,7 +22,7 @@ def is_linear(node: Any) -> bool:
     return isinstance(node, Linear)
 
 
-def linears(model: CausalLM) -> list[Linear]:
+def linears(model: nnx.Module) -> list[Linear]:
     return list(filter(is_linear, jax.tree.leaves(model, is_leaf=is_linear)))
 
 

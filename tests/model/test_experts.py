@@ -1,19 +1,23 @@
 """What a family can make of `Experts`, and experts that a checkpoint has in one tensor."""
 
+import collections
+import math
 import tracemalloc
 
 import jax
 import numpy as np
 import pytest
+from jax.extend.core import jaxprs_in_params
 from safetensors.numpy import load_file
 
 from samesay import CheckpointError, InputError
-from samesay.model import activations, export, load, save, score
+from samesay.model import activations, adapt, export, load, save, score
 from samesay.model import families as registry
 from samesay.model.checkpoints.loading import Source
 from samesay.model.files.folder import Files
 from samesay.model.layers import MLP, Experts, Fused, Router, Routing, SharedExpert
 from tests import families, tiny
+from tests.kernels.test_definition import audit
 
 MIXTURE, TOKENS = "model.layers.1.mlp", np.array([tiny.tokens(12)])
 
@@ -69,6 +73,25 @@ def test_a_mixture_with_every_option_computes_what_they_say(composed):
         mixture_in_numpy(tensors, x) for x in normed * tensors["model.layers.1.post_attention_layernorm.weight"]
     ]
     np.testing.assert_allclose(found.mlp[1][0], expected, atol=2e-5)
+
+
+def operations(jaxpr):
+    for step in jaxpr.eqns:
+        inner = list(jaxprs_in_params(step.params))
+        yield from (x for own in inner for x in operations(own)) if inner else [step]
+
+
+@pytest.mark.slow
+def test_xla_is_left_no_product_in_a_sum_and_no_work_on_every_experts_parameters(composed):
+    families.write(composed, "qwen3_moe", num_experts=101)
+    jaxpr = jax.make_jaxpr(activations)(load(composed).model, TOKENS[:, :2]).jaxpr
+    audit(jaxpr, [False] * len(jaxpr.invars), found := collections.Counter())
+    assert (found["mul"] > 0, found["a product in a sum"]) == (True, 0)
+    least = 101 * tiny.CONFIG["hidden_size"]  # values in the smallest parameter that every expert has a part of
+    sizes = {step: [math.prod(x.aval.shape) for x in step.outvars] for step in operations(jaxpr)}
+    large = {step.primitive.name for step, own in sizes.items() if any(x >= least and x % 101 == 0 for x in own)}
+    assert "reshape" in large
+    assert large <= {"reshape", "stop_gradient"}  # which move nothing
 
 
 @pytest.mark.long
@@ -128,3 +151,15 @@ def test_fused_experts_that_do_not_fit_are_refused(tmp_path):
     ):
         with pytest.raises(CheckpointError, match=cause):
             weights_in(tmp_path, fused | changes)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("family", "devices"), [("qwen3_next", 2), ("qwen3_5_moe_text", 4)])
+def test_a_hybrid_with_an_adapter_on_everything_has_one_devices_bits_on_a_mesh(tmp_path, family, devices):
+    folder, mesh = families.write(tmp_path, family), jax.make_mesh((devices,), ("model",))
+    models = [load(folder, quant="int4", mesh=own).model for own in (None, mesh)]
+    usual = families.random_adapter(models[0], rank=2).weights
+    adapter = families.random_adapter(models[0], rank=2, targets=[*usual, "experts", "gate"])
+    assert f"{MIXTURE}.shared_expert_gate" in usual
+    alone, sharded = (jax.jit(lambda x, y: score(adapt(x, y), TOKENS))(model, adapter) for model in models)
+    assert alone.tolist() == sharded.tolist()

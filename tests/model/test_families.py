@@ -40,6 +40,10 @@ def config_of(tmp_path, family, **changes):
         ("qwen2", {"use_mrope": True}),
         ("qwen3", {"layer_types": ["full_attention", "linear_attention"]}),
         ("qwen3", {"rope_parameters": {"full_attention": {"rope_theta": 5}}}),
+        ("qwen3_5_text", {"output_gate_type": "sigmoid"}),
+        ("qwen3_5_moe_text", {"norm_topk_prob": False}),
+        ("qwen3_5_moe_text", {"mlp_only_layers": [0]}),
+        ("qwen3_next", {"linear_num_key_heads": 4}),
         ("gemma2", {"hidden_activation": "gelu"}),
         ("gemma3_text", {"use_bidirectional_attention": True}),
         ("gemma3_text", {"attn_logit_softcapping": 50.0}),
@@ -159,6 +163,8 @@ def test_a_family_of_the_users_own(tmp_path, monkeypatch):
         ("qwen3_moe", {"quant": "int4"}),
         ("qwen3_5_text", {"quant": "int8"}),
         pytest.param("gemma4_text", {"quant": "int4"}, marks=pytest.mark.long),
+        pytest.param("qwen3_5_moe_text", {"quant": "int4"}, marks=pytest.mark.long),
+        pytest.param("qwen3_next", {"dtype": "bfloat16"}, marks=pytest.mark.long),
         pytest.param("gpt2", {"dtype": "bfloat16"}, marks=pytest.mark.long),
         *(
             pytest.param(name, {"quant": quant}, marks=pytest.mark.long)
@@ -199,8 +205,9 @@ class Repeating(Lookup):
 
 
 @pytest.mark.long
-def test_experts_can_be_calibrated_and_saved(tmp_path, pytestconfig):
-    folder, text = families.write(tmp_path / "model", "mixtral"), (pytestconfig.rootpath / "LICENSE").read_text()
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_next"])
+def test_experts_can_be_calibrated_and_saved(tmp_path, pytestconfig, family):
+    folder, text = families.write(tmp_path / "model", family), (pytestconfig.rootpath / "LICENSE").read_text()
     calibrated = quantize(folder, gptq=Gptq(text=text, window=64, windows=24))
     samesay.model.save(calibrated, tmp_path / "saved")
     tokens, scored = np.array(calibrated.tokenizer.encode(text)[:1024]).reshape(-1, 64), jax.jit(score)

@@ -27,8 +27,8 @@ def with_images(kind, text, vision, **others):
     return kind, {"text_config": text_config, "vision_config": VISION | {"patch_size": 4} | vision} | others
 
 
-def qwen_vl(kind, text, vision):
-    rope = {"head_dim": 12, "rope_scaling": {"rope_type": "default", "mrope_section": [2, 2, 2]}}
+def qwen_vl(kind, text, vision, head_dim=12):
+    rope = {"head_dim": head_dim, "rope_scaling": {"rope_type": "default", "mrope_section": [2, 2, 2]}}
     small = {"depth": 1, "hidden_size": 8, "num_heads": 1, "patch_size": 4}
     return kind, {"text_config": families.CONFIGS[text] | rope, "vision_config": small | vision}
 
@@ -57,6 +57,8 @@ CASES = {name: (name, config) for name, config in families.CONFIGS.items()} | {
         "gemma4_unified",
         {"text_config": families.GEMMA4_DENSE, "vision_config": {"mm_embed_dim": 8}, "audio_config": {}},
     ),
+    "qwen3_5": qwen_vl("qwen3_5", "qwen3_5_text", {"out_hidden_size": 72}, 30),
+    "qwen3_5_moe": qwen_vl("qwen3_5_moe", "qwen3_5_moe_text", {"out_hidden_size": 72}, 30),
     "gemma3 with images": (
         "gemma3",
         {

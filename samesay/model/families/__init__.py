@@ -41,8 +41,10 @@ _FAMILIES: dict[str, type[CausalLM]] = {
     "phi3": phi.Phi3,
     "qwen2": qwen.Qwen2,
     "qwen3": qwen.Qwen3,
+    "qwen3_5_moe_text": qwen_hybrid.Qwen35Moe,
     "qwen3_5_text": qwen_hybrid.Qwen35,
     "qwen3_moe": qwen.Qwen3Moe,
+    "qwen3_next": qwen_hybrid.Qwen3Next,
     "smollm3": smollm.SmolLM3,
 }
 

@@ -57,6 +57,7 @@ WHOLES = {
     "qwen2_5_vl": Whole("qwen2", defaults=_QWEN2),
     "qwen2_vl": Whole("qwen2", defaults=_QWEN2),
     "qwen3_5": Whole("qwen3_5_text"),
+    "qwen3_5_moe": Whole("qwen3_5_moe_text"),
     "qwen3_vl": Whole("qwen3", defaults={"rope_theta": 5e5, "max_position_embeddings": 128000}),
     "smolvlm": Whole("llama", holder="text_model"),
 }

@@ -10,8 +10,9 @@ from samesay.errors import CheckpointError
 from samesay.kernels.interface import Pages
 from samesay.model.causal import CausalLM
 from samesay.model.config import Config
+from samesay.model.families.images import text_name
 from samesay.model.files.fields import Fields
-from samesay.model.layers import MLP, Attention, Block, Linear, Norm, Split, Step
+from samesay.model.layers import MLP, Attention, Block, Experts, Linear, Norm, SharedExpert, Split, Step
 from samesay.model.layers.delta import DeltaSizes, GatedDelta
 from samesay.model.rope import for_text
 
@@ -24,6 +25,7 @@ _MOST_TAPS, _MOST_WIDTH = 64, 4096
 class HybridConfig(Config):
     linear_layers: tuple[int, ...] = ()
     delta: DeltaSizes = DeltaSizes(1, 1, 1, 1, 1)  # noqa: RUF009
+    shared_width: int = 0  # of the shared expert
 
 
 class GatedAttention(Attention):
@@ -43,9 +45,10 @@ class Qwen35(CausalLM):
     by_head = False
 
     @classmethod
-    def read_config(cls, fields: Fields) -> Config:
+    def read_config(cls, fields: Fields) -> HybridConfig:
         fields.require("hidden_act", "silu", "swish")
         fields.require("attn_output_gate", True)
+        fields.require("output_gate_type", "silu", "swish")
         config = HybridConfig.read(for_text(fields.or_else(num_key_value_heads=4, **_DEFAULTS)), partial_rope=True)
         every = fields.count("full_attention_interval", 4)
         kinds = fields.get("layer_types") or [_KINDS[bool((layer + 1) % every)] for layer in range(config.layers)]
@@ -88,10 +91,47 @@ class Qwen35(CausalLM):
         super().__init__(config, map(block, range(config.layers)), norm("model.norm", config.hidden))
 
     @staticmethod
-    def mlp(config: Config, layer: int, name: str) -> MLP:
-        return MLP.named(config, name)
+    def mlp(config: HybridConfig, layer: int, name: str) -> MLP | Experts:
+        if not config.experts or layer in config.dense_layers:
+            return MLP.named(config, name)
+        shared = MLP.named(config, f"{name}.shared_expert", width=config.shared_width)
+        return Experts(config, name, shared=SharedExpert(config, shared, f"{name}.shared_expert_gate"))
 
     @staticmethod
     def tensor_name(stored: str) -> str | None:
-        """A stored tensor's name here, or None for the head that predicts further tokens."""
-        return None if stored.startswith("mtp.") else stored
+        """A stored tensor's name here, or None for the head that predicts further tokens.
+
+        A text model that was saved by itself may still have the names that it had beside its image encoder.
+        """
+        return None if stored.startswith("mtp.") else text_name(stored)
+
+
+class Qwen3Next(Qwen35):
+    architectures = ("Qwen3NextForCausalLM",)
+    by_head = True
+
+    @classmethod
+    def read_config(cls, fields: Fields) -> HybridConfig:
+        fields = fields.or_else(num_key_value_heads=2, num_experts=512, num_experts_per_tok=10)
+        config = super().read_config(fields)
+        listed, every = fields.token_ids("mlp_only_layers"), fields.count("decoder_sparse_step", 1)
+        return dataclasses.replace(
+            config.with_experts(fields, fields.count("moe_intermediate_size", 512)),
+            normalised_routing=fields.flag("norm_topk_prob", True),
+            dense_layers=tuple(i for i in range(config.layers) if i in listed or (i + 1) % every),
+            shared_width=fields.count("shared_expert_intermediate_size", 512),
+        )
+
+
+class Qwen35Moe(Qwen3Next):
+    """Qwen3-Next's experts in every layer, with Qwen3.5's linear attention."""
+
+    architectures = ("Qwen3_5MoeForCausalLM",)
+    by_head = False
+
+    @classmethod
+    def read_config(cls, fields: Fields) -> HybridConfig:
+        for name, implemented in {"norm_topk_prob": True, "mlp_only_layers": [], "decoder_sparse_step": 1}.items():
+            fields.require(name, implemented)
+        fields = fields.replaced(intermediate_size=fields.count("shared_expert_intermediate_size", 512))
+        return super().read_config(fields.or_else(num_experts=256, num_experts_per_tok=8))

@@ -3,11 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
-import jax
-
 from samesay.errors import InputError
 from samesay.model.causal import CausalLM
-from samesay.model.layers import Experts
+from samesay.model.layers import Router
 from samesay.model.layers.slots import Slot
 from samesay.model.parameters import linears
 
@@ -24,10 +22,13 @@ def of_slot(slot: Slot) -> Shapes:
 def adaptable(model: CausalLM) -> tuple[Shapes, Shapes]:
     """The projections of attention and of plain MLPs; and the stacks of experts, with their routers."""
     blank = model.blank()
-    slots: list[Any] = [layer.matrix for layer in linears(blank)]
-    plain = [slot for slot in slots if slot.split.kind in ("inputs", "outputs") and slot.stack is None]
-    mixtures = [x for x in jax.tree.leaves(blank, is_leaf=lambda x: isinstance(x, Experts)) if isinstance(x, Experts)]
-    return _of_slots(plain), _of_slots(part.matrix for x in mixtures for part in (x.router, x.gate_up, x.down))
+    in_blocks, plain, mixed = set(map(id, linears(blank.blocks))), [], []
+    for layer in linears(blank):
+        if isinstance(layer, Router) or layer.matrix.stack:
+            mixed.append(layer.matrix)
+        elif layer.split.kind in ("inputs", "outputs") or id(layer) in in_blocks:
+            plain.append(layer.matrix)
+    return _of_slots(plain), _of_slots(sorted(mixed, key=_as_it_runs))
 
 
 def targeted(model: CausalLM, targets: tuple[str, ...] | None) -> Shapes:
@@ -47,6 +48,10 @@ def targeted(model: CausalLM, targets: tuple[str, ...] | None) -> Shapes:
             raise InputError(f"targets must be among {', '.join(known)}, but one is {target!r:.80}")
         found |= {name: shapes[name] for name in own}
     return found
+
+
+def _as_it_runs(slot: Any) -> int:
+    return ("whole", "outputs", "inputs").index(slot.split.kind)
 
 
 def _of_slots(slots: Iterable[Any]) -> Shapes:

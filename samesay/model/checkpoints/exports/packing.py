@@ -1,5 +1,6 @@
 """Writes int4 projections for `layouts.gptq` to read: as `gptq_v2`, since plain `gptq` has no zero point of 0."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,8 +11,9 @@ from samesay.model.checkpoints.checkpoint import Pretrained
 from samesay.model.checkpoints.exports.widening import unpack
 from samesay.model.checkpoints.layouts import words
 from samesay.model.files.writing import Header
+from samesay.model.layers import Router
 from samesay.model.layers.slots import Slot
-from samesay.model.parameters import parameters
+from samesay.model.parameters import linears, parameters
 from samesay.quant import Matrix
 
 _MULTIPLE = 32  # of a projection's sizes, which the layout's readers count on
@@ -43,6 +45,7 @@ def settings(loaded: Pretrained) -> dict[str, Any]:
     if len(groups) > 1 and any(matrix.group != matrix.shape[1] for matrix in packed):
         raise InputError(f"the gptq layout has one group size, but the model has {groups}; export it widened")
     return {
+        **({"dynamic": left_out} if (left_out := _left_out(loaded)) else {}),
         "quant_method": "gptq",
         "checkpoint_format": "gptq_v2",
         "format": "gptq_v2",
@@ -54,6 +57,14 @@ def settings(loaded: Pretrained) -> dict[str, Any]:
         "lm_head": False,
         "pack_dtype": "int32",
     }
+
+
+def _left_out(loaded: Pretrained) -> dict[str, Any]:
+    """GPTQModel's patterns for the blocks' small projections, which other readers would expect to be packed."""
+    blank = loaded.model.blank()
+    slots: list[Any] = [x.matrix for block in blank.blocks for x in linears(block) if not isinstance(x, Router)]
+    ends = {name.split(".")[-2] for slot in slots if not is_packed(slot) for name in slot.tensors}
+    return {rf"-:.*\.{re.escape(end)}$": {} for end in sorted(ends)}
 
 
 def headers(slot: Slot, matrix: Matrix) -> Iterator[Header]:

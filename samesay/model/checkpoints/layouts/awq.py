@@ -20,23 +20,25 @@ _PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # in a word, of each of eight neighbouring o
 class Awq(Layout):
     group: int | None  # None: a whole row
     skipped: tuple[str, ...]
+    left_out: tuple[str, ...]  # as in `settings.left_out`
 
     @classmethod
     def of(cls, fields: Fields, checkpoint: Checkpoint) -> Self:
         fields.require("bits", 4)
-        fields.require("dynamic", {})  # GPTQModel's settings for single modules
         for name in ("version", "format", "checkpoint_format"):
             fields.require(name, "gemm", "GEMM")
         if fields.get("backend") == "llm-awq":
             raise CheckpointError(f"{fields.source}: backend is 'llm-awq', but only AutoAWQ's packing is supported")
-        return cls(settings.group_size(fields, 128), settings.modules(fields, "modules_to_not_convert", checkpoint))
+        skipped = settings.modules(fields, "modules_to_not_convert", checkpoint)
+        return cls(settings.group_size(fields, 128), skipped, settings.left_out(fields))
 
     @property
     def recipe(self) -> dict[str, Any]:
         return recipes.imported("awq", grids.int4_form(self.group), 4, self.group)
 
     def form(self, part: Part) -> str:
-        return grids.int4_form(self.group) if part.is_projection and not part.is_among(self.skipped) else "dense"
+        is_held = part.is_projection and not part.is_among(self.skipped) and not part.has_any(self.left_out)
+        return grids.int4_form(self.group) if is_held else "dense"
 
     def holds(self, tensors: Tensors, part: Part) -> bool:
         return f"{part.module}.qweight" in tensors.entries

@@ -21,11 +21,12 @@ class Gptq(Layout):
     borrows: bool  # GPTQModel takes the one from whole words, so a zero point of 0 borrows; other packers lose bits
     stem: str  # what AutoGPTQ calls the file
     head: str | None  # its name, if it is quantised
+    left_out: tuple[str, ...]  # as in `settings.left_out`
 
     @classmethod
     def of(cls, fields: Fields, checkpoint: Checkpoint) -> Self:
         fields.count("bits")
-        for name, implemented in {"bits": 4, "is_marlin_format": False, "pack_dtype": "int32", "dynamic": {}}.items():
+        for name, implemented in {"bits": 4, "is_marlin_format": False, "pack_dtype": "int32"}.items():
             fields.require(name, implemented)
         for name in ("checkpoint_format", "format"):
             fields.require(name, "gptq", "gptq_v2")
@@ -38,6 +39,7 @@ class Gptq(Layout):
             borrows="gptqmodel" in str(fields.section("meta").get("quantizer")),
             stem=fields.text("model_file_base_name", f"gptq_model-4bit-{group or -1}g"),
             head=checkpoint.family.head_name if fields.get("lm_head") else None,
+            left_out=settings.left_out(fields),
         )
 
     @property
@@ -51,7 +53,8 @@ class Gptq(Layout):
         return self.stem
 
     def form(self, part: Part) -> str:
-        return grids.int4_form(self.group) if part.is_projection or part.module == self.head else "dense"
+        is_held = (part.is_projection or part.module == self.head) and not part.has_any(self.left_out)
+        return grids.int4_form(self.group) if is_held else "dense"
 
     def holds(self, tensors: Tensors, part: Part) -> bool:
         return f"{part.module}.qweight" in tensors.entries

@@ -32,7 +32,10 @@ class Part(NamedTuple):
 
     def is_among(self, modules: Sequence[str]) -> bool:
         """Whether a list of modules has this one or one that it is in, by its whole name or a piece of that."""
-        return any(f".{module}." in f".{self.module}." for module in modules)
+        return any(f".{module.strip('.')}." in f".{self.module}." for module in modules)
+
+    def has_any(self, words: Sequence[str]) -> bool:
+        return any(word in self.module for word in words)
 
 
 class Layout(Protocol):
