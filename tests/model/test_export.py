@@ -215,12 +215,12 @@ def test_each_family_leaves_as_it_came_and_comes_back_changed_with_every_bit(tmp
     loaded = load(source := families.write(tmp_path / "source", family))
     export(loaded, tmp_path / "same")
     # A norm that is stored less 1 has already lost its last bits, when the 1 was added.
-    one = np.float32(family.startswith(("gemma2", "gemma3")))
-    expected = {name: x + one - one if x.ndim == 1 else x for name, x in tensors_in(source).items()}
+    shifted = {name for slot in jax.tree.leaves(loaded.model.blank()) if slot.offset for name in slot.tensors}
+    expected = {name: x + 1 - 1 if name in shifted else x for name, x in tensors_in(source).items()}
     assert_same_tensors(tensors_in(tmp_path / "same"), expected)
     export(trained := changed(loaded), tmp_path / "trained")
     assert_loads_as(tmp_path / "trained", trained)
-    assert [(tmp_path / x / exact.FOLDER).exists() for x in ("same", "trained")] == [False, bool(one)]
+    assert [(tmp_path / x / exact.FOLDER).exists() for x in ("same", "trained")] == [False, bool(shifted)]
 
 
 @pytest.mark.slow

@@ -39,8 +39,8 @@ class MLP(nnx.Module):
         hidden, wide, halves = config.hidden, config.intermediate, 2 // width_after(activation, 2)
         linear = functools.partial(Linear, bias=config.mlp_bias, transposed=transposed)
         return cls(
-            linear(hidden, {up: halves * wide}, Split("outputs", ("intermediate",) * halves)),
-            linear(wide, {down: hidden}, Split("inputs", ("intermediate",))),
+            linear(hidden, {up: halves * wide}, Split("outputs", (Width(wide),) * halves)),
+            linear(wide, {down: hidden}, Split("inputs", (Width(wide),))),
             activation,
         )
 

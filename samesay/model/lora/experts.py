@@ -70,7 +70,7 @@ def _stack(pairs: Mapping[tuple[int, int], Pair], count: int, places: int) -> Pa
     is_shared = all(pair.scale == first.scale for pair in pairs.values())
     absent = Pair(first.a[:0], first.b[:, :0], first.scale)
     experts = [[pairs.get((number, place), absent) for place in range(places)] for number in range(count)]
-    rank, downs, ups = max(sum(len(pair.a) for pair in own) for own in experts), [], []
+    rank, downs, ups = max(sum(len(pair.a) for pair in own) for own in experts), list[Any](), []
     for own in experts:
         at = 0
         for a, b, scale in own:

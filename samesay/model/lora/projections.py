@@ -36,7 +36,7 @@ def targeted(model: CausalLM, targets: tuple[str, ...] | None) -> Shapes:
     plain, mixed = adaptable(model)
     if targets is None:
         return plain
-    shapes, found = plain | mixed, {}
+    shapes, found = plain | mixed, Shapes()
     spellings = {name: {f".{name}", f".{model.module_name(name)}"} for name in shapes}
     stacks = {name for name, shape in mixed.items() if len(shape) == 3}
     for name in stacks:
