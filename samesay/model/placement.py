@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +16,8 @@ from samesay.model.layers.slots import Slot, Split
 from samesay.model.parallel.sharding import Sharded, Share, replicate
 from samesay.quant import Matrix, quantize
 from samesay.quant.recipes import SENSITIVE_FORMAT
+
+_MOST_AT_ONCE = 1 << 28  # weights that are rounded together on one device
 
 
 class Rounding(NamedTuple):
@@ -31,15 +34,32 @@ def place(model: CausalLM, slot: Slot, value: Any, rounding: Rounding | None = N
         vector = np.asarray(value, np.float32)
         return jnp.asarray(vector) if model.mesh is None else replicate(vector, model.mesh)
     assert slot.split
+    rounding = rounding and rounding.of(slot.split)
+    if rounding and model.mesh is None and value.form == "dense" and math.prod(value.shape) > _MOST_AT_ONCE:
+        value = _rounded_in_pieces(value, rounding)
     value = dataclasses.replace(value, stack=slot.stack)
     if model.mesh is not None and slot.split.kind == "whole":
         value = jax.tree.map(functools.partial(replicate, mesh=model.mesh), value)
     elif model.mesh is not None and slot.split.kind != "whole":
         cuts = tuple(map(model.division.cut, slot.split.axes))
         value = Sharded.scatter(value, Share(model.mesh, slot.split.kind, cuts), invariant=model.kernels.invariant)
-    rounding = rounding and rounding.of(slot.split)
     use = use_of(model, slot.split, is_embedding=f"{model.embedding_name}.weight" in slot.tensors)
     return jax.block_until_ready(finish(value, model.dtype, rounding, model.kernels.layout, use))
+
+
+def _rounded_in_pieces(matrix: Matrix, rounding: Rounding) -> Matrix:
+    """A large matrix, quantised without ever being whole in float32. Rows are rounded apart, so no bit differs."""
+    [values], rows, pieces = matrix.arrays, max(1, _MOST_AT_ONCE // matrix.shape[1]), []
+    for first in range(0, len(values), rows):
+        piece = Matrix.from_rows("dense", [values[first : first + rows]], matrix.shape[1])
+        pieces.append(jax.device_get(_rounded(piece, rounding).arrays))
+    arrays: Any = [np.concatenate(parts) for parts in zip(*pieces, strict=True)]
+    return Matrix.from_rows(rounding.form, arrays, matrix.shape[1])
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _rounded(matrix: Matrix, rounding: Rounding) -> Matrix:
+    return quantize(matrix.arrays[0], rounding.form, bits=rounding.bits)
 
 
 def use_of(model: CausalLM, split: Split, *, is_embedding: bool) -> Use:

@@ -15,13 +15,14 @@ from samesay.cache.budget import Budget
 from samesay.decode.eviction import evict, make_eviction
 from samesay.kernels import backend, probe, trials
 from samesay.lab import Gptq, quantize
-from samesay.model import Adapter, activations, adapt, load, logits, score
+from samesay.model import Adapter, activations, adapt, load, logits, placement, score
 from samesay.model.causal import own_forward
 from samesay.model.checkpoints.checkpoint import Checkpoint, Target
 from samesay.model.families import gemma4
 from samesay.model.files.folder import Files
 from samesay.model.layers import Step
 from samesay.model.lora import adapting
+from samesay.model.parameters import is_matrix, parameters, plain_rows
 from samesay.serving.config import EngineConfig
 from samesay.serving.engine import Engine
 from tests import families, tiny
@@ -111,6 +112,17 @@ def test_keys_weights_in_a_layer_that_shares_are_left_out_and_blocks_are_traced_
     monkeypatch.setattr(gemma4.Block, "__call__", lambda *given: calls.append(1) or call(*given))
     jax.eval_shape(own_forward, model, model.cache_shapes(1, 16, None), jax.device_put(make_batch([Span([5], 0, [0])])))
     assert len(calls) == 4  # with a window or not, and sharing or not
+
+
+@pytest.mark.parametrize(
+    "quant", [pytest.param("int8", marks=pytest.mark.slow), pytest.param("int4", marks=pytest.mark.long)]
+)
+def test_large_matrices_are_rounded_in_pieces_to_the_same_weights(tmp_path, monkeypatch, quant):
+    whole, shapes, rounded = load(families.write(tmp_path, FAMILY), quant=quant), [], placement._rounded
+    monkeypatch.setattr(placement, "_MOST_AT_ONCE", 13_000)
+    monkeypatch.setattr(placement, "_rounded", lambda piece, how: shapes.append(piece.shape) or rounded(piece, how))
+    assert load(tmp_path, quant=quant).fingerprint == whole.fingerprint
+    assert {(295, 44), (6, 44)} < set(shapes)  # the 301 rows of the second embedding
 
 
 @pytest.mark.slow
@@ -213,3 +225,16 @@ def test_it_can_be_calibrated_and_saved(tmp_path, pytestconfig):
     exact, rounded, solved = (scored(x.model, tokens) for x in (load(folder), load(folder, quant="int4"), calibrated))
     assert np.abs(solved - exact).mean() < np.abs(rounded - exact).mean()
     assert (scored(load(tmp_path / "saved").model, tokens) == solved).all()
+
+
+@pytest.mark.long
+def test_a_mesh_gives_one_devices_gradients_unless_it_copies_any_layers_key_head(tmp_path):
+    folder, tokens = families.write(tmp_path, FAMILY), np.array([TOKENS[:24]])
+    gradient = jax.jit(jax.grad(lambda model: score(model, tokens).mean()))
+    alone, shared = (gradient(load(folder, mesh=mesh).model) for mesh in (None, jax.make_mesh((2,), ("model",))))
+    for (name, a), (_, b) in zip(parameters(alone), parameters(shared), strict=True):
+        a, b = (np.asarray(plain_rows(x)[0] if is_matrix(x) else x) for x in (a, b))
+        np.testing.assert_allclose(b, a, atol=1e-4 * np.abs(a).max(), err_msg=name)
+    copying = blank(tmp_path, Target(jax.make_mesh((2,), ("model",))), **ALL)  # only its full layers have one key head
+    with pytest.raises(samesay.InputError, match="copies of a key head"):
+        score(copying, tokens)
