@@ -98,6 +98,12 @@ def test_a_quantised_product_is_a_chain_of_exact_sums_whatever_the_batch(native,
         assert_same_bits(np.asarray(weights.multiply(native, x, np.int32(live)))[:live], expected[:live])
 
 
+def test_so_is_one_in_mxfp4_at_the_depth_of_gpt_oss(native):
+    matrix, x = imported("mxfp4", 70, 2880), normal(7, 2880)
+    found = laid_out(matrix, native.layout).multiply(native, x, np.int32(7))
+    assert_same_bits(found, quantised_product("mxfp4", x, *matrix.arrays))
+
+
 def test_products_and_quotients_are_ieees_and_angles_are_rounded_from_doubles(native):
     x, y = normal(7, 1000), np.abs(normal(7, seed=1))
     assert_same_bits([native.maths.multiply(x, y), native.maths.divide(x, y)], [x * y[:, None], x / y[:, None]])
@@ -159,7 +165,9 @@ def test_the_audit_sees_a_product_that_reaches_a_sum():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", [*families.UNLIKE_LLAMA, pytest.param("gemma4_text", marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "family", [*families.UNLIKE_LLAMA, *(pytest.param(x, marks=pytest.mark.long) for x in ("gemma4_text", "gpt_oss"))]
+)
 def test_xla_is_left_no_arithmetic_that_it_could_change(tmp_path, monkeypatch, family):
     found, make = collections.Counter(), Program.__init__
 

@@ -33,7 +33,7 @@ def shaped(shape, dtype, mesh, spec=sharding.EVERYWHERE):
     return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, spec))
 
 
-def abstract_model(monkeypatch, config, kernels, mesh, quant):
+def abstract_model(monkeypatch, config, kernels, mesh, quant, *, mxfp4=False):
     def shares(share, shape, dtype, _):
         return shaped((share.devices * shape[0], shape[1]), dtype, mesh, sharding.SHARED_OUT)
 
@@ -48,6 +48,10 @@ def abstract_model(monkeypatch, config, kernels, mesh, quant):
     def value_of(slot):
         zeros = np.broadcast_to(np.zeros((), jax.numpy.bfloat16), slot.shape)
         value = Matrix.from_rows("dense", [zeros], slot.shape[1]) if slot.split else zeros
+        if mxfp4 and slot.split and slot.stack:
+            (outputs, inputs), types = slot.shape, {8: np.uint32, 32: np.uint8}
+            rows = [np.broadcast_to(dtype(0), (outputs, inputs // each)) for each, dtype in types.items()]
+            value = Matrix.from_rows("mxfp4", rows, inputs)
         return placement.place(empty, slot, value, quant and placement.Rounding(quant))
 
     return jax.tree.map(value_of, empty)

@@ -29,6 +29,8 @@ E2B |= {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
 A4B = GEMMA4 | {"hidden_size": 2816, "intermediate_size": 2112, "hidden_size_per_layer_input": 0}
 A4B |= {"num_attention_heads": 16, "num_key_value_heads": 8, "num_global_key_value_heads": 2, "attention_k_eq_v": True}
 A4B |= {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
+GPT_OSS = {"model_type": "gpt_oss", "vocab_size": 201088, "hidden_size": 2880, "intermediate_size": 2880}
+GPT_OSS |= {"num_hidden_layers": 2, "num_attention_heads": 64, "num_local_experts": 32}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,6 +83,17 @@ def test_gemma_4s_step_lowers_with_heads_of_256_and_512(monkeypatch, chip, confi
     assert [sizes.width for sizes in model.config.head_sizes] == [256, 512]
     with jax.sharding.use_abstract_mesh(mesh):
         assert chip.lowered(traced_step(model, tokens, kv_quant)[0]).count(chip.call) >= 18
+
+
+@chips
+@pytest.mark.long
+@pytest.mark.parametrize(("devices", "quant", "kv_quant", "tokens"), [(1, None, None, 1), (4, "int8", "int8", 512)])
+def test_gpt_oss_20bs_step_lowers_with_its_experts_in_mxfp4(monkeypatch, chip, devices, quant, kv_quant, tokens):
+    model = abstract_model(monkeypatch, GPT_OSS, chip.kind("bfloat16"), mesh := chip.mesh(devices), quant, mxfp4=True)
+    with jax.sharding.use_abstract_mesh(mesh):
+        text = chip.lowered(traced_step(model, tokens, kv_quant)[0])
+    assert text.count(chip.call) >= 18
+    assert "matmul_mxfp4" in text
 
 
 @chips

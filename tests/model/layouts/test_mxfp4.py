@@ -85,6 +85,15 @@ def test_info_counts_the_experts_at_four_and_a_quarter_bits_whatever_the_quant(t
     assert needs(tmp_path, dtype="bfloat16").weights["stored"] == packed.weights["stored"] + experts * 11.75 / 16
 
 
+def test_info_gives_the_size_of_gpt_oss_20b_from_its_config(tmp_path):
+    config = {"model_type": "gpt_oss", "vocab_size": 201088, "hidden_size": 2880, "intermediate_size": 2880}
+    config |= {"num_hidden_layers": 24, "num_attention_heads": 64, "num_local_experts": 32}
+    tiny.write_json(tiny.write(tmp_path, {}) / "config.json", config | {"quantization_config": SETTINGS})
+    found = needs(tmp_path)
+    sizes = [round(found.weights[name] / 1e9, 1) for name in ("stored", "int8")]
+    assert (found.parameters, sizes, found.context) == (20_914_757_184, [13.8, 12.0], 131072)
+
+
 def test_what_cannot_be_held_or_does_not_fit_is_refused_by_name(tmp_path):
     pack(families.write(tmp_path, "gpt_oss", **SIZES))
     whole = load_file(tmp_path / "model.safetensors")
@@ -139,8 +148,8 @@ def test_gptq_spares_them_too(twins, pytestconfig):
     assert (forms_of(solved.model), solved.recipe["method"]) == (["mxfp4", "mxfp4", "dense", "int4"], "gptq")
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("devices", [2, 4])
+@pytest.mark.slow
+@pytest.mark.parametrize("devices", [pytest.param(2, marks=pytest.mark.long), 4])
 def test_a_mesh_gives_the_bits_of_one_device(twins, devices):
     one, spread = load(twins[0]), load(twins[0], mesh=mesh(devices))
     assert (spread.fingerprint, forms_of(spread.model)) == (one.fingerprint, forms_of(one.model))
