@@ -34,7 +34,10 @@ def run(options: argparse.Namespace) -> int:
 
 def _facts(found: Needs) -> dict[str, str]:
     recipe, longer = found.recipe, found.longest_context != found.context
-    stored = found.dtype if recipe is None else f"{recipe.get('layout') or recipe['format']}, with {found.dtype}"
+    stored = found.dtype
+    if recipe is not None:
+        kind = " ".join(filter(None, (recipe.get("layout") or recipe["format"], recipe.get("type"))))
+        stored = f"{kind}, {'with' if recipe['format'] else 'mostly or wholly widened to'} {found.dtype}"
     tools = f"tool calls as {found.tool_format}" if found.tool_format else "tool calls need --tool-format"
     return {
         "architecture": f"{found.architecture}, {found.layers} layers, {found.parameters:,} parameters",

@@ -123,7 +123,9 @@ def evaluate(
             warnings.warn(f"a window of {window} tokens never reaches kv_budget={variant.kv_budget}", stacklevel=2)
         if variant.model is not None:
             Files(variant.model, None)  # so that a mistyped name fails now
-    subject: Pretrained | None = loading.open_model(model, revision=revision, dtype=dtype, max_context=window)
+    subject: Pretrained | None = loading.open_model(
+        model, revision=revision, dtype=dtype, max_context=window, capped=True
+    )
     assert subject is not None
     if subject.recipe:
         raise InputError(f"{model} is quantised; give the unquantised model, and this one as a variant of it")
@@ -139,7 +141,12 @@ def evaluate(
                 subject, loaded = None, wanted
                 name, at = (model, revision) if variant.model is None else (variant.model, None)
                 subject = loading.open_model(
-                    name, revision=at, dtype=variant.dtype or dtype, quant=variant.quant, max_context=window
+                    name,
+                    revision=at,
+                    dtype=variant.dtype or dtype,
+                    quant=variant.quant,
+                    max_context=window,
+                    capped=True,
                 )
                 if _vocabulary(subject) != vocabulary:
                     raise InputError(f"{name} has another tokenizer than {model}, so the two cannot be compared")

@@ -166,7 +166,7 @@ def finetune(
         del pretrained
         trainer = _Trainer(frozen, training, seed, examples)
         adapter = trainer.train(run, sections)
-        adapter.save(run.folder, base_model=os.fspath(model))
+        adapter.save(run.folder, base_model=checkpoint.files.name)
     before, after = (trainer.loss(x, others) if others else None for x in (trainer.start, adapter))
     return Trained(adapter=adapter, steps=trainer.steps, seed=seed, loss_before=before, loss_after=after)
 

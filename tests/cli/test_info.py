@@ -11,7 +11,9 @@ from samesay.model.files.folder import Files
 from samesay.model.placement import Rounding, finish
 from samesay.quant import Matrix
 from tests import families, tiny
+from tests.model.gguf_files import writing
 
+EVEN = {"hidden_size": 64, "intermediate_size": 128, "vocab_size": 320, "head_dim": 32, "num_attention_heads": 2}
 LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128256}
 LLAMA_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 131072}
 
@@ -70,8 +72,7 @@ def test_windows_and_longrope_count_in_the_contexts(tmp_path, capsys):
 
 @pytest.mark.parametrize("quant", [None, "int8", "int4"])
 def test_the_sizes_are_those_of_the_loaded_model(tmp_path, quant):
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "vocab_size": 320, "head_dim": 32, "num_attention_heads": 2}
-    source = Source(Files(tiny.write(tmp_path, dtype="float32", **sizes), None))
+    source = Source(Files(tiny.write(tmp_path, dtype="float32", **EVEN), None))
     weights = source.weights(None, quant)
     blank, shapes = weights.empty, []
     for slot in jax.tree.leaves(blank):
@@ -81,3 +82,54 @@ def test_the_sizes_are_those_of_the_loaded_model(tmp_path, quant):
             value = finish.eval_shape(matrix, "float32", quant and Rounding(quant).of(slot.split), blank.kernels.layout)
         shapes += jax.tree.leaves(value)
     assert source.footprint(None).size(quant) == sum(x.size * x.dtype.itemsize for x in shapes)
+
+
+def gguf_file(folder):
+    """Q4_0, but for a head and some rows of each fused matrix that no form holds."""
+    metadata, tensors = writing.convert(tiny.write(folder, **EVEN))
+    tensors = writing.quantised(tensors, "Q4_0", output="Q5_1", attn_v="Q5_1", token_embd="Q8_0")
+    return writing.write(folder / "a.gguf", metadata, tensors)
+
+
+@pytest.mark.parametrize("quant", [None, "int4", pytest.param("int8", marks=pytest.mark.long)])
+def test_the_sizes_of_a_quantised_file_are_those_of_the_loaded_model(tmp_path, capsys, quant):
+    found = info(capsys, file := gguf_file(tmp_path))
+    assert (found["recipe"]["type"], found["download"]) == ("Q4_0", file.stat().st_size)
+    loaded = samesay.model.load(file, quant=quant).model
+    assert found["weights"][quant or "stored"] == sum(x.nbytes for x in jax.tree.leaves(loaded))
+
+
+def test_a_gguf_file_on_the_hub_is_described_and_refused_from_its_header(tmp_path, hub, capsys, monkeypatch):
+    (folder := tmp_path / "published").mkdir()
+    gguf_file(tmp_path).rename(folder / "a-Q4_0.gguf")
+    hub.publish("some/gguf", folder)
+    assert main(["info", "some/gguf:Q4_0"]) == 0
+    assert "gguf Q4_0, with float16" in capsys.readouterr().out
+    sizes = info(capsys, "some/gguf")["weights"]
+    monkeypatch.setattr(memory, "room_for_weights", lambda _: sizes["int4"])
+    with pytest.raises(InputError, match=r"it would fit with quant='int4' .* or quant='nf4'"):
+        samesay.load("some/gguf")
+    assert not hub.downloads
+
+
+def test_weights_that_must_be_widened_count_at_that_size(large, tmp_path, hub, capsys):
+    settings = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    folder = tiny.write(tmp_path / "fp8", {}, dtype="bfloat16", quantization_config=settings, **LLAMA_8B)
+    hub.publish("some/fp8", folder)
+    assert main(["info", "some/fp8"]) == 1
+    text = capsys.readouterr().out
+    assert "take 16.1 GB, and only 10 GB is free; it would fit with quant='int8'" in text
+    assert "fp8, mostly or wholly widened to bfloat16" in text
+    settings = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm"}
+    hub.publish("some/awq", tiny.write(tmp_path / "awq", {}, dtype="float16", quantization_config=settings, **LLAMA_8B))
+    ends, vectors = 2 * 128256 * 4096, 65 * 4096
+    expected = (8_030_261_248 - ends - vectors) * (4 + 24 / 128) / 8 + 2 * ends + 4 * vectors
+    assert info(capsys, "some/awq")["weights"]["stored"] == expected
+
+
+def test_a_context_that_the_model_lacks_is_refused_before_its_download(tmp_path, hub):
+    hub.publish("some/tiny", tiny.write(tmp_path))
+    for load in (samesay.load, samesay.model.load):
+        with pytest.raises(InputError, match="max_context is 257, but the model was made for at most 256 tokens"):
+            load("some/tiny", max_context=257)
+    assert not [name for name in hub.downloads if name.endswith(".safetensors")]

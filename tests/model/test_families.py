@@ -117,6 +117,8 @@ def test_the_text_model_of_a_checkpoint_with_images(tmp_path):
 
     sparse = read(model_type="llava", text_config={"model_type": "llama", "vocab_size": 32064}).config
     assert (sparse.hidden, sparse.layers, sparse.vocabulary, sparse.tied) == (4096, 32, 32064, False)
+    inner = {"model_type": "llava", "text_config": {"model_type": "llama", "eos_token_id": [5, 6]}}
+    assert (read(**inner).end_tokens, read(**inner, eos_token_id=7).end_tokens) == ((tiny.END, 5, 6), (tiny.END, 7))
     mrope = {"rope_scaling": {"type": "mrope", "mrope_section": [2, 4, 4]}, "model_type": "qwen2_5_vl"}
     flat = read(**families.CONFIGS["llama"] | mrope)
     assert (flat.config.rope, family_name(flat.family)) == (config_of(tmp_path, "qwen2").rope, "Qwen2")

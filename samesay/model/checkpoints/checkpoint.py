@@ -61,7 +61,7 @@ class Pretrained:
     provenance: Provenance
     first_provenance: Provenance  # that of the weights that were loaded, in case they are swapped back in
     companions: Mapping[str, bytes] = dataclasses.field(repr=False)  # the small files, as they were when loaded
-    former_end_tokens: tuple[int, ...] = ()  # those that samesay 0.2.0 read in these files, for its records
+    former_end_tokens: tuple[int, ...] = ()  # those that records before version 3 have for these files
 
     def __repr__(self) -> str:
         return f"Pretrained({self.model!r}, dtype={self.model.dtype!r}, quant={self.quant!r})"

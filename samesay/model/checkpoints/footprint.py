@@ -3,7 +3,7 @@
 import dataclasses
 import gc
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import jax
 import numpy as np
@@ -25,6 +25,7 @@ class Footprint:
     dtype: str
     stored: Mapping[str, str]  # the form of each matrix that comes quantised, by its parameter's name
     recipe: Mapping[str, object] | None
+    widened: Collection[str]  # the parameters that come quantised, and that no form holds
 
     @property
     def parameters(self) -> int:
@@ -35,7 +36,7 @@ class Footprint:
         division, total = Division(self.blank.config, devices), 0.0
         for name, slot in parameters(self.blank):
             count = math.prod(slot.own_shape(division)) * (slot.stack or 1) if slot.split else math.prod(slot.shape)
-            total += count * self._bits(self.stored.get(name), slot, quant) / 8
+            total += count * self._bits(name, slot, quant) / 8
         return round(total)
 
     def check(self, name: str, quant: str | None, mesh: Mesh | None) -> None:
@@ -60,12 +61,13 @@ class Footprint:
         taken = memory.spelled(needed) + " on each device" * (len(devices) > 1)
         raise memory.TooLarge(f"the weights of {name} take {taken}, and only {memory.spelled(room)} is free; {cure}")
 
-    def _bits(self, stored: str | None, slot: Slot, quant: str | None) -> float:
+    def _bits(self, name: str, slot: Slot, quant: str | None) -> float:
         if slot.split is None:
             return 32
+        stored = self.stored.get(name)
         rounding = Rounding(quant).of(slot.split) if quant and stored != recipes.KEPT else None
-        is_own_format = self.recipe is not None and self.recipe["format"] == quant
-        if rounding and not is_own_format and recipes.format_of(stored or "dense") != rounding.form:
+        is_spared = self.recipe is not None and self.recipe["format"] == quant and name not in self.widened
+        if rounding and not is_spared and recipes.format_of(stored or "dense") != rounding.form:
             return recipes.BITS[rounding.form]
         if stored == "int4" and self.recipe and self.recipe.get("method") == "imported":
             return 4 + 24 / int(str(self.recipe["group"] or slot.shape[1]))

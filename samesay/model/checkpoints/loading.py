@@ -43,8 +43,6 @@ def load(
     pretrained = open_model(
         model, revision=revision, dtype=dtype, quant=quant, mesh=mesh, invariant=invariant, max_context=max_context
     )
-    if (max_context or 0) > (most := pretrained.model.config.context):
-        raise InputError(f"max_context is {max_context}, but the model was made for at most {most} tokens")
     check_for_any_jit(pretrained.model)
     return pretrained
 
@@ -58,13 +56,19 @@ def open_model(
     mesh: Mesh | None = None,
     invariant: bool = True,
     max_context: int | None = None,
+    capped: bool = False,
 ) -> Pretrained:
-    """Loads a model that samesay itself will compile, and so with the compiler's options that it needs."""
+    """Loads a model that samesay itself will compile, and so with the compiler's options that it needs.
+
+    A `max_context` beyond the model's longest is refused, unless it may be `capped` to that.
+    """
     if quant is not None:
         check_format(quant)
     wanted, target = dtype_name(dtype), Target(check_mesh(mesh), checks.flag("invariant", invariant), max_context)
     forks.check()
     source = Source(Files(model, revision), target)
+    if not capped and (max_context or 0) > (most := source.checkpoint.config.context):
+        raise InputError(f"max_context is {max_context}, but the model was made for at most {most} tokens")
     weights = source.weights(wanted, quant)
     filled = fill(weights.empty, lambda slot: weights.convert(slot, quant))
     return source.checkpoint.pretrained(filled, weights.finish(quant), weights.former_names())
@@ -116,13 +120,18 @@ class Source:
         return sum(map(self.files.size, names))
 
     def _footprint(self, blank: CausalLM, dtype: str) -> Footprint:
+        widened: set[str] = set()
         if self._manifest:
             forms = self._manifest.formats
         elif self._exported:
             forms = {name: fields.get("form", "dense") for name, fields in self._exported.parameters.items()}
+        elif self.layout:
+            forms = {name: self.layout.expected_form(slot) for name, slot in parameters(blank)}
+            widened = {name for name, slot in parameters(blank) if self.layout.expects_to_widen(slot)}
         else:
-            forms = {name: self.layout.expected_form(slot) for name, slot in parameters(blank)} if self.layout else {}
-        return Footprint(blank, dtype, {name: form for name, form in forms.items() if form != "dense"}, self.recipe)
+            forms = {}
+        kept = {name: form for name, form in forms.items() if form != "dense"}
+        return Footprint(blank, dtype, kept, self.recipe, widened)
 
     def _open(self, dtype: str | None) -> Weights | stored.Restored:
         if self._manifest:

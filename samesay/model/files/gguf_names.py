@@ -8,7 +8,8 @@ from samesay.errors import CheckpointError
 from samesay.model.files import buckets
 
 _SPLIT = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
-_NO_MODEL = re.compile(r"mmproj|(^|[-_.])imatrix(_[a-z]+)?\.gguf$|^\.", re.IGNORECASE)  # an image encoder; statistics
+# An image encoder, a head that predicts further tokens, statistics, and a hidden file.
+_NO_MODEL = re.compile(r"mmproj|^mtp-|(^|[-_.])imatrix(_[a-z]+)?\.gguf$|^\.", re.IGNORECASE)
 _OTHER_WEIGHTS = re.compile(r".*\.safetensors|pytorch_model.*\.bin|samesay\.json")
 _MOST_LISTED = 40
 

@@ -66,7 +66,10 @@ class Adapter:
         return cls({name: (x.a, x.b) for name, x in pairs}, tuple((name, x.scale) for name, x in pairs))
 
     def save(self, folder: str | os.PathLike[str], *, base_model: str | None = None) -> None:
-        """Writes the adapter in PEFT's format, to a folder or a gs:// URL. It replaces one that is there."""
+        """Writes the adapter in PEFT's format, to a folder or a gs:// URL. It replaces one that is there.
+
+        `base_model` is noted in its config, and may end in a revision, as in EleutherAI/pythia-160m@step1000.
+        """
         path, contents = buckets.locate(folder), peft_format.contents(pairs_of(self), base_model)
         with buckets.failing_as(f"could not write the adapter to {folder}"):
             peft_format.replace(path, contents)

@@ -2,6 +2,7 @@
 
 import collections
 import json
+import os
 import re
 import warnings
 from collections.abc import Collection, Mapping
@@ -57,6 +58,12 @@ def read(files: Files) -> dict[str, Pair]:
     return pairs
 
 
+def _base(name: str | None) -> dict[str, str | None]:
+    """The fields that name the base model. PEFT takes a hub name's revision apart from it."""
+    found = re.fullmatch(r"(\w[\w.-]*(?:/[^@]+)?)@(.+)", name) if name and not os.path.exists(name) else None
+    return {"base_model_name_or_path": found[1], "revision": found[2]} if found else {"base_model_name_or_path": name}
+
+
 def contents(pairs: Mapping[str, Pair], base_model: str | None) -> dict[str, bytes]:
     """The files of an adapter, with the config last."""
     # transformers 5 holds stacks and routers in modules that PEFT can adapt only through their parameters.
@@ -68,7 +75,7 @@ def contents(pairs: Mapping[str, Pair], base_model: str | None) -> dict[str, byt
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base_model,
+        **_base(base_model),
         "r": rank,
         "lora_alpha": alpha,
         "rank_pattern": {name: own for name, own in ranks.items() if own != rank},

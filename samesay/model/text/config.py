@@ -64,7 +64,7 @@ class TokenizerConfig:
     listed: Mapping[int, Entry] | None = None  # added_tokens_decoder, which replaces the two older files
     older: Mapping[int, Entry] = dataclasses.field(default_factory=dict)  # added_tokens.json
     defaults: Mapping[str, str] = dataclasses.field(default_factory=dict)  # the class's, for roles that no file has
-    former_named: Mapping[str, str] = dataclasses.field(default_factory=dict)  # as samesay 0.2.0 read them
+    former_named: Mapping[str, str] = dataclasses.field(default_factory=dict)  # as samesay 0.1.0 read them
 
     @classmethod
     def read(cls, files: Files) -> Self:

@@ -55,7 +55,7 @@ class Pieces:
         rules = [self._spaced, self._legacy, self._start, sorted(self._added.items())]
         self.definition = model + json.dumps(rules if self._end is None else [*rules, self._end]).encode()
 
-        # What samesay 0.2.0 made of these files, by which its records are matched.
+        # What these files were taken for in records before version 3, by which those are matched.
         self.former_definition, self.former_special = self.definition, named | dict(config.former_named)
         with contextlib.suppress(CheckpointError):  # then it refused them
             lists = (settings.get(f"{x}_special_tokens") or () for x in ("additional", "extra"))

@@ -35,7 +35,7 @@ class Tokenizer:
         self._template = None if template is None else chat.Template(template, for_tools, inner.special, file)
         self.sources = sources  # the names of the files that hold the vocabulary
         self.fingerprint = _hashed(inner.definition)
-        self.former_fingerprint = _hashed(inner.former_definition)  # in records of samesay 0.2.0
+        self.former_fingerprint = _hashed(inner.former_definition)  # in records before version 3
         chatting = json.dumps([template, inner.special, *filter(None, [for_tools])], sort_keys=True).encode()
         self.chat_fingerprint = None if template is None else _hashed(chatting)
         self.shows_date = "strftime_now" in (template or "")

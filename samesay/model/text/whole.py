@@ -32,7 +32,7 @@ class Whole:
         # Some files were saved with a trainer's settings still on.
         self._inner.no_truncation()
         self._inner.no_padding()
-        # What samesay 0.2.0 made of these files, by which its records are matched.
+        # What these files were taken for in records before version 3, by which those are matched.
         self.former_definition, self.former_special = definition, config.former_named
         declared = str(config.settings.get("tokenizer_class"))
         if declared.startswith("LlamaTokenizer") and _space_scheme(self._inner) == _NORMALISED:

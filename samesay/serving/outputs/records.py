@@ -41,7 +41,7 @@ class Origin:
     model: Mapping[str, Any]  # under another of these, a reply is another reply; but the recipe only describes
     setup: Mapping[str, Any]  # `setups` says which of these decide the bits
     former_names: tuple[str, ...] = ()  # of the weights, in records of version 1. They are not written.
-    former_reading: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # of the same files, by samesay 0.2.0
+    former_reading: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # of the same files, before version 3
 
     @classmethod
     def of(cls, pretrained: Pretrained, kv_quant: str | None) -> "Origin":

@@ -32,7 +32,7 @@ def load_draft(draft: Any, draft_quant: str | None, target: Pretrained) -> Pretr
     model, quant = target.model, draft_quant or (None if loading.Source(Files(draft, None)).recipe else target.quant)
     mesh, invariant, context = model.mesh, model.kernels.invariant, model.config.context
     return loading.open_model(
-        draft, dtype=model.dtype, quant=quant, mesh=mesh, invariant=invariant, max_context=context
+        draft, dtype=model.dtype, quant=quant, mesh=mesh, invariant=invariant, max_context=context, capped=True
     )
 
 

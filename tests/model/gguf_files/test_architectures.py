@@ -18,6 +18,8 @@ WINDOW = {"attention.sliding_window": 19}
 YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 8.0, "rope.scaling.original_context_length": 32}
 LAYER_NORM = {"attention.layer_norm_epsilon": 1e-5}
 GPT2 = {"block_count": 2, "context_length": 256, "embedding_length": 72, "feed_forward_length": 288}
+DELTA = {"ssm.group_count": 3, "ssm.time_step_rank": 6, "ssm.state_size": 10, "ssm.inner_size": 42}
+DELTA |= {"ssm.conv_kernel": 4, "rope.dimension_count": 8, "rope.dimension_sections": [2, 1, 1, 0]}
 # Each family's architecture, its further keys, and what must change in its config since no file can say it.
 CASES = {
     "llama": ("llama", {}, {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
@@ -30,6 +32,7 @@ CASES = {
         {"expert_count": 7, "expert_used_count": 3, "expert_feed_forward_length": 150},
         {"use_sliding_window": False, "norm_topk_prob": True, "mlp_only_layers": []},
     ),
+    "qwen3_5_text": ("qwen35", DELTA | {"full_attention_interval": 2}, {}),
     "smollm3": ("smollm3", {"attention.rope_pattern": [True, False]}, {"use_sliding_window": False}),
     "gemma2": (
         "gemma2",
@@ -64,7 +67,11 @@ def assert_same_model(file, folder, target=None):
     assert ours.empty.config.identity() == theirs.empty.config.identity()
     assert ours.empty.config == theirs.empty.config
     for one, other in zip(*map(jax.tree.leaves, (ours.empty, theirs.empty)), strict=True):
-        assert np.array_equal(ours.read(one), theirs.read(other)), next(iter(one.tensors))
+        name = next(iter(one.tensors))
+        if name.endswith("A_log"):  # a file has its exponential, rounded
+            np.testing.assert_allclose(ours.read(one), theirs.read(other), rtol=0, atol=5e-7)
+        else:
+            assert np.array_equal(ours.read(one), theirs.read(other)), name
 
 
 def test_every_architecture_has_a_case():
@@ -88,12 +95,35 @@ def test_longrope_takes_its_factors_from_tensors(tmp_path, max_context):
     assert_same_model(writing.write(tmp_path / "a.gguf", metadata, tensors), folder, Target(max_context=max_context))
 
 
-def test_queries_keys_and_values_may_be_one_tensor(tmp_path):
-    metadata, tensors = writing.convert(folder := families.write(tmp_path / "folder", "llama", attention_bias=True))
-    for name in [name for name in tensors if ".attn_q." in name]:
-        parts = [tensors.pop(name.replace("_q.", f"_{part}.")) for part in "qkv"]
-        tensors[name.replace("_q.", "_qkv.")] = np.concatenate(parts)
+@pytest.mark.parametrize(
+    ("family", "fused"),
+    [
+        ("llama", {"attn_qkv": "attn_q attn_k attn_v"}),
+        ("mixtral", {"ffn_gate_up_exps": "ffn_gate_exps ffn_up_exps"}),
+        ("qwen3_5_text", {"attn_qkv_gate": "attn_qkv attn_gate", "ssm_beta_alpha": "ssm_beta ssm_alpha"}),
+    ],
+)
+def test_matrices_that_share_an_input_may_be_one_tensor(tmp_path, family, fused):
+    architecture, keys, changes = CASES[family]
+    folder = families.write(tmp_path / "folder", family, **changes)
+    metadata, tensors = writing.convert(folder, architecture, keys)
+    for whole, roles in fused.items():
+        first = roles.split()[0]
+        for name in [name for name in tensors if f".{first}." in name]:
+            parts = [tensors.pop(name.replace(first, role)) for role in roles.split()]
+            tensors[name.replace(first, whole)] = np.concatenate(parts, axis=parts[0].ndim // 3)
     assert_same_model(writing.write(tmp_path / "a.gguf", metadata, tensors), folder)
+
+
+def test_a_hybrid_may_list_its_layers_and_have_one_that_predicts_further_tokens(tmp_path):
+    folder = families.write(tmp_path / "folder", "qwen3_5_text")
+    keys = {"block_count": 3, "nextn_predict_layers": 1, "attention.recurrent_layers": [True, False, False]}
+    metadata, tensors = writing.convert(folder, "qwen35", DELTA | keys)
+    tensors["blk.2.nextn.enorm.weight"] = np.ones(72, np.float32)
+    assert_same_model(writing.write(tmp_path / "a.gguf", metadata, tensors), folder)
+    tensors["blk.0.ssm_a"] *= -1
+    with pytest.raises(CheckpointError, match=r"blk\.0\.ssm_a must hold negative numbers"):
+        assert_same_model(writing.write(tmp_path / "a.gguf", metadata, tensors), folder)
 
 
 def config_of(path):

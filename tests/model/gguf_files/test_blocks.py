@@ -14,6 +14,7 @@ from samesay.model.parameters import is_matrix, parameters, plain_rows
 from samesay.quant import Matrix
 from tests import families
 from tests.model.gguf_files import writing
+from tests.model.gguf_files.test_architectures import CASES
 from tests.model.gguf_files.writing import Kind
 
 
@@ -77,11 +78,20 @@ def test_a_file_of_floats_is_not_quantised(tmp_path, converted, kind, dtype):
         assert np.array_equal(ours.read(one).astype(np.float32), theirs.read(other))
 
 
+@pytest.mark.parametrize(("width", "form"), [(32, "int4"), (16, "dense")])
+def test_shuffled_inputs_keep_their_codes_if_each_head_is_whole_blocks(tmp_path, width, form):
+    folder = families.write(tmp_path / "folder", "qwen3_5_text", **writing.BLOCKED, linear_value_head_dim=width)
+    metadata, tensors = writing.convert(folder, "qwen35", CASES["qwen3_5_text"][1] | {"ssm.inner_size": 6 * width})
+    source, wide = sources(tmp_path, metadata, writing.quantised(tensors, "Q4_0"))
+    ours, theirs = source.weights(None, None), wide.weights(None, None)
+    assert source.layout.expected_form(ours.empty.blocks[0].attention.out.matrix) == form
+    for one, other in zip(*map(jax.tree.leaves, (ours.empty, theirs.empty)), strict=True):
+        assert np.array_equal(ours.read(one), theirs.read(other))
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("family", ["mixtral", "gpt2", "gpt_neox"])
 def test_experts_and_reordered_matrices_keep_their_codes(tmp_path, family):
-    from tests.model.gguf_files.test_architectures import CASES
-
     architecture, keys, _ = CASES[family]
     if family == "gpt2":
         changes, keys = {"n_embd": 96}, keys | {"embedding_length": 96, "feed_forward_length": 384}

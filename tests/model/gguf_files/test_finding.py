@@ -37,7 +37,7 @@ def test_a_file_needs_no_suffix(tmp_path, file, folder):
 
 
 def test_a_folder_is_gguf_only_if_it_has_no_other_weights(tmp_path):
-    touch(tmp_path, "a.gguf", "mmproj-a.gguf", "imatrix.gguf", "._a.gguf", "config.json")
+    touch(tmp_path, "a.gguf", "mmproj-a.gguf", "mtp-a.gguf", "imatrix.gguf", "._a.gguf", "config.json")
     assert Files(tmp_path, None).gguf == ["a.gguf"]
     with pytest.raises(CheckpointError, match=r"has 2 GGUF models; name one, as in .*/a.gguf. It has a.gguf, b.gguf$"):
         Files(touch(tmp_path, "b.gguf"), None)

@@ -76,6 +76,11 @@ def test_each_splitter_cuts_words_in_its_own_way(checkpoint, pre, words):
     assert "|".join(word for word, _ in cut) == words
 
 
+def test_qwen35_keeps_marks_with_their_letters(checkpoint):
+    cuts = (checkpoint(pre=pre).tokenizer._inner._inner.pre_tokenizer for pre in ("qwen2", "qwen35"))
+    assert [len(cut.pre_tokenize_str("e\u0301e")) for cut in cuts] == [2, 1]
+
+
 def test_llama_3_takes_whole_words_and_a_start_token_unasked(checkpoint):
     keys = with_tokens({"xyz": 1}, add_bos_token=None)
     assert checkpoint(**keys, pre="llama-bpe").tokenizer.encode("xyz") == [tiny.START, 263]

@@ -64,6 +64,8 @@ def convert(folder, architecture="llama", keys=None):
             values = np.concatenate([by_head[:, part] for part in range(3)]).reshape(values.shape)
         elif architecture.startswith("gemma") and name.endswith("norm.weight"):
             values = values + 1
+        elif architecture == "qwen35":
+            name, values = _of_qwen35(name, values, config)
         elif ".c_" in name:
             values = values.T
         tensors[names.get_name(name, try_suffixes=(".weight", ".bias"))] = values
@@ -71,12 +73,30 @@ def convert(folder, architecture="llama", keys=None):
     return {"general.architecture": architecture} | metadata, tensors
 
 
+def _of_qwen35(name, values, config):
+    if ".linear_attn." not in name:
+        return name, values + name.endswith("norm.weight")
+    groups, heads, width = (config[f"linear_{x}"] for x in ("num_key_heads", "num_value_heads", "value_head_dim"))
+
+    def tiled(rows, count):
+        """The last `count` rows are the value heads'."""
+        by_group = rows[-count:].reshape(groups, heads // groups, -1, *rows.shape[1:])
+        return np.concatenate([rows[:-count], *(by_group[g, n] for n in range(heads // groups) for g in range(groups))])
+
+    part = name.split(".")[4]
+    if part == "out_proj":
+        values = tiled(values.T, heads * width).T
+    elif part != "norm":
+        values = tiled(values, heads * width if part in ("in_proj_qkv", "in_proj_z", "conv1d") else heads)
+    return name.replace("dt_bias", "dt_proj.bias"), -np.exp(values) if part == "A_log" else values.squeeze()
+
+
 def quantised(tensors, kind, **others):
     """The matrices as (type, bytes): of this type, or of the one that `others` has for a role such as attn_v."""
 
     def stored(name, values):
-        role = name.split(".")[-2]
-        if values.ndim == 1 or role in ("ffn_gate_inp", "position_embd"):
+        role = name.removesuffix(".weight").rpartition(".")[2]
+        if values.ndim == 1 or role in ("ffn_gate_inp", "position_embd", "ssm_conv1d"):
             return values
         own = Kind[others.get(role, kind)]
         try:

@@ -1,5 +1,7 @@
 """What an adapter's files mean. tests/real/test_adapters.py compares that with PEFT."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -144,3 +146,16 @@ def test_a_stack_is_known_by_the_depth_of_its_wrapper(tmp_path):
         assert shapes(both, target_parameters=["experts.down_proj"]) == {DOWN: (3, 4, 2)}
     with pytest.raises(CheckpointError, match="a rank of 4 for each expert"):
         shapes(both, target_parameters=["gate_up_proj", "down_proj"], r=4)
+
+
+def test_a_base_models_revision_has_a_field_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs" / "a@b").mkdir(parents=True)
+    adapter = load(tmp_path / "first")
+    for base, name, revision in (
+        ("lab/tiny@refs/pr/1", "lab/tiny", "refs/pr/1"),
+        *((x, x, None) for x in ("lab/tiny", "runs/a@b", "gs://bucket/a@b")),
+    ):
+        adapter.save("again", base_model=base)
+        config = json.loads((tmp_path / "again" / "adapter_config.json").read_text())
+        assert (config["base_model_name_or_path"], config.get("revision")) == (name, revision)

@@ -106,7 +106,7 @@ def test_explain_finds_the_cause_between_two_old_records(folder):
 
 @pytest.mark.slow
 def test_a_record_replays_on_the_end_tokens_and_the_tokenizer_that_its_release_read(tmp_path, engine):
-    """Version 0.2.0 counted config.json's end token beside generation_config.json's, and no added_tokens_decoder."""
+    """Older records counted config.json's end token beside generation_config.json's, and no added_tokens_decoder."""
     free = engine.generate(["a"], samesay.Sampling(seed=1, max_tokens=8, ignore_eos=True))[0].tokens
     tiny.write(tmp_path, eos_token_id=free[3])
     with samesay.load(tmp_path, num_pages=64) as before:

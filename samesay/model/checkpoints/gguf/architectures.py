@@ -200,6 +200,29 @@ def _qwen3_moe(model: _Model) -> Json:
     return config | {"moe_intermediate_size": width, "norm_topk_prob": True}
 
 
+def _qwen35(model: _Model) -> Json:
+    keys, (turned, share) = model.keys, model.rotary_share()
+    keys.asked.add("rope.dimension_sections")  # which matter only to images
+    layers = model.layers - (spare := keys.natural("nextn_predict_layers", 0))
+    every = keys.count("full_attention_interval", 4)
+    recurs = [(layer + 1) % every for layer in range(layers)]
+    if keys.has(name := "attention.recurrent_layers"):
+        recurs = keys.items(name, (bool, int), model.layers)[:layers]
+    if keys.count("ssm.inner_size") % (heads := keys.count("ssm.time_step_rank")):
+        raise CheckpointError(f"{keys.source}: ssm.time_step_rank must divide ssm.inner_size")
+    return model.like_llama("qwen3_5_text", "Qwen3_5", turned=turned) | {
+        "num_hidden_layers": layers,
+        "mtp_num_hidden_layers": spare,
+        "layer_types": ["linear_attention" if x else "full_attention" for x in recurs],
+        "partial_rotary_factor": share,
+        "linear_num_key_heads": keys.count("ssm.group_count"),
+        "linear_num_value_heads": heads,
+        "linear_key_head_dim": keys.count("ssm.state_size"),
+        "linear_value_head_dim": keys.count("ssm.inner_size") // heads,
+        "linear_conv_kernel_dim": keys.count("ssm.conv_kernel"),
+    }
+
+
 def _gemma(model: _Model, model_type: str, class_name: str, layers_of_27b: int) -> Json:
     """No file has the queries' scale. Only the largest models' is unusual, and llama.cpp knows them by their depth."""
     scalar = model.hidden // model.heads if model.layers == layers_of_27b else model.head_dim
@@ -275,6 +298,7 @@ ARCHITECTURES: dict[str, Callable[[_Model], Json]] = {
     "phi3": _phi3,
     "qwen2": lambda model: model.like_llama("qwen2", "Qwen2"),
     "qwen3": lambda model: model.like_llama("qwen3", "Qwen3") | model.biases("attention"),
+    "qwen35": _qwen35,
     "qwen3moe": _qwen3_moe,
     "smollm3": _smollm3,
 }

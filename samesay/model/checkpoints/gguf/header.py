@@ -16,7 +16,7 @@ from samesay.errors import CheckpointError
 
 Fetch = Callable[[int, int], bytes]  # a file's bytes, given the first one's place and their count
 _VERSIONS = 2, 3
-_MOST_BYTES, _MOST_ENTRIES, _MOST_STRINGS = 1 << 26, 1 << 16, 1 << 21  # some four times what real files have
+_MOST_BYTES, _MOST_ENTRIES, _MOST_ITEMS = 1 << 26, 1 << 16, 1 << 21  # some four times what real files have
 _FIRST_FETCH = 1 << 20
 _STRING, _ARRAY = gguf.GGUFValueType.STRING, gguf.GGUFValueType.ARRAY
 _NUMBERS = {
@@ -84,7 +84,7 @@ class _Cursor:
 
     def __init__(self, file: str, size: int, fetch: Fetch) -> None:
         self._file, self._size, self._fetch = file, size, fetch
-        self._bytes, self.at, self._strings = b"", 0, 0
+        self._bytes, self.at, self._items = b"", 0, {"strings": 0, "numbers": 0}
 
     def damaged(self, reason: str) -> CheckpointError:
         return CheckpointError(f"{self._file} is damaged: {reason}")
@@ -114,7 +114,7 @@ class _Cursor:
         if kind not in _NUMBERS:
             raise self.damaged(f"{key!r:.80} has the unknown type {kind}")
         dtype = _NUMBERS[gguf.GGUFValueType(kind)]
-        values = np.frombuffer(self.take(dtype.itemsize * (1 if count is None else count)), dtype)
+        values = np.frombuffer(self.take(dtype.itemsize * self._claim("numbers", 1 if count is None else count)), dtype)
         if count is not None:
             return values
         return shortest(values[0]) if dtype.kind == "f" else values[0].item()
@@ -134,12 +134,16 @@ class _Cursor:
             raise self.damaged(f"tensor {name!r:.80} has the shape {shape}, which {kind.name} cannot hold")
         return Stored(self._file, name, shape, kind, self.integer(8))
 
+    def _claim(self, what: str, count: int) -> int:
+        """Counts items against the whole header's limit, since each takes far more memory than it does here."""
+        self._items[what] += count
+        if self._items[what] > _MOST_ITEMS:
+            raise self.damaged(f"it claims {self._items[what]} {what}, and the limit is {_MOST_ITEMS}")
+        return count
+
     def _texts(self, count: int) -> list[str]:
-        self._strings += count
-        if self._strings > _MOST_STRINGS:
-            raise self.damaged(f"it claims {self._strings} strings, and the limit is {_MOST_STRINGS}")
         texts, at, known = [], self.at, self._bytes
-        for _ in range(count):  # the whole vocabulary passes here, so it calls little
+        for _ in range(self._claim("strings", count)):  # the whole vocabulary passes here, so it calls little
             if (start := at + 8) > len(known):
                 known = self._reach(start)
             if (at := start + _LENGTH.unpack_from(known, at)[0]) > len(known):

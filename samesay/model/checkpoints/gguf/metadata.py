@@ -9,8 +9,6 @@ import numpy as np
 from samesay.errors import CheckpointError
 from samesay.model.files.fields import Fields
 
-_MOST_NUMBERS = 1 << 21
-
 
 @dataclasses.dataclass(frozen=True)
 class Metadata(Fields):
@@ -27,11 +25,7 @@ class Metadata(Fields):
     def get(self, name: str) -> Any:
         self.asked.add(name)
         value = self.values.get(name)
-        if not isinstance(value, np.ndarray):
-            return value
-        if len(value) > _MOST_NUMBERS:
-            raise CheckpointError(f"{self.source}: {name} has {len(value)} values, and the limit is {_MOST_NUMBERS}")
-        return value.tolist()
+        return value.tolist() if isinstance(value, np.ndarray) else value
 
     def has(self, name: str) -> bool:
         """Whether a key is set. llama.cpp reads a zero as "none"."""

@@ -2,40 +2,26 @@
 
 import collections
 import math
-import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import gguf
 import jax
 import numpy as np
 import xxhash
 
+from samesay import decimals
 from samesay.errors import CheckpointError
 from samesay.model.checkpoints.checkpoint import Checkpoint
 from samesay.model.checkpoints.gguf import blocks
 from samesay.model.checkpoints.gguf.architectures import ROPE_TENSORS
 from samesay.model.checkpoints.gguf.header import Stored
-from samesay.model.checkpoints.layouts import Layout, Part
-from samesay.model.config import Config
+from samesay.model.checkpoints.gguf.places import Finder, Place
+from samesay.model.checkpoints.layouts import Layout, Part, grids
 from samesay.model.files.tensors import Entry, Tensors
 from samesay.quant import Matrix, recipes
 
 ReadRows = Callable[[Stored, int, int], np.ndarray]  # a tensor's rows as bytes, given the first and their count
-_PAIRED = "llama", "granite", "mistral3", "smollm3"  # whose RoPE turns neighbours, so that their rows are shuffled
-_EXPERT = re.compile(r"model\.layers\.(\d+)\.\w+\.experts\.(\d+)\.(\w+)\.weight")
-_STACKS = {"w1": "gate", "w3": "up", "w2": "down", "gate_proj": "gate", "up_proj": "up", "down_proj": "down"}
-
-
-class _Place(NamedTuple):
-    """Where one of a model's tensors is: in some of a stored one's rows, or for a vector in some of its items."""
-
-    part: Part
-    stored: Stored
-    first: int
-    order: np.ndarray | None  # which of those each of its own is
-    offset: float  # what the converter has added
 
 
 class GgufTensors(Tensors):
@@ -45,14 +31,18 @@ class GgufTensors(Tensors):
         self, checkpoint: Checkpoint, architecture: str, stored: Mapping[str, Stored], read_rows: ReadRows
     ) -> None:
         super().__init__(checkpoint.files.name, [])
-        self._read_rows, self.places, self.forms = read_rows, dict[str, _Place](), dict[str, str]()
-        finder = _Finder(self.source, architecture, checkpoint.config, stored)
+        self._read_rows, self.places, self.forms = read_rows, dict[str, Place](), dict[str, str]()
+        finder = Finder(self.source, architecture, checkpoint.config, stored)
         for slot in jax.tree.leaves(checkpoint.family(checkpoint.config)):
-            places = {part.name: finder.place(part, slot.offset) for part in Part.all_of(slot)}
+            places = {place.part.name: place for place in finder.places(slot)}
+            keeps_codes = slot.split is not None and all(place.moves_whole_blocks for place in places.values())
             form = blocks.shared_form(place.stored.kind for place in places.values())
-            self.forms |= dict.fromkeys(places, form if slot.split and slot.split.kind != "whole" else "dense")
+            self.forms |= dict.fromkeys(places, form if keeps_codes else "dense")
             self.places |= places
-        if unused := sorted(stored.keys() - {*ROPE_TENSORS, *(place.stored.name for place in self.places.values())}):
+        used, layers = {*ROPE_TENSORS, *(x.stored.name for x in self.places.values())}, checkpoint.config.layers
+        # The layers that predict further tokens come after the model's own.
+        spare = tuple(f"blk.{layers + n}." for n in range(checkpoint.fields.natural("mtp_num_hidden_layers", 0)))
+        if unused := sorted(name for name in stored.keys() - used if not name.startswith(spare)):
             raise CheckpointError(f"{self.source} has the tensor {unused[0]!r:.80}, which is not supported")
         for name, (part, tensor, *_) in self.places.items():
             shape = part.shape[::-1] if part.transposed else part.shape
@@ -60,18 +50,30 @@ class GgufTensors(Tensors):
             self.entries[name] = Entry(Path(tensor.file), name, shape, kind)
 
     def read(self, name: str) -> np.ndarray:
-        part, tensor, first, order, offset = self.places[name]
-        values = blocks.floats(tensor.kind, self.rows(name))
-        if len(part.shape) == 2:
+        part, tensor, first, order, _, offset = place = self.places[name]
+        values = blocks.floats(tensor.kind, self._rows(name))
+        if len(part.shape) > 1:
+            values = place.with_inputs_in_order(values).reshape(part.shape)
             return values.T if part.transposed else values
         values = values[0, first : first + part.shape[0]]
         values = values if order is None else values[order]
+        if name.endswith(".A_log"):  # the converter leaves minus its exponential
+            if not np.all(np.isfinite(values) & (values < 0)):
+                raise CheckpointError(f"{tensor.file}: tensor {tensor.name} must hold negative numbers")
+            return np.array([decimals.log(-float(x)) for x in values], np.float32)
         return values.astype(np.float32) - np.float32(offset) if offset else values
 
-    def rows(self, name: str) -> np.ndarray:
+    def matrix(self, name: str) -> Matrix:
+        """A quantised matrix in plain rows, in the form of its slot."""
+        place, form, rows = self.places[name], self.forms[name], self._rows(name)
+        if form == "dense":
+            return grids.dense(place.with_inputs_in_order(blocks.floats(place.stored.kind, rows)))
+        return blocks.matrix(place.stored.kind, place.with_inputs_in_order(rows), form)
+
+    def _rows(self, name: str) -> np.ndarray:
         """The bytes of each of a matrix's rows, or of the one row that holds a vector."""
-        part, tensor, first, order, _ = self.places[name]
-        is_matrix = len(part.shape) == 2
+        part, tensor, first, order, *_ = self.places[name]
+        is_matrix = len(part.shape) > 1
         rows = self._read_rows(tensor, first, part.shape[0]) if is_matrix else self._read_rows(tensor, 0, 1)
         self.digests[name] = f"{tensor.kind.name}:{xxhash.xxh3_128_hexdigest(rows.data)}"
         return rows[order] if is_matrix and order is not None else rows
@@ -99,50 +101,14 @@ class _Blocks(Layout):
     def form(self, part: Part) -> str:
         return self._tensors.forms.get(part.name, "dense")
 
-    def holds(self, tensors: Tensors, part: Part) -> bool:
+    def quantises(self, part: Part) -> bool:
         return (place := self._tensors.places.get(part.name)) is not None and place.stored.kind not in blocks.FLOATS
+
+    def holds(self, tensors: Tensors, part: Part) -> bool:
+        return self.quantises(part)
 
     def require(self, tensors: Tensors, part: Part) -> list[str]:
         return [part.name]
 
     def read(self, tensors: Tensors, part: Part) -> Matrix:
-        kind = self._tensors.places[part.name].stored.kind
-        return blocks.matrix(kind, self._tensors.rows(part.name), self.form(part))
-
-
-class _Finder:
-    """Finds where the converter has put each of a model's tensors."""
-
-    def __init__(self, source: str, architecture: str, config: Config, stored: Mapping[str, Stored]) -> None:
-        self._source, self._architecture, self._config, self._stored = source, architecture, config, stored
-        known = next(x for x, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-        self._names = gguf.get_tensor_name_map(known, config.layers)
-
-    def place(self, part: Part, offset: float) -> _Place:
-        config, shape, first = self._config, part.shape, 0
-        if expert := _EXPERT.fullmatch(part.name):
-            name = f"blk.{expert[1]}.ffn_{_STACKS[expert[3]]}_exps.weight"
-            shape, first = (config.experts, *shape), int(expert[2]) * shape[0]
-        else:
-            name = self._names.get_name(part.name, try_suffixes=(".weight", ".bias")) or part.name
-        order = self._order(name, part.shape[0])
-        separate = re.fullmatch(r"(blk\.\d+\.attn_)([qkv])(\.\w+)", name)
-        if separate and name not in self._stored and (fused := f"{separate[1]}qkv{separate[3]}") in self._stored:
-            queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
-            name, shape = fused, (queries + 2 * keys, *shape[1:])
-            first = {"q": 0, "k": queries, "v": queries + keys}[separate[2]]
-        if (tensor := self._stored.get(name)) is None:
-            raise CheckpointError(f"{self._source} lacks the tensor {name}")
-        if tensor.shape != shape:
-            raise CheckpointError(
-                f"{tensor.file}: tensor {name} has shape {tensor.shape}, but its metadata implies {shape}"
-            )
-        return _Place(part, tensor, first, order, offset)
-
-    def _order(self, name: str, count: int) -> np.ndarray | None:
-        role, head_dim = name.split(".")[-2], self._config.head_dim
-        if self._architecture in _PAIRED and role in ("attn_q", "attn_k"):
-            return np.arange(count).reshape(-1, head_dim // 2, 2).swapaxes(1, 2).reshape(-1)
-        if self._architecture == "gptneox" and role == "attn_qkv":  # which had each head's three together
-            return np.arange(count).reshape(3, -1, head_dim).swapaxes(0, 1).reshape(-1)
-        return None
+        return self._tensors.matrix(part.name)

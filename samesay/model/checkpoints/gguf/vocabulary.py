@@ -1,4 +1,4 @@
-"""Makes a tokenizer's usual files from the vocabulary in a GGUF file. They give the ids that llama.cpp gives.
+"""Makes a tokenizer's usual files from the vocabulary in a GGUF file. They follow llama.cpp's rules.
 
 A record names its tokenizer by a hash of these files, so what they hold must not change.
 """
@@ -19,8 +19,9 @@ _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
-def _by_words(digits: str) -> str:
-    return "|".join([_ENDINGS, _LEAD + r"\p{L}+", digits, r" ?[^\s\p{L}\p{N}]+[\r\n]*", _BLANKS])
+def _by_words(digits: str, *, marks: bool = False) -> str:
+    letters, word = (r"\p{L}\p{M}", r"[\p{L}\p{M}]+") if marks else (r"\p{L}", r"\p{L}+")
+    return "|".join([_ENDINGS, _LEAD + word, digits, rf" ?[^\s{letters}\p{{N}}]+[\r\n]*", _BLANKS])
 
 
 def _by_case(digits: str, ending: str = "") -> str:
@@ -44,6 +45,7 @@ _SPLITTERS = {
         ("dbrx", "smaug-bpe"): _Splitter((_by_words(r"\p{N}{1,3}"),)),
         ("falcon3", "llama-bpe", "llama-v3", "llama3"): _Splitter((_by_words(r"\p{N}{1,3}"),), True, True),
         ("deepseek-r1-qwen", "qwen2"): _Splitter((_by_words(r"\p{N}"),)),
+        ("qwen35",): _Splitter((_by_words(r"\p{N}", marks=True),)),
         ("pixtral", "tekken"): _Splitter((_by_case(r"\p{N}"),), True, True),
         ("gpt-4o",): _Splitter((_by_case(r"\p{N}{1,3}", f"{_ENDINGS}?"),)),
     }.items()
@@ -107,6 +109,11 @@ class Vocabulary:
 
     def _byte_level(self, settings: dict[str, Any]) -> dict[str, bytes]:
         keys = self._keys
+        if keys.get("pre") is None:
+            raise CheckpointError(
+                f"{keys.source}: pre is missing, so the file does not say how to split a text; convert the model again "
+                "with a newer llama.cpp"
+            )
         if (splitter := _SPLITTERS.get(name := keys.text("pre"))) is None:
             raise CheckpointError(
                 f"{keys.source}: the pre-tokenizer {name!r:.80} is not supported; these are: "

@@ -53,9 +53,11 @@ class FourBits(Layout):
     def recipe(self) -> dict[str, Any]:
         return recipes.imported(f"bitsandbytes {self.kind}", "nf4" if self.kind == "nf4" else "dense", 4, GROUP)
 
+    def quantises(self, part: Part) -> bool:
+        return (part.is_projection or part.module == self.head) and not part.is_among(self.skipped)
+
     def form(self, part: Part) -> str:
-        is_quantised = (part.is_projection or part.module == self.head) and not part.is_among(self.skipped)
-        return self.nf4_form if is_quantised and self.kind == "nf4" and part.shape[1] % GROUP == 0 else "dense"
+        return self.nf4_form if self.quantises(part) and self.kind == "nf4" and part.shape[1] % GROUP == 0 else "dense"
 
     def holds(self, tensors: Tensors, part: Part) -> bool:
         return f"{part.name}.absmax" in tensors.entries

@@ -67,6 +67,13 @@ class Layout(Protocol):
         """What else the checkpoint asks to have quantised, which samesay does not: "activations" or "KV cache"."""
         return ()
 
+    def quantises(self, part: Part) -> bool:
+        """Whether a matrix is expected to be stored quantised. It matters only if the recipe has a format."""
+        return self.form(part) != "dense"
+
+    def expects_to_widen(self, slot: Slot) -> bool:
+        return self.expected_form(slot) == "dense" and any(map(self.quantises, Part.all_of(slot) if slot.split else ()))
+
     def expected_form(self, slot: Slot) -> str:
         """The form that a slot is expected to have once it is loaded with no `quant`. No tensor is looked at."""
         forms = {self.form(part) for part in Part.all_of(slot)} if slot.split else {"dense"}
