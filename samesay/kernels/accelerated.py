@@ -22,7 +22,7 @@ from samesay.kernels.interface import (
 )
 from samesay.kernels.lookups import Use, layout_for
 from samesay.kernels.maths import PlainMaths
-from samesay.kernels.parts import ATTENTION, MATMULS, ROUTING, ROWS, SAMPLING
+from samesay.kernels.parts import ATTENTION, DELTA_RULE, MATMULS, ROUTING, ROWS, SAMPLING
 from samesay.kernels.products import xla_matmul
 from samesay.kernels.recurrence import Rule, StatePages, Trail
 from samesay.kernels.segments import Segments
@@ -95,7 +95,7 @@ class Accelerated:
         return self._for(ATTENTION).attention(qkv, pages, ragged, scores, sinks)
 
     def recur(self, rule: Rule, x: Array, pages: StatePages, trail: Trail) -> tuple[Array, StatePages]:
-        return self.fast.recur(rule, x, pages, trail)
+        return self._for(DELTA_RULE).recur(rule, x, pages, trail)
 
     def draw(self, logits: Array, keys: Array, filters: Filters, live: Count) -> tuple[Array, Array]:
         return self._for(SAMPLING).draw(logits, keys, filters, live)

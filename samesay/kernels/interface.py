@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float, Int, Shaped, UInt32
 
 from samesay.kernels.formulas import Activation
 from samesay.kernels.quantised import FORMATS
-from samesay.kernels.recurrence import Rule, StatePages, Trail
+from samesay.kernels.recurrence import DeltaShape, Rule, StatePages, Trail
 from samesay.kernels.segments import Segments, located
 
 Count = Int[Array, ""]
@@ -82,6 +82,7 @@ class Needs(NamedTuple):
     imported: bool = False  # some may be in the formats that are only imported
     sinks: bool = False
     other_heads: tuple[tuple[int, int, int], ...] = ()  # the `heads`, `kv_heads` and `head_dim` of layers that differ
+    delta_rules: tuple[DeltaShape, ...] = ()  # each shape once
 
     @property
     def by_heads(self) -> list["Needs"]:

@@ -4,3 +4,4 @@ from samesay.kernels.quantised import WIDEN
 
 MATMULS = {form: f"{form} matmul" for form in WIDEN}
 ATTENTION, ROWS, ROUTING, SAMPLING = "attention", "row operations", "routing", "sampling"
+DELTA_RULE = "delta rule"

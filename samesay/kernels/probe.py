@@ -19,6 +19,7 @@ from samesay.kernels.formulas import ClampedSwiglu, NamedActivation
 from samesay.kernels.interface import Filters, Kernels, Pages, Ragged, Routing, Scores, Weights
 from samesay.kernels.padding import round_up
 from samesay.kernels.quantised import FORMATS, GROUP
+from samesay.kernels.recurrence import DeltaRule, DeltaShape, StatePages, Trail
 from samesay.kernels.reference import Reference
 from samesay.kernels.segments import Segments
 from samesay.kernels.tiling import UNTUNED
@@ -215,6 +216,47 @@ def _attention(
     kernels: Kernels, _: None, qkv: Array, ragged: Ragged, pages: Pages, *sinks: Array
 ) -> tuple[Array, Pages]:
     return kernels.attention(qkv, pages, ragged, Scores(qkv.shape[2] ** -0.5), *sinks)
+
+
+def delta_rule(kernels: Kernels, shape: DeltaShape) -> Verdict:
+    """A prefill over three pages; its pieces side by side, each from the pages that it left; and tokens alone."""
+    rng, length, page_size = np.random.default_rng(0), 40, 16
+    rule, x = random_rule(shape, rng), _normal(rng, length, shape.channels + 2 * shape.heads)
+    factor, empty = _near_one(x.shape), StatePages.empty(rule.start(), x.shape[1], 3, page_size)
+
+    def trail(*bounds: int, sequences: int = 12, writes: bool = False) -> Trail:
+        """There are as many sequences for any cuts, so that they share a program."""
+        starts = np.pad(np.array(bounds, np.int32), (0, sequences + 1 - len(bounds)), mode="edge")
+        (place, logged), pages = np.divmod(starts[:-1], page_size), np.arange(*starts[[0, -1]], dtype=np.int32)
+        return Trail(starts - starts[0], place - 1, place, logged, np.where(writes, pages // page_size, np.int32(-1)))
+
+    def recur(kernels: Kernels, trail: Trail, pages: StatePages) -> list[np.ndarray]:
+        return _plainly(_Recurrence(shape), kernels, None, x * factor, trail, pages, *jax.tree.leaves(rule))
+
+    actual, expected = (recur(k, trail(0, length, writes=True), empty) for k in (kernels, Reference()))
+    whole, pages = actual[0], jax.device_put(jax.tree.unflatten(jax.tree.structure(empty), actual[1:]))
+    pairs = [(recur(kernels, trail(0, 1, 2, 7, 15, 16, 17, 20, 33, 34, 39, length), pages)[:1], [whole])]
+    run = _in_a_users_jit(lambda *arguments: _Recurrence(shape)(*arguments)[0], kernels, None, jax.tree.leaves(rule))
+    for token in range(length - _MOST_BATCHES, length):
+        own, alone = slice(token, token + 1), trail(token, token + 1, sequences=1)
+        pairs.append((run(factor[own], x[own], alone, pages), [_consumed(whole[own])]))
+    return _verdict(actual[:2], expected[:2], "float32", pairs)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Recurrence:
+    shape: DeltaShape
+
+    def __call__(self, kernels: Kernels, _: None, x: Array, trail: Trail, pages: StatePages, *rule: Array) -> Any:
+        taps, decay_log, decay_bias = rule
+        own = DeltaRule(taps, decay_log, decay_bias, self.shape.key_heads, self.shape.key_dim)
+        return kernels.recur(own, x, pages, trail)
+
+
+def random_rule(shape: DeltaShape, rng: np.random.Generator) -> DeltaRule:
+    """A delta rule whose heads remember from a few tokens to a few hundred."""
+    decay_log, decay_bias = _normal(rng, shape.heads) - 3, _normal(rng, shape.heads)
+    return DeltaRule(_normal(rng, shape.taps, shape.channels), decay_log, decay_bias, shape.key_heads, shape.key_dim)
 
 
 def _by_rows(

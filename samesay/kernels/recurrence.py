@@ -41,7 +41,8 @@ class StatePages(NamedTuple):
 class Trail(NamedTuple):
     """Where each sequence of a step takes up its recurrence, and where its new tokens are logged.
 
-    Everything that a sequence reads is as it was before the step. A page that it lacks is an error, or gives NaN.
+    Everything that a sequence reads is as it was before the step, and no other sequence writes to it in the step. A
+    page that it lacks is an error, or gives NaN.
     """
 
     starts: Int[Array, " sequences+1"]  # as in `Ragged`. A sequence that brings no tokens is ignored.
@@ -52,7 +53,10 @@ class Trail(NamedTuple):
 
     @classmethod
     def of(cls, starts: Array, positions: Array, page_table: Array, pages: StatePages) -> Self:
-        """From a table in which -1 leaves a page out. If a sequence names a page twice, the later place has it."""
+        """From a table in which -1 leaves a page out. If a sequence names a page twice, the later place has it.
+
+        A sequence lacks a snapshot that another is making in the same step.
+        """
         count, size, _ = pages.log.shape
         sequences, (owner, _) = jnp.arange(len(page_table), dtype=jnp.int32), located(starts, len(positions))
 
@@ -65,7 +69,40 @@ class Trail(NamedTuple):
         page = jnp.where(is_live, at(owner, positions // size), count)
         last = jnp.zeros(count + 1, jnp.int32).at[page].max(positions // size)
         written = jnp.where((page < count) & (last[page] == positions // size), page, -1)
-        return cls(starts, jnp.where(place > 0, at(sequences, place - 1), -1), at(sequences, place), logged, written)
+        snapshot, writers = at(sequences, place - 1), jnp.full(count + 1, -1, jnp.int32).at[page].max(owner)
+        snapshot = jnp.where((writers[snapshot] < 0) | (writers[snapshot] == sequences), snapshot, count)
+        return cls(starts, jnp.where(place > 0, snapshot, -1), at(sequences, place), logged, written)
+
+    @property
+    def totals(self) -> Int[Array, " sequences"]:
+        """How many tokens each sequence goes through, the logged ones included."""
+        new = jnp.diff(self.starts)
+        return jnp.where(new > 0, self.logged + new, 0)
+
+    def places(self, count: int, size: int) -> tuple[Int[Array, " tokens"], Int[Array, " tokens"]]:
+        """Each token's page among `count`, or one past them if it is not logged; and its slot."""
+        owner, offset = located(self.starts, len(self.pages))
+        is_logged = (self.pages >= 0) & (jnp.arange(len(self.pages), dtype=jnp.int32) < self.starts[-1])
+        return jnp.where(is_logged, self.pages, count), (self.logged[owner] + offset) % size
+
+
+def of_pages(pool: Array, *indices: Array) -> Array:
+    """Part of a pool, with NaN for any page that it does not have."""
+    return pool.at[indices].get(mode="fill", wrap_negative_indices=False)
+
+
+class DeltaShape(NamedTuple):
+    """The sizes of a `DeltaRule`."""
+
+    key_heads: int
+    heads: int
+    key_dim: int
+    value_dim: int
+    taps: int
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_dim + self.heads * self.value_dim
 
 
 @jax.tree_util.register_dataclass
@@ -112,30 +149,27 @@ def _unit(x: Float[Array, "heads width"]) -> Array:
 
 def scan(rule: Rule, x: Float[Array, "tokens width"], pages: StatePages, trail: Trail) -> tuple[Array, StatePages]:
     """Any rule in plain JAX, one token of one sequence at a time, so that no shape depends on the batch."""
-    zeros, (count, size, _) = rule.start(), pages.log.shape
+    zeros, (count, size, _), totals = rule.start(), pages.log.shape, trail.totals
     outputs = jnp.zeros((len(x), jax.eval_shape(lambda: rule(zeros, x[0])[1]).size), jnp.float32)
 
     def one_sequence(s: Array, done: tuple[Array, Any]) -> tuple[Array, Any]:
-        first, new, snapshot = trail.starts[s], trail.starts[s + 1] - trail.starts[s], trail.snapshot[s]
-        logged, log = trail.logged[s], pages.log.at[trail.log[s]].get(mode="fill")
+        first, snapshot, logged = trail.starts[s], trail.snapshot[s], trail.logged[s]
 
         def one_token(i: Array, now: tuple[Any, Array, Any]) -> tuple[Any, Array, Any]:
             (state, outputs, snapshots), token = now, jnp.where(i < logged, len(x), first + i - logged)
-            given = jnp.where(i < logged, log[i % size], x.at[token].get(mode="clip"))
+            given = jnp.where(i < logged, of_pages(pages.log, trail.log[s], i), x.at[token].get(mode="clip"))
             state, y = lax.optimization_barrier(rule(*lax.optimization_barrier((state, given))))
             page = trail.pages.at[token].get(mode="fill", fill_value=-1)
             page = jnp.where((page >= 0) & (i % size == size - 1), page, count)
             snapshots = jax.tree.map(lambda all_, one: all_.at[page].set(one, mode="drop"), snapshots, state)
             return state, outputs.at[token].set(y, mode="drop"), snapshots
 
-        state = jax.tree.map(lambda all_: jnp.where(snapshot < 0, 0, all_.at[snapshot].get(mode="fill")), done[1])
-        return lax.fori_loop(0, jnp.where(new > 0, logged + new, 0), one_token, (state, *done))[1:]
+        state = jax.tree.map(lambda all_: jnp.where(snapshot < 0, 0, of_pages(all_, snapshot)), done[1])
+        return lax.fori_loop(0, totals[s], one_token, (state, *done))[1:]
 
     live = jnp.sum(trail.starts[:-1] < trail.starts[-1], dtype=jnp.int32)
     outputs, snapshots = lax.fori_loop(0, live, one_sequence, (outputs, pages.snapshots))
-    owner, offset = located(trail.starts, len(x))
-    places = jnp.where(trail.pages < 0, count, trail.pages), (trail.logged[owner] + offset) % size
-    return outputs, StatePages(snapshots, pages.log.at[places].set(x, mode="drop"))
+    return outputs, StatePages(snapshots, pages.log.at[trail.places(count, size)].set(x, mode="drop"))
 
 
 def whole_rows(rule: Rule, x: Float[Array, "length width"], positions: Int[Array, " length"]) -> Array:

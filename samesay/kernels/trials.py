@@ -10,7 +10,7 @@ import jax
 
 from samesay.kernels import probe
 from samesay.kernels.interface import Kernels, Needs
-from samesay.kernels.parts import ATTENTION, MATMULS, ROUTING, ROWS, SAMPLING
+from samesay.kernels.parts import ATTENTION, DELTA_RULE, MATMULS, ROUTING, ROWS, SAMPLING
 from samesay.kernels.quantised import IMPORTED
 from samesay.kernels.xla import Xla
 
@@ -73,6 +73,8 @@ def _own_trials(needs: Needs, heights: tuple[int, ...]) -> Iterator[_Trial]:
             yield _Trial(part, probe.grouped_matmul, (form, needs.dtype))
     if needs.experts:
         yield _Trial(ROUTING, probe.routing)
+    for shape in needs.delta_rules:
+        yield _Trial(DELTA_RULE, probe.delta_rule, (shape,))
 
 
 def _faults(kernels: Kernels, trials: list[_Trial], device: Any, invariant: bool) -> dict[str, Fault]:

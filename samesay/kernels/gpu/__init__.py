@@ -4,12 +4,13 @@ import dataclasses
 
 from jaxtyping import Array
 
-from samesay.kernels import parts, recurrence
+from samesay.kernels import parts
 from samesay.kernels.formulas import Activation
-from samesay.kernels.gpu import attention, matmul, rows, sampling
+from samesay.kernels.gpu import attention, matmul, recurrence, rows, sampling
 from samesay.kernels.interface import Count, Filters, Logprobs, Needs, Ragged, Routes, Routing, Scores, Weights
 from samesay.kernels.maths import PlainMaths
 from samesay.kernels.pallas import pointwise
+from samesay.kernels.recurrence import DeltaRule, Rule, StatePages, Trail, scan
 from samesay.kernels.segments import Segments
 
 
@@ -34,9 +35,14 @@ class Gpu:
 
     def uncovered(self, needs: Needs) -> dict[str, str]:
         """The parts that have no kernel for this model, and why."""
+        reasons: dict[str, str] = {}
+        if any(x.key_dim > recurrence.MOST_KEY_DIM or x.taps > recurrence.MOST_TAPS for x in needs.delta_rules):
+            reasons[parts.DELTA_RULE] = (
+                f"its keys can be at most {recurrence.MOST_KEY_DIM} wide, and its convolution {recurrence.MOST_TAPS}"
+            )
         if needs.heads > attention.ROWS * needs.kv_heads:
-            return {parts.ATTENTION: f"at most {attention.ROWS} query heads can share a key head"}
-        return {}
+            reasons[parts.ATTENTION] = f"at most {attention.ROWS} query heads can share a key head"
+        return reasons
 
     def matmul(self, x: Array, weights: Weights, live: Count, residual: Array | None = None) -> Array:
         return matmul.matmul(x, weights, live, residual, self.shared_bytes, self.one_height, self.interpret)
@@ -50,7 +56,10 @@ class Gpu:
     def rotate(self, x: Array, cos: Array, sin: Array, rotated: int, live: Count) -> Array:
         return rows.rotate(x, cos, sin, rotated, live, self.interpret)
 
-    recur = staticmethod(recurrence.scan)
+    def recur(self, rule: Rule, x: Array, pages: StatePages, trail: Trail) -> tuple[Array, StatePages]:
+        if not isinstance(rule, DeltaRule):
+            return scan(rule, x, pages, trail)
+        return recurrence.delta_rule(rule, x, pages, trail, self.interpret)
 
     def activate(self, x: Array, kind: Activation, live: Count) -> Array:
         return rows.activate(x, kind, live, self.dtype, self.interpret)

@@ -5,13 +5,14 @@ from typing import Any
 
 from jaxtyping import Array
 
-from samesay.kernels import parts, recurrence
+from samesay.kernels import parts
 from samesay.kernels.formulas import Activation
 from samesay.kernels.interface import Count, Filters, Logprobs, Needs, Ragged, Routes, Routing, Scores, Weights
 from samesay.kernels.maths import PlainMaths
 from samesay.kernels.pallas import pointwise
+from samesay.kernels.recurrence import DeltaRule, Rule, StatePages, Trail, scan
 from samesay.kernels.segments import Segments
-from samesay.kernels.tpu import attention, layouts, matmul, paging, rows, sampling
+from samesay.kernels.tpu import attention, layouts, matmul, paging, recurrence, rows, sampling
 from samesay.kernels.tpu.launch import LANES
 
 
@@ -38,6 +39,8 @@ class Tpu:
         reasons: dict[str, str] = {}
         if needs.kv_heads > LANES:
             reasons[parts.ATTENTION] = f"a device can have at most {LANES} key heads"
+        if any(max(x.key_dim, x.value_dim) > recurrence.MOST_WIDTH for x in needs.delta_rules):
+            reasons[parts.DELTA_RULE] = f"its keys and values can be at most {recurrence.MOST_WIDTH} wide"
         if needs.dtype == "float16":
             affected = parts.MATMULS["dense"], parts.ATTENTION, parts.ROWS
             reasons |= dict.fromkeys(affected, 'a TPU has no float16, so set dtype="bfloat16"')
@@ -55,7 +58,10 @@ class Tpu:
     def rotate(self, x: Array, cos: Array, sin: Array, rotated: int, live: Count) -> Array:
         return rows.rotate(x, cos, sin, rotated, live, self.interpret)
 
-    recur = staticmethod(recurrence.scan)
+    def recur(self, rule: Rule, x: Array, pages: StatePages, trail: Trail) -> tuple[Array, StatePages]:
+        if not isinstance(rule, DeltaRule):
+            return scan(rule, x, pages, trail)
+        return recurrence.delta_rule(rule, x, pages, trail, self.interpret)
 
     def activate(self, x: Array, kind: Activation, live: Count) -> Array:
         return rows.activate(x, kind, live, self.dtype, self.interpret)

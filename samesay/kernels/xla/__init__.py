@@ -15,13 +15,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from samesay.kernels import formulas, recurrence
+from samesay.kernels import formulas
 from samesay.kernels.interface import Count, Filters, Logprobs, Ragged, Routes, Routing, Scores, Weights
 from samesay.kernels.maths import PlainMaths
+from samesay.kernels.recurrence import DeltaRule, Rule, StatePages, Trail, scan
 from samesay.kernels.routing import routes
 from samesay.kernels.segments import Segments
 from samesay.kernels.tiling import Result
-from samesay.kernels.xla import attention, matmul, sampling
+from samesay.kernels.xla import attention, matmul, recurrence, sampling
 from samesay.kernels.xla.shapes import SHAPES, Shapes
 from samesay.kernels.xla.tiles import by_tiles
 
@@ -73,7 +74,10 @@ class Xla:
         turn = jax.vmap(functools.partial(formulas.rotate, rotated))
         return self._by_tiles(turn, live, x, cos[:, None], sin[:, None])
 
-    recur = staticmethod(recurrence.scan)
+    def recur(self, rule: Rule, x: Array, pages: StatePages, trail: Trail) -> tuple[Array, StatePages]:
+        if not isinstance(rule, DeltaRule):
+            return scan(rule, x, pages, trail)
+        return recurrence.delta_rule(self._shapes, rule, x, pages, trail)
 
     def activate(self, x: Array, kind: formulas.Activation, live: Count) -> Array:
         return self._by_tiles(lambda x: formulas.activate(kind, x, jax.nn.sigmoid), live, x)

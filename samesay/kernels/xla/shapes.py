@@ -21,6 +21,7 @@ class Shapes:
     as_stored: tuple[
         str, ...
     ] = ()  # other types in which it is quick only with a whole matrix that needs no converting
+    sequences: int = 1  # in a tile of a recurrence
 
     def operand(self, dtype: Any) -> jnp.dtype:
         return jnp.dtype(dtype if jnp.dtype(dtype).name in self.operands else jnp.float32)
@@ -31,10 +32,14 @@ _AMD_WITH_BFLOAT16 = "gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12"
 _STORED = ("bfloat16",) if "AVX512_SPR" in np.show_config("dicts")["SIMD Extensions"].get("found", ()) else ()
 SHAPES = {
     "cpu": Shapes(32, 1 << 19, 1, 4, 64, 4, (), skips_padding=True, heeds_barriers=False, as_stored=_STORED),
-    "tpu": Shapes(128, 1 << 22, 8, 16, 256, 4, ("bfloat16",), skips_padding=True, heeds_barriers=True),
-    "gpu": Shapes(128, 1 << 23, 16, 16, 256, 16, ("bfloat16", "float16"), skips_padding=False, heeds_barriers=True),
+    "tpu": Shapes(128, 1 << 22, 8, 16, 256, 4, ("bfloat16",), skips_padding=True, heeds_barriers=True, sequences=2),
+    "gpu": Shapes(
+        128, 1 << 23, 16, 16, 256, 16, ("bfloat16", "float16"), skips_padding=False, heeds_barriers=True, sequences=8
+    ),
     # Given a bfloat16 matrix, XLA would first copy all of it to float32, which is also too slow for tall tiles.
-    "gpu without bfloat16": Shapes(32, 1 << 22, 16, 8, 256, 16, ("float16",), skips_padding=False, heeds_barriers=True),
+    "gpu without bfloat16": Shapes(
+        32, 1 << 22, 16, 8, 256, 16, ("float16",), skips_padding=False, heeds_barriers=True, sequences=4
+    ),
 }
 
 

@@ -8,7 +8,7 @@ from jaxtyping import Array
 
 from samesay.cache.spec import Spec
 from samesay.kernels.interface import Pages
-from samesay.kernels.recurrence import DeltaRule
+from samesay.kernels.recurrence import DeltaRule, DeltaShape
 from samesay.model.config import Config
 from samesay.model.layers.linear import Linear
 from samesay.model.layers.norm import Norm
@@ -36,6 +36,11 @@ class DeltaSizes(NamedTuple):
         """The queries, the keys and the values."""
         keys = Units(self.key_heads, self.key_dim)
         return keys, keys, Units(self.key_heads, self.heads.width * self.value_dim)
+
+    def own(self, devices: int) -> DeltaShape:
+        """The sizes on each of so many devices."""
+        heads = self.heads.cut(devices).each
+        return DeltaShape(heads // self.heads.width, heads, self.key_dim, self.value_dim, self.taps)
 
 
 class GatedDelta(nnx.Module):
@@ -68,8 +73,7 @@ class GatedDelta(nnx.Module):
 
     def __call__(self, x: Array, pages: Pages, step: Step, residual: Array | None = None) -> tuple[Array, Pages]:
         sizes, rows = self.sizes, len(x)
-        own = sizes.heads.cut(step.devices).each
-        key_heads, mixed, logits = own // sizes.heads.width, self.mixed(x, step), self.logits(x, step)
+        (key_heads, own, *_), mixed, logits = sizes.own(step.devices), self.mixed(x, step), self.logits(x, step)
         if self.by_head:
             mixed = _by_part(mixed, key_heads, [axis.width for axis in (*sizes.channels, sizes.channels[2])])
             logits = _by_part(logits, sizes.key_heads, [sizes.heads.width] * 2)
