@@ -32,6 +32,8 @@ _LLAMA3 = _YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_fac
 _GEMMA = {"sliding_window": 19, "query_pre_attn_scalar": 24, "attn_logit_softcapping": 2, "final_logit_softcapping": 5}
 _EXPERTS = {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 150, "norm_topk_prob": True}
 _GPT2 = {"vocab_size": 401, "n_embd": 72, "n_layer": 2, "n_head": 6, "n_positions": 256, "eos_token_id": 1}
+_DELTA = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 3, "linear_num_value_heads": 6}
+_DELTA |= {"linear_key_head_dim": 19, "linear_value_head_dim": 21}
 CASES = {
     "float32": (_GPT2 | {"model_type": "gpt2"}, {"dtype": "float32"}),
     "bfloat16": (_SIZES | _GEMMA | {"model_type": "gemma2"}, {"dtype": "bfloat16"}),
@@ -39,7 +41,9 @@ CASES = {
     "int8": (_SIZES | {"model_type": "llama"}, {"dtype": "bfloat16", "quant": "int8", "kv_quant": "int8"}),
     "int4": (_SIZES | _EXPERTS | {"model_type": "qwen3_moe"}, {"dtype": "bfloat16", "quant": "int4"}),
     "nf4": (_SIZES | {"model_type": "qwen2", "rope_scaling": _YARN}, {"dtype": "float16", "quant": "nf4"}),
+    "delta": (_SIZES | _DELTA | {"model_type": "qwen3_5_text"}, {"dtype": "bfloat16"}),
 }
+LONG_CASES = {"delta"}  # CI leaves these to scripts/long-tests
 _LONG = {"max_tokens": 16, "ignore_eos": True}
 _PENALTIES = {"repetition_penalty": 1.3, "frequency_penalty": 0.37, "presence_penalty": 0.11, "logit_bias": {9: 5.5}}
 REQUESTS = [
@@ -66,6 +70,7 @@ def write(folder, case):
     for slot in jax.tree.leaves(checkpoint.empty("float32", tied=checkpoint.config.tied)):
         for name, shape in slot.tensors.items():
             centre = np.float32(name.endswith("weight") - slot.offset if len(shape) == 1 else 0)
+            centre -= 3 * name.endswith("A_log")  # so that a state remembers many tokens
             values = centre + _values(name, shape, 0.3 if len(shape) == 1 else 1.5 / np.sqrt(shape[1]))
             tensors[name] = np.ascontiguousarray(values.T if slot.transposed else values)
     save_file(tensors, folder / "model.safetensors")

@@ -101,6 +101,28 @@ Arrays arrays(Logprobs& l) {
           out(l.top_tokens, each * l.capacity),
           out(l.top_logprobs, each * l.capacity)};
 }
+Arrays arrays(DeltaRule& d) {
+  const Index tokens = d.starts[d.sequences], each = 4 * d.sequences;
+  const Index channels = 4 * (2 * d.key_heads * d.key_dim + d.heads * d.value_dim), row = channels + 8 * d.heads;
+  Index pages = 0;
+  for (Index t = 0; t < tokens; ++t) pages = std::max<Index>(pages, d.pages[t] + 1);
+  for (Index s = 0; s < d.sequences; ++s)
+    if (d.starts[s] < d.starts[s + 1])
+      pages = std::max<Index>({pages, d.snapshot[s] + 1, d.logged[s] ? d.log[s] + 1 : 0});
+  return {in(d.x, tokens * row),
+          in(d.weights, d.taps * channels),
+          in(d.decay_log, 4 * d.heads),
+          in(d.decay_bias, 4 * d.heads),
+          out(d.matrices, 4 * pages * d.heads * d.key_dim * d.value_dim),
+          out(d.tails, pages * (d.taps - 1) * channels),
+          out(d.logs, pages * d.page_size * row),
+          in(d.starts, each + 4),
+          in(d.snapshot, each),
+          in(d.log, each),
+          in(d.logged, each),
+          in(d.pages, 4 * tokens),
+          out(d.out, 4 * tokens * d.heads * d.value_dim)};
+}
 
 // A call is this, the arguments, and for each array its place among them, its size, and its bytes.
 struct Header {
@@ -148,7 +170,7 @@ void forward(const Arguments& given) {
 }
 
 constexpr Kernels kRemote = {forward<0>, forward<1>, forward<2>, forward<3>, forward<4>,
-                             forward<5>, forward<6>, forward<7>, forward<8>};
+                             forward<5>, forward<6>, forward<7>, forward<8>, forward<9>};
 #endif
 
 }  // namespace

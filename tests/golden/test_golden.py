@@ -10,9 +10,9 @@ import pytest
 from jax.sharding import Mesh
 
 from samesay.kernels.cpu import build, library
-from tests.golden.cases import CASES, HERE, replay
+from tests.golden.cases import CASES, HERE, LONG_CASES, replay
 
-cases = pytest.mark.parametrize("case", CASES)
+cases = pytest.mark.parametrize("case", [pytest.param(x, marks=[pytest.mark.long] * (x in LONG_CASES)) for x in CASES])
 
 
 @cases
@@ -36,7 +36,7 @@ def _meshes():
     usual = {"float32": (1, 1), "bfloat16": (1, 3), "float16": (1, 2), "int8": (2, 2), "int4": (1, 4), "nf4": (1, 3)}
     for case in CASES:
         for shape in shapes:
-            mark = pytest.mark.slow if shape == usual[case] else pytest.mark.long
+            mark = pytest.mark.slow if shape == usual.get(case) else pytest.mark.long
             yield pytest.param(case, shape, marks=mark, id=f"{case}-{shape[0]}x{shape[1]}")
 
 
@@ -47,7 +47,14 @@ def test_on_a_mesh(case, shape):
 
 
 @pytest.mark.emulated
-def test_on_neon_under_qemu(tmp_path):
+@pytest.mark.parametrize(
+    "names",
+    [
+        pytest.param([x for x in CASES if x not in LONG_CASES], id="usual"),
+        pytest.param(sorted(LONG_CASES), id="long", marks=pytest.mark.long),
+    ],
+)
+def test_on_neon_under_qemu(tmp_path, names):
     """The engine runs here, and every call of a kernel goes to an Arm program."""
     common = [*build.FLAGS, f"-I{build.SOURCES}", build.SOURCES / "threads.cc", HERE / "remote.cc"]
     bindings = ["-O0", "-shared", "-isystem", jax.ffi.include_dir(), build.SOURCES / "ffi.cc"]
@@ -60,10 +67,10 @@ def test_on_neon_under_qemu(tmp_path):
         "from tests.golden import cases\n"
         "remote = ctypes.CDLL(sys.argv[1])\n"
         "library._open = lambda: remote\n"
-        "for case in cases.CASES: cases.replay(case)\n"
+        "for case in sys.argv[2:]: cases.replay(case)\n"
         "print(remote.remote_calls())"
     )
     environment = os.environ | {"REMOTE_KERNELS": f"qemu-aarch64 {tmp_path / 'neon'}", "JAX_PLATFORMS": "cpu"}
-    command = [sys.executable, "-c", program, tmp_path / "remote.so"]
+    command = [sys.executable, "-c", program, tmp_path / "remote.so", *names]
     done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True, timeout=900)
-    assert int(done.stdout) > 10_000
+    assert int(done.stdout) > 1700 * len(names)

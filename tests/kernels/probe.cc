@@ -1,4 +1,5 @@
 // Runs every kernel of one instruction set on seeded inputs, and prints a hash of each result.
+#include <array>
 #include <cstdio>
 #include <cstring>
 #include <vector>
@@ -79,6 +80,38 @@ int main() {
                            40, 6, 2, head_dim, page_size, 0.2f, page_size == 16 ? 0 : 70, page_size == 16 ? 0.f : 3.f});
         report("attention", out);
       }
+
+  // One sequence starts from zeros, and one from a snapshot and a log, with no page for its middle.
+  for (auto [key_dim, value_dim, taps] : {std::array<Index, 3>{19, 70, 4}, {128, 128, 7}, {1, 3, 2}}) {
+    const Index channels = 4 * key_dim + 6 * value_dim, width = channels + 12;
+    const Floats x = floats(21 * width, 4), weights = floats(taps * channels), logs = floats(6, 3),
+                 biases = floats(6, 3);
+    Floats matrices = floats(6 * 6 * key_dim * value_dim), tails = floats(6 * (taps - 1) * channels);
+    Floats inputs = floats(6 * 5 * width), out(21 * 6 * value_dim);
+    const Ints starts = {0, 7, 7, 21}, snapshot = {-1, 9, 1}, log = {-1, 9, 5}, logged = {0, 9, 3};
+    const Ints pages = {0, 0, 0, 0, 0, 2, 2, 5, 5, -1, -1, -1, -1, -1, 4, 4, 4, 4, 4, 3, 3};
+    kernels.delta_rule({x.data(),
+                        weights.data(),
+                        logs.data(),
+                        biases.data(),
+                        matrices.data(),
+                        tails.data(),
+                        inputs.data(),
+                        starts.data(),
+                        snapshot.data(),
+                        log.data(),
+                        logged.data(),
+                        pages.data(),
+                        out.data(),
+                        3,
+                        6,
+                        2,
+                        key_dim,
+                        value_dim,
+                        taps,
+                        5});
+    report("delta_rule", out), report("matrices", matrices), report("tails", tails), report("logs", inputs);
+  }
 
   const Floats x = floats(6 * 1010, 9), other = floats(1010);
   Floats out(x.size());

@@ -3,7 +3,9 @@
 import sys
 import types
 
+import jax
 import pytest
+from jax.sharding import Mesh
 
 import samesay
 from samesay.kernels import backend, probe, trials
@@ -13,11 +15,15 @@ from samesay.kernels.interface import Needs
 from samesay.kernels.quantised import IMPORTED, WIDEN
 from samesay.kernels.tpu import Tpu
 from samesay.kernels.xla import Xla
+from samesay.lab.chip.models import checkpoint
+from samesay.model.checkpoints.checkpoint import Target
 from samesay.serving.device import launcher, programs
+from tests import families
+from tests.kernels.recurrent import QWEN3_NEXT
 
-NEEDS = Needs("bfloat16", 32, 8, 128, experts=True, matrices=((300, 200),))
+NEEDS = Needs("bfloat16", 32, 8, 128, experts=True, matrices=((300, 200),), delta_rules=(QWEN3_NEXT,))
 SOUND, VARYING, WRONG = probe.Verdict(0, 1, True), probe.Verdict(0, 1, False), probe.Verdict(2, 1, True)
-PROBES = "matmul", "places", "grouped_matmul", "small_operations", "routing", "sampling", "attention"
+PROBES = "matmul", "places", "grouped_matmul", "small_operations", "routing", "sampling", "attention", "delta_rule"
 
 
 def chip(platform, kind, capability=None):
@@ -147,6 +153,31 @@ def test_only_a_kernel_that_has_several_heights_gets_a_second_try(probes):
     )
     names = [backend.choose(device, NEEDS).name for device in (H100, V5)]
     assert names == ["gpu-triton (xla attention)", "tpu-mosaic (one-height attention)"]
+
+
+@pytest.mark.parametrize(
+    ("device", "sizes", "cause"),
+    [
+        (H100, {"key_dim": 257}, "at most 256 wide"),
+        (H100, {"taps": 9}, "its convolution 8"),
+        (V5, {"value_dim": 513}, "at most 512 wide"),
+    ],
+)
+def test_a_delta_rule_that_is_too_large_takes_xla_and_says_so(probes, monkeypatch, device, sizes, cause):
+    with pytest.warns(RuntimeWarning, match=f"xla for delta rule.*{cause}"):
+        kernels = backend.choose(device, NEEDS._replace(delta_rules=(shape := QWEN3_NEXT._replace(**sizes),)))
+    assert kernels.name.endswith("(xla delta rule)")
+    assert [(type(tried[1]), tried[2]) for tried in probes.tried if tried[0] == "delta_rule"] == [(Xla, shape)]
+    monkeypatch.setattr(Xla, "recur", lambda *_: "xla")
+    assert kernels.recur(None, None, None, None) == "xla"
+
+
+def test_the_delta_rule_is_probed_at_a_devices_share_of_a_model_that_has_it(probes, monkeypatch):
+    monkeypatch.setattr("samesay.model.checkpoints.checkpoint.first_device", lambda _: V5)
+    mesh = Mesh(jax.devices()[:2], ("model",))
+    for family in "llama", "qwen3_5_text":
+        checkpoint(families.CONFIGS[family] | {"model_type": family}, Target(mesh)).empty("float32", tied=False)
+    assert [tried[2] for tried in probes.tried if tried[0] == "delta_rule"] == [(2, 4, 10, 7, 4)]
 
 
 def test_a_stand_in_for_a_format_that_the_model_lacks_asks_for_no_flags():

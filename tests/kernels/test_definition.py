@@ -1,6 +1,8 @@
 """The native kernels against docs/arithmetic.md, written out in NumPy."""
 
 import collections
+import functools
+import math
 from fractions import Fraction
 
 import jax
@@ -14,9 +16,11 @@ from samesay import Sampling
 from samesay.kernels import int8
 from samesay.kernels.nibbles import NF4_LEVELS
 from samesay.kernels.quantised import FORMATS
+from samesay.kernels.recurrence import DeltaShape
 from samesay.model.checkpoints.exports.widening import unpack
 from samesay.serving.device.launcher import Program
 from tests import families, tiny
+from tests.kernels import recurrent
 from tests.kernels.helpers import assert_same_bits, imported, laid_out, normal, packed
 
 
@@ -111,6 +115,66 @@ def test_products_and_quotients_are_ieees_and_angles_are_rounded_from_doubles(na
     for name in ("cos", "sin"):
         assert_same_bits(native.maths.apply(name, angles), getattr(np, name)(np.float64(angles)).astype(np.float32))
     np.testing.assert_allclose(native.maths.apply("exp", -20 * np.abs(x)), np.exp(-20 * np.abs(x)), rtol=3e-7)
+
+
+def exp(x):
+    """Above zero, it is the inverse of what it is below."""
+    below = -np.abs(x)
+    twos = fused(below, np.float32(1.44269504), np.float32(1.5 * 2**23)) - np.float32(1.5 * 2**23)
+    rest = fused(twos, -float.fromhex("0x1.7f7d1cp-20"), fused(twos, -float.fromhex("0x1.62e4p-1"), below))
+    series = np.float32(1 / 5040)
+    for power in range(6, -1, -1):
+        series = fused(series, rest, np.float32(1 / math.factorial(power)))
+    value = np.where(below < -87, 0, np.ldexp(series, twos.astype(np.int32)))
+    return np.divide(1, value, out=value, where=x > 0)
+
+
+def sigmoid(x):
+    small = exp(-np.abs(x))
+    return np.where(x < 0, small, 1) / (1 + small)
+
+
+def row_sum(x):
+    padded = np.pad(x, [(0, 0), (0, -x.shape[1] % 16)])
+    sums = functools.reduce(np.add, np.split(padded, padded.shape[1] // 16, axis=1))
+    while sums.shape[1] > 1:
+        sums = np.add(*np.split(sums, 2, axis=1))
+    return sums
+
+
+def delta_rule(rule, x):
+    """Each token's outputs, and the matrices after it."""
+    (taps, channels), heads, keys = rule.taps.shape, len(rule.decay_log), rule.key_heads * rule.key_dim
+    matrices, inputs = np.asarray(rule.start()[0]), np.pad(x[:, :channels], [(taps - 1, 0), (0, 0)])
+
+    def chained(rows, factors):
+        return functools.reduce(lambda total, pair: fused(*pair, total), zip(rows, factors, strict=True), 0)
+
+    def read(at):
+        return chained(matrices.swapaxes(0, 1), at.T[..., None])
+
+    def unit(y, divisor):
+        y = y.reshape(rule.key_heads, -1).repeat(heads // rule.key_heads, axis=0)
+        return y * (1 / np.sqrt(row_sum(y * y) + np.float32(1e-6)) / divisor)
+
+    for token, (write, decay) in enumerate(x[:, channels:].reshape(-1, 2, heads)):
+        mixed, biased = chained(inputs[token : token + taps], rule.taps), decay + rule.decay_bias
+        q, k, v = np.split(mixed * sigmoid(mixed), [keys, 2 * keys])
+        q, k = unit(q, np.sqrt(np.float32(rule.key_dim))), unit(k, 1)
+        softplus = np.maximum(biased, 0) + np.log(1 + np.float64(exp(-np.abs(biased)))).astype(np.float32)
+        kept = exp(-(exp(rule.decay_log) * softplus))[:, None]
+        change = (v.reshape(heads, -1) - read(k) * kept) * sigmoid(write)[:, None]
+        matrices = fused(k[..., None], change[:, None], matrices * kept[..., None])
+        yield read(q).reshape(-1), matrices
+
+
+@pytest.mark.parametrize("shape", [recurrent.ODD, DeltaShape(1, 3, 40, 5, 7)], ids=str)
+def test_the_delta_rule_takes_one_token_at_a_time_with_chains_down_its_matrices(native, shape):
+    world = recurrent.World(shape)
+    world.rule.decay_log[0], world.x[0, 3, -2 * shape.heads :] = 0.7, 30 * normal(2 * shape.heads)
+    outputs, matrices = map(np.stack, zip(*delta_rule(world.rule, world.x[0, :15]), strict=True))
+    assert_same_bits(world.step(native, [(0, 0, 7)]) + world.step(native, [(0, 7, 15)]), [outputs[:7], outputs[7:]])
+    assert_same_bits(world.pages.snapshots[0][world.table[0, :3]], matrices[4::5])
 
 
 @pytest.mark.fused

@@ -27,6 +27,15 @@ from samesay.serving.device.launcher import Program
 from samesay.serving.structured.vocabulary import mask_words
 
 PAGES = 8192  # so the page table is as wide as the whole context
+_HYBRID = {"model_type": "qwen3_5_text", "vocab_size": 4000, "num_hidden_layers": 2, "full_attention_interval": 2}
+_HYBRID |= {"num_key_value_heads": 2, "head_dim": 256, "linear_num_key_heads": 16, "max_position_embeddings": 131072}
+# One layer of each kind, with the heads of these models. The second has a dense MLP in place of its experts.
+HYBRIDS = {
+    "Qwen3.5-0.8B": _HYBRID
+    | {"hidden_size": 1024, "intermediate_size": 3584, "num_attention_heads": 8, "linear_num_value_heads": 16},
+    "Qwen3-Next": _HYBRID
+    | {"hidden_size": 2048, "intermediate_size": 5120, "num_attention_heads": 16, "linear_num_value_heads": 32},
+}
 
 
 def shaped(shape, dtype, mesh, spec=sharding.EVERYWHERE):

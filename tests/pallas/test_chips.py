@@ -16,7 +16,15 @@ from samesay.kernels.quantised import IMPORTED
 from samesay.kernels.xla import Xla
 from samesay.kernels.xla.shapes import chip_of
 from samesay.lab.chip.cases import MODELS
-from tests.pallas.abstract import PAGES, abstract_model, abstractly_adapted, shaped, traced_products, traced_step
+from tests.pallas.abstract import (
+    HYBRIDS,
+    PAGES,
+    abstract_model,
+    abstractly_adapted,
+    shaped,
+    traced_products,
+    traced_step,
+)
 
 pytestmark = [pytest.mark.chips, pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")]
 
@@ -86,6 +94,23 @@ def test_the_whole_step_compiles_with_the_cache_in_place(
     assert len(re.findall(r'custom_call_target="(tpu_custom_call|__gpu\$xla.gpu.triton)"', text)) >= 9 * layers
     assert len(re.findall(r" all-reduce(-start)?\(", text)) == (count > 1)  # the embedding's, which adds only zeros
     assert " conditional(" not in text
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("chip", "name", "tokens"),
+    [("H100", "Qwen3-Next", 512), ("L4", "Qwen3.5-0.8B", 1), ("T4", "Qwen3.5-0.8B", 32), ("v5e", "Qwen3-Next", 512)],
+)
+def test_a_step_with_recurrent_layers_compiles_with_the_states_in_place(monkeypatch, chip, name, tokens):
+    mesh = Mesh(devices(chip)[:1], ("model",))
+    kernels = Xla("bfloat16", chip_of(mesh.devices[0])) if chip == "T4" else kernels_for(mesh.devices[0])
+    model = abstract_model(monkeypatch, HYBRIDS[name], kernels, mesh, None)
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        traced, cache = traced_step(model, tokens)
+        memory = traced.lower().compile().memory_analysis()
+    sizes = [x.size * x.dtype.itemsize for x in jax.tree.leaves(cache)]
+    assert memory.alias_size_in_bytes >= sum(sizes)  # a TPU pads the odd sizes
+    assert memory.temp_size_in_bytes < min(sizes)
 
 
 @pytest.mark.long

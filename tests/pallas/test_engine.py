@@ -123,3 +123,20 @@ def test_a_type_that_is_not_covered_takes_xla_and_says_so(tmp_path, monkeypatch)
     assert reply.record["setup"]["kernels"] == "tpu-interpreted (xla attention, xla dense matmul, xla row operations)"
     expected = oracle.scores(tiny.weights(**one), tiny.CONFIG | one, [5, *reply.tokens])
     np.testing.assert_allclose(reply.logprobs, expected, atol=0.2)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["gpu-interpreted", "tpu-interpreted", pytest.param("xla", marks=pytest.mark.fused)])
+def test_recurrent_layers_keep_their_bits_in_an_engine_and_in_a_whole_pass(tmp_path, monkeypatch, name):
+    folder, prompt = families.write(tmp_path, "qwen3_5_text"), tiny.tokens(44)
+    native = samesay.model.load(folder).model
+    monkeypatch.setenv("SAMESAY_KERNELS", name)
+    pretrained = samesay.model.load(folder)
+    with Engine(pretrained, EngineConfig(num_pages=16, max_step_tokens=16)) as engine:
+        [reply] = engine.generate([prompt], SAMPLING)
+        [_, again] = engine.generate([tiny.tokens(9, 1), prompt], SAMPLING)
+        assert (again.logprobs, engine.stats().cached_tokens) == (reply.logprobs, 32)
+    tokens = np.array([prompt + reply.tokens])
+    scored, expected = (np.asarray(samesay.model.score(model, tokens))[0] for model in (pretrained.model, native))
+    assert scored[-6:].tolist() == reply.logprobs
+    np.testing.assert_allclose(scored, expected, atol=1e-4)

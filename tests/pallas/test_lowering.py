@@ -18,7 +18,7 @@ from samesay.model import Adapter, adapt, score
 from samesay.model.parallel.sharding import on_mesh
 from samesay.model.parameters import is_matrix
 from samesay.quant import gptq
-from tests.pallas.abstract import abstract_model, shaped, traced_products, traced_step
+from tests.pallas.abstract import HYBRIDS, abstract_model, shaped, traced_products, traced_step
 
 pytestmark = [pytest.mark.pallas, pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")]
 CONFIG = MODELS["8B"] | {"num_hidden_layers": 2}
@@ -69,6 +69,22 @@ def test_the_engines_programs_lower(monkeypatch, chip, program, quant, kv_quant,
     model = abstract_model(monkeypatch, CONFIG, chip.kind("bfloat16"), mesh := chip.mesh(4), quant)
     with jax.sharding.use_abstract_mesh(mesh):
         assert chip.lowered(traced_step(model, tokens, kv_quant, program)[0]).count(chip.call) >= 9
+
+
+@chips
+@pytest.mark.parametrize(
+    ("name", "program", "devices", "tokens"),
+    [
+        ("Qwen3-Next", "step", 1, 512),
+        pytest.param("Qwen3.5-0.8B", "step", 1, 1, marks=pytest.mark.long),
+        pytest.param("Qwen3-Next", "verify", 4, 32, marks=pytest.mark.long),
+    ],
+)
+def test_a_step_with_recurrent_layers_lowers(monkeypatch, chip, name, program, devices, tokens):
+    model = abstract_model(monkeypatch, HYBRIDS[name], chip.kind("bfloat16"), mesh := chip.mesh(devices), None)
+    with jax.sharding.use_abstract_mesh(mesh):
+        text = chip.lowered(traced_step(model, tokens, None, program)[0])
+    assert any(chip.call in line and '"delta_rule"' in line for line in text.splitlines())
 
 
 @chips
