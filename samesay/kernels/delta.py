@@ -39,6 +39,6 @@ def read(matrix: Matrix, at: Column) -> Row:
     return (matrix * at).sum(axis=-2, keepdims=True)
 
 
-def written(matrix: Matrix, key: Column, value: Row, rate: Array, kept: Array) -> Matrix:
-    """The matrix after one more token."""
-    return matrix * kept + key * ((value - read(matrix, key) * kept) * rate)
+def written(matrix: Matrix, key: Column, value: Row, recalled: Row, rate: Array, kept: Array) -> Matrix:
+    """The matrix after one more token. `recalled` is what it reads at the key now."""
+    return matrix * kept + key * ((value - recalled * kept) * rate)

@@ -80,12 +80,16 @@ def assert_steps_do_not_matter(kernels, **options):
     assert_same_bits(world.pages, first.pages)
 
 
-def assert_shapes_do_not_matter(kernels):
-    """A token alone, with no padding; and pages of another size, longer than a turn of the xla kernel."""
-    whole, world = (first := World()).whole(kernels), World(page_size=19)
+def assert_padding_does_not_matter(kernels):
+    whole = (first := World()).whole(kernels)
     for position in (0, 3, 4, 5, 44):
         [alone] = first.step(kernels, [(2, position, position + 1)], tokens=1, seats=1)
         assert_same_bits(alone, whole[2][position : position + 1])
+
+
+def assert_page_size_does_not_matter(kernels):
+    """The second is longer than a turn of the xla kernel."""
+    whole, world = World().whole(kernels), World(page_size=19)
     for start, end in (0, 18), (18, 36), (36, 45):
         assert_same_bits(world.step(kernels, [(1, start, end)])[0], whole[1][start:end])
 

@@ -31,7 +31,7 @@ class Tiled:
     skips_padding: bool
 
     def recur(self, *arguments):
-        shapes = dataclasses.replace(SHAPES["cpu"], sequences=3, skips_padding=self.skips_padding)
+        shapes = dataclasses.replace(SHAPES["cpu"], sequences=3, skips_padding=self.skips_padding, sums_columns=True)
         return recurrence.delta_rule(shapes, *arguments)
 
 
@@ -60,7 +60,8 @@ def test_a_missing_page_is_an_error_or_gives_nan(kernels):
 
 
 def test_native_bits_depend_on_neither_the_shapes_nor_the_threads(native, threads):
-    recurrent.assert_shapes_do_not_matter(native)
+    recurrent.assert_padding_does_not_matter(native)
+    recurrent.assert_page_size_does_not_matter(native)
     results = []
     for count in 1, 2, 7:
         threads(count)
@@ -77,8 +78,15 @@ def test_native_bits_depend_on_neither_the_shapes_nor_the_threads(native, thread
     ],
 )
 def test_xla_gives_a_token_the_same_bits_in_any_shape_of_step(backend):
-    recurrent.assert_shapes_do_not_matter(backend)
+    recurrent.assert_padding_does_not_matter(backend)
     recurrent.assert_steps_do_not_matter(backend)
+
+
+@pytest.mark.fused
+@pytest.mark.long
+@pytest.mark.parametrize("backend", [XLA, Reference()], ids=["xla", "reference"])
+def test_xla_gives_a_token_the_same_bits_in_pages_of_any_size(backend):
+    recurrent.assert_page_size_does_not_matter(backend)
 
 
 @pytest.mark.fused
@@ -109,7 +117,6 @@ def test_xla_takes_no_turn_for_a_seat_that_is_empty():
     assert sorted(turns) == sorted([[16, 5], [3, 0], [16, 0], [3, 0], [2, 0], [3, 0]])
 
 
-@pytest.mark.fused
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", [Native("portable"), XLA], ids=["native", "xla"])
 def test_the_kernel_neither_copies_the_pools_nor_holds_a_state_for_each_seat(backend):
@@ -126,7 +133,7 @@ def test_the_kernel_neither_copies_the_pools_nor_holds_a_state_for_each_seat(bac
 @pytest.mark.parametrize(
     "name", [pytest.param("portable", marks=pytest.mark.slow), pytest.param("xla", marks=pytest.mark.long)]
 )
-def test_a_models_step_has_its_states_in_place(tmp_path, monkeypatch, name):
+def test_a_models_step_has_its_states_in_place(tmp_path, name):
     model = samesay.model.load(families.write(tmp_path, "qwen3_5_text")).model
     model.kernels = XLA if name == "xla" else Native(name)
     cache, batch = jax.eval_shape(lambda: model.empty_cache(7001)), make_batch([Span([1, 2, 3], 15, [4, 9])])

@@ -24,7 +24,8 @@ def test_the_kernel_is_right_and_a_tokens_bits_do_not_depend_on_its_step(interpr
 
 @pytest.mark.long
 def test_a_tokens_bits_do_not_depend_on_the_shapes(interpreted):
-    recurrent.assert_shapes_do_not_matter(interpreted("bfloat16"))
+    recurrent.assert_padding_does_not_matter(interpreted("bfloat16"))
+    recurrent.assert_page_size_does_not_matter(interpreted("bfloat16"))
 
 
 @pytest.mark.long

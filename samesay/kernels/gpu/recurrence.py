@@ -88,7 +88,8 @@ def _kernel(matrices: Any, log: Any, tails: Any, x: Any, rule: Any, trail: Trail
             (matrix, before, (*given, write, decay)), following = state, inputs(index + 1)
             recent = [[*old, new] for old, new in zip(before, given, strict=True)]
             query, key, value = map(delta.convolved, recent, weights)
-            matrix = delta.written(matrix, delta.unit(key, 0), value, *delta.gates(write, decay, decay_log, decay_bias))
+            key, gates = delta.unit(key, 0), delta.gates(write, decay, decay_log, decay_bias)
+            matrix = delta.written(matrix, key, value, delta.read(matrix, key), *gates)
 
             @pl.when(index >= logged)
             def _() -> None:

@@ -59,7 +59,7 @@ def _kernel(length: Any, rates: Any, kept: Any, before: Any, values: Any, column
     def one_token(index: Array, done: tuple[Array, Array]) -> tuple[Array, Array]:
         query, key = (jnp.where(lane == index, columns[side], 0).sum(axis=1, keepdims=True) for side in (0, 1))
         value = jnp.where(row == index, values[...], 0).sum(axis=0, keepdims=True)
-        matrix = delta.written(done[0], key, value, rates[first + index], kept[first + index])
+        matrix = delta.written(done[0], key, value, delta.read(done[0], key), rates[first + index], kept[first + index])
         return matrix, jnp.where(row == index, delta.read(matrix, query), done[1])
 
     after[...], out[...] = lax.fori_loop(0, length[0], one_token, (before[...], jnp.zeros(out.shape, jnp.float32)))

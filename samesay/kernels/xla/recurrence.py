@@ -86,7 +86,9 @@ def delta_rule(
             page = trail.pages.at[token].get(mode="fill", fill_value=-1)
             page = jnp.where(page < 0, count, page)
             filled = jnp.where(at % size == size - 1, page, count).min(axis=1)
-            snapshots = jax.tree.map(lambda all_, new: all_.at[filled].set(new, mode="drop"), walk.pages[0], state)
+            snapshots = jax.tree.map(
+                lambda all_, new: all_.at[filled].set(new, mode="drop"), walk.pages.snapshots, state
+            )
             pages = StatePages(snapshots, walk.pages.log.at[page, at % size].set(rows, mode="drop"))
             outputs = walk.outputs.at[token].set(y.reshape(tile, TURN, -1), mode="drop")
             return _Walk(walk.done + length, state, outputs, pages)
@@ -103,12 +105,17 @@ def delta_rule(
 def _advance(shapes: Shapes, matrices: Matrices, turn: Turn, lengths: Array) -> tuple[Matrices, Array]:
     group, (sequences, heads, _, _) = matrices.shape[1] // turn.keys.shape[2], matrices.shape
 
+    def read(matrices: Matrices, at: Array) -> Array:
+        if shapes.sums_columns:
+            return delta.read(matrices, at)
+        return jnp.matmul(at.swapaxes(2, 3), matrices, precision=lax.Precision.HIGHEST)
+
     def one_token(index: Array, done: tuple[Matrices, Array]) -> tuple[Matrices, Array]:
         (old, outputs), now = done, Turn(*(lax.dynamic_index_in_dim(x, index, 1, keepdims=False) for x in turn))
         query, key = (jnp.repeat(x, group, axis=1)[..., None] for x in (now.queries, now.keys))
         rate, kept = (x.reshape(sequences, heads, 1, 1) for x in (now.rates, now.kept))
-        new = delta.written(old, key, now.values[:, :, None], rate, kept)
+        new = delta.written(old, key, now.values[:, :, None], read(old, key), rate, kept)
         new = jnp.where((index < lengths)[:, None, None, None], new, old)
-        return new, lax.dynamic_update_index_in_dim(outputs, delta.read(new, query)[:, :, 0], index, 1)
+        return new, lax.dynamic_update_index_in_dim(outputs, read(new, query)[:, :, 0], index, 1)
 
     return repeat(lengths.max() if shapes.skips_padding else TURN, one_token, (matrices, jnp.zeros_like(turn.values)))

@@ -22,6 +22,7 @@ class Shapes:
         str, ...
     ] = ()  # other types in which it is quick only with a whole matrix that needs no converting
     sequences: int = 1  # in a tile of a recurrence
+    sums_columns: bool = True  # a CPU is many times quicker to multiply the matrix by a vector
 
     def operand(self, dtype: Any) -> jnp.dtype:
         return jnp.dtype(dtype if jnp.dtype(dtype).name in self.operands else jnp.float32)
@@ -31,7 +32,9 @@ _AMD_WITH_BFLOAT16 = "gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12"
 # Xeons from Sapphire Rapids on have instructions for bfloat16, with which XLA multiplies about three times as fast.
 _STORED = ("bfloat16",) if "AVX512_SPR" in np.show_config("dicts")["SIMD Extensions"].get("found", ()) else ()
 SHAPES = {
-    "cpu": Shapes(32, 1 << 19, 1, 4, 64, 4, (), skips_padding=True, heeds_barriers=False, as_stored=_STORED),
+    "cpu": Shapes(
+        32, 1 << 19, 1, 4, 64, 4, (), skips_padding=True, heeds_barriers=False, as_stored=_STORED, sums_columns=False
+    ),
     "tpu": Shapes(128, 1 << 22, 8, 16, 256, 4, ("bfloat16",), skips_padding=True, heeds_barriers=True, sequences=2),
     "gpu": Shapes(
         128, 1 << 23, 16, 16, 256, 16, ("bfloat16", "float16"), skips_padding=False, heeds_barriers=True, sequences=8
