@@ -28,6 +28,11 @@ GEMMA4_EXPERTS = GEMMA4_DENSE | {"enable_moe_block": True, "num_experts": 7, "to
 GEMMA4_EXPERTS |= {"moe_intermediate_size": 150}
 _SHARED = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 150}
 _SHARED |= {"shared_expert_intermediate_size": 133}
+_LATENT = {name: value for name, value in _COMMON.items() if name != "head_dim"}
+_LATENT |= {"num_attention_heads": 5, "num_key_value_heads": 5, "q_lora_rank": 27, "kv_lora_rank": 22}
+_LATENT |= {"qk_nope_head_dim": 13, "qk_rope_head_dim": 6, "v_head_dim": 11, "first_k_dense_replace": 1}
+_LATENT |= {"n_routed_experts": 9, "n_group": 3, "topk_group": 2, "num_experts_per_tok": 3, "n_shared_experts": 2}
+_LATENT |= {"moe_intermediate_size": 75, "rope_scaling": _YARN | {"mscale": 0.7, "mscale_all_dim": 1.3}}
 CONFIGS = {
     "llama": _COMMON,
     "mistral": _COMMON | _LOCAL,
@@ -69,6 +74,7 @@ CONFIGS = {
     | {"rope_scaling": _YARN | {"truncate": False}},
     "qwen3_5_moe_text": _HYBRID | _SHARED,
     "qwen3_next": _HYBRID | _SHARED | {"mlp_only_layers": [0], "norm_topk_prob": False},
+    "deepseek_v3": _LATENT,
     "gpt2": {
         "vocab_size": 301,
         "n_embd": 72,

@@ -219,7 +219,7 @@ PYTHON = {
         Room(pages, page_size, storage, kernels, division)
         Slot(tensors, split=None, stack=None, transposed=False, offset=0, stack_name='', fused=False)
         Spec(window=None, page=None, recurrent=False)
-        Split(kind, axes=(), looked_up=False)
+        Split(kind, axes=(), looked_up=False, halves=None)
         States(state, width)
         States.spec
         Units(number, width=1)
@@ -345,7 +345,7 @@ INTERNAL = {
     "Sampling": "changed check_vocabulary",
     "Slot": "apart own_shape shape stored",
     "Spec": "first_place oldest",
-    "Split": "sensitive",
+    "Split": "layout quantised sensitive",
     "States": "shapes",
     "Stats": "of",
     "Step": "__init__ adapters angles attend devices dropout dropped in_group joined kv_heads ragged with_heads",

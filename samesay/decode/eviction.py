@@ -84,7 +84,7 @@ def evict(model: CausalLM, cache: KVCache, eviction: Eviction) -> KVCache:
 def _evict(model: CausalLM, cache: KVCache, eviction: Eviction) -> tuple[None, KVCache]:
     copies = model.config.head_sizes[0].copies(model.division.devices)
     step, owners, sums = (
-        _Evicting(**vars(model.step_of(eviction.window)), eviction=eviction, copies=copies),
+        _Evicting(**vars(model.step_of(eviction.window)), eviction=eviction, copies=copies, heads=model.config.heads),
         model.owners,
         {},
     )
@@ -115,6 +115,7 @@ class _Weighed(NamedTuple):
 class _Evicting(Step):
     eviction: Eviction
     copies: int = dataclasses.field(metadata={"static": True})  # devices that share out a key head's queries
+    heads: int = dataclasses.field(metadata={"static": True})  # the config's, on all devices
     earlier: Array | None = None  # the slots' importance to the layers before, that share these pages
     is_last: bool = dataclasses.field(default=True, metadata={"static": True})  # of those that share them
 
@@ -132,7 +133,7 @@ class _Evicting(Step):
         stored = paged.reshape(-1, *paged.shape[2:])
         # The barrier hides the page size, which must not shape the arithmetic.
         keys = slots.read(lax.optimization_barrier(stored[: eviction.capacity, 0]))
-        importance = self._importance(qkv[:, : -2 * keys.shape[1]] * scores.scale, keys, scores.cap, sinks)
+        importance = self._importance(qkv[:, : -scores.sides * keys.shape[1]] * scores.scale, keys, scores, sinks)
         importance = importance if self.earlier is None else self.earlier + importance
         attended, _ = super().attend(qkv, copy, scores, sinks)
         if not self.is_last:
@@ -159,12 +160,12 @@ class _Evicting(Step):
         self,
         queries: Float[Array, "window heads head_dim"],
         keys: Float[Array, "capacity kv_heads head_dim"],
-        cap: float | None,
+        settings: Scores,
         sinks: Float[Array, " heads"] | None,
     ) -> Float[Array, "kv_heads capacity"]:
         """The attention that each slot gets from the window."""
         (window, heads, _), (capacity, kv_heads, _) = queries.shape, keys.shape
-        maths, budget = self.kernels.maths, self.eviction.budget
+        maths, budget, cap = self.kernels.maths, self.eviction.budget, settings.cap
         token, slot = jnp.arange(window, dtype=jnp.int32)[:, None], jnp.arange(capacity, dtype=jnp.int32)[None]
 
         def of_head(head: Array) -> Array:
@@ -178,7 +179,9 @@ class _Evicting(Step):
             return tree_sum(jnp.where(token < budget.window, maths.divide(weights, total), 0), axis=0)
 
         by_head = lax.map(of_head, jnp.arange(heads, dtype=jnp.int32))
-        if self.copies > 1:
+        if settings.latent and self.devices > 1:  # every device must keep the same slots. The last heads are filling.
+            by_head = lax.all_gather(by_head, AXIS, tiled=True)[: self.heads]
+        elif self.copies > 1:
             first = lax.axis_index(AXIS) // self.copies * self.copies
             by_head = lax.dynamic_slice_in_dim(lax.all_gather(by_head, AXIS), first, self.copies)
         return tree_sum(by_head.reshape(kv_heads, -1, capacity), axis=1)

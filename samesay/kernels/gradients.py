@@ -127,7 +127,8 @@ def causal_attention(
 ) -> Array:
     """Attention over whole sequences that lie end to end, in plain JAX."""
     length, _, head_dim = qkv.shape
-    queries, keys, values = jnp.split(qkv, [qkv.shape[1] - 2 * kv_heads, qkv.shape[1] - kv_heads], axis=1)
+    queries, rest = jnp.split(qkv, [qkv.shape[1] - scores.sides * kv_heads], axis=1)
+    keys, values = rest[:, :kv_heads], rest[:, -kv_heads:, : scores.latent]
     size = min(length, _QUERIES)
     blocks = pad_axis(queries, 0, size).reshape(-1, size, kv_heads, queries.shape[1] // kv_heads, head_dim)
 
@@ -145,7 +146,7 @@ def causal_attention(
         return jnp.einsum("hgqk,khd->qhgd", weights, values, precision=lax.Precision.HIGHEST)
 
     attended = lax.map(lambda pair: attend(*pair), (jnp.arange(len(blocks), dtype=jnp.int32) * size, blocks))
-    return attended.reshape(-1, *queries.shape[1:])[:length]
+    return attended.reshape(-1, queries.shape[1], values.shape[2])[:length]
 
 
 def _precision(arrays: Any) -> lax.Precision:

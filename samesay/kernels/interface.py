@@ -81,6 +81,7 @@ class Needs(NamedTuple):
     matrices: tuple[tuple[int, int], ...] = ()  # each shape once, as (outputs, inputs)
     imported: bool = False  # some may be in the formats that are only imported
     sinks: bool = False
+    latent: int = 0  # if attention has one, its width. `head_dim` is then that of the rotated key beside it.
     other_heads: tuple[tuple[int, int, int], ...] = ()  # the `heads`, `kv_heads` and `head_dim` of layers that differ
     delta_rules: tuple[DeltaShape, ...] = ()  # each shape once
 
@@ -97,6 +98,12 @@ class Scores(NamedTuple):
     scale: float
     window: int | None = None  # a token sees this many positions, its own included
     cap: float | None = None  # a scaled score `s` becomes `cap * tanh(s / cap)`
+    latent: int | None = None  # all heads share one key, whose first so many features are also their value
+
+    @property
+    def sides(self) -> int:
+        """How many things a slot holds for each key head: a key and a value, or with a `latent` only the key."""
+        return 1 if self.latent else 2
 
 
 class Routing(NamedTuple):
@@ -240,22 +247,23 @@ class Kernels(Protocol):
     ) -> Routes:
         """Each token's experts. An expert's merit is its score plus its `bias`, which has no part in its share."""
 
-    def to_pages(self, slots: Shaped[Array, "pages page_size 2 kv_heads width"]) -> Pages:
+    def to_pages(self, slots: Shaped[Array, "pages page_size sides kv_heads width"]) -> Pages:
         """Keys and values, as `slots.store` gives them, in the backend's own order within each page."""
 
-    def from_pages(self, pages: Pages, head_dim: int) -> Shaped[Array, "pages page_size 2 kv_heads width"]: ...
+    def from_pages(self, pages: Pages, head_dim: int) -> Shaped[Array, "pages page_size sides kv_heads width"]: ...
 
     def attention(
         self,
-        qkv: Float[Array, "tokens heads+2*kv_heads head_dim"],
+        qkv: Float[Array, "tokens heads+sides*kv_heads head_dim"],
         pages: Pages,
         ragged: Ragged,
         scores: Scores,
         sinks: Float[Array, " heads"] | None = None,
-    ) -> tuple[Float[Array, "tokens heads head_dim"], Pages]:
+    ) -> tuple[Float[Array, "tokens heads value_dim"], Pages]:
         """Writes all the new keys and values into `pages`, then attends causally over what the pages hold.
 
         A head's sink is the score, neither scaled nor capped, of one more key that every token sees, with a value of 0.
+        Pages that hold a latent cannot be int8.
 
         A token that has no page gets an error, or NaN. An accelerator rounds both sides of each product to the cache's
         type, or to bfloat16 for int8.

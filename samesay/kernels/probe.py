@@ -179,11 +179,16 @@ def attention(
     head_dim: int,
     length: int = LENGTH,
     sinks: bool = False,
+    latent: int = 0,
 ) -> Verdict:
-    """A chunk of prefill over shuffled pages; the same with half of its tokens decoded beside it; and each alone."""
+    """A chunk of prefill over shuffled pages; the same with half of its tokens decoded beside it; and each alone.
+
+    A `latent` is as for `Needs`.
+    """
+    scores, head_dim = Scores((latent + head_dim) ** -0.5, latent=latent or None), latent + head_dim
     rng, page_size, chunk, width = np.random.default_rng(0), 16, 70, -(-length // 16)
-    history = _normal(rng, width, page_size, 2, kv_heads, head_dim)
-    qkv = _normal(rng, chunk, heads + 2 * kv_heads, head_dim)
+    history = _normal(rng, width, page_size, scores.sides, kv_heads, head_dim)
+    qkv = _normal(rng, chunk, heads + scores.sides * kv_heads, head_dim)
     factor, logits = _near_one(qkv.shape), [6 + _normal(np.random.default_rng(2), heads)] if sinks else []
     table, first, exact = rng.permutation(width).astype(np.int32), length - chunk, _unrounded(kernels)
 
@@ -191,12 +196,12 @@ def attention(
         """There are as many sequences for any cuts, so that they share a program."""
         bounds = np.pad(np.array(starts, np.int32), (0, chunk // 2 + 2 - len(starts)), mode="edge")
         ragged = Ragged(*jax.device_put((bounds, first + bounds[1:], np.tile(table, (len(bounds) - 1, 1)))))
-        attended, pages = _first_attention(kernels, cache, qkv * factor, ragged, history, *logits)
+        attended, pages = _first_attention(kernels, cache, scores, qkv * factor, ragged, history, *logits)
         return np.asarray(attended), pages
 
     (actual, _), (expected, _), (whole, pages) = (attend(k, [0, chunk]) for k in (kernels, Reference(), exact))
     pairs = [([attend(exact, [0, *range(chunk // 2, chunk + 1)])[0]], [whole])]
-    run = _in_a_users_jit(lambda *arguments: _attention(*arguments)[0], exact, None, logits)
+    run = _in_a_users_jit(lambda kernels, _, *given: _attention(kernels, scores, *given)[0], exact, None, logits)
     for token in range(chunk - _MOST_BATCHES, chunk):
         own, lengths = slice(token, token + 1), np.array([first + token + 1], np.int32)
         alone = Ragged(*jax.device_put((np.arange(2, dtype=np.int32), lengths, table[None])))
@@ -204,18 +209,18 @@ def attention(
     return _verdict([actual], [expected], "bfloat16" if cache == "int8" else dtype, pairs)
 
 
-@functools.partial(_jit, static_argnums=(0, 1))
+@functools.partial(_jit, static_argnums=(0, 1, 2))
 def _first_attention(
-    kernels: Kernels, cache: str, qkv: Array, ragged: Ragged, history: Array, *sinks: Array
+    kernels: Kernels, cache: str, scores: Scores, qkv: Array, ragged: Ragged, history: Array, *sinks: Array
 ) -> tuple[Array, Pages]:
     pages = kernels.to_pages(slots.store(history, jnp.dtype(slots.STORAGE[cache])))
-    return _attention(kernels, None, qkv, ragged, pages, *sinks)
+    return _attention(kernels, scores, qkv, ragged, pages, *sinks)
 
 
 def _attention(
-    kernels: Kernels, _: None, qkv: Array, ragged: Ragged, pages: Pages, *sinks: Array
+    kernels: Kernels, scores: Scores, qkv: Array, ragged: Ragged, pages: Pages, *sinks: Array
 ) -> tuple[Array, Pages]:
-    return kernels.attention(qkv, pages, ragged, Scores(qkv.shape[2] ** -0.5), *sinks)
+    return kernels.attention(qkv, pages, ragged, scores, *sinks)
 
 
 def delta_rule(kernels: Kernels, shape: DeltaShape) -> Verdict:

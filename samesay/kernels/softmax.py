@@ -41,7 +41,10 @@ class Partial(NamedTuple):
         self, queries: Array, keys: Array, values: Array, visible: Bool[Array, "rows keys"], cap: float | None
     ) -> "Partial":
         """`queries` are `prepared`. Every value must be finite, since one that is not visible still weighs zero."""
-        scores = dot(queries, keys, transposed=True)
+        return self.weigh(dot(queries, keys, transposed=True), values, visible, cap)
+
+    def weigh(self, scores: Array, values: Array, visible: Bool[Array, "rows keys"], cap: float | None) -> "Partial":
+        """`advance`, from the products of the queries and the keys."""
         if cap:
             scores = jnp.tanh(scores) * (cap * _LOG2_E)
         scores = jnp.where(visible, scores, -jnp.inf)
@@ -77,12 +80,21 @@ def oldest_visible(position: Array, scores: Scores) -> Array:
     return jnp.maximum(position + 1 - scores.window, 0) if scores.window else jnp.zeros_like(position)
 
 
-def to_store(new: Float[Array, "tokens 2 kv_heads head_dim"], dtype: jnp.dtype) -> tuple[Array, Array | None]:
+def to_store(
+    new: Float[Array, "tokens sides kv_heads head_dim"], dtype: jnp.dtype, latent: int | None
+) -> tuple[Array, Array | None]:
     """As `slots.rounded`, but with finite values: where one would not be, it is zero and its key is NaN instead.
 
     The tokens that see it still come out as NaN, and the earlier tokens of its tile do not.
     """
-    finite = jnp.abs(new[:, 1]) <= float(jnp.finfo(operand_type(dtype)).max)
+    most = float(jnp.finfo(operand_type(dtype)).max)
+    if latent:
+        values, rest = jnp.split(new, [latent], axis=3)
+        finite = (jnp.abs(values) <= most).all(axis=3, keepdims=True)
+        return slots.rounded(
+            jnp.concatenate([jnp.where(finite, values, 0), jnp.where(finite, rest, jnp.nan)], 3), dtype
+        )
+    finite = jnp.abs(new[:, 1]) <= most
     return slots.rounded(jnp.stack([jnp.where(finite, new[:, 0], jnp.nan), jnp.where(finite, new[:, 1], 0)], 1), dtype)
 
 

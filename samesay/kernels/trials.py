@@ -62,9 +62,9 @@ def _trials(needs: Needs, heights: tuple[int, ...]) -> list[_Trial]:
 
 
 def _own_trials(needs: Needs, heights: tuple[int, ...]) -> Iterator[_Trial]:
-    for cache in (needs.dtype, "int8"):
+    for cache in (needs.dtype,) if needs.latent else (needs.dtype, "int8"):
         heads = needs.heads, needs.kv_heads, needs.head_dim
-        yield _Trial(ATTENTION, probe.attention, (cache, needs.dtype, *heads, probe.LENGTH, needs.sinks))
+        yield _Trial(ATTENTION, probe.attention, (cache, needs.dtype, *heads, probe.LENGTH, needs.sinks, needs.latent))
     yield _Trial(SAMPLING, probe.sampling)
     yield _Trial(ROWS, probe.small_operations, (needs.dtype, needs.head_dim, max(2, needs.heads)))
     for form, part in _matmuls(needs).items():

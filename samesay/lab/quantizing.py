@@ -145,12 +145,7 @@ def _calibrate(
     spared = {id(slot) for name, slot in parameters(weights.empty) if name in kept}
 
     def is_solved(slot: Slot) -> bool:
-        return (
-            slot.split is not None
-            and not slot.split.sensitive
-            and slot.split.kind != "whole"
-            and id(slot) not in spared
-        )
+        return slot.split is not None and not slot.split.sensitive and slot.split.quantised and id(slot) not in spared
 
     def solve_one(slot: Slot, matrix: np.ndarray, x: Array) -> Matrix:
         if slot.stack:  # whose experts get different numbers of tokens, or none; and must keep their inputs in order

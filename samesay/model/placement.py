@@ -25,7 +25,7 @@ class Rounding(NamedTuple):
     bits: int = 4
 
     def of(self, split: Split) -> "Rounding | None":
-        return None if split.kind == "whole" else Rounding(SENSITIVE_FORMAT) if split.sensitive else self
+        return None if not split.quantised else Rounding(SENSITIVE_FORMAT) if split.sensitive else self
 
 
 def place(model: CausalLM, slot: Slot, value: Any, rounding: Rounding | None = None) -> Any:
@@ -44,7 +44,7 @@ def place(model: CausalLM, slot: Slot, value: Any, rounding: Rounding | None = N
         cuts = tuple(map(model.division.cut, slot.split.axes))
         value = Sharded.scatter(value, Share(model.mesh, slot.split.kind, cuts), invariant=model.kernels.invariant)
     use = use_of(model, slot.split, is_embedding=f"{model.embedding_name}.weight" in slot.tensors)
-    return jax.block_until_ready(finish(value, model.dtype, rounding, model.kernels.layout, use))
+    return jax.block_until_ready(finish(value, model.dtype, rounding, slot.split.layout(model.kernels), use))
 
 
 def _rounded_in_pieces(matrix: Matrix, rounding: Rounding) -> Matrix:

@@ -25,7 +25,7 @@ def quantize(model: CausalLM, quant: str) -> CausalLM:
             raise InputError(f"the model is already quantised: it has {layer.matrix.form} weights")
         rounding = Rounding(quant).of(layer.split)
         use = use_of(model, layer.split, is_embedding=layer is model.embedding)
-        return with_matrix(layer, finish(layer.matrix, model.dtype, rounding, model.kernels.layout, use))
+        return with_matrix(layer, finish(layer.matrix, model.dtype, rounding, layer.split.layout(model.kernels), use))
 
     check_for_any_jit(quantised := jax.tree.map(rewrite, model, is_leaf=is_linear))
     return quantised

@@ -113,6 +113,20 @@ int main() {
     report("delta_rule", out), report("matrices", matrices), report("tails", tails), report("logs", inputs);
   }
 
+  for (Type type : {Type::f32, Type::bf16, Type::f16})
+    for (Index heads : {3, 21})
+      for (Index latent : {0, 70}) {  // sinks, without a latent and with one
+        const Floats qkv = floats(71 * (heads + (latent ? 1 : 2)) * 78, 3), sinks = floats(heads, 5);
+        auto pages = stored(type, 80 * (latent ? 1 : 2) * 5 * 78);
+        const Ints starts = {0, 70, 70, 71}, lengths = {133, 0, 190};
+        Ints table(120);
+        for (int i = 0; i < 40; ++i) table[i] = 79 - i, table[80 + i] = i;
+        Floats out(71 * heads * (latent ? latent : 78));
+        kernels.attention({qkv.data(), type, pages.data(), starts.data(), lengths.data(), table.data(), out.data(), 3,
+                           40, heads, 1, 78, 5, 0.2f, 0, 0.f, sinks.data(), latent});
+        report("attention", out);
+      }
+
   const Floats x = floats(6 * 1010, 9), other = floats(1010);
   Floats out(x.size());
   kernels.rms_norm({x.data(), other.data(), out.data(), 6, 1010, 1e-5f});

@@ -18,25 +18,25 @@ from tests.kernels.helpers import assert_same_bits, normal
 KV_HEADS, TOKENS = 2, 320
 
 
-@functools.partial(jax.jit, static_argnums=(0, 4, 5))
-def attention(kernels, qkv, pages, ragged, window=None, cap=None, sinks=None):
-    return kernels.attention(qkv, pages, ragged, Scores(qkv.shape[-1] ** -0.5, window, cap), sinks)
+@functools.partial(jax.jit, static_argnums=(0, 4, 5, 7))
+def attention(kernels, qkv, pages, ragged, window=None, cap=None, sinks=None, latent=None):
+    return kernels.attention(qkv, pages, ragged, Scores(qkv.shape[-1] ** -0.5, window, cap, latent), sinks)
 
 
-@functools.partial(jax.jit, static_argnums=range(5), static_argnames="kv_heads")
-def pool(kernels, pages, page_size=16, head_dim=20, dtype="float32", kv_heads=KV_HEADS):
+@functools.partial(jax.jit, static_argnums=range(5), static_argnames=("kv_heads", "sides"))
+def pool(kernels, pages, page_size=16, head_dim=20, dtype="float32", kv_heads=KV_HEADS, sides=2):
     """Full of NaN."""
-    values = jnp.full((pages, page_size, 2, kv_heads, head_dim), jnp.nan)
+    values = jnp.full((pages, page_size, sides, kv_heads, head_dim), jnp.nan)
     return kernels.to_pages(slots.store(values, jnp.dtype(slots.STORAGE[dtype])))
 
 
-def run(kernels, sequences, cuts, dtype="float32", page_size=16, window=None, cap=None, sinks=None):
+def run(kernels, sequences, cuts, dtype="float32", page_size=16, window=None, cap=None, sinks=None, latent=None):
     """Feeds the sequences side by side in steps that end at `cuts`, into shuffled pages that start out as NaN.
 
     The pages behind a window are swapped for one that is still NaN, since an engine gives them away.
     """
     head_dim, width = sequences[0].shape[-1], -(-200 // page_size)
-    pages = pool(kernels, 3 * width + 1, page_size, head_dim, dtype)
+    pages = pool(kernels, 3 * width + 1, page_size, head_dim, dtype, **({"kv_heads": 1, "sides": 1} if latent else {}))
     tables = np.random.default_rng(0).permutation(3 * width).reshape(3, width)
     outputs = [[] for _ in sequences]
     for start, end in itertools.pairwise([0, *cuts, 200]):
@@ -46,7 +46,7 @@ def run(kernels, sequences, cuts, dtype="float32", page_size=16, window=None, ca
         ragged = make_batch(spans, BatchShape(TOKENS, 1, 4, width)).ragged
         qkv = np.concatenate(parts)
         qkv = np.pad(qkv, [(0, TOKENS - len(qkv)), (0, 0), (0, 0)], constant_values=np.nan)
-        attended, pages = attention(kernels, qkv, pages, ragged, window, cap, sinks)
+        attended, pages = attention(kernels, qkv, pages, ragged, window, cap, sinks, latent)
         for output, part in zip(outputs, np.split(np.asarray(attended), ragged.starts[1:]), strict=False):
             output.append(part)
     return [np.concatenate(parts) for parts in outputs]
@@ -117,6 +117,20 @@ def test_sinks_join_the_denominator(kernels):
     expected = oracle.attention(*np.split(qkv.astype(np.float64), [-2 * KV_HEADS, -KV_HEADS], axis=1), 70, 1.5, sinks)
     np.testing.assert_allclose(alone, expected, atol=5e-6)
     assert_same_bits(run(kernels, given, [1, 64, 65, 66, 133, 134, 150], window=70, cap=1.5, sinks=sinks)[0], alone)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "heads", "window"), [("bfloat16", 21, None), pytest.param("float32", 3, 70, marks=pytest.mark.long)]
+)
+def test_a_latent_is_both_key_and_value(kernels, dtype, heads, window):
+    qkv, *_ = given = [normal(length, heads + 1, 28, seed=length) for length in (193, 1, 64)]
+    [alone] = run(kernels, [qkv], [], dtype, window=window, latent=22)
+    keys = qkv[:, -1:].astype(jnp.dtype(dtype)).astype(np.float64)
+    np.testing.assert_allclose(alone, oracle.attention(qkv[:, :-1], keys, keys[..., :22], window), atol=5e-6)
+    qkv[170, -1, 5] = np.nan
+    beside = run(kernels, given, [1, 64, 65, 66, 133, 134, 150], dtype, window=window, latent=22)[0]
+    assert_same_bits(beside[:170], alone[:170])
+    assert np.isnan(beside[170:]).all()
 
 
 def test_an_int8_cache_stays_close():

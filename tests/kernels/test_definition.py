@@ -13,7 +13,9 @@ from jax.extend.core import Literal, jaxprs_in_params
 
 import samesay
 from samesay import Sampling
+from samesay.cache import Span, make_batch
 from samesay.kernels import int8
+from samesay.kernels.interface import Scores
 from samesay.kernels.nibbles import NF4_LEVELS
 from samesay.kernels.quantised import FORMATS
 from samesay.kernels.recurrence import DeltaShape
@@ -106,6 +108,40 @@ def test_so_is_one_in_mxfp4_at_the_depth_of_gpt_oss(native):
     matrix, x = imported("mxfp4", 70, 2880), normal(7, 2880)
     found = laid_out(matrix, native.layout).multiply(native, x, np.int32(7))
     assert_same_bits(found, quantised_product("mxfp4", x, *matrix.arrays))
+
+
+def row_sum(partial):
+    while partial.shape[-1] > 1:
+        partial = np.add(*np.split(partial, 2, axis=-1))
+    return partial
+
+
+def attended(exp, queries, keys, values, sinks):
+    """One token's heads, over the keys that it sees."""
+    peak, mass = np.full((len(queries), 1), -np.inf, np.float32), np.zeros((len(queries), 16), np.float32)
+    if sinks is not None:
+        peak[:, 0], mass[:, 0] = sinks, 1
+    sums = np.zeros((len(queries), values.shape[1]), np.float32)
+    for at in range(0, len(keys), 64):
+        scores = chain(queries, keys[at : at + 64])
+        before, peak = peak, np.maximum(peak, scores.max(axis=1, keepdims=True))
+        padded = np.pad(scores, [(0, 0), (0, 64 - scores.shape[1])], constant_values=-np.inf)
+        shrink, weights = np.split(np.asarray(exp(np.concatenate([before, padded], axis=1) - peak)), [1], axis=1)
+        mass, sums = sum(np.split(weights, 4, axis=1), mass * shrink), sums * shrink
+        for weight, value in zip(weights.T, values[at : at + 64], strict=False):
+            sums = fused(weight[:, None], value[None], sums)
+    return sums / row_sum(mass)
+
+
+@pytest.mark.parametrize(("latent", "sinks"), [(None, 3 * normal(21, seed=1)), (70, None)], ids=["sinks", "latent"])
+def test_attention_is_chains_in_spans_that_start_from_any_sink(native, latent, sinks):
+    scores = Scores(0.3, latent=latent)
+    qkv, pages = normal(150, 21 + scores.sides, 78), native.to_pages(np.zeros((10, 15, scores.sides, 1, 78), "f"))
+    actual, _ = native.attention(qkv, pages, make_batch([Span([0] * 150, 0, range(10))]).ragged, scores, sinks)
+    for token in (0, 63, 64, 149):
+        queries, seen = qkv[token, :21] * np.float32(0.3), qkv[: token + 1]
+        expected = attended(lambda x: native.maths.apply("exp", x), queries, seen[:, 21], seen[:, -1, :latent], sinks)
+        assert_same_bits(np.asarray(actual)[token], expected)
 
 
 def test_products_and_quotients_are_ieees_and_angles_are_rounded_from_doubles(native):
@@ -230,7 +266,8 @@ def test_the_audit_sees_a_product_that_reaches_a_sum():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "family", [*families.UNLIKE_LLAMA, *(pytest.param(x, marks=pytest.mark.long) for x in ("gemma4_text", "gpt_oss"))]
+    "family",
+    [*families.UNLIKE_LLAMA, *(pytest.param(x, marks=pytest.mark.long) for x in ("gemma4_text", "gpt_oss", "deepseek_v3"))],
 )
 def test_xla_is_left_no_arithmetic_that_it_could_change(tmp_path, monkeypatch, family):
     found, make = collections.Counter(), Program.__init__

@@ -132,6 +132,13 @@ def test_the_shapes_that_xla_is_given_on_each_chip_give_the_right_values(chip):
     assert probe.attention(kernels, "int8", "bfloat16", 4, 2, 80).accurate
 
 
+@pytest.mark.long
+@pytest.mark.fused
+@pytest.mark.parametrize("extra", [{"sinks": True}, {"latent": 72}], ids=["sinks", "latent"])
+def test_xlas_attention_passes_with_sinks_and_with_a_latent(extra):
+    assert probe.attention(Xla("bfloat16", "cpu"), "bfloat16", "bfloat16", 5, 1, 16, **extra).fault is None
+
+
 def test_xla_gives_sequences_that_share_an_adapter_one_tile():
     stack = Weights("dense", (jnp.zeros((2, 1000, 16)),), 1000, (16,))
     segments = Segments(jnp.arange(65), jnp.zeros(64, jnp.int32))

@@ -55,6 +55,12 @@ def config_of(tmp_path, family, **changes):
         ("gpt_oss", {"hidden_act": "gelu"}),
         ("gpt_oss", {"experts_per_token": 2}),
         ("gpt_oss", {"swiglu_limit": 0}),
+        ("deepseek_v3", {"scoring_func": "softmax"}),
+        ("deepseek_v3", {"topk_method": "greedy"}),
+        ("deepseek_v3", {"moe_layer_freq": 2}),
+        ("deepseek_v3", {"num_key_value_heads": 1}),
+        ("deepseek_v3", {"n_group": 2}),
+        ("deepseek_v3", {"topk_group": 4}),
         ("gpt2", {"activation_function": "relu"}),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
     ],
@@ -149,7 +155,7 @@ def test_a_family_of_the_users_own(tmp_path, monkeypatch):
             return dataclasses.replace(super().read_config(fields), logit_cap=fields.number("my_cap"))
 
     tiny.write(tmp_path, model_type="mine", my_cap=0.01)
-    with pytest.raises(CheckpointError, match=r"'mine' is not supported; these are: gemma2.*qwen3_moe"):
+    with pytest.raises(CheckpointError, match=r"'mine' is not supported; these are: .*gemma2.*qwen3_moe"):
         load(tmp_path)
     monkeypatch.setattr(registry, "_FAMILIES", dict(registry._FAMILIES))
     samesay.model.register("mine", Mine)
@@ -163,6 +169,7 @@ def test_a_family_of_the_users_own(tmp_path, monkeypatch):
     [
         pytest.param("gemma2", {"quant": "int8"}, marks=pytest.mark.long),
         ("qwen3_moe", {"quant": "int4"}),
+        pytest.param("deepseek_v3", {"quant": "int8", "dtype": "bfloat16"}, marks=pytest.mark.long),
         ("qwen3_5_text", {"quant": "int8"}),
         pytest.param("gemma4_text", {"quant": "int4"}, marks=pytest.mark.long),
         pytest.param("qwen3_5_moe_text", {"quant": "int4"}, marks=pytest.mark.long),

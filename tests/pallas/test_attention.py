@@ -38,13 +38,18 @@ class Model(NamedTuple):
     window: int | None = None
     cap: float | None = None
     sinks: bool = False
+    latent: int | None = None
+
+    @property
+    def sides(self):
+        return 1 if self.latent else 2
 
     @property
     def dtype(self):
         return "bfloat16" if self.cache == "int8" else self.cache
 
     def attend(self, kernels, qkv, stored, ragged):
-        scores = Scores(self.head_dim**-0.5, self.window, self.cap)
+        scores = Scores(self.head_dim**-0.5, self.window, self.cap, self.latent)
         sinks = jnp.linspace(-1, 6, self.group * self.kv_heads, dtype=jnp.float32) if self.sinks else None
         attended, pages = kernels.attention(qkv, kernels.to_pages(stored), ragged, scores, sinks)
         return attended, kernels.from_pages(pages, self.head_dim)
@@ -53,8 +58,8 @@ class Model(NamedTuple):
         """Of the arrays that `attend` takes."""
         shaped, storage = jax.ShapeDtypeStruct, slots.STORAGE[self.cache]
         return (
-            shaped((tokens, (self.group + 2) * self.kv_heads, self.head_dim), np.float32),
-            shaped((9, self.page_size, 2, self.kv_heads, slots.width(self.head_dim, storage)), storage),
+            shaped((tokens, (self.group + self.sides) * self.kv_heads, self.head_dim), np.float32),
+            shaped((9, self.page_size, self.sides, self.kv_heads, slots.width(self.head_dim, storage)), storage),
             Ragged(*(shaped(shape, np.int32) for shape in [(sequences + 1,), (sequences,), (sequences, width)])),
         )
 
@@ -64,6 +69,9 @@ LONG = Model("float32", 3, 1, 64, page_size=5, longest=4200)
 WINDOWED = Model("bfloat16", 4, 2, 80, page_size=100, window=300)
 CAPPED = Model("int8", 7, 3, 22, page_size=50, cap=5.0, sinks=True)
 WIDE = Model("int8", 2, 1, 256, page_size=1, window=3)
+LATENT = Model("bfloat16", 35, 1, 150, page_size=7, latent=140)  # more heads than one of the GPU's programs takes
+NARROW = Model("float32", 3, 1, 28, page_size=16, window=300, sinks=True, latent=22)
+DEEPSEEK = Model("bfloat16", 128, 1, 576, page_size=16, latent=512)
 TOKENS = 104
 
 attend = jax.jit(Model.attend, static_argnums=(0, 1))
@@ -74,7 +82,7 @@ class World:
     """Sequences whose earlier keys are in shuffled pages. The first two share a page, and all other slots are NaN."""
 
     def __init__(self, model):
-        self.model, heads = model, (model.group + 2) * model.kv_heads
+        self.model, heads = model, (model.group + model.sides) * model.kv_heads
         self.qkv = [normal(length, heads, model.head_dim, seed=length) for length in (model.longest, 257, 256, 17, 1)]
         self.qkv[1][:40] = self.qkv[0][:40]
         # A chunk of prefill, a sequence with nothing new, drafts, a first token, a decode and a whole prompt.
@@ -87,11 +95,11 @@ class World:
         counts = [-(-len(qkv) // page_size) for qkv in self.qkv]
         tables = np.split(np.random.default_rng(page_size).permutation(sum(counts)), np.cumsum(counts)[:-1])
         tables[1][: 40 // page_size] = tables[0][: 40 // page_size]
-        history = np.full((sum(counts), page_size, 2, kv_heads, self.model.head_dim), np.nan, np.float32)
+        history = np.full((sum(counts), page_size, self.model.sides, kv_heads, self.model.head_dim), np.nan, np.float32)
         for sequence, start, _ in parts:
             oldest = Spec(self.model.window).oldest(start)  # an engine gives away the pages behind a window
             page, slot = np.divmod(np.arange(oldest, start), page_size)
-            earlier = self.qkv[sequence][oldest:start, -2 * kv_heads :]
+            earlier = self.qkv[sequence][oldest:start, -self.model.sides * kv_heads :]
             history[tables[sequence][page], slot] = earlier.reshape(-1, *history.shape[2:])
         spans = [Span([0] * (end - start), start, tables[s][: -(-end // page_size)], 0) for s, start, end in parts]
         qkv = np.concatenate([self.qkv[sequence][start:end] for sequence, start, end in parts])
@@ -126,7 +134,11 @@ def assert_decodes_repeat(model, kernels, others, **shape):
     assert_same_bits([x.astype(first.dtype) for x in again], [third[14:], second[6:], first[50:54]])
 
 
-@pytest.mark.parametrize("model", [LONG, WINDOWED, CAPPED, WIDE], ids=["long", "windowed", "capped", "wide"])
+@pytest.mark.parametrize(
+    "model",
+    [LONG, WINDOWED, CAPPED, WIDE, LATENT, *(pytest.param(x, marks=pytest.mark.long) for x in (NARROW, DEEPSEEK))],
+    ids=["long", "windowed", "capped", "wide", "latent", "narrow latent", "deepseek"],
+)
 def test_ragged_batches_match_the_reference_and_neighbours_change_no_bit(interpreted, model):
     kernels = interpreted(model.dtype)
     (actual, pages), (expected, expected_pages) = mixed_step(model, kernels), mixed_step(model, Reference())
@@ -179,6 +191,15 @@ def test_a_token_with_no_page_is_nan_and_one_can_read_what_another_writes_in_the
 def test_heads_that_are_padded_lower_for_the_chip(interpreted):
     model = Model("int8", 4, 2, 80, page_size=16, window=1000, sinks=True)
     assert_lowers(interpreted("bfloat16"), model.attend, *model.shapes(512, width=8192))
+
+
+@pytest.mark.parametrize("model", [DEEPSEEK, pytest.param(NARROW, marks=pytest.mark.long)], ids=["deepseek", "narrow"])
+def test_a_latent_lowers_for_the_chip(interpreted, model):
+    kernels = interpreted(model.dtype)
+    assert (
+        kernels.uncovered(Needs(model.dtype, model.group, 1, model.head_dim - model.latent, latent=model.latent)) == {}
+    )
+    assert_lowers(kernels, model.attend, *model.shapes(512, width=8192))
 
 
 def test_heads_of_any_even_size_are_covered_and_the_caches_size_counts_their_padding(interpreted, monkeypatch):

@@ -114,6 +114,17 @@ def test_gpt_oss_20bs_step_lowers_with_its_experts_in_mxfp4(monkeypatch, chip, d
 
 @chips
 @pytest.mark.long
+def test_a_step_lowers_at_deepseek_v3s_sizes(monkeypatch, chip):
+    """With fewer layers and experts."""
+    config = {"model_type": "deepseek_v3", "vocab_size": 129280, "hidden_size": 7168, "intermediate_size": 18432}
+    config |= {"num_attention_heads": 128, "num_hidden_layers": 2, "first_k_dense_replace": 1, "n_routed_experts": 16}
+    model = abstract_model(monkeypatch, config, chip.kind("bfloat16"), mesh := chip.mesh(4), "int8")
+    with jax.sharding.use_abstract_mesh(mesh):
+        assert chip.lowered(traced_step(model, 64, None, "step")[0]).count(chip.call) >= 20
+
+
+@chips
+@pytest.mark.long
 @pytest.mark.parametrize("form", sorted(IMPORTED))
 def test_products_with_the_imported_formats_lower(chip, form):
     with jax.sharding.use_abstract_mesh(mesh := chip.mesh(1)):

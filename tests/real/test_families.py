@@ -50,6 +50,12 @@ CASES = {name: (name, config) for name, config in families.CONFIGS.items()} | {
     "qwen2_vl": qwen_vl("qwen2_vl", "qwen2", {"embed_dim": 8}),
     "qwen2_5_vl": qwen_vl("qwen2_5_vl", "qwen2", {"out_hidden_size": 72}),
     "qwen3_vl": qwen_vl("qwen3_vl", "llama", {"out_hidden_size": 72, "deepstack_visual_indexes": [0]}),
+    "moonlight": (
+        "deepseek_v3",
+        families.CONFIGS["deepseek_v3"]
+        | {"q_lora_rank": None, "n_group": 1, "topk_group": 1, "rope_scaling": None, "rope_interleave": False}
+        | {"attention_bias": True, "norm_topk_prob": False, "rms_norm_eps": 0.01},
+    ),
     "gemma4 dense": ("gemma4_text", families.GEMMA4_DENSE),
     "gemma4 experts": ("gemma4_text", families.GEMMA4_EXPERTS),
     "gemma4 with towers": with_images("gemma4", "gemma4_text", _GEMMA4_VISION, audio_config=_GEMMA4_AUDIO),
@@ -91,6 +97,8 @@ def saved(folder, case):
     for name, value in theirs.named_buffers():
         if name.endswith("layer_scalar"):
             value.uniform_(0.5, 1.5)
+        if name.endswith("e_score_correction_bias"):
+            value.normal_(0, 0.2)
     theirs.save_pretrained(folder)
     tiny.byte_tokenizer().save(str(folder / "tokenizer.json"))
     return theirs
@@ -104,7 +112,7 @@ def their_logits(theirs):
 
 # Each of the others differs from one of these only in how its config is read.
 IN_CI = "mixtral", "qwen3", "gemma2", "gemma3 with images", "olmo3", "gpt_neox", "long angles", "granite", "mistral3"
-IN_CI += ("gpt_oss",)
+IN_CI += "gpt_oss", "deepseek_v3"
 IN_CI += "gemma4 with towers", "gemma4 experts"
 GEMMA4 = [pytest.param(case, marks=pytest.mark.long) for case in ("gemma4_text", "gemma4 experts")]
 
@@ -132,7 +140,13 @@ def test_gpt_oss_has_their_defaults(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "case", ["llama", *families.UNLIKE_LLAMA, pytest.param("gpt_oss", marks=pytest.mark.long), *GEMMA4]
+    "case",
+    [
+        "llama",
+        *families.UNLIKE_LLAMA,
+        *(pytest.param(x, marks=pytest.mark.long) for x in ("gpt_oss", "deepseek_v3")),
+        *GEMMA4,
+    ],
 )
 def test_every_gradient_is_theirs(tmp_path, case):
     import torch
@@ -150,8 +164,8 @@ def test_every_gradient_is_theirs(tmp_path, case):
     slots = dict(parameters(model.blank()))
     for name, value in parameters(ours):
         actual, wanted = (x.to_rows()[0] if is_matrix(x) else x for x in (value, expected[name]))
-        if name.endswith(".scalar"):  # which transformers keeps as a buffer
-            assert actual == 0
+        if name.endswith((".scalar", ".selection_bias")):  # which transformers keeps as buffers
+            assert not actual.any()
             continue
         wanted = wanted - slots[name].offset
         assert np.abs(wanted).max() > 1e-4, name
@@ -171,6 +185,11 @@ def test_every_gradient_is_theirs(tmp_path, case):
         pytest.param("gemma4 experts", {"target_modules": "all-linear"}, marks=pytest.mark.long),
         pytest.param("gemma4 with towers", {"target_modules": r".*language_model.*[qv]_proj"}, marks=pytest.mark.long),
         ("gpt2", {"fan_in_fan_out": True}),
+        pytest.param(
+            "deepseek_v3",
+            {"target_modules": ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"]},
+            marks=pytest.mark.long,
+        ),
     ],
 )
 def test_an_adapter_made_by_peft_gives_its_logits_and_comes_back_to_it(tmp_path, case, options):

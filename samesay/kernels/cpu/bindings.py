@@ -90,12 +90,16 @@ class Native:
         return call(live, x, curve=np.int32(_CURVES.index(name)), cap=np.float32(cap), alpha=np.float32(alpha))
 
     def to_pages(self, stored: Array) -> Array:
-        count, _, _, kv_heads, _ = stored.shape
+        count, _, sides, kv_heads, _ = stored.shape
+        if sides == 1:
+            return stored.reshape(count, 1, 1, -1)
         keys, values = stored[:, :, 0].transpose(0, 2, 3, 1), stored[:, :, 1].swapaxes(1, 2)
         return jnp.stack([keys.reshape(count, kv_heads, -1), values.reshape(count, kv_heads, -1)], axis=2)
 
     def from_pages(self, pages: Array, head_dim: int) -> Array:
         width = slots.width(head_dim, pages.dtype)
+        if pages.shape[2] == 1:
+            return pages.reshape(len(pages), -1, 1, 1, width)
         keys = pages[:, :, 0].reshape(*pages.shape[:2], width, -1).transpose(0, 3, 1, 2)
         return jnp.stack([keys, pages[:, :, 1].reshape(*pages.shape[:2], -1, width).swapaxes(1, 2)], axis=2)
 
@@ -104,7 +108,7 @@ class Native:
     ) -> tuple[Array, Array]:
         tokens, all_heads, head_dim = qkv.shape
         results = (
-            _floats(tokens, all_heads - 2 * pages.shape[1], head_dim),
+            _floats(tokens, all_heads - scores.sides * pages.shape[1], scores.latent or head_dim),
             jax.ShapeDtypeStruct(pages.shape, pages.dtype),
         )
         call = self._call("attention", results, aliases={1: 1})

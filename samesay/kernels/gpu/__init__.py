@@ -40,7 +40,7 @@ class Gpu:
             reasons[parts.DELTA_RULE] = (
                 f"its keys can be at most {recurrence.MOST_KEY_DIM} wide, and its convolution {recurrence.MOST_TAPS}"
             )
-        if needs.heads > attention.ROWS * needs.kv_heads:
+        if not needs.latent and needs.heads > attention.ROWS * needs.kv_heads:
             reasons[parts.ATTENTION] = f"at most {attention.ROWS} query heads can share a key head"
         return reasons
 

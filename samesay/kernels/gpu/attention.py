@@ -8,7 +8,8 @@ strands are merged in order. Either they go to different programs and a second k
 one program does them in turn: `schedule.py` chooses for each tile. The arithmetic and the tile's shape are the same.
 The first strand starts from any sink.
 
-A head is padded to a power of two as it is loaded, and takes only its own size in the cache.
+A head is padded to a power of two as it is loaded, and takes only its own size in the cache. A latent and the rest
+of its key are loaded and padded apart, and its heads are dealt out to several programs.
 """
 
 import dataclasses
@@ -28,16 +29,18 @@ from samesay.kernels.gpu.schedule import PLACES, RUN, STRANDS, Programs, schedul
 from samesay.kernels.interface import Ragged, Scores
 from samesay.kernels.padding import power_of_two
 from samesay.kernels.pallas import words
+from samesay.kernels.products import dot
 from samesay.kernels.softmax import Partial
 
 ROWS = 64  # in a tile, so also the most query heads that can share a key head
+_LATENT_ROWS = 32  # so that a tile's sums, at 512 for each row, stay in registers
 _ENOUGH_PROGRAMS = 1024
 
 
 class Pages(NamedTuple):
     """int8 is held two to an int16. Pallas gives an array under 4 GiB signed 32-bit offsets, too few for its bytes."""
 
-    values: Shaped[Array, "pages page_size 2 kv_heads width"]
+    values: Shaped[Array, "pages page_size sides kv_heads width"]
     scales: Int32[Array, "pages page_size kv_heads"] | None  # for int8: the key's and the value's, in one word
 
     @classmethod
@@ -66,8 +69,9 @@ def from_pages(pages: Pages, head_dim: int) -> Array:
 @dataclasses.dataclass(frozen=True)
 class _Plan:
     scores: Scores
-    group: int
-    width: int  # of a head, padded
+    rows: int
+    group: int  # of query heads in a tile
+    width: int  # of a value, padded
     span: int  # positions in a turn of the loop
     merges: bool  # some programs merge their own strands. In a small step none does, which saves registers.
 
@@ -75,28 +79,32 @@ class _Plan:
 def attention(
     qkv: Array, pages: Pages, ragged: Ragged, scores: Scores, sinks: Array | None, dtype: str, interpret: bool
 ) -> tuple[Array, Pages]:
-    num_pages, page_size, _, kv_heads, _ = pages.values.shape
-    tokens, head_dim, heads = len(qkv), qkv.shape[2], qkv.shape[1] - 2 * kv_heads
+    num_pages, page_size, sides, kv_heads, _ = pages.values.shape
+    tokens, head_dim, heads = len(qkv), qkv.shape[2], qkv.shape[1] - sides * kv_heads
     places = ragged.places(tokens, num_pages, page_size)
-    new = Pages.of(*softmax.to_store(qkv[:, heads:].reshape(tokens, 2, kv_heads, head_dim), pages.dtype))
+    new = Pages.of(
+        *softmax.to_store(qkv[:, heads:].reshape(tokens, sides, kv_heads, head_dim), pages.dtype, scores.latent)
+    )
     pages = jax.tree.map(lambda old, new: old.at[places.page, places.slot].set(new, mode="drop"), pages, new)
 
     positions = jnp.where(places.housed, places.position, -1)
-    group, width = heads // kv_heads, max(16, power_of_two(head_dim))
-    programs, placed = schedule(ragged, tokens, ROWS // group, scores.window, pl.cdiv(_ENOUGH_PROGRAMS, kv_heads))
+    rows, value_dim = (_LATENT_ROWS, scores.latent) if scores.latent else (ROWS, head_dim)
+    group, width = min(heads // kv_heads, rows), _padded(value_dim)
+    groups = pl.cdiv(heads, group)
+    programs, placed = schedule(ragged, tokens, rows // group, scores.window, pl.cdiv(_ENOUGH_PROGRAMS, groups))
     line = width * softmax.operand_type(pages.dtype).itemsize
     span = 16 if pages.dtype == jnp.float32 else min(64, max(16, 16384 // line))
-    plan = _Plan(scores, group, width, span, merges=tokens > PLACES)
-    result = jax.ShapeDtypeStruct((tokens, heads, head_dim), dtype)
+    plan = _Plan(scores, rows, group, width, span, merges=tokens > PLACES)
+    result = jax.ShapeDtypeStruct((tokens, heads, value_dim), dtype)
     partials = [jax.ShapeDtypeStruct((STRANDS, len(placed), heads, n), jnp.float32) for n in (1, 1, width)]
     attend = launch(
         functools.partial(_attend, plan),
         [partials, result if plan.merges else None],
-        (len(programs.first), kv_heads),
+        (len(programs.first), groups),
         name="attention",
         interpret=interpret,
         warps=8 if line > 256 else 4,
-        stages=3,
+        stages=2 if scores.latent else 3,
     )
     parts, merged = attend(programs, positions, ragged.page_table, qkv, softmax.in_base_two(sinks), pages)
     merge = launch(
@@ -109,6 +117,10 @@ def attention(
         aliases={0: 0} if plan.merges else None,
     )
     return merge(merged, placed, positions, parts), pages
+
+
+def _padded(size: int) -> int:
+    return max(16, power_of_two(size))
 
 
 def _strands_in_use(position: Array) -> Array:
@@ -133,14 +145,16 @@ def _attend(
 ) -> None:
     program, kv_head = pl.program_id(0), pl.program_id(1)
     sequence, first, count, way, ways, place = (ref[program] for ref in programs)
-    offset = lax.div(down(ROWS), plan.group)
-    token, head, used = first + offset, kv_head * plan.group + lax.rem(down(ROWS), plan.group), offset < count
-    wide, dims = _inside(used, qkv.shape[2], plan.width), across(plan.width)
+    offset, latent, head_dim = lax.div(down(plan.rows), plan.group), plan.scores.latent, qkv.shape[2]
+    token, head, used = first + offset, kv_head * plan.group + lax.rem(down(plan.rows), plan.group), offset < count
+    used = used & (head < qkv.shape[1] - 1) if latent else used
+    wide, dims = _inside(used, latent or head_dim, plan.width), across(plan.width)
+    parts = [(0, latent), (latent, head_dim - latent)] if latent else [(0, head_dim)]  # of a query: starts and sizes
     position = plt.load(positions.at[token], mask=used, other=-1)
     oldest = softmax.oldest_visible(position, plan.scores)
     low, high = jnp.where(position < 0, 2**30, oldest).min(), position.max()
 
-    def strand(queries: Array, number: Array) -> Partial:
+    def strand(queries: list[Array], number: Array) -> Partial:
         run, lap = RUN // plan.span, RUN // plan.span * STRANDS
 
         def turns_before(span: Array) -> Array:
@@ -149,21 +163,25 @@ def _attend(
         def turn(index: Array, state: Partial) -> Partial:
             start = (lax.div(index, run) * lap + number * run + lax.rem(index, run)) * plan.span
             column = start + down(plan.span)
-            keys, values = _gather(pages, table, sequence, kv_head, column, (column >= low) & (column <= high), plan)
-            at = start + across(plan.span)
+            held, at = (column >= low) & (column <= high), start + across(plan.span)
             visible = (at <= position) & (at >= oldest) if plan.scores.window else at <= position
-            return state.advance(queries, keys, values, visible, plan.scores.cap)
+            slot = _locate(pages, table, sequence, column, held)
+            if not latent:
+                return state.advance(queries[0], *_gather(pages, *slot, kv_head, held, plan), visible, plan.scores.cap)
+            keys = [_load_part(pages.values, (*slot, 0, 0), held, *part) for part in parts]
+            own, rest = (dot(*pair, transposed=True) for pair in zip(queries, keys, strict=True))
+            return state.weigh(own + rest, keys[0], visible, plan.scores.cap)
 
         turns = turns_before(lax.div(low, plan.span)), turns_before(lax.div(high, plan.span) + 1)
         if sinks is None:
-            return lax.fori_loop(*turns, turn, Partial.empty(ROWS, plan.width))
+            return lax.fori_loop(*turns, turn, Partial.empty(plan.rows, plan.width))
         own = plt.load(sinks.at[head], mask=(position >= 0) & (number == 0), other=softmax.FLOOR * 2)  # it weighs 0
         return lax.fori_loop(*turns, turn, Partial.of_sinks(own, plan.width))
 
     @pl.when(count > 0)
     def _() -> None:
-        loaded = plt.load(qkv.at[token, head, dims], mask=wide, other=0)
-        queries = softmax.prepared(loaded, plan.scores, softmax.operand_type(pages.dtype))
+        loaded = [_load_part(qkv, (token, head), used, *part) for part in parts]
+        queries = [softmax.prepared(x, plan.scores, softmax.operand_type(pages.dtype)) for x in loaded]
 
         def add_strand(index: Array, total: Partial | None) -> Partial | None:
             own = strand(queries, number := way + index * ways)
@@ -177,19 +195,28 @@ def _attend(
             return None if total is None else total.merge(own)
 
         strands = lax.div(_strands_in_use(high) - way + ways - 1, ways)
-        total = lax.fori_loop(0, strands, add_strand, Partial.empty(ROWS, plan.width) if plan.merges else None)
+        total = lax.fori_loop(0, strands, add_strand, Partial.empty(plan.rows, plan.width) if plan.merges else None)
         if total is not None:
             plt.store(out.at[token, head, dims], total.result().astype(out.dtype), mask=wide & (place < 0))
 
 
-def _gather(
-    pages: Any, table: Any, sequence: Array, kv_head: Array, at: Array, held: Array, plan: _Plan
-) -> list[Array]:
-    """The keys and the values at a column of positions. Those that are not `held` are not read, and are 0."""
-    num_pages, page_size, _, _, size = pages.values.shape
-    width = plan.width if pages.scales is None else plan.width // 2
+def _load_part(array: Any, rows: tuple[Array | int, ...], used: Array, start: int, size: int) -> Array:
+    """`size` features from `start` on, padded with 0. Rows that are not `used` are not read."""
+    width = _padded(size)
+    return plt.load(array.at[(*rows, start + across(width))], mask=_inside(used, size, width), other=0)
+
+
+def _locate(pages: Any, table: Any, sequence: Array, at: Array, held: Array) -> tuple[Array, Array]:
+    """The page and the slot of each of a column of positions."""
+    num_pages, page_size = pages.values.shape[:2]
     page = plt.load(table.at[sequence, lax.div(at, page_size)], mask=held, other=0)
-    page, slot, mask = jnp.clip(page, 0, num_pages - 1), lax.rem(at, page_size), _inside(held, size, width)
+    return jnp.clip(page, 0, num_pages - 1), lax.rem(at, page_size)
+
+
+def _gather(pages: Any, page: Array, slot: Array, kv_head: Array, held: Array, plan: _Plan) -> list[Array]:
+    """The keys and the values in a column of slots. Those that are not `held` are not read, and are 0."""
+    width = plan.width if pages.scales is None else plan.width // 2
+    mask = _inside(held, pages.values.shape[4], width)
     pair = [plt.load(pages.values.at[page, slot, side, kv_head, across(width)], mask=mask, other=0) for side in (0, 1)]
     if pages.scales is None:
         return pair

@@ -23,16 +23,16 @@ def from_pages(pages: Array, head_dim: int) -> Array:
 def attention(
     qkv: Array, pages: Array, ragged: Ragged, scores: Scores, sinks: Array | None = None
 ) -> tuple[Array, Array]:
-    num_pages, page_size, _, kv_heads, _ = pages.shape
+    num_pages, page_size, sides, kv_heads, _ = pages.shape
     head_dim, live = qkv.shape[2], ragged.starts[-1]
     places = ragged.places(len(qkv), num_pages, page_size)
-    queries, new = jnp.split(qkv, [qkv.shape[1] - 2 * kv_heads], axis=1)
-    new = by_row(lambda new: slots.store(new, pages.dtype), live, new.reshape(-1, 2, kv_heads, head_dim))
+    queries, new = jnp.split(qkv, [qkv.shape[1] - sides * kv_heads], axis=1)
+    new = by_row(lambda new: slots.store(new, pages.dtype), live, new.reshape(-1, sides, kv_heads, head_dim))
     pages = pages.at[places.page, places.slot].set(new, mode="drop")
 
     def attend(query: Array, sequence: Array, position: Array, sinks: Array | None) -> Array:
         grouped = query.reshape(kv_heads, -1, head_dim) * scores.scale
-        return _attend(grouped, pages, ragged.page_table[sequence], position, scores, sinks).reshape(query.shape)
+        return _attend(grouped, pages, ragged.page_table[sequence], position, scores, sinks).reshape(len(query), -1)
 
     own = None if sinks is None else jnp.tile(sinks.reshape(1, kv_heads, -1), (len(qkv), 1, 1))
     attended = by_row(attend, live, queries, places.sequence, places.position, own)
@@ -50,7 +50,7 @@ def _attend(query: Array, pages: Array, table: Array, position: Array, settings:
         # Other slots may hold anything, NaN included, so they are never read.
         read = jnp.clip(positions, oldest, position)
         stored = slots.read(pages[table[read // page_size], read % page_size])
-        keys, values = stored[:, 0, :, None], stored[:, 1, :, None]
+        keys, values = stored[:, 0, :, None], stored[:, -1, :, None, : settings.latent]
         scores = tree_sum(query[None] * keys)
         if settings.cap:
             scores = settings.cap * jnp.tanh(scores / settings.cap)
@@ -61,6 +61,6 @@ def _attend(query: Array, pages: Array, table: Array, position: Array, settings:
         return new_peak, mass * shrink + tree_sum(weights, axis=0), sums
 
     peak = jnp.full_like(query[..., 0], -jnp.inf) if sinks is None else sinks
-    start = peak, jnp.full_like(peak, sinks is not None), jnp.zeros_like(query)
+    start = peak, jnp.full_like(peak, sinks is not None), jnp.zeros_like(query[..., : settings.latent])
     _, mass, sums = lax.fori_loop(oldest // _SPAN, position // _SPAN + 1, advance, start)
     return sums / mass[..., None]

@@ -10,6 +10,7 @@ sees. Each carries on the softmax where the last left it, so the cuts change no 
 Programs run one after another on one core, so there is nothing to gain from giving a long context to several.
 
 Heads narrower than a line are taken as many at a time as fill it, with each query zero outside its own head's lanes.
+A latent's values are the first strips of its key.
 """
 
 import dataclasses
@@ -27,7 +28,7 @@ from jaxtyping import Array, Int
 
 from samesay.kernels import softmax
 from samesay.kernels.interface import Ragged, Scores
-from samesay.kernels.padding import pad_axis
+from samesay.kernels.padding import pad_axis, round_up
 from samesay.kernels.pallas import words
 from samesay.kernels.segments import owners
 from samesay.kernels.softmax import Partial
@@ -52,6 +53,16 @@ class _Plan:
     def tokens(self) -> int:
         """In a block."""
         return max(8, _ROWS // self.group // 8 * 8)
+
+    @property
+    def few_rows(self) -> int:
+        """The part of a block that is enough to decode. With a latent it has room for all of a token's heads."""
+        whole = round_up(self.group + 7, 8) if self.group % 8 else self.group  # it starts at a multiple of 8
+        return max(_FEW_ROWS, whole) if self.scores.latent else _FEW_ROWS
+
+    def value_width(self, width: int) -> int:
+        """Of the results, for wide heads of this width."""
+        return round_up(self.scores.latent or width, LANES)
 
     @property
     def pages(self) -> int:
@@ -113,9 +124,9 @@ def attention(
     interpret: Any,
 ) -> tuple[Array, Pages]:
     geometry, (tokens, _, head_dim) = pages.geometry, qkv.shape
-    heads = qkv.shape[1] - 2 * geometry.kv_heads
+    heads = qkv.shape[1] - scores.sides * geometry.kv_heads
     places = ragged.places(tokens, len(pages.lines), geometry.page_size)
-    new = softmax.to_store(qkv[:, heads:].reshape(tokens, 2, -1, head_dim), geometry.dtype)
+    new = softmax.to_store(qkv[:, heads:].reshape(tokens, scores.sides, -1, head_dim), geometry.dtype, scores.latent)
     pages = paging.write(pages, places, *new, interpret)
 
     lanes, group = geometry.head_lanes, heads // geometry.kv_heads
@@ -128,9 +139,9 @@ def attention(
     if (sinks := softmax.in_base_two(sinks)) is not None:  # for each row of a block
         sinks = jnp.tile(pad_axis(sinks, 0, plan.group).reshape(len(wide), -1, 1), (1, plan.tokens, 1))
     attended = _launch(plan, wide.reshape(len(wide), -1, side_by_side * lanes), sinks, pages, ragged, interpret)
-    attended = attended.reshape(wide.shape).swapaxes(0, 1)[:tokens]
+    attended = attended.reshape(*wide.shape[:-1], -1).swapaxes(0, 1)[:tokens]
     own = jnp.stack([attended[:, :, index, :, index] for index in range(side_by_side)], axis=2)
-    attended = own.reshape(tokens, -1, lanes)[:, :heads, :head_dim]
+    attended = own.reshape(tokens, -1, own.shape[-1])[:, :heads, : scores.latent or head_dim]
     return jnp.where(places.housed[:, None, None], attended, jnp.nan).astype(dtype), pages
 
 
@@ -148,7 +159,10 @@ def _launch(plan: _Plan, queries: Array, sinks: Array | None, pages: Pages, ragg
     rows, page_size = plan.tokens * plan.group, plan.geometry.page_size
     items, count = _Items.of(plan, ragged, all_rows // plan.group)
     table = pad_axis(ragged.page_table, 1, _PIECE).reshape(-1, 1, _PIECE)
-    block = pl.BlockSpec((wide_heads, rows, width), lambda at, items: (0, items.block[items.of_program[at]], 0))
+    value_width = plan.value_width(width)
+
+    def block(width: int) -> pl.BlockSpec:
+        return pl.BlockSpec((wide_heads, rows, width), lambda at, items: (0, items.block[items.of_program[at]], 0))
 
     def table_piece(ahead: int) -> pl.BlockSpec:
         def index(program: Array, items: _Items) -> tuple[Array | int, ...]:
@@ -165,18 +179,18 @@ def _launch(plan: _Plan, queries: Array, sinks: Array | None, pages: Pages, ragg
         pltpu.VMEM((plan.pages * page_size, LANES), jnp.int32) if scaled else None,
         pltpu.SemaphoreType.DMA((2,)),
         pltpu.SMEM((1,), jnp.int32),
-        Partial(*(pltpu.VMEM((wide_heads, rows, size), jnp.float32) for size in (1, 1, width))),
+        Partial(*(pltpu.VMEM((wide_heads, rows, size), jnp.float32) for size in (1, 1, value_width))),
     )
     anywhere = pl.BlockSpec(memory_space=pl.ANY)
     whole = None if sinks is None else pl.BlockSpec(sinks.shape, lambda *_: (0, 0, 0))
     grid = pltpu.PrefetchScalarGridSpec(
         num_scalar_prefetch=1,
         grid=(count,),
-        in_specs=[[table_piece(0), table_piece(1)], block, whole, jax.tree.map(lambda _: anywhere, pages)],
-        out_specs=block,
+        in_specs=[[table_piece(0), table_piece(1)], block(width), whole, jax.tree.map(lambda _: anywhere, pages)],
+        out_specs=block(value_width),
         scratch_shapes=[scratch],
     )
-    result = jax.ShapeDtypeStruct(queries.shape, jnp.float32)
+    result = jax.ShapeDtypeStruct((wide_heads, all_rows, value_width), jnp.float32)
     call = launch(functools.partial(_kernel, plan), result, grid, name="attention", interpret=interpret)
     return call(items, [table, table], queries, sinks, pages)
 
@@ -244,7 +258,7 @@ class _History:
             return jnp.where(held & (lane == own), scales, 0).sum(axis=1, keepdims=True)
 
         def one(strip: int, side: int) -> Array:
-            index, part = divmod(2 * strip + side, geometry.per_word)
+            index, part = divmod(geometry.sides * strip + side, geometry.per_word)
             values = paging.strip(line(index), part, geometry)
             if self.pages.scales is not None:
                 left, right = (min((strip * LANES + x) // geometry.head_lanes, geometry.kv_heads - 1) for x in (0, 64))
@@ -253,7 +267,9 @@ class _History:
                 )
             return values.astype(softmax.operand_type(geometry.dtype))
 
-        return [jnp.concatenate([one(strip, side) for strip in strips], axis=1) for side in (0, 1)]
+        keys, latent = [one(strip, 0) for strip in strips], self.plan.scores.latent
+        values = keys[: pl.cdiv(latent, LANES)] if latent else [one(strip, 1) for strip in strips]
+        return [jnp.concatenate(keys, axis=1), jnp.concatenate(values, axis=1)]
 
     def _each_page(self, span: Array, action: Callable[[Array, Array], object]) -> None:
         """Calls `action` with each page's index in the table, and its place in a buffer."""
@@ -301,7 +317,11 @@ def _kernel(
         @pl.when(history.opens)
         def _() -> None:
             for head in range(wide_heads):
-                first = Partial.empty(height, width) if sinks is None else Partial.of_sinks(sinks[head, rows, :], width)
+                first = (
+                    Partial.empty(height, out.shape[2])
+                    if sinks is None
+                    else Partial.of_sinks(sinks[head, rows, :], out.shape[2])
+                )
                 for ref, value in zip(scratch.state, first, strict=True):
                     ref[head, :height] = value
 
@@ -332,5 +352,5 @@ def _kernel(
     if plan.one_height:
         attend(0, all_rows)
         return
-    start = pl.multiple_of(jnp.minimum(first_row & -8, all_rows - _FEW_ROWS), 8)
-    lax.cond(end_row <= start + _FEW_ROWS, lambda: attend(start, _FEW_ROWS), lambda: attend(0, all_rows))
+    start = pl.multiple_of(jnp.minimum(first_row & -8, all_rows - plan.few_rows), 8)
+    lax.cond(end_row <= start + plan.few_rows, lambda: attend(start, plan.few_rows), lambda: attend(0, all_rows))

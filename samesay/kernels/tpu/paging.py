@@ -2,7 +2,7 @@
 
 All is in lines of LANES 32-bit words, since only those can be copied from any line to any other. So a page may have
 any size. A token's keys, all heads end to end, are cut into strips of LANES, and so are its values. The strips
-alternate, key then value, and a line holds as many of them as fit in a word.
+alternate, key then value, and a line holds as many of them as fit in a word. A latent has only a key's.
 
 A head is padded with zeros to half a strip or to whole strips, so that a kernel never moves it between lanes.
 """
@@ -30,6 +30,7 @@ class Geometry:
     page_size: int
     kv_heads: int
     head_dim: int
+    sides: int = 2  # as for `Scores`
 
     @property
     def per_word(self) -> int:
@@ -37,7 +38,7 @@ class Geometry:
 
     @property
     def head_lanes(self) -> int:
-        return LANES // 2 if self.head_dim <= LANES // 2 else round_up(self.head_dim, LANES)
+        return LANES // 2 if self.head_dim <= LANES // 2 and self.sides == 2 else round_up(self.head_dim, LANES)
 
     @property
     def strips(self) -> int:
@@ -46,7 +47,7 @@ class Geometry:
     @property
     def lines(self) -> int:
         """For each token."""
-        return pl.cdiv(2 * self.strips, self.per_word)
+        return pl.cdiv(self.sides * self.strips, self.per_word)
 
     @property
     def scaled_slots(self) -> int:
@@ -64,8 +65,8 @@ class Pages:
 
 def to_pages(stored: Array) -> Pages:
     values, scales = slots.split(stored)
-    count, page_size, _, kv_heads, head_dim = values.shape
-    geometry = Geometry(values.dtype, page_size, kv_heads, head_dim)
+    count, page_size, sides, kv_heads, head_dim = values.shape
+    geometry = Geometry(values.dtype, page_size, kv_heads, head_dim, sides)
     lines = _lines(values, geometry).reshape(count, -1, LANES)
     if scales is None:
         return Pages(lines, None, geometry)
@@ -77,8 +78,8 @@ def from_pages(pages: Pages, head_dim: int) -> Array:
     geometry, count = pages.geometry, len(pages.lines)
     front, kv_heads = (count, geometry.page_size), geometry.kv_heads
     parts = lax.bitcast_convert_type(pages.lines, geometry.dtype).reshape(*front, -1, LANES, geometry.per_word)
-    strips = parts.swapaxes(3, 4).reshape(*front, -1, 2, LANES).swapaxes(2, 3)
-    values = strips.reshape(*front, 2, -1, geometry.head_lanes)[..., :kv_heads, :head_dim]
+    strips = parts.swapaxes(3, 4).reshape(*front, -1, geometry.sides, LANES)[:, :, : geometry.strips].swapaxes(2, 3)
+    values = strips.reshape(*front, geometry.sides, -1, geometry.head_lanes)[..., :kv_heads, :head_dim]
     if pages.scales is None:
         return slots.join(values, None)
     scales = pages.scales[..., : geometry.scaled_slots * kv_heads].reshape(count, -1, kv_heads)[:, : front[1]]
@@ -129,11 +130,11 @@ def strip(lines: Array, index: int, geometry: Geometry) -> Array:
 
 
 def _lines(values: Array, geometry: Geometry) -> Array:
-    """From `[..., 2, kv_heads, head_dim]` to `[..., lines, LANES]`."""
+    """From `[..., sides, kv_heads, head_dim]` to `[..., lines, LANES]`."""
     front, bits = values.shape[:-3], 8 * geometry.dtype.itemsize
     heads = pad_axis(values.view(f"uint{bits}"), -1, geometry.head_lanes)
-    flat = pad_axis(heads.reshape(*front, 2, -1), -1, LANES)
-    strips = flat.reshape(*front, 2, -1, LANES).swapaxes(-3, -2).reshape(*front, -1, LANES)
+    flat = pad_axis(heads.reshape(*front, geometry.sides, -1), -1, LANES)
+    strips = flat.reshape(*front, geometry.sides, -1, LANES).swapaxes(-3, -2).reshape(*front, -1, LANES)
     parts = pad_axis(strips, -2, geometry.per_word).reshape(*front, -1, geometry.per_word, LANES)
     return words.join(parts.swapaxes(-2, -1), bits)
 

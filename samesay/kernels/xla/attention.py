@@ -5,6 +5,7 @@ through the pairs of a tile and a span that it sees, several side by side. Each 
 tile's are merged in order. A span that a token does not see leaves it as it was, so its tile cannot matter.
 """
 
+import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -24,7 +25,7 @@ from samesay.kernels.xla.tiles import apart, repeat
 class Pages(NamedTuple):
     """A slot's keys and values lie end to end, so that no chip pads a short axis. bfloat16 is held as its bits."""
 
-    values: Shaped[Array, "pages page_size 2*kv_heads*head_dim"]
+    values: Shaped[Array, "pages page_size sides*kv_heads*head_dim"]
     scales: UInt16[Array, "pages page_size 2*kv_heads"] | None  # for int8
 
     @classmethod
@@ -39,7 +40,8 @@ class Pages(NamedTuple):
 
     def split(self, head_dim: int) -> tuple[Array, Array | None]:
         """Undoes `of`."""
-        values = self.values.view(self.dtype).reshape(*self.values.shape[:-1], 2, -1, head_dim)
+        sides = 1 if self.values.shape[-1] == head_dim else 2
+        values = self.values.view(self.dtype).reshape(*self.values.shape[:-1], sides, -1, head_dim)
         return values, None if self.scales is None else self.scales.view(jnp.bfloat16).reshape(values.shape[:-1])
 
 
@@ -77,9 +79,11 @@ def attention(
     shapes: Shapes, qkv: Array, pages: Pages, ragged: Ragged, scores: Scores, sinks: Array | None
 ) -> tuple[Array, Pages]:
     (count, _, head_dim), (num_pages, page_size, width) = qkv.shape, pages.values.shape
-    kv_heads = width // (2 * head_dim)
-    heads, places = qkv.shape[1] - 2 * kv_heads, ragged.places(count, num_pages, page_size)
-    new = Pages.of(*softmax.to_store(qkv[:, heads:].reshape(count, 2, kv_heads, head_dim), pages.dtype))
+    kv_heads, value_dim = width // (scores.sides * head_dim), scores.latent or head_dim
+    if scores.latent:  # all of a token's heads are rows of one tile
+        shapes = dataclasses.replace(shapes, queries=max(1, shapes.queries // 4))
+    heads, places = qkv.shape[1] - scores.sides * kv_heads, ragged.places(count, num_pages, page_size)
+    new = Pages.of(*softmax.to_store(qkv[:, heads:].reshape(count, -1, kv_heads, head_dim), pages.dtype, scores.latent))
     pages = jax.tree.map(lambda old, new: old.at[places.page, places.slot].set(new, mode="drop"), pages, new)
 
     tiles, group = _Tiles.of(shapes, ragged, places, scores), heads // kv_heads
@@ -103,34 +107,36 @@ def attention(
         held, asking, logits = apart(shapes, turns, gather, *indices, sinks)  # it is slow with its indices fused in
         keys, values = _widened(held, head_dim, operand)
         by_head = asking.swapaxes(1, 2).reshape(shapes.pairs, kv_heads, -1, head_dim)
-        given = lax.optimization_barrier((by_head, keys, values, jnp.repeat(own.positions, group, axis=1), at))
+        given = lax.optimization_barrier(
+            (by_head, keys, values[..., :value_dim], jnp.repeat(own.positions, group, axis=1), at)
+        )
         partials = lax.optimization_barrier(jax.vmap(functools.partial(_attend, scores))(*given))
         merged, sunk = [], None
         if logits is not None:
             by_row = jnp.tile(logits.reshape(kv_heads, group, 1), (1, shapes.queries, 1))
-            sunk = lax.optimization_barrier(jax.vmap(lambda own: Partial.of_sinks(own, head_dim))(by_row))
+            sunk = lax.optimization_barrier(jax.vmap(lambda own: Partial.of_sinks(own, value_dim))(by_row))
         for place in range(shapes.pairs):
             partial, begins = Partial(*(x[place] for x in partials)), pair[place] == own.start[place]
             opening = partial if sunk is None else sunk.merge(partial)
             running = jax.tree.map(functools.partial(jnp.where, begins), opening, running.merge(partial))
             merged.append(running.result())
-        results = jnp.stack(merged).reshape(shapes.pairs, kv_heads, -1, group, head_dim).swapaxes(1, 2)
+        results = jnp.stack(merged).reshape(shapes.pairs, kv_heads, -1, group, value_dim).swapaxes(1, 2)
         return running, out.at[jnp.where((pair == own.end - 1)[:, None], own.tokens, count)].set(results, mode="drop")
 
-    empty = jax.vmap(lambda: Partial.empty(shapes.queries * group, head_dim), axis_size=kv_heads)()
-    _, out = repeat(turns, turn, (empty, jnp.zeros(queries.shape, jnp.float32)))
-    return jnp.where(places.housed[:, None, None], out.reshape(count, heads, head_dim), jnp.nan), pages
+    empty = jax.vmap(lambda: Partial.empty(shapes.queries * group, value_dim), axis_size=kv_heads)()
+    _, out = repeat(turns, turn, (empty, jnp.zeros((count, kv_heads, group, value_dim), jnp.float32)))
+    return jnp.where(places.housed[:, None, None], out.reshape(count, heads, value_dim), jnp.nan), pages
 
 
 def _widened(held: Pages, head_dim: int, operand: jnp.dtype) -> list[Array]:
     """The keys and the values, `[pairs, kv_heads, span, head_dim]`."""
     values, scales = held.split(head_dim)
     values = values.astype(operand) if scales is None else values.astype(operand) * scales.astype(operand)[..., None]
-    return [values[:, :, side].swapaxes(1, 2) for side in (0, 1)]
+    return [values[:, :, side].swapaxes(1, 2) for side in (0, -1)]
 
 
 def _attend(scores: Scores, queries: Array, keys: Array, values: Array, positions: Array, at: Array) -> Partial:
     """One pair's softmax, for each key head."""
     visible = (at[None] <= positions[:, None]) & (at[None] >= softmax.oldest_visible(positions, scores)[:, None])
-    empty = Partial.empty(*queries.shape[1:])
+    empty = Partial.empty(queries.shape[1], values.shape[2])
     return jax.vmap(functools.partial(empty.advance, visible=visible, cap=scores.cap))(queries, keys, values)

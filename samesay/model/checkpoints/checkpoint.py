@@ -18,6 +18,7 @@ from samesay.model.files.fields import Fields, read_bytes, read_text
 from samesay.model.files.folder import Files
 from samesay.model.layers import Attention
 from samesay.model.layers.delta import GatedDelta
+from samesay.model.layers.latent import LatentAttention
 from samesay.model.parallel.division import Division
 from samesay.model.parallel.sharding import first_device
 from samesay.model.text.config import FIRST_TYPE, TEMPLATES, template_files
@@ -95,13 +96,15 @@ class Target:
         model, division = family(config), Division.of(config, self.mesh)
         matrices = tuple(sorted({slot.own_shape(division) for slot in jax.tree.leaves(model) if slot.split}))
         heads = division.heads, division.kv_heads, config.head_dim
-        layers = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Attention))
+        layers = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Attention | LatentAttention))
         sinks = any(isinstance(layer, Attention) and layer.sinks is not None for layer in layers)
         needs = Needs(dtype, *heads, bool(config.experts), matrices, imported, sinks)
         needs = needs._replace(other_heads=tuple(sizes.own(division.devices) for sizes in config.head_sizes[1:]))
         modules = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, GatedDelta))
         rules = {module.sizes.own(division.devices) for module in modules if isinstance(module, GatedDelta)}
         needs = needs._replace(delta_rules=tuple(sorted(rules)))
+        if latent := next((layer.sizes.latent for layer in layers if isinstance(layer, LatentAttention)), 0):
+            needs = needs._replace(kv_heads=1, latent=latent)
         model.kernels = backend.choose(first_device(self.mesh), needs, invariant=self.invariant)
         model.dtype, model.mesh = dtype, self.mesh
         return model

@@ -82,6 +82,8 @@ class Weights:
         value = self._value(slot, "float32" if form else self.empty.dtype)
         if not isinstance(value, Matrix):
             return place(self.empty, slot, value)
+        if slot.split and slot.split.halves:  # which no quantised format holds
+            return place(self.empty, slot, grids.dense(grids.as_floats(value, self.empty.dtype)))
         if value.form == "dense" and any(map(self._holds, self._parts(slot))):
             self._widened.append(slot)
             rounding = Rounding(form, bits) if form else None

@@ -3,6 +3,7 @@
 from samesay.errors import CheckpointError, InputError
 from samesay.model.causal import CausalLM
 from samesay.model.families import (
+    deepseek,
     gemma,
     gemma4,
     gpt2,
@@ -22,6 +23,7 @@ from samesay.model.families import (
 from samesay.model.files.fields import Fields
 
 _FAMILIES: dict[str, type[CausalLM]] = {
+    "deepseek_v3": deepseek.DeepseekV3,
     "gemma2": gemma.Gemma2,
     "gemma3_text": gemma.Gemma3,
     "gemma4_text": gemma4.Gemma4,
@@ -31,6 +33,7 @@ _FAMILIES: dict[str, type[CausalLM]] = {
     "gpt_oss": gpt_oss.GptOss,
     "granite": granite.Granite,
     "granitemoehybrid": granite.Granite4,
+    "kimi_k2": deepseek.DeepseekV3,
     "llama": llama.Llama,
     "ministral": mistral.Mistral,
     "ministral3": ministral.Ministral3,

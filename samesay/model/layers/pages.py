@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 
 from samesay.cache.spec import Spec
+from samesay.errors import InputError
 from samesay.kernels import slots
 from samesay.kernels.interface import Kernels, Pages
 from samesay.kernels.recurrence import StatePages
@@ -40,6 +41,24 @@ class KeysAndValues:
         own = (self.sizes or room.division.config.head_sizes[0]).own(room.division.devices)
         heads, width = own.keys, slots.width(own.width, room.storage)
         stored = jax.ShapeDtypeStruct((room.pages, room.page_size, 2, heads, width), room.storage)
+        return jax.eval_shape(room.kernels.to_pages, stored)
+
+
+@dataclasses.dataclass(frozen=True)
+class Latents:
+    """A latent layer's page: `width` values for each token, which are its key and begin with its value.
+
+    On a mesh, every device holds all of them.
+    """
+
+    width: int
+
+    def shapes(self, room: Room) -> Pages:
+        if room.storage == "int8":
+            raise InputError(
+                "kv_quant is 'int8', but this model has latent attention, whose cache cannot be quantised; leave it out"
+            )
+        stored = jax.ShapeDtypeStruct((room.pages, room.page_size, 1, 1, self.width), room.storage)
         return jax.eval_shape(room.kernels.to_pages, stored)
 
 

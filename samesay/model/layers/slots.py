@@ -5,7 +5,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from samesay.kernels.interface import Kernels, Layout
 from samesay.model.parallel.division import Axis, Division
+from samesay.quant.by_head import ByHead
 
 
 class Split(NamedTuple):
@@ -14,6 +16,15 @@ class Split(NamedTuple):
     kind: Literal["outputs", "inputs", "gathered", "whole"]
     axes: tuple[Axis, ...] = ()  # of each of the parts that lie end to end along the side that is cut
     looked_up: bool = False  # it is only ever an embedding
+    halves: tuple[int, int] | None = None  # each head's outputs for keys and for values, if it is laid out `ByHead`
+
+    @property
+    def quantised(self) -> bool:
+        """Whether `quant` applies to it."""
+        return self.kind != "whole" and self.halves is None
+
+    def layout(self, kernels: Kernels) -> Layout:
+        return kernels.layout if self.halves is None else ByHead(kernels.layout, *self.halves)
 
     @property
     def sensitive(self) -> bool:

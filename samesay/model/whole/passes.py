@@ -65,6 +65,8 @@ class Pass:
         rows, width = layout.tokens.shape
         dropout = None if key is None else Dropout(jnp.repeat(key_words(key, rows), width, axis=0), rate)
         storage = slots.STORAGE[check_kv_quant(kv_quant) or model.dtype]
+        if kv_quant:
+            model.cache_shapes(1, layout.page_size, kv_quant)  # a kind of page may refuse it
         return cls(layout, storage, dropout, _check_patches(patches, model.config.layers))
 
     def run(self, model: CausalLM, head: Callable[[Passed, Layout], Result], *, watched: bool = False) -> Result:
@@ -202,7 +204,7 @@ class _Whole(Step):
 
     def attend(self, qkv: Array, pages: Pages, scores: Scores, sinks: Array | None = None) -> tuple[Array, Pages]:
         kernels, kv_heads, (rows, num_pages, page_size, storage) = self.kernels, self.kv_heads, self.pool
-        shape = num_pages, page_size, 2, kv_heads, slots.width(qkv.shape[2], storage)
+        shape = num_pages, page_size, scores.sides, kv_heads, slots.width(qkv.shape[2], storage)
 
         def exact(qkv: Array, ragged: Ragged, _: Array, sinks: Array | None) -> Array:
             return kernels.attention(qkv, kernels.to_pages(jnp.zeros(shape, storage)), ragged, scores, sinks)[0]
@@ -210,7 +212,7 @@ class _Whole(Step):
         def plain(qkv: Array, _: Ragged, positions: Array, sinks: Array | None) -> Array:
             attend = functools.partial(gradients.causal_attention, kv_heads=kv_heads, scores=scores, sinks=sinks)
             attended = jax.vmap(attend)(qkv.reshape(rows, -1, *qkv.shape[1:]), positions.reshape(rows, -1))
-            return attended.reshape(len(qkv), -1, qkv.shape[2])
+            return attended.reshape(len(qkv), *attended.shape[2:])
 
         return gradients.with_gradient(exact, plain, qkv, self.ragged, self.positions, sinks), None
 

@@ -36,16 +36,18 @@ struct Attention {
   // [pages, kv_heads, 2, width * page_size]. Keys are stored [width, page_size] and values
   // [page_size, width], so that neither product needs a sum across vector lanes. The width is
   // head_dim, and for int8 two more: the bytes of a bf16 scale.
+  // With a latent they are [pages, 1, 1, page_size * head_dim], and qkv has no value either.
   void* pages;
   const int32_t* starts;      // [sequences + 1]
   const int32_t* lengths;     // [sequences]
   const int32_t* page_table;  // [sequences, table_width]
-  float* out;                 // [tokens, heads, head_dim]
+  float* out;                 // [tokens, heads, head_dim or latent]
   Index sequences, table_width, heads, kv_heads, head_dim, page_size;
   float scale;
   Index window = 0;              // 0: a token sees all before it
   float cap = 0;                 // 0: scores are not capped
   const float* sinks = nullptr;  // [heads], or null
+  Index latent = 0;              // if not 0, a value is the first so many features of its key
 };
 
 // As DeltaRule, StatePages and Trail in kernels/recurrence.py.

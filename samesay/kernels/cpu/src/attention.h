@@ -3,10 +3,14 @@
 // Every token's keys and values go into its page first, and are read back from there. The softmax
 // advances in spans of kSpan positions counted from the start of the sequence. So a query meets
 // the same numbers in the same order in prefill and in decode, at any page size.
+//
+// A latent is both key and value, and is stored as values are. So for its scores it is the queries
+// that are transposed, one to a lane.
 #pragma once
 
 constexpr Index kSpan = kStrip;
-constexpr Index kQueryTokens = 32;  // tokens of one sequence that share a pass over its keys
+constexpr Index kQueryTokens = 32;      // tokens of one sequence that share a pass over its keys
+constexpr Index kLatentHeads = kPanel;  // that share a pass over a latent, with as many tokens as make kStrip rows
 
 template <class T>
 constexpr bool kScaled = sizeof(T) == 1;
@@ -41,24 +45,29 @@ struct History {
   const Attention& a;
   Index sequence, head;
 
+  Index sides() const { return a.latent ? 1 : 2; }
   Index stored_width() const { return a.head_dim + 2 * kScaled<T>; }
   Index slab() const { return stored_width() * a.page_size; }
 
   T* page_of(Index position) const {
     const Index page = a.page_table[sequence * a.table_width + position / a.page_size];
-    return static_cast<T*>(a.pages) + (page * a.kv_heads + head) * 2 * slab();
+    return static_cast<T*>(a.pages) + (page * a.kv_heads + head) * sides() * slab();
   }
 
   Index position_of(Index token) const { return a.lengths[sequence] - (a.starts[sequence + 1] - token); }
 
   const float* input(Index token, Index of_head) const {
-    return a.qkv + (token * (a.heads + 2 * a.kv_heads) + of_head) * a.head_dim;
+    return a.qkv + (token * (a.heads + sides() * a.kv_heads) + of_head) * a.head_dim;
   }
 
   void append() const {
     for (Index token = a.starts[sequence]; token < a.starts[sequence + 1]; ++token) {
       const Index slot = position_of(token) % a.page_size;
       T* page = page_of(position_of(token));
+      if (a.latent) {
+        store_head(input(token, a.heads), a.head_dim, page + slot * a.head_dim, 1);
+        continue;
+      }
       const float *key = input(token, a.heads + head), *value = input(token, a.heads + a.kv_heads + head);
       store_head(key, a.head_dim, page + slot, a.page_size);
       store_head(value, a.head_dim, page + slab() + slot * stored_width(), 1);
@@ -66,7 +75,7 @@ struct History {
   }
 
   // Whether its keys are whole panels and its values whole strips, so that the tiles can read them where they lie.
-  bool is_tiled() const { return !kScaled<T> && a.page_size % kPanel == 0 && a.head_dim % kStrip == 0; }
+  bool is_tiled() const { return !kScaled<T> && !a.latent && a.page_size % kPanel == 0 && a.head_dim % kStrip == 0; }
 
   // Adds to the scores of the span at `first`. Those from `end` on mean nothing.
   void score(Index first, Index end, const float* queries, float* scores, Index first_row, Index last_row) const {
@@ -129,7 +138,34 @@ struct History {
       for (Index i = 0; i < head_dim * kSpan; i += kLanes)
         store(keys + i, load(keys + i) * load(key_scales + i % kSpan));
   }
+
+  // Fills latents[kSpan][width] from positions first..end-1.
+  void read_latents(Index first, Index end, float* latents, Index width) const {
+    const auto slot = [&](Index position) { return page_of(position) + position % a.page_size * a.head_dim; };
+    for (Index at = first; at < lesser(end, first + kSpan); ++at) {
+      const T* later = slot(lesser(at + kSpan, end - 1));
+      for (Index d = 0; d < a.head_dim; d += 64 / sizeof(T)) __builtin_prefetch(later + d, 0, 2);
+      widen_run(slot(at), a.head_dim, latents + (at - first) * width);
+    }
+  }
 };
+
+// Fills scores[rows][kSpan] for `count` latents, from queries[depth][rows rounded up to kPanel].
+inline void score_latents(const float* latents, Index width, Index count, const float* queries, Index depth, Index rows,
+                          float* scores) {
+  const Index columns = round_up(rows, kPanel);
+  alignas(64) float turned[kSpan * kStrip];
+  memset(turned, 0, count * columns * sizeof(float));
+  const auto from = [&](Index column) {
+    return Strip<float>{latents, width, queries + column, columns, kPanel, turned + column, columns, depth};
+  };
+  if (columns == kStrip)
+    multiply(from(0), 0, count);
+  else
+    for (Index column = 0; column < columns; column += kPanel) multiply<1>(from(column), 0, count);
+  for (Index r = 0; r < rows; ++r)
+    for (Index i = 0; i < count; ++i) scores[r * kSpan + i] = turned[i * columns + r];
+}
 
 struct OnlineSoftmax {
   PartialSums mass;
@@ -161,11 +197,12 @@ struct OnlineSoftmax {
   }
 };
 
-// Attends for `tokens` neighbouring tokens, and for all the query heads that share this history.
+// Attends for `tokens` neighbouring tokens, and for `group` neighbouring query heads that share this history.
 template <class T>
-void attend(const History<T>& history, Index first_token, Index tokens) {
+void attend(const History<T>& history, Index first_token, Index tokens, Index first_head, Index group) {
   const Attention& a = history.a;
-  const Index group = a.heads / a.kv_heads, rows = tokens * group, width = round_up(a.head_dim, kStrip);
+  const Index rows = tokens * group, width = round_up(a.head_dim, kStrip), columns = round_up(rows, kPanel);
+  const Index value_dim = a.latent ? a.latent : a.head_dim, value_width = round_up(value_dim, kStrip);
   const Index floats = 2 * (kSpan + rows) * width + rows * kSpan;
   auto* keys = static_cast<float*>(scratch(Use::task, floats * sizeof(float) + rows * sizeof(OnlineSoftmax)));
   float *values = keys + kSpan * width, *queries = values + kSpan * width;
@@ -173,10 +210,14 @@ void attend(const History<T>& history, Index first_token, Index tokens) {
   auto* softmax = reinterpret_cast<OnlineSoftmax*>(keys + floats);
 
   memset(sums, 0, rows * width * sizeof(float));
+  if (a.latent) memset(queries = keys, 0, a.head_dim * columns * sizeof(float));  // no keys need that room
   for (Index r = 0; r < rows; ++r) {
-    const float* query = history.input(first_token + r / group, history.head * group + r % group);
-    for (Index d = 0; d < a.head_dim; ++d) queries[r * width + d] = query[d] * a.scale;
-    softmax[r] = a.sinks ? OnlineSoftmax::from_sink(a.sinks[history.head * group + r % group]) : OnlineSoftmax{};
+    const float* query = history.input(first_token + r / group, first_head + r % group);
+    if (a.latent)
+      for (Index d = 0; d < a.head_dim; ++d) queries[d * columns + r] = query[d] * a.scale;
+    else
+      for (Index d = 0; d < a.head_dim; ++d) queries[r * width + d] = query[d] * a.scale;
+    softmax[r] = a.sinks ? OnlineSoftmax::from_sink(a.sinks[first_head + r % group]) : OnlineSoftmax{};
   }
 
   // A few rows wait on memory, and read the pages as they are. Many repay a copy in floats. The bits are the same.
@@ -190,13 +231,16 @@ void attend(const History<T>& history, Index first_token, Index tokens) {
     const auto add_values = [&](Index first_row, Index last_row, Index from, Index to) {
       if constexpr (!kScaled<T>)
         if (in_place) return history.weigh(span + from, span + to, end, scores + from, sums, first_row, last_row);
-      for (Index d = 0; d < width; d += kStrip)
+      for (Index d = 0; d < value_width; d += kStrip)
         multiply(
             Strip<float>{scores + from, kSpan, values + from * width + d, width, kPanel, sums + d, width, to - from},
             first_row, last_row);
     };
     memset(scores, 0, rows * kSpan * sizeof(float));
-    if (!in_place) {
+    if (a.latent) {
+      history.read_latents(span, end, values, width);
+      score_latents(values, width, lesser(kSpan, end - span), queries, a.head_dim, rows, scores);
+    } else if (!in_place) {
       history.read_span(span, end, keys, values, width);
       multiply(Strip<float>{queries, width, keys, kSpan, kPanel, scores, kSpan, a.head_dim}, first * group, rows);
     } else if constexpr (!kScaled<T>) {
@@ -207,7 +251,7 @@ void attend(const History<T>& history, Index first_token, Index tokens) {
         if (a.cap)
           for (float* at = scores + r * kSpan; at < scores + (r + 1) * kSpan; at += kLanes)
             store(at, soft_cap(load(at), a.cap));
-        softmax[r].advance(scores + r * kSpan, from(token), to(token), sums + r * width, width);
+        softmax[r].advance(scores + r * kSpan, from(token), to(token), sums + r * width, value_width);
       }
     // A value that a token cannot see is left out, not weighted by zero: it may be NaN.
     if (shared) add_values(first * group, rows, 0, shared);
@@ -217,9 +261,9 @@ void attend(const History<T>& history, Index first_token, Index tokens) {
   }
 
   for (Index r = 0; r < rows; ++r) {
-    float* out = a.out + ((first_token + r / group) * a.heads + history.head * group + r % group) * a.head_dim;
+    float* out = a.out + ((first_token + r / group) * a.heads + first_head + r % group) * value_dim;
     const float mass = softmax[r].mass.total();
-    for (Index d = 0; d < a.head_dim; ++d) out[d] = sums[r * width + d] / mass;
+    for (Index d = 0; d < value_dim; ++d) out[d] = sums[r * width + d] / mass;
   }
 }
 
@@ -235,15 +279,19 @@ void attention_over(const Attention& a) {
     Index sequence, first, count;
   };
   auto* work = static_cast<Queries*>(scratch(Use::call, tokens * sizeof(Queries)));
+  const Index group = a.latent ? lesser(a.heads, kLatentHeads) : a.heads / a.kv_heads, groups = pieces(a.heads, group);
+  const Index together = a.latent ? kStrip / group : kQueryTokens;
   Index count = 0;
   for (Index s = 0; s < a.sequences; ++s)
-    for (Index end = a.starts[s + 1]; end > a.starts[s]; end -= kQueryTokens) {
-      const Index size = lesser(kQueryTokens, end - a.starts[s]);
+    for (Index end = a.starts[s + 1]; end > a.starts[s]; end -= together) {
+      const Index size = lesser(together, end - a.starts[s]);
       work[count++] = {s, end - size, size};
     }
-  parallel(count * a.kv_heads, [&](Index i) {
-    const Queries& queries = work[i / a.kv_heads];
-    attend(History<T>{a, queries.sequence, i % a.kv_heads}, queries.first, queries.count);
+  parallel(count * groups, [&](Index i) {
+    const Queries& queries = work[i / groups];
+    const Index first_head = i % groups * group;
+    const History<T> history{a, queries.sequence, a.latent ? 0 : i % groups};
+    attend(history, queries.first, queries.count, first_head, lesser(group, a.heads - first_head));
   });
 }
 

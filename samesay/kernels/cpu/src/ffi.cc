@@ -180,6 +180,7 @@ ffi::Error grouped_matmul(int32_t isa, int32_t group, Ints<1> starts, Ints<1> ch
 ffi::Error attention(int32_t isa, float scale, int32_t window, float cap, Floats<3> qkv, Any pages, Ints<1> starts,
                      Ints<1> lengths, Ints<2> table, ffi::RemainingArgs rest, Out<Floats<3>> out, Out<Any> updated) {
   const Index heads = dim(*out, 1), head_dim = dim(qkv, 2), kv_heads = dim(pages, 1);
+  const Index latent = dim(*out, 2) < head_dim ? dim(*out, 2) : 0, sides = latent ? 1 : 2;
   const std::optional<Type> type = pages.element_type() == ffi::S8 ? Type::int8
                                    : pages.element_type() == ffi::U16
                                        ? Type::bf16
@@ -187,7 +188,9 @@ ffi::Error attention(int32_t isa, float scale, int32_t window, float cap, Floats
   const Index stored = head_dim + (type == Type::int8 ? 2 : 0), page_size = head_dim ? dim(pages, 3) / stored : 0;
   const Index sequences = dim(lengths, 0), width = dim(table, 1);
   REQUIRE(type && page_size > 0 && kv_heads > 0 && heads > 0 && heads % kv_heads == 0 &&
-              shaped(pages, {dim(pages, 0), kv_heads, 2, page_size * stored}),
+              shaped(pages, {dim(pages, 0), kv_heads, sides, page_size * stored}) &&
+              (!latent || (kv_heads == 1 && type != Type::int8)) && dim(qkv, 1) == heads + sides * kv_heads &&
+              dim(*out, 2) == (latent ? latent : head_dim),
           "the cache was not made for this model");
   REQUIRE(shaped(starts, {sequences + 1}) && shaped(table, {sequences, width}),
           "starts, lengths and page_table disagree on the number of sequences");
@@ -212,7 +215,7 @@ ffi::Error attention(int32_t isa, float scale, int32_t window, float cap, Floats
   return run(
       isa, &Kernels::attention,
       Attention{qkv.typed_data(), *type, updated->untyped_data(), start, length, table.typed_data(), out->typed_data(),
-                sequences, width, heads, kv_heads, head_dim, page_size, scale, window, cap, sinks});
+                sequences, width, heads, kv_heads, head_dim, page_size, scale, window, cap, sinks, latent});
 }
 
 ffi::Error delta_rule(int32_t isa, int32_t key_heads, Floats<2> x, Floats<2> taps, Floats<1> decay_log,

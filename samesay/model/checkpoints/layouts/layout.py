@@ -76,5 +76,5 @@ class Layout(Protocol):
 
     def expected_form(self, slot: Slot) -> str:
         """The form that a slot is expected to have once it is loaded with no `quant`. No tensor is looked at."""
-        forms = {self.form(part) for part in Part.all_of(slot)} if slot.split else {"dense"}
+        forms = {self.form(part) for part in Part.all_of(slot)} if slot.split and not slot.split.halves else {"dense"}
         return forms.pop() if len(forms) == 1 else "dense"
