@@ -50,7 +50,7 @@ class Groups:
     def of(cls, layers: Sequence[Spec | int]) -> Self:
         """Groups for an engine. A number stands for a layer that uses the pages of that earlier one."""
         owners = [spec for spec in layers if isinstance(spec, Spec)]
-        sizes, firsts = {}, {}
+        sizes, firsts = dict[Any, int](), dict[Any, int]()
         for kind in dict.fromkeys(spec.page for spec in owners):
             own, firsts[kind] = [spec for spec in owners if spec.page == kind], sum(sizes.values())
             sizes[kind] = max(min(Counter(own).values()), -(-len(own) // _MOST_GROUPS))

@@ -83,11 +83,8 @@ def evict(model: CausalLM, cache: KVCache, eviction: Eviction) -> KVCache:
 
 def _evict(model: CausalLM, cache: KVCache, eviction: Eviction) -> tuple[None, KVCache]:
     copies = model.config.head_sizes[0].copies(model.division.devices)
-    step, owners, sums = (
-        _Evicting(**vars(model.step_of(eviction.window)), eviction=eviction, copies=copies, heads=model.config.heads),
-        model.owners,
-        {},
-    )
+    step = _Evicting(**vars(model.step_of(eviction.window)), eviction=eviction, copies=copies, heads=model.config.heads)
+    owners, sums = model.owners, dict[int, Any]()
 
     def visit(layer: int, block: nnx.Module, x: Array, pages: Pages, step: Any) -> tuple[Array, Pages]:
         def unwrapped(node: Any) -> Any:

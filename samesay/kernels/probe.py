@@ -233,7 +233,8 @@ def delta_rule(kernels: Kernels, shape: DeltaShape) -> Verdict:
         """There are as many sequences for any cuts, so that they share a program."""
         starts = np.pad(np.array(bounds, np.int32), (0, sequences + 1 - len(bounds)), mode="edge")
         (place, logged), pages = np.divmod(starts[:-1], page_size), np.arange(*starts[[0, -1]], dtype=np.int32)
-        return Trail(starts - starts[0], place - 1, place, logged, np.where(writes, pages // page_size, np.int32(-1)))
+        written = np.where(writes, pages // page_size, np.int32(-1))
+        return Trail(*map(jnp.asarray, (starts - starts[0], place - 1, place, logged, written)))
 
     def recur(kernels: Kernels, trail: Trail, pages: StatePages) -> list[np.ndarray]:
         return _plainly(_Recurrence(shape), kernels, None, x * factor, trail, pages, *jax.tree.leaves(rule))

@@ -175,7 +175,7 @@ def window_logits(
         end = min(len(tokens), start + _CHUNK, evicted + budget.slots if budget else len(tokens))
         span = Span(tokens[start:end], start, pages, end - start, evicted)
         batch = make_batch([span], BatchShape(_CHUNK, _CHUNK, 1, len(pages)))
-        batch = dataclasses.replace(batch, ragged=dataclasses.replace(batch.ragged, page_table=table))
+        batch = dataclasses.replace(batch, ragged=dataclasses.replace(batch.ragged, page_table=jnp.asarray(table)))
         logits, cache = _forward(model, cache, batch)
         yield logits, end - start
         start = end

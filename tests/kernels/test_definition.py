@@ -110,12 +110,6 @@ def test_so_is_one_in_mxfp4_at_the_depth_of_gpt_oss(native):
     assert_same_bits(found, quantised_product("mxfp4", x, *matrix.arrays))
 
 
-def row_sum(partial):
-    while partial.shape[-1] > 1:
-        partial = np.add(*np.split(partial, 2, axis=-1))
-    return partial
-
-
 def attended(exp, queries, keys, values, sinks):
     """One token's heads, over the keys that it sees."""
     peak, mass = np.full((len(queries), 1), -np.inf, np.float32), np.zeros((len(queries), 16), np.float32)
@@ -267,7 +261,10 @@ def test_the_audit_sees_a_product_that_reaches_a_sum():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "family",
-    [*families.UNLIKE_LLAMA, *(pytest.param(x, marks=pytest.mark.long) for x in ("gemma4_text", "gpt_oss", "deepseek_v3"))],
+    [
+        *families.UNLIKE_LLAMA,
+        *(pytest.param(x, marks=pytest.mark.long) for x in ("gemma4_text", "gpt_oss", "deepseek_v3")),
+    ],
 )
 def test_xla_is_left_no_arithmetic_that_it_could_change(tmp_path, monkeypatch, family):
     found, make = collections.Counter(), Program.__init__

@@ -167,7 +167,8 @@ def _attend(
             visible = (at <= position) & (at >= oldest) if plan.scores.window else at <= position
             slot = _locate(pages, table, sequence, column, held)
             if not latent:
-                return state.advance(queries[0], *_gather(pages, *slot, kv_head, held, plan), visible, plan.scores.cap)
+                whole_keys, values = _gather(pages, *slot, kv_head, held, plan)
+                return state.advance(queries[0], whole_keys, values, visible, plan.scores.cap)
             keys = [_load_part(pages.values, (*slot, 0, 0), held, *part) for part in parts]
             own, rest = (dot(*pair, transposed=True) for pair in zip(queries, keys, strict=True))
             return state.weigh(own + rest, keys[0], visible, plan.scores.cap)

@@ -5,7 +5,6 @@ several read the same queries and keys, and a sequence may reuse a page that it 
 last inputs, are written only after the kernel.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -58,7 +57,7 @@ class _Channels(NamedTuple):
 
 def _kernel(matrices: Any, log: Any, tails: Any, x: Any, rule: Any, trail: Trail, ends: Any, *results: Any) -> None:
     """`trail.pages` names only the pages that a token fills."""
-    (new_matrices, _, out, new_tails), (sequence, head, strip) = results, map(pl.program_id, range(3))
+    (new_matrices, _log, out, new_tails), (sequence, head, strip) = results, map(pl.program_id, range(3))
     (count, heads, key_dim, value_dim), (taps, channels) = matrices.shape, rule.taps.shape
     first, end = trail.starts[sequence], trail.starts[sequence + 1]
 
@@ -81,7 +80,7 @@ def _kernel(matrices: Any, log: Any, tails: Any, x: Any, rule: Any, trail: Trail
             is_logged, token = index < logged, first + index - logged
             from_log = [part.load(log, page, index, when=is_logged & ~lacking) for part in mixed + logits]
             from_x = [part.load(x, token, when=~is_logged & (token < end)) for part in mixed + logits]
-            return list(map(functools.partial(jnp.where, is_logged), from_log, from_x))
+            return [jnp.where(is_logged, old, new) for old, new in zip(from_log, from_x, strict=True)]
 
         def one_token(index: Array, state: tuple[Array, list[list[Array]], list[Array]]) -> Any:
             """The next token's inputs are on their way while this one's are used."""
@@ -99,7 +98,7 @@ def _kernel(matrices: Any, log: Any, tails: Any, x: Any, rule: Any, trail: Trail
                 @pl.when(trail.pages[token] >= 0)
                 def _() -> None:
                     plt.store(new_matrices.at[trail.pages[token], head, row, column], matrix, mask=cells)
-                    for part, last, owns in zip(mixed, recent, (leads, leads, True), strict=True):
+                    for part, last, owns in zip(mixed, recent, (leads, leads, jnp.bool_(True)), strict=True):
                         for tap, values in enumerate(last[1:]):
                             plt.store(new_tails.at[ends[token], tap, part.at], values, mask=part.inside & owns)
 

@@ -92,7 +92,7 @@ class Source:
             self.checkpoint = Checkpoint(files, target)
             self.layout, self._exported = layouts.find(self.checkpoint), exact.Manifest.find(files)
         known = self._manifest or self._exported or self.layout
-        self.recipe, self._mesh = known.recipe if known else None, target and target.mesh
+        self.recipe, self._mesh = known.recipe if known else None, target.mesh if target else None
 
     def weights(self, dtype: str | None, quant: str | None) -> Weights | stored.Restored:
         """The weights, once it is known that they fit in memory in this format."""

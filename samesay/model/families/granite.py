@@ -1,6 +1,7 @@
 """Granite is Llama with factors on its embedding, its scores, its branches and its logits."""
 
 import dataclasses
+from typing import cast
 
 from jaxtyping import Array
 
@@ -48,7 +49,7 @@ class Granite(Llama):
     def __init__(self, config: GraniteConfig) -> None:
         super().__init__(config)
         for layer, block in enumerate(self.blocks):
-            self.blocks[layer] = ScaledBlock(block, config.branch_factor)
+            self.blocks[layer] = ScaledBlock(cast(Block, block), config.branch_factor)
 
     def embed(self, tokens: Array, step: Step) -> Array:
         return step.scale(super().embed(tokens, step), self.config.embedding_factor)

@@ -86,7 +86,7 @@ class TextModel(CausalLM):
         return cls.alone.read_config(cls.whole.text_fields(fields))
 
     @classmethod
-    def tensor_name(cls, stored: str) -> str | None:  # type: ignore[override]
+    def tensor_name(cls, stored: str) -> str | None:
         return (name := text_name(stored)) and cls.alone.tensor_name(name)
 
     def module_name(self, name: str) -> str:

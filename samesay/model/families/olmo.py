@@ -20,8 +20,8 @@ class WideAttention(Attention):
     def project(self, x: Array, step: Step) -> Array:
         assert self.query_norm is not None
         assert self.key_norm is not None
-        matrix, widths = self.qkv.matrix, (len(norm.weight[...]) for norm in (self.query_norm, self.key_norm))
-        normed = self.normed(matrix.all_outputs(self.qkv(x, step)), *widths, step=step)
+        matrix, queries, keys = self.qkv.matrix, len(self.query_norm.weight[...]), len(self.key_norm.weight[...])
+        normed = self.normed(matrix.all_outputs(self.qkv(x, step)), queries, keys, step)
         return matrix.beside_outputs(normed).reshape(len(x), -1, self.head_dim)
 
 

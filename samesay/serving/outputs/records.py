@@ -45,7 +45,7 @@ class Origin:
 
     @classmethod
     def of(cls, pretrained: Pretrained, kv_quant: str | None) -> "Origin":
-        model = {
+        model: dict[str, Any] = {
             "weights": pretrained.fingerprint,
             "family": family_name(type(pretrained.model)),
             "tokenizer": pretrained.tokenizer.fingerprint,

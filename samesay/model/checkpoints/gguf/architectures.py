@@ -16,8 +16,8 @@ ROPE_TENSORS = "rope_freqs.weight", "rope_factors_short.weight", "rope_factors_l
 _LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
 _YARN = {"yarn_beta_fast": "beta_fast", "yarn_beta_slow": "beta_slow", "yarn_attn_factor": "attention_factor"}
 # These describe a file, or matter only to images.
-_IDLE = "vocab_size", "tensor_data_layout", "rope.scaling.finetuned", "deepstack_mapping", "n_deepstack_layers"
-_IDLE += ("rope.scaling.original_context_length",)
+_IDLE = {"vocab_size", "tensor_data_layout", "rope.scaling.finetuned", "deepstack_mapping", "n_deepstack_layers"}
+_IDLE |= {"rope.scaling.original_context_length"}
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     "attention.causal": (True,),
     "expert_weights_norm": (True,),

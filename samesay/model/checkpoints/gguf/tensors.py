@@ -33,7 +33,8 @@ class GgufTensors(Tensors):
         super().__init__(checkpoint.files.name, [])
         self._read_rows, self.places, self.forms = read_rows, dict[str, Place](), dict[str, str]()
         finder = Finder(self.source, architecture, checkpoint.config, stored)
-        for slot in jax.tree.leaves(checkpoint.family(checkpoint.config)):
+        family: Any = checkpoint.family
+        for slot in jax.tree.leaves(family(checkpoint.config)):
             places = {place.part.name: place for place in finder.places(slot)}
             keeps_codes = slot.split is not None and all(place.moves_whole_blocks for place in places.values())
             form = blocks.shared_form(place.stored.kind for place in places.values())
