@@ -59,5 +59,6 @@ def _sizes(found: Needs) -> list[list[str]]:
     for form, weights in found.weights.items():
         label = "as stored" if form == "stored" else f"--quant {form}"
         rows.append([label, cell(weights), *(cell(weights + size.plain) for size in found.cache)])
-    rows.append(["--kv-quant int8 saves", "", *(f"{spelled(size.plain - size.int8)} " for size in found.cache)])
+    saved = ("refused " if size.int8 is None else f"{spelled(size.plain - size.int8)} " for size in found.cache)
+    rows.append(["--kv-quant int8 saves", "", *saved])
     return rows

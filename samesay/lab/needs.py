@@ -8,7 +8,7 @@ import jax
 from jax.typing import DTypeLike
 
 from samesay import checks, memory
-from samesay.errors import CheckpointError
+from samesay.errors import CheckpointError, InputError
 from samesay.model import CausalLM
 from samesay.model.checkpoints.checkpoint import Target
 from samesay.model.checkpoints.loading import Source, dtype_name
@@ -24,7 +24,7 @@ class CacheSize(NamedTuple):
 
     context: int
     plain: int
-    int8: int
+    int8: int | None  # None if the model refuses that `kv_quant`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,4 +96,8 @@ def needs(
 def _cache(model: CausalLM, context: int) -> CacheSize:
     config = EngineConfig(max_batch=1).resolve(context, 1, model.groups.specs)
     pages = dataclasses.replace(config, num_pages=config.pages_needed(context)).pool_pages
-    return CacheSize(context, *(model.pool_shapes(pages, config.page_size, form).nbytes for form in (None, "int8")))
+    plain = model.pool_shapes(pages, config.page_size, None).nbytes
+    try:
+        return CacheSize(context, plain, model.pool_shapes(pages, config.page_size, "int8").nbytes)
+    except InputError:  # from a kind of page that cannot be quantised
+        return CacheSize(context, plain, None)

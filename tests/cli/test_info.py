@@ -61,6 +61,17 @@ def test_info_says_why_a_model_does_not_load(tmp_path, capsys):
     assert "pickled .bin weights are never read" in info(capsys, tmp_path)["obstacle"]
 
 
+@pytest.mark.parametrize("family", ["deepseek_v3", "gemma4_text", "gpt_oss", "qwen3_next"])
+def test_info_describes_every_kind_of_page_and_says_which_cannot_be_quantised(tmp_path, capsys, family):
+    tiny.write_json(tiny.write(tmp_path, {}) / "config.json", families.CONFIGS[family] | {"model_type": family})
+    found, is_latent = info(capsys, tmp_path), family == "deepseek_v3"
+    [size] = found["cache"]
+    assert found["loads"]
+    assert (size["plain"], size["int8"]) == (256 * 2 * 28 * 2, None) if is_latent else size["int8"] < size["plain"]
+    assert main(["info", str(tmp_path)]) == 0
+    assert ("int8 saves refused" in " ".join(capsys.readouterr().out.split())) == is_latent
+
+
 def test_windows_and_longrope_count_in_the_contexts(tmp_path, capsys):
     folder = families.write(tmp_path, "phi3", max_position_embeddings=65536)
     found = info(capsys, folder)
