@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 from jax.sharding import Mesh
@@ -23,6 +23,8 @@ from samesay.model.parallel.division import Division
 from samesay.model.parallel.sharding import first_device
 from samesay.model.text.config import FIRST_TYPE, TEMPLATES, template_files
 from samesay.model.text.tokenizer import Tokenizer
+
+Layer = TypeVar("Layer")
 
 TENSOR_NAMES = "samesay_tensor_names.json"  # what the first checkpoint called the tensors that its family renames
 # The files that this module and the tokenizer read, beside the tokenizer's own.
@@ -93,21 +95,33 @@ class Target:
 
     def empty(self, family: Any, config: Config, dtype: str, *, imported: bool = False) -> CausalLM:
         """The model, with a `Slot` for each parameter. `imported` is as for `Needs`."""
-        model, division = family(config), Division.of(config, self.mesh)
-        matrices = tuple(sorted({slot.own_shape(division) for slot in jax.tree.leaves(model) if slot.split}))
-        heads = division.heads, division.kv_heads, config.head_dim
-        layers = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Attention | LatentAttention))
-        sinks = any(isinstance(layer, Attention) and layer.sinks is not None for layer in layers)
-        needs = Needs(dtype, *heads, bool(config.experts), matrices, imported, sinks)
-        needs = needs._replace(other_heads=tuple(sizes.own(division.devices) for sizes in config.head_sizes[1:]))
-        modules = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, GatedDelta))
-        rules = {module.sizes.own(division.devices) for module in modules if isinstance(module, GatedDelta)}
-        needs = needs._replace(delta_rules=tuple(sorted(rules)))
-        if latent := next((layer.sizes.latent for layer in layers if isinstance(layer, LatentAttention)), 0):
-            needs = needs._replace(kv_heads=1, latent=latent)
+        model = family(config)
+        needs = _needs(model, Division.of(config, self.mesh), dtype, imported=imported)
         model.kernels = backend.choose(first_device(self.mesh), needs, invariant=self.invariant)
         model.dtype, model.mesh = dtype, self.mesh
         return model
+
+
+def _needs(blank: CausalLM, division: Division, dtype: str, *, imported: bool) -> Needs:
+    """What a model's layers ask of the kernels on each device."""
+
+    def layers(kind: type[Layer]) -> list[Layer]:
+        return [x for x in jax.tree.leaves(blank, is_leaf=lambda node: isinstance(node, kind)) if isinstance(x, kind)]
+
+    latent = max((layer.sizes.latent for layer in layers(LatentAttention)), default=0)
+    return Needs(
+        dtype,
+        heads=division.heads,
+        kv_heads=1 if latent else division.kv_heads,
+        head_dim=blank.config.head_dim,
+        experts=bool(blank.config.experts),
+        matrices=tuple(sorted({slot.own_shape(division) for slot in jax.tree.leaves(blank) if slot.split})),
+        imported=imported,
+        sinks=any(layer.sinks is not None for layer in layers(Attention)),
+        latent=latent,
+        other_heads=tuple(sizes.own(division.devices) for sizes in blank.config.head_sizes[1:]),
+        delta_rules=tuple(sorted({layer.sizes.own(division.devices) for layer in layers(GatedDelta)})),
+    )
 
 
 class Checkpoint:
