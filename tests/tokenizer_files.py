@@ -82,6 +82,9 @@ CASES = {
     "Qwen's merges": Case(
         "merges", _LLAMA | {"pad_token": "<s>"}, "e\u0301 the!😀", "Ã © Ġthe !ð Ł ĺ Ģ", model_type="qwen2"
     ),
+    "Qwen3-Next's merges": Case(
+        "merges", {"unk_token": "<s>", "pad_token": "<s>"}, "e\u0301!😀", "Ã © !ð Ł ĺ Ģ", model_type="qwen3_next"
+    ),
     "Llama 2": Case("pieces", _LLAMA, "the</s><s>a", f"<s> {S}the </s> <s> a"),
     "Llama 2, normalised": Case("pieces, normalised", _LLAMA, "the</s><s>a", f"<s> {S}the </s> <s> a"),
     "Llama 2, legacy": Case("pieces", _LLAMA | {"legacy": True}, "a</s>a", f"<s> {S}a </s> {S}a"),

@@ -116,6 +116,12 @@ def test_a_bad_file_is_named(tmp_path, name, content, message):
         read(tmp_path)
 
 
+def test_qwen35s_merges_are_not_split_by_the_rule_of_qwen2_which_its_files_name(tmp_path):
+    case = tokenizer_files.Case("merges", {"tokenizer_class": "Qwen2Tokenizer"}, "", "", model_type="qwen3_5")
+    with pytest.raises(CheckpointError, match=r"class, Qwen3_5Tokenizer, is not .* save a tokenizer.json"):
+        read(tokenizer_files.write(tmp_path, case))
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_merges_are_read_however_an_editor_saved_them(tmp_path, encoding):
     before = read(tokenizer_files.write(tmp_path, tokenizer_files.CASES["GPT-2's merges"])).fingerprint

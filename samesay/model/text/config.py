@@ -19,13 +19,15 @@ _END_OF_TEXT = "<|endoftext|>"
 _DEFAULT_TOKENS = {  # by class, for the roles that no file mentions
     "Llama": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
     "Gemma": {"bos_token": "<bos>", "eos_token": "<eos>", "unk_token": "<unk>", "pad_token": "<pad>"},
-    "Qwen2": dict.fromkeys(("eos_token", "unk_token", "pad_token"), _END_OF_TEXT),
+    **dict.fromkeys(("Qwen2", "Qwen3_5"), dict.fromkeys(("eos_token", "unk_token", "pad_token"), _END_OF_TEXT)),
     "GPT2": dict.fromkeys(("bos_token", "eos_token", "unk_token"), _END_OF_TEXT),
     "GPTNeoX": dict.fromkeys(("bos_token", "eos_token", "unk_token"), _END_OF_TEXT) | {"pad_token": "<|padding|>"},
 }
-_CLASS_OF_TYPE = {"gpt2": "GPT2", "gpt_neox": "GPTNeoX"}
-_CLASS_OF_TYPE |= dict.fromkeys(("qwen2", "qwen2_5_vl", "qwen2_vl", "qwen3", "qwen3_moe", "qwen3_vl"), "Qwen2")
+_CLASS_OF_TYPE = {"gpt2": "GPT2", "gpt_neox": "GPTNeoX"}  # if the files name none
+_CLASS_OF_TYPE |= dict.fromkeys(("qwen2_5_vl", "qwen2_vl", "qwen3", "qwen3_moe", "qwen3_next", "qwen3_vl"), "Qwen2")
 _CLASS_OF_TYPE |= dict.fromkeys(("gemma2", "gemma3", "gemma3_text"), "Gemma")
+_FIXED_CLASS = {"qwen2": "Qwen2"}  # whichever the files name
+_FIXED_CLASS |= dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5")
 # The checkpoints of these types name a class that is not theirs, so transformers takes their files as they are.
 _CLASSLESS = {"mistral", "mistral3", "mixtral", "ministral", "ministral3", "llava", "llava_next", "smolvlm"}
 _CLASSLESS |= {"granite", "granitemoehybrid", "olmo2", "olmo3", "phi3"}
@@ -74,8 +76,7 @@ class TokenizerConfig:
             str(model.get(FIRST_TYPE) or model.get("model_type")),
         )
         kind = str(settings.get("tokenizer_class") or model.get("tokenizer_class") or "").partition("Tokenizer")[0]
-        if not kind or model_type == "qwen2":
-            kind = _CLASS_OF_TYPE.get(model_type, kind)
+        kind = _FIXED_CLASS.get(model_type) or kind or _CLASS_OF_TYPE.get(model_type, "")
 
         listed, sources = None, [settings, mapped]
         if settings.get("added_tokens_decoder") is not None:

@@ -161,9 +161,10 @@ class Whole:
 def from_merges(vocabulary: Fields, merges: str, config: TokenizerConfig) -> Whole:
     """The tokenizer of a checkpoint that has only vocab.json and merges.txt, whose class has to tell the rest."""
     if config.kind not in ("GPT2", "GPTNeoX", "Qwen2"):
+        named = f", {config.kind:.40}Tokenizer," if config.kind else ""
         raise CheckpointError(
-            f"{vocabulary.source} and merges.txt do not say how to split a text, and the tokenizer's class is not "
-            "GPT2Tokenizer, GPTNeoXTokenizer or Qwen2Tokenizer; save a tokenizer.json with transformers"
+            f"{vocabulary.source} and merges.txt do not say how to split a text, and the tokenizer's class{named} "
+            "is not GPT2Tokenizer, GPTNeoXTokenizer or Qwen2Tokenizer; save a tokenizer.json with transformers"
         )
     pairs = []
     for number, line in enumerate(re.split(r"\r\n|\r|\n", merges), 1):
