@@ -2,8 +2,10 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
+
+from samesay.errors import InputError
 
 _MOST_GROUPS = 8  # about: each group has a page table of its own for every sequence
 
@@ -27,6 +29,16 @@ class Spec:
     def first_place(self, position: int, page_size: int) -> int:
         """The place in its sequence of the first page that the layer reads when it computes this position."""
         return max(0, self.oldest(position) // page_size - self.recurrent)
+
+
+def check_evictable(specs: Iterable[Spec]) -> None:
+    """Refuses a `kv_budget` where a layer may use its pages outside `step.attend`: it would write over others'."""
+    for page in (spec.page for spec in specs if spec.page is not None and not spec.recurrent):
+        if not getattr(page, "evictable", False):
+            raise InputError(
+                f"kv_budget cannot be used with this model: its {type(page).__name__} pages are not evictable; "
+                "leave it out"
+            )
 
 
 def pools_of(specs: Sequence[Spec]) -> tuple[int, ...]:

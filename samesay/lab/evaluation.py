@@ -20,6 +20,7 @@ from samesay import checks
 from samesay.cache import Span, make_batch
 from samesay.cache.batch import BatchShape
 from samesay.cache.budget import Budget
+from samesay.cache.spec import check_evictable
 from samesay.decode import rows
 from samesay.decode.eviction import evict, make_eviction
 from samesay.decode.sampling import Sampling, check_kv_budget
@@ -162,6 +163,8 @@ def window_logits(
     model: CausalLM, tokens: list[int], kv_quant: str | None, budget: Budget | None
 ) -> Iterator[tuple[Array, int]]:
     """The logits after each token, as an engine computes them, in padded chunks with their true lengths."""
+    if budget:
+        check_evictable(model.specs)
     pages = range(-(-len(tokens) // _PAGE))
     cache, start, evicted = rows.shapes(model, 1, len(tokens), _PAGE, kv_quant).zeros(), 0, 0
     table, recurrent = rows.page_table(cache, 1, len(tokens)), cache.groups is not None

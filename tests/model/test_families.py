@@ -8,11 +8,13 @@ import pytest
 
 import samesay
 from samesay import CheckpointError, InputError, ReplayError, Sampling
+from samesay.cache.budget import Budget
 from samesay.cli.main import main
 from samesay.lab import Gptq, quantize
+from samesay.lab.evaluation import window_logits
 from samesay.lab.promise import Trial
 from samesay.model import families as registry
-from samesay.model import load, score
+from samesay.model import layers, load, score
 from samesay.model.checkpoints.checkpoint import Checkpoint
 from samesay.model.files.folder import Files
 from samesay.serving.config import EngineConfig
@@ -161,6 +163,26 @@ def test_a_family_of_the_users_own(tmp_path, monkeypatch):
     samesay.model.register("mine", Mine)
     with samesay.load(tmp_path, num_pages=64) as mine:
         np.testing.assert_allclose(mine.score([[5, 6]]), [[-np.log(301)]], atol=0.02)
+
+
+@pytest.mark.slow
+def test_a_budget_is_refused_for_a_kind_of_page_that_is_not_evictable(tmp_path, monkeypatch):
+    @dataclasses.dataclass(frozen=True)
+    class Notes:
+        def shapes(self, room):
+            return jax.ShapeDtypeStruct((room.pages, room.page_size, 3), "float32")
+
+    monkeypatch.setattr(layers.Attention, "spec", layers.Spec(page=Notes()))
+    loaded, cause = load(tiny.write(tmp_path)), "kv_budget cannot be used with this model: its Notes pages"
+    with Engine(loaded, EngineConfig(num_pages=64)) as engine:
+        for call in (
+            lambda: engine.generate([[5]], Sampling(kv_budget=16)),
+            lambda: engine.score(TOKENS, kv_budget=16),
+            lambda: engine.loglikelihood([([5], [6])], kv_budget=16),
+            lambda: next(window_logits(loaded.model, [5], None, Budget.of(16))),
+        ):
+            with pytest.raises(InputError, match=cause):
+                call()
 
 
 @pytest.mark.slow

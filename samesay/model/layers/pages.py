@@ -25,7 +25,10 @@ class Room(NamedTuple):
 
 
 class Page(Protocol):
-    """A kind of page. It is hashable, and layers with equal ones share a pool."""
+    """A kind of page. It is hashable, and layers with equal ones share a pool.
+
+    If only `step.attend` reads it, give it an attribute `evictable = True`. Without that, a `kv_budget` is refused.
+    """
 
     def shapes(self, room: Room) -> Pages:
         """One device's arrays for a layer, as a pytree of `jax.ShapeDtypeStruct`, each with the pages in front."""
@@ -36,6 +39,7 @@ class KeysAndValues:
     """The page of an attention layer, whose heads are the config's unless `sizes` gives others."""
 
     sizes: HeadSizes | None = None
+    evictable = True
 
     def shapes(self, room: Room) -> Pages:
         own = (self.sizes or room.division.config.head_sizes[0]).own(room.division.devices)
@@ -52,6 +56,7 @@ class Latents:
     """
 
     width: int
+    evictable = True
 
     def shapes(self, room: Room) -> Pages:
         if room.storage == "int8":

@@ -5,6 +5,7 @@ import datetime
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from samesay.cache.spec import check_evictable
 from samesay.decode.constraints import forbids_calls
 from samesay.decode.guard import guard_name
 from samesay.decode.lowering import SamplerSettings, StopRules
@@ -226,6 +227,8 @@ class InputProcessor:
             raise InputError(f"token id {bad} is out of range: the model's ids run from 0 to {self.vocabulary - 1}")
 
     def check_pool(self, positions: int, kv_budget: int | None, what: str) -> None:
+        if kv_budget:
+            check_evictable(self.config.specs)
         if (pages := self.config.pages_needed(positions, kv_budget)) > self.config.num_pages:
             raise PoolTooSmall(
                 f"{what} needs {pages} pages of {self.config.page_size} tokens, but the whole pool has "
