@@ -5,6 +5,7 @@ import jax
 import numpy as np
 import pytest
 
+from samesay import CheckpointError
 from samesay.model import load
 from samesay.model.checkpoints.gguf import blocks
 from samesay.model.checkpoints.layouts.grids import as_floats
@@ -23,6 +24,7 @@ from tests.model.gguf_files.writing import Kind
     [
         *(("Q4_0", form) for form in ("int4", "q4_1", "q8_0")),
         ("Q4_1", "q4_1"),
+        ("MXFP4", "mxfp4"),
         *((kind, "q8_0") for kind in ("Q8_0", "Q5_0", "IQ4_NL")),
         *((kind, "dense") for kind in ("Q5_1", "Q4_K", "Q6_K", "BF16")),
     ],
@@ -87,6 +89,37 @@ def test_shuffled_inputs_keep_their_codes_if_each_head_is_whole_blocks(tmp_path,
     assert source.layout.expected_form(ours.empty.blocks[0].attention.out.matrix) == form
     for one, other in zip(*map(jax.tree.leaves, (ours.empty, theirs.empty)), strict=True):
         assert np.array_equal(ours.read(one), theirs.read(other))
+
+
+def test_gpt_oss_keeps_the_codes_of_its_experts(tmp_path):
+    architecture, keys, changes = CASES["gpt_oss"]
+    folder = families.write(tmp_path / "folder", "gpt_oss", **changes, **writing.BLOCKED)
+    metadata, tensors = writing.convert(folder, architecture, keys | {"expert_feed_forward_length": 160})
+    tensors = writing.quantised(tensors, "Q8_0", **{f"ffn_{x}_exps": "MXFP4" for x in ("gate", "up", "down")})
+    source, wide = sources(tmp_path, metadata, tensors)
+    ours, theirs = source.weights(None, None), wide.weights(None, None)
+    assert source.recipe["type"] == "MXFP4"
+    for slot in (ours.empty.blocks[0].mlp.gate_up.matrix, ours.empty.blocks[0].mlp.down.matrix):
+        assert source.layout.expected_form(slot) == ours.convert(slot, None).form == "mxfp4"
+    for one, other in zip(*map(jax.tree.leaves, (ours.empty, theirs.empty)), strict=True):
+        assert np.array_equal(ours.read(one), theirs.read(other))
+
+    tensors["blk.0.ffn_up_exps.weight"][1][-1, -1, 17] = 253
+    ours = Source(Files(writing.write(tmp_path / "b.gguf", metadata, tensors), None)).weights(None, None)
+    with pytest.raises(CheckpointError, match=r"ffn_up_exps\.weight has a scale that is too large"):
+        ours.read(ours.empty.blocks[0].mlp.gate_up.matrix)
+
+
+@pytest.mark.parametrize(("gate", "form"), [("Q8_0", "q8_0"), ("F16", "dense")])
+def test_a_matrix_that_was_cut_in_two_may_have_two_types(tmp_path, gate, form):
+    architecture, keys, changes = CASES["qwen3_next"]
+    folder = families.write(tmp_path / "folder", "qwen3_next", **changes, hidden_size=96)
+    metadata, tensors = writing.convert(folder, architecture, keys)
+    source, wide = sources(tmp_path, metadata, writing.quantised(tensors, "F32", attn_qkv="Q4_0", attn_gate=gate))
+    ours, theirs = source.weights(None, None), wide.weights(None, None)
+    one, other = (x.empty.blocks[0].attention.mixed.matrix for x in (ours, theirs))
+    assert source.layout.expected_form(one) == form
+    assert np.array_equal(ours.read(one), theirs.read(other))
 
 
 @pytest.mark.long

@@ -69,6 +69,8 @@ def test_records_name_a_vocabulary_as_they_always_have(checkpoint):
         ("qwen2", "aB|'S|Ġ|1|2|3|4|!/Ċ|/"),
         ("tekken", "a|B|'S|Ġ|1|2|3|4|!/Ċ/"),
         ("gpt-4o", "a|B'S|Ġ|123|4|!/Ċ/"),
+        ("kimi-k2", "a|B'S|Ġ|123|4|!/Ċ|/"),
+        ("deepseek-v3", "aB|'S|Ġ|123|4|!/Ċ|/"),
     ],
 )
 def test_each_splitter_cuts_words_in_its_own_way(checkpoint, pre, words):
@@ -79,6 +81,27 @@ def test_each_splitter_cuts_words_in_its_own_way(checkpoint, pre, words):
 def test_qwen35_keeps_marks_with_their_letters(checkpoint):
     cuts = (checkpoint(pre=pre).tokenizer._inner._inner.pre_tokenizer for pre in ("qwen2", "qwen35"))
     assert [len(cut.pre_tokenize_str("e\u0301e")) for cut in cuts] == [2, 1]
+
+
+def test_deepseek_and_kimi_keep_chinese_apart(checkpoint):
+    cuts = (checkpoint(pre=x).tokenizer._inner._inner.pre_tokenizer for x in ("gpt-4o", "deepseek-v3", "kimi-k2"))
+    assert [len(cut.pre_tokenize_str("a中文b")) for cut in cuts] == [1, 3, 3]
+
+
+def test_in_harmony_the_end_of_a_message_does_not_end_a_reply(checkpoint):
+    found = checkpoint(**with_tokens({"<|end|>": 3, "<|return|>": 3, "<|call|>": 3}))
+    assert (found.end_tokens, 263 in found.tokenizer.special_tokens) == ((tiny.END, 264, 265), True)
+
+
+def test_gemma_4_merges_characters_and_spells_the_rest_in_bytes(checkpoint):
+    tokens = [*pieces()["tokens"][:-3], "<turn|>", "<|tool_response>", "<|channel>"]
+    types = [3, 3, 1] + [6] * 256 + [1] * len(PIECES) + [3, 4, 4]
+    keys = {"tokens": tokens, "token_type": types, "merges": ["a b", "▁ a", "b c"], "pre": None}
+    found = checkpoint(**keys, model="gemma4", bos_token_id=1, eos_token_id=0, add_bos_token=False)
+    text = "abc a<turn|>é"
+    assert names(found.tokenizer, tokens, text) == ["<s>", "ab", "c", "▁a", "<turn|>", "<0xC3>", "<0xA9>"]
+    assert found.tokenizer.decode(found.tokenizer.encode_plainly(text)) == text
+    assert (found.end_tokens, found.tokenizer.special_tokens) == ((0, 267, 268), {0, 1, 267, 268, 269})
 
 
 def test_llama_3_takes_whole_words_and_a_start_token_unasked(checkpoint):
@@ -144,7 +167,7 @@ def test_recommended_settings_are_the_generation_config(checkpoint):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"model": "t5"}, "model is 't5', but only 'gpt2' and 'llama'"),
+        ({"model": "t5"}, "the model 't5' is not supported; these are: gemma4,"),
         ({"pre": "falcon"}, "pre-tokenizer 'falcon' is not supported; these are: dbrx,"),
         ({"pre": None}, "pre is missing"),
         ({"add_eos_token": True}, "add_eos_token is True, which is not supported"),

@@ -25,6 +25,16 @@ LLAMA_KEYS = {
     "rope.freq_base": "rope_theta",
 }
 _STACKS = {"w1": "gate", "w3": "up", "w2": "down"}
+_ENDINGS = {
+    "sinks": "attn_sinks.weight",
+    "layer_scalar": "layer_output_scale.weight",
+    "router.scale": "ffn_gate_inp.scale",
+    "per_expert_scale": "ffn_down_exps.scale",
+    "e_score_correction_bias": "exp_probs_b.bias",
+    "dt_bias": "ssm_dt.bias",
+    "experts.gate_up_proj": "ffn_gate_up_exps.weight",
+    "experts.down_proj": "ffn_down_exps.weight",
+}
 
 
 def byte_vocabulary(size=tiny.CONFIG["vocab_size"]):
@@ -56,26 +66,53 @@ def convert(folder, architecture="llama", keys=None):
             stack = f"blk.{expert[1]}.ffn_{_STACKS.get(expert[3], expert[3])}_exps.weight"
             stacks.setdefault(stack, {})[int(expert[2])] = values
             continue
+        if own_tensors := _apart(name, values, config):
+            tensors |= {f"blk.{name.split('.')[2]}.{role}": x for role, x in own_tensors.items()}
+            continue
         if architecture in ("llama", "granite", "mistral3", "smollm3") and re.search(r"\.[qk]_proj\.", name):
             first, second = np.split(values.reshape(-1, config["head_dim"], *values.shape[1:]), 2, axis=1)
             values = np.stack([first, second], axis=2).reshape(values.shape)
         elif ".query_key_value." in name:
             by_head = values.reshape(config["num_attention_heads"], 3, -1, *values.shape[1:])
             values = np.concatenate([by_head[:, part] for part in range(3)]).reshape(values.shape)
-        elif architecture.startswith("gemma") and name.endswith("norm.weight"):
+        elif architecture in ("gemma2", "gemma3") and name.endswith("norm.weight"):
             values = values + 1
-        elif architecture == "qwen35":
-            name, values = _of_qwen35(name, values, config)
+        elif "linear_num_key_heads" in config:
+            values = _of_qwen_hybrid(name, values, config, tiles=architecture != "qwen3next")
         elif ".c_" in name:
             values = values.T
-        tensors[names.get_name(name, try_suffixes=(".weight", ".bias"))] = values
+        special = [f"blk.{name.split('.')[2]}.{role}" for ending, role in _ENDINGS.items() if name.endswith(ending)]
+        tensors[special[0] if special else names.get_name(name, try_suffixes=(".weight", ".bias"))] = values
+    if architecture == "gemma4":
+        pairs = own["attention.key_length"] // 2
+        tensors["rope_freqs.weight"] = np.where(np.arange(pairs) < pairs // 4, 1, 1e30).astype(np.float32)
     tensors |= {name: np.stack([stack[number] for number in sorted(stack)]) for name, stack in stacks.items()}
     return {"general.architecture": architecture} | metadata, tensors
 
 
-def _of_qwen35(name, values, config):
+def _apart(name, values, config):
+    """What the converter makes of a tensor that it cuts up or turns over, by role."""
+    if config["model_type"] == "gpt_oss" and ".experts." in name:
+        kind, values = ("bias", values) if name.endswith("bias") else ("weight", values.swapaxes(1, 2))
+        parts = {"down": values} if "down" in name else {"gate": values[:, 0::2], "up": values[:, 1::2]}
+        return {f"ffn_{part}_exps.{kind}": x for part, x in parts.items()}
+    if "kv_b_proj" in name:
+        by_head, count = values.reshape(config["num_attention_heads"], -1, values.shape[1]), config["qk_nope_head_dim"]
+        return {"attn_k_b.weight": by_head[:, :count].swapaxes(1, 2), "attn_v_b.weight": by_head[:, count:]}
+    if "in_proj_qkvz" in name:
+        by_head, count = (
+            values.reshape(config["linear_num_key_heads"], -1, values.shape[1]),
+            config["linear_key_head_dim"],
+        )
+        parts = by_head[:, :count], by_head[:, count : 2 * count], *np.split(by_head[:, 2 * count :], 2, axis=1)
+        *qkv, gate = map(np.concatenate, parts)
+        return {"attn_qkv.weight": np.concatenate(qkv), "attn_gate.weight": gate}
+    return None
+
+
+def _of_qwen_hybrid(name, values, config, tiles):
     if ".linear_attn." not in name:
-        return name, values + name.endswith("norm.weight")
+        return values + name.endswith("norm.weight")
     groups, heads, width = (config[f"linear_{x}"] for x in ("num_key_heads", "num_value_heads", "value_head_dim"))
 
     def tiled(rows, count):
@@ -84,11 +121,11 @@ def _of_qwen35(name, values, config):
         return np.concatenate([rows[:-count], *(by_group[g, n] for n in range(heads // groups) for g in range(groups))])
 
     part = name.split(".")[4]
-    if part == "out_proj":
+    if tiles and part == "out_proj":
         values = tiled(values.T, heads * width).T
-    elif part != "norm":
+    elif tiles and part != "norm":
         values = tiled(values, heads * width if part in ("in_proj_qkv", "in_proj_z", "conv1d") else heads)
-    return name.replace("dt_bias", "dt_proj.bias"), -np.exp(values) if part == "A_log" else values.squeeze()
+    return -np.exp(values) if part == "A_log" else values.squeeze()
 
 
 def quantised(tensors, kind, **others):
@@ -96,7 +133,7 @@ def quantised(tensors, kind, **others):
 
     def stored(name, values):
         role = name.removesuffix(".weight").rpartition(".")[2]
-        if values.ndim == 1 or role in ("ffn_gate_inp", "position_embd", "ssm_conv1d"):
+        if values.ndim == 1 or name.endswith(".bias") or role in ("ffn_gate_inp", "position_embd", "ssm_conv1d"):
             return values
         own = Kind[others.get(role, kind)]
         try:

@@ -9,6 +9,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Kind
 
 from samesay.model.checkpoints.layouts import grids
+from samesay.model.checkpoints.layouts.mxfp4 import GREATEST_SCALE
 from samesay.quant import Matrix
 
 FLOATS = {Kind.F32: np.float32, Kind.F16: np.float16, Kind.BF16: ml_dtypes.bfloat16}
@@ -19,6 +20,7 @@ _FORMS = {
     Kind.Q5_0: ("q8_0",),
     Kind.Q8_0: ("q8_0",),
     Kind.IQ4_NL: ("q8_0",),
+    Kind.MXFP4: ("mxfp4",),
 }
 _LOW, _HIGH = np.uint32(0x0F0F0F0F), np.uint32(0xF0F0F0F0)
 
@@ -44,12 +46,20 @@ def floats(kind: Kind, rows: np.ndarray) -> np.ndarray:
     return rows.view(FLOATS[kind]) if kind in FLOATS else gguf.dequantize(rows, kind)
 
 
+def fits_float32(kind: Kind, rows: np.ndarray) -> bool:
+    """Whether no scale is an exponent too large. Only MXFP4 has such scales, in each block's first byte."""
+    return kind != Kind.MXFP4 or rows[:, :: gguf.GGML_QUANT_SIZES[kind][1]].max() <= GREATEST_SCALE
+
+
 def matrix(kind: Kind, rows: np.ndarray, form: str) -> Matrix:
     """Rows of bytes in a form that `shared_form` gave for their type."""
     if form == "dense":
         return grids.dense(floats(kind, rows))
     blocks = rows.reshape(len(rows), -1, gguf.GGML_QUANT_SIZES[kind][1])
-    inputs, scales = 32 * blocks.shape[1], _halves(blocks, 0)
+    inputs = 32 * blocks.shape[1]
+    if form == "mxfp4":
+        return grids.matrix(form, [_words(blocks), blocks[..., 0]], inputs)
+    scales = _halves(blocks, 0)
     if form == "q8_0":
         return grids.matrix(form, [_integers(kind, blocks), scales], inputs)
     if form == "int4":

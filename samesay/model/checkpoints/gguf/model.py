@@ -42,14 +42,15 @@ class Gguf:
         if odd := next((x for x in self._stored.values() if not blocks.is_readable(x.kind)), None):
             raise CheckpointError(f"{odd.file}: tensor {odd.name!r:.80} is {odd.kind.name}, which is not supported")
 
-        config = architectures.config(Metadata.under(architecture, values, files.name), self._stored, self._vector)
+        keys = Metadata.under(architecture, values, files.name)
+        config, weights = architectures.config(keys, self._stored, self._vector)
         vocabulary = Vocabulary(values, files.name)
         marks = {"bos_token_id": vocabulary.start_token, "eos_token_id": vocabulary.end_tokens or None}
         config |= marks | {"pad_token_id": None, "dtype": self._dtype()}
         made = {"config.json": config, "generation_config.json": marks | _sampling(values, files.name)}
         contents = vocabulary.files | {name: json.dumps(x, indent=1).encode() for name, x in made.items()}
         self.checkpoint = Checkpoint(_Made(files.name, contents), target)
-        self._tensors = GgufTensors(self.checkpoint, architecture, self._stored, self._rows)
+        self._tensors = GgufTensors(self.checkpoint, architecture, weights, self._rows)
         self.layout = self._tensors.layout()
 
     def tensors(self) -> GgufTensors:

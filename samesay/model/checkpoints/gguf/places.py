@@ -11,12 +11,18 @@ from samesay.errors import CheckpointError
 from samesay.model.checkpoints.gguf.header import Stored
 from samesay.model.checkpoints.layouts import Part
 from samesay.model.config import Config
+from samesay.model.families.deepseek import DeepseekConfig
 from samesay.model.families.qwen_hybrid import HybridConfig
 from samesay.model.layers.slots import Slot
 
 _PAIRED = "llama", "granite", "mistral3", "smollm3"  # whose RoPE turns neighbours, so that their rows are shuffled
-_EXPERT = re.compile(r"model\.layers\.(\d+)\.\w+\.experts\.(\d+)\.(\w+)\.weight")
-_STACKS = {"w1": "gate", "w3": "up", "w2": "down", "gate_proj": "gate", "up_proj": "up", "down_proj": "down"}
+_TILED = "qwen35", "qwen35moe"  # whose value heads are shuffled
+_EXPERT = re.compile(r"model\.layers\.(\d+)\.(?:\w+\.)?experts\.\d+\.(\w+)\.(weight|bias)")
+_STACKS = {"w1": "gate", "w3": "up", "w2": "down"}
+# What the converter does to a name before it looks it up.
+_RENAMED = {r"\.dt_bias$": ".dt_proj.bias", r"_correction_bias$": "_correction.bias"}
+_RENAMED |= {r"\.(sinks|layer_scalar)$": r".\1.weight"}
+_ROUTER_SCALE = re.compile(r"model\.layers\.(\d+)\.router\.(per_expert_)?scale")
 # A file may have all of a slot's parts in one tensor. These are its names, by that of the first part.
 _FUSED = {
     "attn_q": "attn_qkv",
@@ -26,20 +32,34 @@ _FUSED = {
 }
 
 
-class Place(NamedTuple):
-    """Where one of a model's tensors is: in some of a stored one's rows, or for a vector in some of its items."""
+class Piece(NamedTuple):
+    """Some of a stored tensor's rows, or for a vector some of its items."""
 
-    part: Part
     stored: Stored
     first: int
-    order: np.ndarray | None  # which of those each of its own is
+    length: int
+    transposed: bool = False  # each of the tensor's matrices is
+
+
+class Place(NamedTuple):
+    """Where one of a model's tensors is."""
+
+    part: Part
+    pieces: tuple[Piece, ...]
+    order: np.ndarray | None  # which of the pieces' rows each of its own is
     heads: np.ndarray | None  # the same for the heads into which its inputs divide
     offset: float  # what the converter has added
 
     @property
+    def kinds(self) -> list[gguf.GGMLQuantizationType]:
+        return [piece.stored.kind for piece in self.pieces]
+
+    @property
     def moves_whole_blocks(self) -> bool:
         """Whether its inputs can be put in order without widening it."""
-        block = gguf.GGML_QUANT_SIZES[self.stored.kind][0]
+        if any(piece.transposed for piece in self.pieces):
+            return False
+        block = max(gguf.GGML_QUANT_SIZES[kind][0] for kind in self.kinds)
         return self.heads is None or self.part.shape[1] % (len(self.heads) * block) == 0
 
     def with_inputs_in_order(self, rows: np.ndarray) -> np.ndarray:
@@ -61,20 +81,51 @@ class Finder:
         parts, stack, before = Part.all_of(slot), slot.stack or 1, 0
         fused = self._fused(self._name(parts[0])) if len(parts) > stack else None
         for number, part in enumerate(parts):
-            name, rows = self._name(part), slot.shape[0] // stack if fused else part.shape[0]
-            shape = (*([stack] if slot.stack else []), rows, *part.shape[1:])
+            name, count = self._name(part), part.shape[0]
+            rows, front = slot.shape[0] // stack if fused else count, [stack] if slot.stack else []
+            first, role = before if fused else number * stack // len(parts) * rows, _role(name)
+            before += count
+            if name not in self._stored and (cut := self._cut(name, part, front, first)):
+                yield Place(part, *cut, None, slot.offset)
+                continue
+            shape = (*front, rows, *part.shape[1:])
             # The converter drops the middle axis of a convolution's taps.
             tensor = self._require(fused or name, shape[::2] if len(part.shape) == 3 else shape)
-            first, role = before if fused else number * stack // len(parts) * rows, _role(name)
             heads = self._value_heads() if role == "ssm_out" else None
-            yield Place(part, tensor, first, self._order(role, part.shape[0]), heads, slot.offset)
-            before += part.shape[0]
+            yield Place(part, (Piece(tensor, first, count),), self._order(role, count), heads, slot.offset)
 
     def _name(self, part: Part) -> str:
-        if expert := _EXPERT.fullmatch(part.name):
-            return f"blk.{expert[1]}.ffn_{_STACKS[expert[3]]}_exps.weight"
-        name = re.sub(r"\.dt_bias$", ".dt_proj.bias", part.name)
+        if expert := _EXPERT.fullmatch(name := part.name):
+            role = _STACKS.get(expert[2], expert[2].removesuffix("_proj"))
+            # Rows of gate and up in turn have no tensor of their own.
+            return f"blk.{expert[1]}.ffn_{role.replace('_', '_and_')}_exps.{expert[3]}"
+        if scale := _ROUTER_SCALE.fullmatch(name):
+            return f"blk.{scale[1]}.{'ffn_down_exps' if scale[2] else 'ffn_gate_inp'}.scale"
+        for pattern, replacement in _RENAMED.items():
+            name = re.sub(pattern, replacement, name)
         return self._names.get_name(name, try_suffixes=(".weight", ".bias")) or part.name
+
+    def _cut(self, name: str, part: Part, front: list[int], first: int) -> tuple[tuple[Piece, ...], np.ndarray] | None:
+        """The pieces and the order of a tensor that the converter cuts in two."""
+        config, role, (count, *inputs) = self._config, _role(name), part.shape
+
+        def piece(own: str, rows: int, *shape: int, transposed: bool = False) -> Piece:
+            return Piece(self._require(name.replace(role, own), shape), first // 2, rows, transposed)
+
+        if role == "ffn_gate_and_up_exps":
+            halves = (piece(f"ffn_{x}_exps", count // 2, *front, count // 2, *inputs) for x in ("gate", "up"))
+            return tuple(halves), _in_turn(count // 2, [1, 1])
+        if role == "ssm_in" and isinstance(config, HybridConfig):
+            widths = [axis.width for axis in config.delta.channels]
+            gates = config.delta.key_heads * widths[2]
+            both = piece("attn_qkv", count - gates, count - gates, *inputs), piece("attn_gate", gates, gates, *inputs)
+            return both, _in_turn(config.delta.key_heads, [*widths, widths[2]])
+        if role == "attn_kv_b" and isinstance(config, DeepseekConfig):
+            heads, keys, values = config.heads, config.latent.key_dim, config.latent.value_dim
+            for_keys = piece("attn_k_b", heads * keys, heads, *inputs, keys, transposed=True)
+            for_values = piece("attn_v_b", heads * values, heads, values, *inputs)
+            return (for_keys, for_values), _in_turn(heads, [keys, values])
+        return None
 
     def _fused(self, first: str) -> str | None:
         """The tensor that has a whole slot, if the file has that and not the slot's first part."""
@@ -85,7 +136,8 @@ class Finder:
     def _require(self, name: str, shape: tuple[int, ...]) -> Stored:
         if (tensor := self._stored.get(name)) is None:
             raise CheckpointError(f"{self._source} lacks the tensor {name}")
-        if tensor.shape != shape:
+        # llama-quantize drops leading axes of 1.
+        if (1,) * (len(shape) - len(tensor.shape)) + tensor.shape != shape:
             raise CheckpointError(
                 f"{tensor.file}: tensor {name} has shape {tensor.shape}, but its metadata implies {shape}"
             )
@@ -108,9 +160,17 @@ class Finder:
 
     def _value_heads(self) -> np.ndarray | None:
         """Where each value head of linear attention is. A file has every key head's first, and then their second."""
-        if not isinstance(config := self._config, HybridConfig) or config.delta.value_heads == config.delta.key_heads:
+        if self._architecture not in _TILED or not isinstance(config := self._config, HybridConfig):
+            return None
+        if config.delta.value_heads == config.delta.key_heads:
             return None
         return np.arange(config.delta.value_heads).reshape(-1, config.delta.key_heads).T.reshape(-1)
+
+
+def _in_turn(heads: int, widths: list[int]) -> np.ndarray:
+    """The order that gives each head's parts in turn, from rows that have each part's heads in turn."""
+    parts = np.split(np.arange(heads * sum(widths)), heads * np.cumsum(widths[:-1]))
+    return np.concatenate([part.reshape(heads, -1) for part in parts], axis=1).reshape(-1)
 
 
 def _role(name: str) -> str:

@@ -14,10 +14,10 @@ from samesay import decimals
 from samesay.errors import CheckpointError
 from samesay.model.checkpoints.checkpoint import Checkpoint
 from samesay.model.checkpoints.gguf import blocks
-from samesay.model.checkpoints.gguf.architectures import ROPE_TENSORS
 from samesay.model.checkpoints.gguf.header import Stored
-from samesay.model.checkpoints.gguf.places import Finder, Place
+from samesay.model.checkpoints.gguf.places import Finder, Piece, Place
 from samesay.model.checkpoints.layouts import Layout, Part, grids
+from samesay.model.checkpoints.layouts.joining import join
 from samesay.model.files.tensors import Entry, Tensors
 from samesay.quant import Matrix, recipes
 
@@ -37,51 +37,80 @@ class GgufTensors(Tensors):
         for slot in jax.tree.leaves(family(checkpoint.config)):
             places = {place.part.name: place for place in finder.places(slot)}
             keeps_codes = slot.split is not None and all(place.moves_whole_blocks for place in places.values())
-            form = blocks.shared_form(place.stored.kind for place in places.values())
+            form = blocks.shared_form(kind for place in places.values() for kind in place.kinds)
             self.forms |= dict.fromkeys(places, form if keeps_codes else "dense")
             self.places |= places
-        used, layers = {*ROPE_TENSORS, *(x.stored.name for x in self.places.values())}, checkpoint.config.layers
-        # The layers that predict further tokens come after the model's own.
-        spare = tuple(f"blk.{layers + n}." for n in range(checkpoint.fields.natural("mtp_num_hidden_layers", 0)))
-        if unused := sorted(name for name in stored.keys() - used if not name.startswith(spare)):
+        used = {piece.stored.name for place in self.places.values() for piece in place.pieces}
+        if unused := sorted(stored.keys() - used):
             raise CheckpointError(f"{self.source} has the tensor {unused[0]!r:.80}, which is not supported")
-        for name, (part, tensor, *_) in self.places.items():
-            shape = part.shape[::-1] if part.transposed else part.shape
-            kind = tensor.kind.name if tensor.kind in blocks.FLOATS else "F32"
-            self.entries[name] = Entry(Path(tensor.file), name, shape, kind)
+        for name, place in self.places.items():
+            kind, *others = set(place.kinds)
+            dtype = kind.name if kind in blocks.FLOATS and not others else "F32"
+            self.entries[name] = Entry(Path(place.pieces[0].stored.file), name, place.part.stored_shape, dtype)
 
     def read(self, name: str) -> np.ndarray:
-        part, tensor, first, order, _, offset = place = self.places[name]
-        values = blocks.floats(tensor.kind, self._rows(name))
+        part, pieces, *_, offset = place = self.places[name]
+        values = self._floats(place)
         if len(part.shape) > 1:
-            values = place.with_inputs_in_order(values).reshape(part.shape)
-            return values.T if part.transposed else values
-        values = values[0, first : first + part.shape[0]]
-        values = values if order is None else values[order]
+            return values.T if part.transposed else values.reshape(part.shape)
         if name.endswith(".A_log"):  # the converter leaves minus its exponential
             if not np.all(np.isfinite(values) & (values < 0)):
+                tensor = pieces[0].stored
                 raise CheckpointError(f"{tensor.file}: tensor {tensor.name} must hold negative numbers")
             return np.array([decimals.log(-float(x)) for x in values], np.float32)
         return values.astype(np.float32) - np.float32(offset) if offset else values
 
     def matrix(self, name: str) -> Matrix:
         """A quantised matrix in plain rows, in the form of its slot."""
-        place, form, rows = self.places[name], self.forms[name], self._rows(name)
+        place, form = self.places[name], self.forms[name]
         if form == "dense":
-            return grids.dense(place.with_inputs_in_order(blocks.floats(place.stored.kind, rows)))
-        return blocks.matrix(place.stored.kind, place.with_inputs_in_order(rows), form)
+            return grids.dense(self._floats(place))
+        matrices = []
+        for (tensor, *_), rows in zip(place.pieces, self._bytes(place), strict=True):
+            if not blocks.fits_float32(tensor.kind, rows):
+                raise CheckpointError(f"{tensor.file}: tensor {tensor.name} has a scale that is too large for float32")
+            matrices.append(blocks.matrix(tensor.kind, place.with_inputs_in_order(rows), form))
+        whole = join(matrices, None, "float32") if len(matrices) > 1 else matrices[0]
+        if place.order is None:
+            return whole
+        return grids.matrix(whole.form, [array[place.order] for array in whole.arrays], whole.shape[1])
 
-    def _rows(self, name: str) -> np.ndarray:
-        """The bytes of each of a matrix's rows, or of the one row that holds a vector."""
-        part, tensor, first, order, *_ = self.places[name]
-        is_matrix = len(part.shape) > 1
-        rows = self._read_rows(tensor, first, part.shape[0]) if is_matrix else self._read_rows(tensor, 0, 1)
-        self.digests[name] = f"{tensor.kind.name}:{xxhash.xxh3_128_hexdigest(rows.data)}"
-        return rows[order] if is_matrix and order is not None else rows
+    def _floats(self, place: Place) -> np.ndarray:
+        """A matrix's rows, or a vector's items, in the model's order."""
+        found = []
+        for (tensor, first, count, transposed), rows in zip(place.pieces, self._bytes(place), strict=True):
+            values = blocks.floats(tensor.kind, rows)
+            if transposed:
+                values = values.reshape(-1, *tensor.shape[-2:]).swapaxes(1, 2).reshape(count, -1)
+            is_vector = len(place.part.shape) == 1
+            values = values[0, first % tensor.shape[-1] :][:count] if is_vector else place.with_inputs_in_order(values)
+            found.append(values if len(set(place.kinds)) == 1 else values.astype(np.float32))
+        values = np.concatenate(found) if len(found) > 1 else found[0]
+        return values if place.order is None else values[place.order]
+
+    def _bytes(self, place: Place) -> list[np.ndarray]:
+        """The stored rows that hold each of a place's pieces."""
+
+        def rows_of(piece: Piece) -> np.ndarray:
+            tensor, first, count, transposed = piece
+            if len(place.part.shape) == 1:
+                return self._read_rows(tensor, first // tensor.shape[-1], 1)
+            return self._read_rows(tensor, first, tensor.rows if transposed else count)
+
+        found = list(map(rows_of, place.pieces))
+        digests = (
+            f"{kind.name}:{xxhash.xxh3_128_hexdigest(x.data)}" for kind, x in zip(place.kinds, found, strict=True)
+        )
+        self.digests[place.part.name] = " ".join(digests)
+        return found
 
     def layout(self) -> Layout | None:
         """The layout of those that are quantised, if any is."""
-        return _Blocks(self) if any(x.stored.kind not in blocks.FLOATS for x in self.places.values()) else None
+        return _Blocks(self) if any(map(_is_quantised, self.places.values())) else None
+
+
+def _is_quantised(place: Place) -> bool:
+    return any(kind not in blocks.FLOATS for kind in place.kinds)
 
 
 class _Blocks(Layout):
@@ -92,9 +121,9 @@ class _Blocks(Layout):
     def recipe(self) -> dict[str, Any]:
         """It has the form and the type that most of the projections' weights have."""
         forms, kinds = collections.Counter[str](), collections.Counter[str]()
-        for name, (part, tensor, *_) in self._tensors.places.items():
+        for name, (part, pieces, *_) in self._tensors.places.items():
             forms[self._tensors.forms[name]] += (count := math.prod(part.shape) * part.is_projection)
-            kinds[tensor.kind.name] += count
+            kinds[pieces[0].stored.kind.name] += count
         [(form, _)], [(kind, _)] = forms.most_common(1), kinds.most_common(1)
         bits, group = (None, None) if form == "dense" else (8 if form == "q8_0" else 4, 32)
         return recipes.imported("gguf", form, bits, group) | {"type": kind}
@@ -103,7 +132,7 @@ class _Blocks(Layout):
         return self._tensors.forms.get(part.name, "dense")
 
     def quantises(self, part: Part) -> bool:
-        return (place := self._tensors.places.get(part.name)) is not None and place.stored.kind not in blocks.FLOATS
+        return (place := self._tensors.places.get(part.name)) is not None and _is_quantised(place)
 
     def holds(self, tensors: Tensors, part: Part) -> bool:
         return self.quantises(part)

@@ -5,57 +5,24 @@ A record names its tokenizer by a hash of these files, so what they hold must no
 
 import json
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from gguf import TokenType
 
 from samesay.errors import CheckpointError
 from samesay.model.checkpoints.gguf.metadata import Metadata
+from samesay.model.checkpoints.gguf.splitters import SPLITTERS
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
-_ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_LEAD, _BLANKS = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-
-
-def _by_words(digits: str, *, marks: bool = False) -> str:
-    letters, word = (r"\p{L}\p{M}", r"[\p{L}\p{M}]+") if marks else (r"\p{L}", r"\p{L}+")
-    return "|".join([_ENDINGS, _LEAD + word, digits, rf" ?[^\s{letters}\p{{N}}]+[\r\n]*", _BLANKS])
-
-
-def _by_case(digits: str, ending: str = "") -> str:
-    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}", f"{_LEAD}{_UPPER}+{_LOWER}*{ending}"
-    return "|".join([*words, digits, r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _BLANKS])
-
-
-class _Splitter(NamedTuple):
-    """What a value of `tokenizer.ggml.pre` stands for."""
-
-    patterns: tuple[str, ...]  # each cuts what the last has left
-    whole_words: bool = False  # a word that is a token is taken as it is, whatever the merges would make of it
-    adds_start: bool = False  # unless the file says
-
-
-_SPLITTERS = {
-    name: splitter
-    for names, splitter in {
-        ("gpt-2", "mpt", "olmo", "phi-2"): _Splitter((_GPT2,)),
-        ("refact", "smollm", "starcoder"): _Splitter((r"\p{N}", _GPT2)),
-        ("dbrx", "smaug-bpe"): _Splitter((_by_words(r"\p{N}{1,3}"),)),
-        ("falcon3", "llama-bpe", "llama-v3", "llama3"): _Splitter((_by_words(r"\p{N}{1,3}"),), True, True),
-        ("deepseek-r1-qwen", "qwen2"): _Splitter((_by_words(r"\p{N}"),)),
-        ("qwen35",): _Splitter((_by_words(r"\p{N}", marks=True),)),
-        ("pixtral", "tekken"): _Splitter((_by_case(r"\p{N}"),), True, True),
-        ("gpt-4o",): _Splitter((_by_case(r"\p{N}{1,3}", f"{_ENDINGS}?"),)),
-    }.items()
-    for name in names
-}
 # A file names few of its end tokens, so llama.cpp knows the others by their text.
 _ENDS = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>", "<end_of_turn>"}
 _ENDS |= {"<\uff5cend▁of▁sentence\uff5c>"}
 # These count only as control tokens. To Qwen and Gemma, "</s>" is HTML.
 _ENDS_IF_CONTROL = {"</s>", "<eos>", "<EOT>", "<|fim_pad|>", "<fim_pad>", "<|repo_name|>", "<reponame>", "<|file_sep|>"}
+_ENDS_IF_CONTROL |= {"<|return|>", "<|call|>", "<turn|>", "<|tool_response>", "[EOS]", "[EOT]"}
+_HARMONY = {"<|return|>", "<|call|>"}  # beside which "<|end|>" ends only one of a reply's messages
+# Gemma 4's control tokens that the converter calls the user's, so that llama.cpp shows them.
+_SHOWN = {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>'}
 _END_KEYS = "eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"
 _NAMED = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 _SPECIAL = TokenType.CONTROL, TokenType.UNKNOWN
@@ -72,15 +39,18 @@ class Vocabulary:
 
     def __init__(self, values: Mapping[str, Any], file: str) -> None:
         self._keys = keys = Metadata.under("tokenizer.ggml", values, file)
-        if (model := keys.text("model")) not in ("gpt2", "llama"):
-            raise CheckpointError(f"{keys.source}: model is {model!r:.80}, but only 'gpt2' and 'llama' are supported")
+        makers = {"gemma4": self._by_characters, "gpt2": self._byte_level, "llama": self._pieces}
+        if (model := keys.text("model")) not in makers:
+            raise CheckpointError(
+                f"{keys.source}: the model {model!r:.80} is not supported; these are: {', '.join(makers)}"
+            )
         self._texts = [text or f"[EMPTY_{token}]" for token, text in enumerate(keys.items("tokens", (str,)))]
         self._ids = {text: token for token, text in enumerate(self._texts)}
         if len(self._ids) < (count := len(self._texts)):
             twice = next(text for token, text in enumerate(self._texts) if self._ids[text] != token)
             raise CheckpointError(f"{keys.source}: tokens has {twice!r:.80} twice")
         self._types = keys.items("token_type", (int,), count) if "token_type" in keys.values else [1] * count
-        for text in _ENDS & self._ids.keys():
+        for text in (_ENDS | _SHOWN if model == "gemma4" else _ENDS) & self._ids.keys():
             self._types[self._ids[text]] = TokenType.CONTROL
         self._marks = {"unknown": 0, "bos": 1, "eos": 2} if model == "llama" else {}
         for key in (key for key in keys.values if key.endswith("_token_id")):
@@ -90,7 +60,7 @@ class Vocabulary:
         self._strips = any(name in str(values.get("general.name")).lower() for name in ("phi-3", "phi3"))
 
         settings: dict[str, Any] = {_NAMED[x]: self._texts[token] for x, token in self._marks.items() if x in _NAMED}
-        self.files = self._byte_level(settings) if model == "gpt2" else self._pieces(settings)
+        self.files = makers[model](settings)
         if templates := _templates(Metadata.under("tokenizer", values, file)):
             settings["chat_template"] = templates
         self.files["tokenizer_config.json"] = json.dumps(settings, indent=1).encode()
@@ -105,7 +75,8 @@ class Vocabulary:
     def end_tokens(self) -> list[int]:
         named = (self._ids[text] for text in (_ENDS | _ENDS_IF_CONTROL) & self._ids.keys())
         marked = (self._marks[key] for key in _END_KEYS if key in self._marks)
-        return sorted({*marked, *(token for token in named if self._types[token] == TokenType.CONTROL)})
+        ends = {*marked, *(token for token in named if self._types[token] == TokenType.CONTROL)}
+        return sorted(ends - {self._ids.get("<|end|>")} if self._ids.keys() >= _HARMONY else ends)
 
     def _byte_level(self, settings: dict[str, Any]) -> dict[str, bytes]:
         keys = self._keys
@@ -114,30 +85,52 @@ class Vocabulary:
                 f"{keys.source}: pre is missing, so the file does not say how to split a text; convert the model again "
                 "with a newer llama.cpp"
             )
-        if (splitter := _SPLITTERS.get(name := keys.text("pre"))) is None:
+        if (splitter := SPLITTERS.get(name := keys.text("pre"))) is None:
             raise CheckpointError(
                 f"{keys.source}: the pre-tokenizer {name!r:.80} is not supported; these are: "
-                f"{', '.join(sorted(_SPLITTERS))}"
+                f"{', '.join(sorted(SPLITTERS))}"
             )
-        keys.asked.add("scores")
         as_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
         cuts = [
             {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
             for pattern in splitter.patterns
         ]
-        added = self._added((*_SPECIAL, TokenType.USER_DEFINED))
-        definition = {
-            "version": "1.0",
-            "added_tokens": [{"id": token, **entry} for token, entry in added.items()],
+        steps = {
             "normalizer": {"type": "NFC"} if keys.flag("normalizer.nfc", False) else None,
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*cuts, as_bytes]},
             "post_processor": self._starting() if self._adds_start(splitter.adds_start) else None,
             "decoder": as_bytes,
+        }
+        return self._merging(settings, steps, {"ignore_merges": splitter.whole_words})
+
+    def _by_characters(self, settings: dict[str, Any]) -> dict[str, bytes]:
+        """Gemma 4's BPE: it has SentencePiece's spaces and bytes, but a list of merges, and it cuts no words."""
+        self._keys.require("pre", "gemma4", "default")
+        spaces, back = (
+            {"type": "Replace", "pattern": {"String": a}, "content": b} for a, b in ((" ", _SPACE), (_SPACE, " "))
+        )
+        self._keys.asked.add("add_bos_token")  # which early files have wrong, so llama.cpp overrides it too
+        steps = {
+            "normalizer": spaces,
+            "pre_tokenizer": None,
+            "post_processor": self._starting(),
+            "decoder": {"type": "Sequence", "decoders": [back, {"type": "ByteFallback"}, {"type": "Fuse"}]},
+        }
+        return self._merging(settings, steps, {"byte_fallback": True})
+
+    def _merging(self, settings: dict[str, Any], steps: dict[str, Any], rules: dict[str, bool]) -> dict[str, bytes]:
+        """The tokenizer.json of a BPE with these rules, and these steps around it."""
+        self._keys.asked.add("scores")
+        added = self._added((*_SPECIAL, TokenType.USER_DEFINED))
+        definition = {
+            "version": "1.0",
+            "added_tokens": [{"id": token, **entry} for token, entry in added.items()],
+            **steps,
             "model": {
                 "type": "BPE",
-                "ignore_merges": splitter.whole_words,
+                **rules,
                 "vocab": {text: token for token, text in enumerate(self._texts) if not self._is_padding(token)},
-                "merges": keys.items("merges", (str,)),
+                "merges": self._keys.items("merges", (str,)),
             },
         }
         settings["tokenizer_class"] = "PreTrainedTokenizerFast"
@@ -145,7 +138,7 @@ class Vocabulary:
 
     def _starting(self) -> dict[str, Any]:
         """The step of a tokenizer.json that puts the start token first."""
-        name = self._texts[token := self._marks["bos"]]
+        name = self._texts[token := self._required_start()]
         start, first, second = (
             {kind: {"id": label, "type_id": 0}}
             for kind, label in (("SpecialToken", name), ("Sequence", "A"), ("Sequence", "B"))
@@ -192,9 +185,14 @@ class Vocabulary:
         return {"tokenizer.model": model.SerializeToString(deterministic=True)}
 
     def _adds_start(self, default: bool) -> bool:
-        if (adds := self._keys.flag("add_bos_token", default)) and "bos" not in self._marks:
-            raise CheckpointError(f"{self._keys.source}: prompts need a start token, but bos_token_id names none")
+        if adds := self._keys.flag("add_bos_token", default):
+            self._required_start()
         return adds
+
+    def _required_start(self) -> int:
+        if "bos" not in self._marks:
+            raise CheckpointError(f"{self._keys.source}: prompts need a start token, but bos_token_id names none")
+        return self._marks["bos"]
 
     def _added(self, types: tuple[int, ...]) -> dict[int, dict[str, Any]]:
         """The tokens that are cut out of a text before the rest is tokenised."""

@@ -13,7 +13,7 @@ from samesay.model.files.fields import Fields
 from samesay.model.files.tensors import Tensors
 from samesay.quant import Matrix, recipes
 
-_GREATEST_SCALE = 252  # above it the largest codes are beyond a float32, and 255 is NaN
+GREATEST_SCALE = 252  # above it the largest codes are beyond a float32, and 255 is NaN
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,9 +47,9 @@ class Mxfp4(Layout):
     def read(self, tensors: Tensors, part: Part) -> Matrix:
         (outputs, inputs), name = part.shape, f"{part.module}.scales"
         pairs, scales = tensors.read(f"{part.module}.blocks").reshape(outputs, -1), tensors.read(name).view("uint8")
-        if (greatest := scales.max()) > _GREATEST_SCALE:
+        if (greatest := scales.max()) > GREATEST_SCALE:
             raise CheckpointError(
                 f"{tensors.source}: {tensors.entries[name].name} has the scale {greatest}, but only those up to "
-                f"{_GREATEST_SCALE} give weights that a float32 holds"
+                f"{GREATEST_SCALE} give weights that a float32 holds"
             )
         return grids.matrix("mxfp4", [words.repacked(pairs, 2 * pairs.shape[1]), scales], inputs)
