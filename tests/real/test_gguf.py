@@ -46,7 +46,7 @@ def converted(tmp_path_factory):
 
 
 # In the quantised types, the kernels round their inputs to 8 bits.
-@pytest.mark.parametrize(("kind", "tolerance"), [("F16", 1e-3), ("Q8_0", 0.3), ("Q4_0", 0.3), ("Q5_1", 1e-3)])
+@pytest.mark.parametrize(("kind", "tolerance"), [("F16", 1e-3), ("Q8_0", 0.03), ("Q4_0", 0.3), ("Q5_1", 1e-3)])
 def test_a_file_has_its_checkpoints_ids_and_the_logprobs_that_transformers_reads(tmp_path, converted, kind, tolerance):
     import torch
     import transformers

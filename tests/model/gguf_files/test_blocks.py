@@ -100,7 +100,7 @@ def test_gpt_oss_keeps_the_codes_of_its_experts(tmp_path):
     ours, theirs = source.weights(None, None), wide.weights(None, None)
     assert source.recipe["type"] == "MXFP4"
     for slot in (ours.empty.blocks[0].mlp.gate_up.matrix, ours.empty.blocks[0].mlp.down.matrix):
-        assert source.layout.expected_form(slot) == ours.convert(slot, None).form == "mxfp4"
+        assert source.layout.expected_form(slot) == ours._value(slot, "float32").form == "mxfp4"
     for one, other in zip(*map(jax.tree.leaves, (ours.empty, theirs.empty)), strict=True):
         assert np.array_equal(ours.read(one), theirs.read(other))
 
