@@ -1,6 +1,7 @@
 """A model with linear attention, at the shape of Qwen3.5-0.8B, beside transformers. The weights are random."""
 
 import argparse
+import functools
 import tempfile
 import time
 from typing import Any
@@ -50,13 +51,17 @@ def hybrid(options: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as folder:
         theirs.save_pretrained(folder)
         tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0}, "?")).save(f"{folder}/tokenizer.json")
-        engine = samesay.load(folder, quant="int8", dtype="bfloat16", max_context=8400)
-    with engine:
-        rivals = {(work, True): own_rate(work, engine) for work in _WORK}
-        rivals |= {(work, False): _their_rate(work, theirs) for work in _WORK}
+        load = functools.partial(samesay.load, folder, quant="int8", dtype="bfloat16", max_context=8400)
+        engine, narrow = load(), load(max_batch=1)
+    with engine, narrow:
+        rivals = {(work, "ours"): own_rate(work, engine) for work in _WORK}
+        rivals[_SHORT, "narrow"] = own_rate(_SHORT, narrow)
+        rivals |= {(work, "theirs"): _their_rate(work, theirs) for work in _WORK}
         rounds = [dict(in_turn(rivals)) for _ in range(options.rounds)]
     table("Qwen3.5-0.8B's shape, int8", "tokens/s", "transformers", "ratio")
     for work in _WORK:
-        row(work.label, *summary([(one[work, True], one[work, False]) for one in rounds]))
-    kept = summary([(one[_LONG, True], one[_SHORT, True]) for one in rounds])[2]
+        row(work.label, *summary([(one[work, "ours"], one[work, "theirs"]) for one in rounds]))
+    kept = summary([(one[_LONG, "ours"], one[_SHORT, "ours"]) for one in rounds])[2]
     print(f"\nAt {_LONG.prompt - 1:,} tokens, decoding keeps {kept} of its speed at {_SHORT.prompt - 1}.")
+    alone = summary([(one[_SHORT, "ours"], one[_SHORT, "narrow"]) for one in rounds])[2]
+    print(f"One stream has {alone} of the speed that it has in an engine with room for no other.")
