@@ -34,6 +34,15 @@ _EXPERTS = {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size":
 _GPT2 = {"vocab_size": 401, "n_embd": 72, "n_layer": 2, "n_head": 6, "n_positions": 256, "eos_token_id": 1}
 _DELTA = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 3, "linear_num_value_heads": 6}
 _DELTA |= {"linear_key_head_dim": 19, "linear_value_head_dim": 21}
+_SINKS = {"hidden_size": 96, "intermediate_size": 160, "sliding_window": 19, "swiglu_limit": 1.5, "rope_scaling": _YARN}
+_SINKS |= {"num_local_experts": 5, "num_experts_per_tok": 3, "quantization_config": {"quant_method": "mxfp4"}}
+_LATENT = {"num_key_value_heads": 8, "q_lora_rank": 27, "kv_lora_rank": 38, "qk_nope_head_dim": 13, "v_head_dim": 11}
+_LATENT |= {"qk_rope_head_dim": 6, "first_k_dense_replace": 1, "n_routed_experts": 9, "n_group": 3, "topk_group": 2}
+_LATENT |= {"num_experts_per_tok": 3, "moe_intermediate_size": 75, "rope_scaling": _YARN | {"mscale_all_dim": 1.3}}
+_SHARING = {"num_hidden_layers": 3, "layer_types": ["full_attention", "sliding_attention", "full_attention"]}
+_SHARING |= {"num_kv_shared_layers": 1, "sliding_window": 19, "global_head_dim": 48, "final_logit_softcapping": 5}
+_SHARING |= {"hidden_size_per_layer_input": 11, "vocab_size_per_layer_input": 401}
+_NEOX = {"hidden_size": 96, "num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 24, "rotary_pct": 0.25}
 CASES = {
     "float32": (_GPT2 | {"model_type": "gpt2"}, {"dtype": "float32"}),
     "bfloat16": (_SIZES | _GEMMA | {"model_type": "gemma2"}, {"dtype": "bfloat16"}),
@@ -42,8 +51,12 @@ CASES = {
     "int4": (_SIZES | _EXPERTS | {"model_type": "qwen3_moe"}, {"dtype": "bfloat16", "quant": "int4"}),
     "nf4": (_SIZES | {"model_type": "qwen2", "rope_scaling": _YARN}, {"dtype": "float16", "quant": "nf4"}),
     "delta": (_SIZES | _DELTA | {"model_type": "qwen3_5_text"}, {"dtype": "bfloat16"}),
+    "sinks": (_SIZES | _SINKS | {"model_type": "gpt_oss"}, {"dtype": "bfloat16"}),
+    "latent": (_SIZES | _LATENT | {"model_type": "deepseek_v3"}, {"dtype": "bfloat16"}),
+    "sharing": (_SIZES | _SHARING | {"model_type": "gemma4_text"}, {"dtype": "bfloat16"}),
+    "neox": (_SIZES | _NEOX | {"model_type": "gpt_neox"}, {"dtype": "float16"}),
 }
-LONG_CASES = {"delta"}  # CI leaves these to scripts/long-tests
+LONG_CASES = {"delta", "sinks", "latent", "sharing", "neox"}  # of these, CI runs only the hybrids, on one device
 _LONG = {"max_tokens": 16, "ignore_eos": True}
 _PENALTIES = {"repetition_penalty": 1.3, "frequency_penalty": 0.37, "presence_penalty": 0.11, "logit_bias": {9: 5.5}}
 REQUESTS = [
@@ -68,11 +81,17 @@ def write(folder, case):
     (folder / "config.json").write_text(json.dumps(CASES[case][0]))
     checkpoint, tensors = Checkpoint(Files(folder, None)), {}
     for slot in jax.tree.leaves(checkpoint.empty("float32", tied=checkpoint.config.tied)):
+        parts = []
         for name, shape in slot.tensors.items():
             centre = np.float32(name.endswith("weight") - slot.offset if len(shape) == 1 else 0)
             centre -= 3 * name.endswith("A_log")  # so that a state remembers many tokens
-            values = centre + _values(name, shape, 0.3 if len(shape) == 1 else 1.5 / np.sqrt(shape[1]))
-            tensors[name] = np.ascontiguousarray(values.T if slot.transposed else values)
+            centre += name.endswith("layer_scalar")
+            parts.append(centre + _values(name, shape, 0.3 if len(shape) == 1 else 1.5 / np.sqrt(shape[1])))
+        tensors |= zip(slot.stored, map(np.ascontiguousarray, slot.apart(np.concatenate(parts))), strict=True)
+    for name in [name for name in tensors if name.endswith("_proj")]:  # gpt-oss's experts, which get MXFP4 instead
+        (experts, inputs, outputs), draws = tensors.pop(name).shape, np.random.RandomState(zlib.crc32(name.encode()))
+        tensors[f"{name}_blocks"] = draws.randint(0, 256, (experts, outputs, inputs // 32, 16), np.uint8)
+        tensors[f"{name}_scales"] = draws.randint(120, 124, (experts, outputs, inputs // 32), np.uint8)
     save_file(tensors, folder / "model.safetensors")
     return folder
 

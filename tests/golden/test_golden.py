@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from samesay.kernels.cpu import build, library
 from tests.golden.cases import CASES, HERE, LONG_CASES, replay
 
+_ON_NEON = ["bfloat16", "int4"]  # tests/kernels/probe.cc has every format there too
 cases = pytest.mark.parametrize("case", [pytest.param(x, marks=[pytest.mark.long] * (x in LONG_CASES)) for x in CASES])
 
 
@@ -34,6 +35,7 @@ def _meshes():
     """CI takes each format to one mesh, and some format to every mesh."""
     shapes = [(1, 1), (1, 2), (1, 3), (1, 4), (2, 2)]
     usual = {"float32": (1, 1), "bfloat16": (1, 3), "float16": (1, 2), "int8": (2, 2), "int4": (1, 4), "nf4": (1, 3)}
+    usual |= dict.fromkeys(("delta", "sinks", "latent", "sharing"), (1, 1))
     for case in CASES:
         for shape in shapes:
             mark = pytest.mark.slow if shape == usual.get(case) else pytest.mark.long
@@ -50,8 +52,8 @@ def test_on_a_mesh(case, shape):
 @pytest.mark.parametrize(
     "names",
     [
-        pytest.param([x for x in CASES if x not in LONG_CASES], id="usual"),
-        pytest.param(sorted(LONG_CASES), id="long", marks=pytest.mark.long),
+        pytest.param(_ON_NEON, id="usual"),
+        pytest.param([x for x in CASES if x not in _ON_NEON], id="long", marks=pytest.mark.long),
     ],
 )
 def test_on_neon_under_qemu(tmp_path, names):
