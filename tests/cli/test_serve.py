@@ -193,7 +193,7 @@ def test_if_the_first_host_refuses_the_other_does_not_wait_for_it(folder, two_ho
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mesh", [[], ["--mesh=2"]])
+@pytest.mark.parametrize("mesh", [[], pytest.param(["--mesh=2"], marks=pytest.mark.long)])
 def test_two_hosts_share_out_a_batch_jobs_rows_or_its_saved_model(run, pretrained, two_hosts, tmp_path, mesh):
     (source := tmp_path / "in.txt").write_text("a\nb\nthe\ncab\nab\n")
     samesay.model.save(pretrained(), saved := tmp_path / "saved")

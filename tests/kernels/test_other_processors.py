@@ -41,6 +41,7 @@ def test_through_simde(tmp_path, expected, isa):
     assert probe(tmp_path, isa, flags=flags) == expected
 
 
+@pytest.mark.long
 def test_clang_gives_the_bits_of_gcc(tmp_path, expected):
     assert probe(tmp_path, "avx2", "clang++") == expected
 

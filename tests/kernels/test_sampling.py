@@ -53,7 +53,9 @@ def test_frequencies_match_the_filtered_softmax(isa, settings):
 @pytest.mark.parametrize(
     "settings", [*(pytest.param(x, marks=pytest.mark.long) for x in SETTINGS[:-2]), *SETTINGS[-2:]], ids=str
 )
-@pytest.mark.parametrize("backend", [Reference(), Xla("float32", "cpu")], ids=lambda backend: backend.name)
+@pytest.mark.parametrize(
+    "backend", [pytest.param(Reference(), marks=pytest.mark.long), Xla("float32", "cpu")], ids=lambda x: x.name
+)
 def test_frequencies_match_in_plain_jax_too(backend, settings):
     assert_frequencies(backend, settings)
 

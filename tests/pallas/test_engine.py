@@ -113,7 +113,7 @@ def test_the_record_says_when_the_promise_was_given_up(wide, monkeypatch):
         engine.replay(reply.record | {"outcome": "0" * 32})
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_type_that_is_not_covered_takes_xla_and_says_so(tmp_path, monkeypatch):
     monkeypatch.setenv("SAMESAY_KERNELS", "tpu-interpreted")
     one = {"num_hidden_layers": 1}

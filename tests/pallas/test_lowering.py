@@ -164,7 +164,8 @@ def test_gptqs_calibration_lowers(monkeypatch, chip):
 
             return _Pending(solve) if is_matrix(matrix) else matrix
 
-        step, [pages, _] = model.step_of(batch), model.empty_cache(Gptq.windows * width).layers
+        step, shapes = model.step_of(batch), model.page_shapes(model.specs[0], Gptq.windows * width, 16, None)
+        pages = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
         block = jax.tree.map(pending, model.blocks[0], is_leaf=is_matrix)
         return block(model.embed(batch.tokens, step), pages, step)[0], None
 

@@ -16,6 +16,7 @@ from samesay.lab.chip.sections import SECTIONS
 
 
 @pytest.mark.real
+@pytest.mark.long
 def test_the_script_runs_the_command_with_transformers_beside_it(tmp_path):
     command = ["scripts/accelerator-check", "--shape", "toy", "--only", "transformers"]
     environment = os.environ | {"PYTHON": sys.executable, "OUT": str(tmp_path)}

@@ -66,7 +66,7 @@ def test_logprobs_of_a_long_text_agree(small, pytestconfig):
     [
         pytest.param([{"role": "user", "content": "Name a fruit."}], {"length_penalty": 1.0}, marks=pytest.mark.long),
         ([{"role": "user", "content": "Say hello. " * 20}], {"length_penalty": 0.5, "min_tokens": 4}),
-        ("The best thing about the sea is", {"length_penalty": 2.0}),
+        pytest.param("The best thing about the sea is", {"length_penalty": 2.0}, marks=pytest.mark.long),
     ],
 )
 def test_beam_search_returns_their_sequences(small, prompt, settings):
