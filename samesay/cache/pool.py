@@ -5,6 +5,8 @@ import hashlib
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterable, Sequence
 
+_PAGES_A_FAVOUR = 8  # so that names which nobody asks for again hold little of a pool
+
 
 def page_name(parent: bytes, tokens: Sequence[int]) -> bytes:
     """Names a full page by its tokens and, through `parent`, by all the tokens before them."""
@@ -24,6 +26,7 @@ class PagePool:
         self._free = list(reversed(range(num_pages)))
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._names: dict[int, Hashable] = {}
+        self.favoured: OrderedDict[Hashable, None] = OrderedDict()  # names, the latest last
 
     @property
     def free(self) -> int:
@@ -39,8 +42,12 @@ class PagePool:
         return self.holders[page] == 1 and page not in self._names
 
     def take(self) -> int:
-        """Holds a free page, or else the cached one that has lain longest."""
-        page = self._free.pop() if self._free else self._cached.popitem(last=False)[0]
+        """Holds a free page, or else the cached one that has lain longest. Favoured ones go last."""
+        if self._free:
+            page = self._free.pop()
+        else:
+            page = next((x for x in self._cached if self._names[x] not in self.favoured), next(iter(self._cached)))
+            del self._cached[page]
         self.withdraw(page)
         self.holders[page] = 1
         return page
@@ -55,6 +62,13 @@ class PagePool:
         """Offers a page for reuse. Nobody may write to it again."""
         if name not in self.named:
             self.named[name], self._names[page] = page, name
+
+    def favour(self, name: Hashable) -> None:
+        """Has the page of this name, now or later, outlast other cached ones. Only the latest few names count."""
+        self.favoured[name] = None
+        self.favoured.move_to_end(name)
+        if len(self.favoured) > max(2, self.num_pages // _PAGES_A_FAVOUR):
+            self.favoured.popitem(last=False)
 
     def withdraw(self, page: int) -> None:
         """Undoes `publish`."""

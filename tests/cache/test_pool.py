@@ -38,3 +38,14 @@ def test_verify_sees_a_leak():
     pool.take()
     with pytest.raises(AssertionError, match="reference count"):
         pool.verify([])
+
+
+def test_only_the_latest_favoured_pages_are_taken_last():
+    pool = PagePool(3)
+    pages = [pool.take() for _ in range(3)]
+    for page, name in zip(pages, "abc", strict=True):
+        pool.publish(page, name)
+    pool.release(pages, keep=True)
+    for name in "cab":
+        pool.favour(name)
+    assert [pool.take() for _ in range(3)] == [pages[2], *pages[:2]]

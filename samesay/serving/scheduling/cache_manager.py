@@ -250,6 +250,11 @@ class CacheManager:
         self.cached_tokens += hit.tokens - table.computed
         table.computed, table.published = hit.tokens, hit.tokens // self._size
         table.snapshots = [*table.snapshots, table.published - 1, hit.branch - 1]
+        for group in self._recurrent if hit.branch else ():
+            # Or under load, the snapshots that each request leaves would push out the one that they all start from.
+            pool, name = self._pools[group], (group, sequence.names[hit.branch - 1])
+            if hit.branch > table.published or name in pool.favoured:
+                pool.favour(name)
         self._slide(sequence, table)
 
     def _publish(self, sequence: Sequence, table: PageTable) -> None:

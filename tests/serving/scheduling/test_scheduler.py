@@ -171,3 +171,19 @@ def test_a_window_reuses_a_prefix_whose_early_pages_it_has_given_away():
     scheduler.remove(first)
     scheduler.add([second := generation([*range(100), 7])], 1)
     assert step(scheduler) == [(second, 100, 101, 1)]
+
+
+def test_a_shared_prompts_snapshot_outlasts_those_that_each_request_leaves():
+    specs = Spec(1, "states", recurrent=True), Spec()
+    scheduler = scheduler_with(page_size=16, num_pages=400, max_step_tokens=256, specs=specs, seats=1)
+    jobs, shared = [generation([*range(170), *[200 + number] * (20 + 3 * number)]) for number in range(16)], {}
+    for flow, job in enumerate(jobs):
+        scheduler.add([job], flow)
+    while scheduler.busy:
+        for job, start, end, _ in step(scheduler):
+            shared[job] = shared.get(job, 0) + len(range(start, min(end, 160)))
+            if end > 270:
+                scheduler.remove(job)
+        scheduler.cache.changes()
+    assert [shared[job] for job in jobs] == [160, 32, *[0] * 14]
+    scheduler.cache.verify([])
