@@ -53,13 +53,15 @@ Arrays arrays(Matmul& m) {
 }
 Arrays arrays(Attention& a) {
   const Index places = a.sequences * a.table_width, head = 4 * a.starts[a.sequences] * a.head_dim;
-  const Index page = a.kv_heads * 2 * a.page_size * (a.head_dim + 2 * (a.type == Type::int8)) * size_of(a.type);
-  return {in(a.qkv, head * (a.heads + 2 * a.kv_heads)),
+  const Index sides = a.kv_heads * (a.latent ? 1 : 2);
+  const Index page = sides * a.page_size * (a.head_dim + 2 * (a.type == Type::int8)) * size_of(a.type);
+  return {in(a.qkv, head * (a.heads + sides)),
+          in(a.sinks, 4 * a.heads),
           in(a.starts, 4 * (a.sequences + 1)),
           in(a.lengths, 4 * a.sequences),
           in(a.page_table, 4 * places),
           out(a.pages, page * (1 + *std::max_element(a.page_table, a.page_table + places))),
-          out(a.out, head * a.heads)};
+          out(a.out, head * a.heads / a.head_dim * (a.latent ? a.latent : a.head_dim))};
 }
 Arrays arrays(RmsNorm& n) {
   return {in(n.x, 4 * n.rows * n.width), in(n.weight, 4 * n.width), out(n.out, 4 * n.rows * n.width)};

@@ -223,7 +223,7 @@ def test_rounding_to_a_grid_is_exact_however_the_compiler_divides():
 _SUMS, _MOVES = {"add", "sub", "scatter-add", "psum"}, {"neg", "max", "reduce_max", "round", "convert_element_type"}
 _MOVES |= {"broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "dynamic_slice", "dynamic_update_slice"}
 _MOVES |= {"gather", "scatter", "concatenate", "stack", "split", "unstack", "pad", "select_n", "sort", "all_gather"}
-_MOVES |= {"bitcast_convert_type", "optimization_barrier", "copy", "copy_p", "tile"}
+_MOVES |= {"bitcast_convert_type", "optimization_barrier", "copy", "copy_p", "tile", "stop_gradient"}
 
 
 def audit(jaxpr, products, found):

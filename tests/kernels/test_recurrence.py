@@ -133,9 +133,9 @@ def test_the_kernel_neither_copies_the_pools_nor_holds_a_state_for_each_seat(bac
 @pytest.mark.parametrize(
     "name", [pytest.param("portable", marks=pytest.mark.slow), pytest.param("xla", marks=pytest.mark.long)]
 )
-def test_a_models_step_has_its_states_in_place(tmp_path, name):
+def test_a_models_step_has_its_states_in_place(tmp_path, monkeypatch, name):
+    monkeypatch.setenv("SAMESAY_KERNELS", name)
     model = samesay.model.load(families.write(tmp_path, "qwen3_5_text")).model
-    model.kernels = XLA if name == "xla" else Native(name)
     cache, batch = jax.eval_shape(lambda: model.empty_cache(7001)), make_batch([Span([1, 2, 3], 15, [4, 9])])
     compiled = jax.jit(samesay.model.forward, donate_argnums=1).lower(model, cache, batch).compile()
     sizes, memory = [x.size * x.dtype.itemsize for x in jax.tree.leaves(cache)], compiled.memory_analysis()

@@ -232,7 +232,7 @@ def test_it_runs_quantised_sharded_and_with_drafts(tmp_path, family):
 
 class Repeating(Lookup):
     def guess(self, tokens, count):
-        return [9] * count
+        return [9, 9, 8][:count]
 
 
 @pytest.mark.long

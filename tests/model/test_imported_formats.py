@@ -98,12 +98,18 @@ def test_without_invariance_a_mesh_cuts_them_between_groups(tmp_path, form):
 
 
 @pytest.mark.long
-def test_an_adapters_gradient_is_that_over_the_floats_that_the_codes_stand_for(pretrained):
-    coded, floats = (mixed(pretrained(), widened=widened).model for widened in (False, True))
+@pytest.mark.parametrize(
+    ("kernels_name", "forms", "most"),
+    [("reference", MIXED, 1e-5), ("portable", ["q8_0", "nf4_f32"], 0.01), ("portable", ["q4_1"], 0.05)],
+)
+def test_an_adapters_gradient_is_that_over_the_floats_of_the_codes(folder, monkeypatch, kernels_name, forms, most):
+    """The native kernels round their inputs on the way forward: to 16 bits, and for q4_1 to 8."""
+    monkeypatch.setenv("SAMESAY_KERNELS", kernels_name)
+    coded, floats = (mixed(load(folder), forms, widened=widened).model for widened in (False, True))
     adapter, tokens = families.random_adapter(coded, rank=2), np.array([tiny.tokens(12)])
     gradient = jax.jit(jax.grad(lambda adapter, model: score(adapt(model, adapter), tokens).sum()))
     for ours, theirs in zip(*(jax.tree.leaves(gradient(adapter, x)) for x in (coded, floats)), strict=True):
-        assert np.linalg.norm(ours - theirs) < 0.05 * np.linalg.norm(theirs)
+        assert np.linalg.norm(ours - theirs) < most * np.linalg.norm(theirs)
 
 
 @pytest.mark.long

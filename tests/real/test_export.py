@@ -41,13 +41,13 @@ def trained(loaded, tokens, rate):
 )
 def test_a_family_that_has_been_trained_gives_our_logits_there(tmp_path, case):
     saved(tmp_path / "source", case)
-    loaded, before, after = trained(load(tmp_path / "source"), TOKENS, 0.3)
+    loaded, before, after = trained(load(tmp_path / "source", max_context=90), TOKENS, 0.3)
     export(loaded, tmp_path / "out", shard_gb=2e-4)
     error = np.abs(their_logits(opened(tmp_path / "out")).detach().numpy() - after).max()
     print(f"{case}: {error:.1e}")
     assert error < 1e-4
     assert np.abs(after - before).max() > 0.1
-    assert load(tmp_path / "out").fingerprint == loaded.fingerprint
+    assert load(tmp_path / "out", max_context=90).fingerprint == loaded.fingerprint
 
 
 @pytest.mark.parametrize("case", ["mixtral", "gpt2"])
