@@ -96,6 +96,9 @@ class Template:
             plain = tools.with_tools_as_text(plain, options.tools, form, has_system=self._shows_system)
         return plain
 
+    def reads(self, variable: str) -> bool:
+        return variable in self._variables[0]
+
     def _check_arguments(self, arguments: Mapping[str, Any]) -> None:
         for name in arguments:
             if name in _SUPPLIED or name in self._special_tokens:

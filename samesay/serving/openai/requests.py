@@ -1,6 +1,7 @@
 """Reads the body of a request for a completion or a chat completion into prompts and a `Sampling`."""
 
 import dataclasses
+import json
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -38,7 +39,6 @@ ADVICE = {
     "function_call": "use tool_choice",
     "moderation": "a guard needs the library",
     "web_search_options": "offer a tool that searches",
-    "reasoning_effort": "use thinking_budget, or template_args if the chat template takes an effort",
     "adapter": "give the adapter's name as the model",
     "processors": "functions need the library",
     "guard": "functions need the library",
@@ -95,11 +95,15 @@ def read_request(url: str, body: Any, served: Served, flags: Mapping[str, Any] =
     for name, neutral in _NEUTRAL.items():
         if fields.take(name, default=neutral) != neutral:
             raise fields.error(name, f"is not supported, except as {neutral!r}", "unsupported_parameter")
+    effort = fields.take("reasoning_effort", str) if url == CHAT else None
     fields.finish(ADVICE)
     settings = {**flags, **settings}
     if url == COMPLETIONS and served.tokenizer.thinking_markers and "thinking_budget" not in settings:
         settings.setdefault("thinking_markers", ())  # a completion is all that the model writes
-    return CompletionRequest(is_chat=url == CHAT, model=model, sampling=_sampling(settings, served), **asked)
+    sampling = _sampling(settings, served)
+    if effort is not None:
+        sampling = _sampling(settings | {"template_args": _with_effort(sampling, effort, served)}, served)
+    return CompletionRequest(is_chat=url == CHAT, model=model, sampling=sampling, **asked)
 
 
 def read_messages(fields: Fields) -> list[Any]:
@@ -170,6 +174,17 @@ def _delivery(fields: Fields) -> dict[str, Any]:
     options.take("include_obfuscation", bool)
     options.finish()
     return flags | {"fingerprint": fields.take("fingerprint", str)}
+
+
+def _with_effort(sampling: Sampling, effort: str, served: Served) -> dict[str, Any]:
+    """The template's arguments, with the one that gpt-oss's takes."""
+    name, tokenizer = "reasoning_effort", served.tokenizer
+    if tokenizer.chat_fingerprint and not tokenizer.template.reads(
+        name
+    ):  # with no template, the chat itself is refused
+        message = f"{name} is not supported by this model's chat template; use thinking_budget"
+        raise RequestError(message, name, "unsupported_parameter")
+    return json.loads(str(sampling.template_args or "{}")) | {name: effort}
 
 
 def _sampling(settings: dict[str, Any], served: Served) -> Sampling:

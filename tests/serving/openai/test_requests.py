@@ -6,11 +6,14 @@ from openai.types import completion_create_params as completion
 from openai.types.chat import completion_create_params as chat
 
 from samesay import Sampling
+from samesay.model import Tokenizer
+from samesay.model.files.folder import Files
 from samesay.serving.inputs.suggested import Suggested
 from samesay.serving.openai.errors import RequestError
 from samesay.serving.openai.logprobs import completion_logprobs
 from samesay.serving.openai.requests import CHAT, COMPLETIONS, NO_LIMIT, read_request
 from samesay.serving.openai.served import Served
+from tests import tiny
 from tests.serving.structured.helpers import HI, MARKERS
 
 LEAST = {CHAT: {"messages": HI}, COMPLETIONS: {"prompt": "a"}}
@@ -36,6 +39,17 @@ def test_every_field_of_the_official_client_is_known_and_may_be_null(served, url
         assert raised.value.code != "unknown_parameter"
 
 
+def test_an_effort_joins_the_arguments_of_a_template_that_reads_it(served, tmp_path):
+    (tiny.write(tmp_path, {}) / "chat_template.jinja").write_text("{{ reasoning_effort }}{{ tone }}")
+    served = dataclasses.replace(served, tokenizer=Tokenizer.read(Files(tmp_path, None)))
+    flags = {"template_args": {"tone": "dry", "reasoning_effort": "high"}}
+    asked = read_request(CHAT, LEAST[CHAT] | {"reasoning_effort": "low"}, served, flags)
+    assert (
+        served.tokenizer.decode(served.tokenizer.encode_chat(HI, template_args=asked.sampling.template_args))
+        == "lowdry"
+    )
+
+
 def test_fields_that_change_no_reply_are_taken(served):
     idle = {"user": "u", "store": False, "metadata": {"a": "b"}, "modalities": ["text"], "service_tier": "auto"}
     idle |= {"tools": [], "tool_choice": "none", "stop": [], "response_format": {"type": "text"}, "stream_options": {}}
@@ -45,7 +59,7 @@ def test_fields_that_change_no_reply_are_taken(served):
 @pytest.mark.parametrize(
     ("url", "fields", "param", "message"),
     [
-        (CHAT, {"reasoning_effort": "low"}, "reasoning_effort", "not supported; use thinking_budget"),
+        (CHAT, {"reasoning_effort": "low"}, "reasoning_effort", "chat template; use thinking_budget"),
         (CHAT, {"modalities": ["audio"]}, "modalities", "not supported"),
         (CHAT, {"chat_template_kwargs": {}}, "chat_template_kwargs", "use template_args"),
         (CHAT, {"adapter": "/a/folder"}, "adapter", "as the model"),
