@@ -66,4 +66,5 @@ def load_model(options: argparse.Namespace, mesh: Mesh | None = None) -> Pretrai
         mesh=mesh if mesh is not None or options.mesh is None else processes.mesh_of(options.mesh),
         invariant=options.invariant is not False,
         max_context=getattr(options, "max_context", None),
+        kv_quant=options.kv_quant,
     )

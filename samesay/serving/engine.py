@@ -99,6 +99,7 @@ def load(
         mesh=mesh,
         invariant=invariant,
         max_context=config.max_context,
+        kv_quant=kv_quant,
     )
     return Engine(pretrained, config, kv_quant, load_draft(draft, draft_quant, pretrained))
 

@@ -45,6 +45,13 @@ def test_a_quantised_cache_is_refused_by_name(folder):
             call()
 
 
+def test_it_is_refused_before_the_weights_are_downloaded(folder, hub):
+    hub.publish("some/latent", folder)
+    with pytest.raises(InputError, match="this model has latent attention"):
+        samesay.load("some/latent", kv_quant="int8")
+    assert not [name for name in hub.downloads if name.endswith(".safetensors")]
+
+
 def test_the_probe_is_given_this_devices_heads_and_the_latent(folder, monkeypatch):
     monkeypatch.setattr(backend, "choose", lambda _, needs, **__: needs)
     needs = empty(folder, jax.make_mesh((2,), ("model",))).kernels

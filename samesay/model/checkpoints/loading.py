@@ -57,10 +57,12 @@ def open_model(
     invariant: bool = True,
     max_context: int | None = None,
     capped: bool = False,
+    kv_quant: str | None = None,
 ) -> Pretrained:
     """Loads a model that samesay itself will compile, and so with the compiler's options that it needs.
 
-    A `max_context` beyond the model's longest is refused, unless it may be `capped` to that.
+    A `max_context` beyond the model's longest is refused, unless it may be `capped` to that. `kv_quant` is only
+    checked, so that a cache that the model cannot have is refused before its weights are read.
     """
     if quant is not None:
         check_format(quant)
@@ -69,6 +71,9 @@ def open_model(
     source = Source(Files(model, revision), target)
     if not capped and (max_context or 0) > (most := source.checkpoint.config.context):
         raise InputError(f"max_context is {max_context}, but the model was made for at most {most} tokens")
+    if kv_quant:
+        empty = source.checkpoint.empty(source.footprint(wanted).dtype, tied=source.checkpoint.config.tied)
+        empty.cache_bytes_per_token(kv_quant)
     weights = source.weights(wanted, quant)
     filled = fill(weights.empty, lambda slot: weights.convert(slot, quant))
     return source.checkpoint.pretrained(filled, weights.finish(quant), weights.former_names())
