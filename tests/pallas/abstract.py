@@ -36,6 +36,18 @@ HYBRIDS = {
     "Qwen3-Next": _HYBRID
     | {"hidden_size": 2048, "intermediate_size": 5120, "num_attention_heads": 16, "linear_num_value_heads": 32},
 }
+# These too have few layers, and the last has few experts.
+_GEMMA4 = {"model_type": "gemma4_text", "num_hidden_layers": 4, "tie_word_embeddings": True, "global_head_dim": 512}
+_GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "final_logit_softcapping": 30.0}
+E2B = _GEMMA4 | {"hidden_size": 1536, "intermediate_size": 6144, "num_key_value_heads": 1}
+E2B |= {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+A4B = _GEMMA4 | {"hidden_size": 2816, "intermediate_size": 2112, "hidden_size_per_layer_input": 0}
+A4B |= {"num_attention_heads": 16, "num_key_value_heads": 8, "num_global_key_value_heads": 2, "attention_k_eq_v": True}
+A4B |= {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
+GPT_OSS = {"model_type": "gpt_oss", "vocab_size": 201088, "hidden_size": 2880, "intermediate_size": 2880}
+GPT_OSS |= {"num_hidden_layers": 2, "num_attention_heads": 64, "num_local_experts": 32}
+DEEPSEEK = {"model_type": "deepseek_v3", "vocab_size": 129280, "hidden_size": 7168, "intermediate_size": 18432}
+DEEPSEEK |= {"num_attention_heads": 128, "num_hidden_layers": 2, "first_k_dense_replace": 1, "n_routed_experts": 16}
 
 
 def shaped(shape, dtype, mesh, spec=sharding.EVERYWHERE):

@@ -17,6 +17,9 @@ from samesay.kernels.xla import Xla
 from samesay.kernels.xla.shapes import chip_of
 from samesay.lab.chip.cases import MODELS
 from tests.pallas.abstract import (
+    DEEPSEEK,
+    E2B,
+    GPT_OSS,
     HYBRIDS,
     PAGES,
     abstract_model,
@@ -114,6 +117,20 @@ def test_a_step_with_recurrent_layers_compiles_with_the_states_in_place(monkeypa
 
 
 @pytest.mark.long
+@pytest.mark.parametrize(("chip", "tokens"), [("H100", 1), ("H100", 512), ("L4", 1), ("L4", 512), ("v5e", 64)])
+@pytest.mark.parametrize("config", [GPT_OSS, DEEPSEEK, E2B], ids=["sinks", "latent", "shared keys"])
+def test_the_other_hybrids_compile_with_the_cache_in_place(monkeypatch, config, chip, tokens):
+    mesh, small = Mesh(devices(chip)[:1], ("model",)), config | {"vocab_size": 4000, "vocab_size_per_layer_input": 4000}
+    model = abstract_model(monkeypatch, small, kernels_for(mesh.devices[0]), mesh, None, mxfp4=config is GPT_OSS)
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        traced, cache = traced_step(model, tokens)
+        compiled = traced.lower().compile()
+    held = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(cache))
+    assert compiled.memory_analysis().alias_size_in_bytes >= held
+    assert not re.search(rf"\[{PAGES},[\d,]+\]\S* (copy|transpose)\(", compiled.as_text())
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("form", sorted(IMPORTED))
 @pytest.mark.parametrize(("chip", "rows"), [("H100", 1), ("L4", 512), ("v5e", 512)])
 def test_products_with_the_imported_formats_compile(chip, rows, form):
@@ -128,7 +145,7 @@ def test_products_with_the_imported_formats_compile(chip, rows, form):
     [
         ("H100", "int4", "int8", 1),
         pytest.param("H100", "int8", None, 512, marks=pytest.mark.long),
-        ("T4", None, None, 32),
+        pytest.param("T4", None, None, 32, marks=pytest.mark.long),
         ("v5e", "int4", "int8", 32),
     ],
 )
@@ -148,7 +165,7 @@ def test_xlas_step_widens_no_whole_matrix_and_has_the_cache_in_place(monkeypatch
 
 
 @pytest.mark.parametrize("chip", ["v6e", "H100"])
-@pytest.mark.parametrize("program", [pytest.param("draft", marks=pytest.mark.long), "verify", "evict"])
+@pytest.mark.parametrize("program", ["verify", *(pytest.param(x, marks=pytest.mark.long) for x in ("draft", "evict"))])
 def test_the_other_programs_compile_with_the_cache_in_place_and_64_bit_types_on(monkeypatch, chip, program):
     mesh, config = Mesh(devices(chip)[:2], ("model",)), MODELS["1B"] | {"num_hidden_layers": 1, "vocab_size": 4000}
     with jax.enable_x64(True), jax.sharding.use_abstract_mesh(mesh.abstract_mesh):

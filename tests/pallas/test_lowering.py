@@ -18,19 +18,20 @@ from samesay.model import Adapter, adapt, score
 from samesay.model.parallel.sharding import on_mesh
 from samesay.model.parameters import is_matrix
 from samesay.quant import gptq
-from tests.pallas.abstract import HYBRIDS, abstract_model, shaped, traced_products, traced_step
+from tests.pallas.abstract import (
+    A4B,
+    DEEPSEEK,
+    E2B,
+    GPT_OSS,
+    HYBRIDS,
+    abstract_model,
+    shaped,
+    traced_products,
+    traced_step,
+)
 
 pytestmark = [pytest.mark.pallas, pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")]
 CONFIG = MODELS["8B"] | {"num_hidden_layers": 2}
-GEMMA4 = {"model_type": "gemma4_text", "num_hidden_layers": 4, "tie_word_embeddings": True, "global_head_dim": 512}
-GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "final_logit_softcapping": 30.0}
-E2B = GEMMA4 | {"hidden_size": 1536, "intermediate_size": 6144, "num_key_value_heads": 1}
-E2B |= {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
-A4B = GEMMA4 | {"hidden_size": 2816, "intermediate_size": 2112, "hidden_size_per_layer_input": 0}
-A4B |= {"num_attention_heads": 16, "num_key_value_heads": 8, "num_global_key_value_heads": 2, "attention_k_eq_v": True}
-A4B |= {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
-GPT_OSS = {"model_type": "gpt_oss", "vocab_size": 201088, "hidden_size": 2880, "intermediate_size": 2880}
-GPT_OSS |= {"num_hidden_layers": 2, "num_attention_heads": 64, "num_local_experts": 32}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,10 +116,7 @@ def test_gpt_oss_20bs_step_lowers_with_its_experts_in_mxfp4(monkeypatch, chip, d
 @chips
 @pytest.mark.long
 def test_a_step_lowers_at_deepseek_v3s_sizes(monkeypatch, chip):
-    """With fewer layers and experts."""
-    config = {"model_type": "deepseek_v3", "vocab_size": 129280, "hidden_size": 7168, "intermediate_size": 18432}
-    config |= {"num_attention_heads": 128, "num_hidden_layers": 2, "first_k_dense_replace": 1, "n_routed_experts": 16}
-    model = abstract_model(monkeypatch, config, chip.kind("bfloat16"), mesh := chip.mesh(4), "int8")
+    model = abstract_model(monkeypatch, DEEPSEEK, chip.kind("bfloat16"), mesh := chip.mesh(4), "int8")
     with jax.sharding.use_abstract_mesh(mesh):
         assert chip.lowered(traced_step(model, 64, None, "step")[0]).count(chip.call) >= 20
 
