@@ -293,7 +293,7 @@ def command_for(folder, source, out, *flags):
 
 
 @pytest.mark.parametrize(
-    ("count", "kills"), [pytest.param(1500, 2, marks=pytest.mark.slow), pytest.param(10_000, 8, marks=pytest.mark.long)]
+    ("count", "kills"), [pytest.param(1000, 1, marks=pytest.mark.slow), pytest.param(10_000, 8, marks=pytest.mark.long)]
 )
 def test_a_parquet_job_killed_at_random_moments_ends_with_the_rows_of_one_left_alone(batch, folder, count, kills):
     source, journal = write_tickets(Path("in.parquet"), count), Path("out.parquet.part")

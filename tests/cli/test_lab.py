@@ -24,6 +24,7 @@ def test_inspect_prints_and_saves_and_lets_no_control_character_through(run, eng
     assert run(*command)[1].startswith("\x1b[")
 
 
+@pytest.mark.slow
 def test_probe_crosses_strategies_with_sweeps(run, tmp_path):
     command = (
         "probe",

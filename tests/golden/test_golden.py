@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from samesay.kernels.cpu import build, library
 from tests.golden.cases import CASES, HERE, LONG_CASES, replay
 
-_ON_NEON = ["bfloat16", "int4"]  # tests/kernels/probe.cc has every format there too
+_FEW = ["bfloat16", "int4"]  # for other instruction sets, where tests/kernels has every format
 cases = pytest.mark.parametrize("case", [pytest.param(x, marks=[pytest.mark.long] * (x in LONG_CASES)) for x in CASES])
 
 
@@ -23,7 +23,7 @@ def test_on_this_processor_and_jax(case):
     assert replay(case)["numerics"] == "cpu-1"
 
 
-@cases
+@pytest.mark.parametrize("case", [pytest.param(x, marks=[pytest.mark.long] * (x not in _FEW)) for x in CASES])
 @pytest.mark.slow
 @pytest.mark.parametrize("isa", library.instruction_sets()[:-1])
 def test_on_each_lesser_instruction_set(case, isa, monkeypatch):
@@ -52,8 +52,8 @@ def test_on_a_mesh(case, shape):
 @pytest.mark.parametrize(
     "names",
     [
-        pytest.param(_ON_NEON, id="usual"),
-        pytest.param([x for x in CASES if x not in _ON_NEON], id="long", marks=pytest.mark.long),
+        pytest.param(_FEW, id="usual"),
+        pytest.param([x for x in CASES if x not in _FEW], id="long", marks=pytest.mark.long),
     ],
 )
 def test_on_neon_under_qemu(tmp_path, names):

@@ -81,7 +81,7 @@ def test_native_matches_the_reference(native, dtype, group, head_dim, page_size)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
+@pytest.mark.parametrize("dtype", [pytest.param("bfloat16", marks=pytest.mark.long), "int8"])
 @pytest.mark.fused
 def test_chunks_neighbours_and_page_size_change_no_bit(kernels, dtype):
     first, *_ = given = sequences()

@@ -111,6 +111,7 @@ def test_a_difference_that_is_only_noted_is_not_blamed(engine):
         assert all(text in found.notes[-1] for text in ("Noted", '"0.1" against', "cpu-neon", "mesh 4"))
 
 
+@pytest.mark.slow
 def test_other_weights_are_told_from_another_quantisation_of_the_same(start, engine, folder, tmp_path):
     a, rounded = reply(engine), reply(start(quant="int4"))
     weights = tiny.weights()

@@ -89,6 +89,7 @@ class Page(html.parser.HTMLParser):
         self.text += data
 
 
+@pytest.mark.slow
 def test_model_text_stays_text_on_the_page(engine, tmp_path):
     markup = '</span></div><script>x</script><img src=x onerror="x">{{ 7 * 7 }}&amp;'
     found, plain = (lab.inspect(engine, *wishing(engine, text)) for text in (markup + "\x1b\u202e", "words"))

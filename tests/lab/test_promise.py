@@ -25,6 +25,8 @@ SMALL = {"dtype": "bfloat16", "quant": "int4"}
 def test_the_slower_backends_keep_the_promise(tmp_path, monkeypatch, name, family, options, cases):
     folder = families.write(tmp_path, family, num_hidden_layers=1 if name == "xla" else 2)
     monkeypatch.setenv("SAMESAY_KERNELS", name)
+    if cases < 18:  # the probe would take most of CI's time here, and tests/kernels/test_backend.py runs it
+        monkeypatch.setattr("samesay.kernels.trials.xla_faults", lambda *_: {})
     trial = Trial(samesay.model.load(folder, **options), kv_quant="int8" if "quant" in options else None)
     assert len(findings := list(itertools.islice(trial.findings(), cases))) == cases
     assert [finding for finding in findings if not finding.held] == []

@@ -1,7 +1,5 @@
 """Forward-mode and second derivatives of whole sequences."""
 
-import itertools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -60,13 +58,9 @@ def test_experts_have_a_gradient_for_each_example_under_vmap(tmp_path):
             np.testing.assert_allclose(mapped[index], alone, atol=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("family", "outer"),
-    [
-        pytest.param(*case, marks=pytest.mark.slow if case == ("qwen3_moe", jax.jacfwd) else pytest.mark.long)
-        for case in itertools.product(families.UNLIKE_LLAMA, [jax.grad, jax.jacfwd])
-    ],
-)
+@pytest.mark.long
+@pytest.mark.parametrize("family", families.UNLIKE_LLAMA)
+@pytest.mark.parametrize("outer", [jax.grad, jax.jacfwd])
 def test_in_other_families_the_second_derivative_is_the_slope_of_the_first(tmp_path, family, outer):
     model, rng = load(families.write(tmp_path, family)).model, np.random.RandomState(0)
     direction = jax.tree.map(lambda x: x * rng.normal(size=x.shape).astype(np.float32), model)

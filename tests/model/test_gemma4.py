@@ -93,6 +93,7 @@ def test_each_kind_of_head_is_probed_as_a_device_has_it(tmp_path, monkeypatch):
     assert found == {(2, 1, 20), (2, 1, 28)}
 
 
+@pytest.mark.slow
 def test_keys_weights_in_a_layer_that_shares_are_left_out_and_blocks_are_traced_once(tmp_path, monkeypatch, recwarn):
     shape = {"num_hidden_layers": 8, "layer_types": [SLIDING, FULL] * 4}
     tensors = load_file(families.write(tmp_path, FAMILY, **shape, num_kv_shared_layers=4) / "model.safetensors")

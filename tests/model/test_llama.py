@@ -23,7 +23,7 @@ def logprobs(model):
 
 @pytest.mark.slow
 def test_every_backend_computes_a_llama(folder, kernels, monkeypatch):
-    monkeypatch.setattr("samesay.kernels.trials.xla_faults", lambda *_: {})  # tests/lab/test_promise.py runs the probe
+    monkeypatch.setattr("samesay.kernels.trials.xla_faults", lambda *_: {})  # tests/kernels/test_backend.py runs it
     monkeypatch.setenv("SAMESAY_KERNELS", kernels.name.removeprefix("cpu-"))
     model = samesay.model.load(folder).model
     assert model.kernels == kernels

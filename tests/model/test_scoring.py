@@ -32,7 +32,7 @@ def rows_of(model):
     [
         ("llama", {}, None),
         pytest.param("gemma3_text", {}, "int8", marks=pytest.mark.long),
-        pytest.param("mixtral", {"dtype": "bfloat16", "quant": "nf4"}, None, marks=pytest.mark.slow),
+        pytest.param("mixtral", {"dtype": "bfloat16", "quant": "nf4"}, None, marks=pytest.mark.long),
         pytest.param("gpt2", {"quant": "int8"}, None, marks=pytest.mark.long),
     ],
 )

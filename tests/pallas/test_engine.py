@@ -54,7 +54,7 @@ def test_a_model_generates_through_the_kernels_and_keeps_its_bits(wide, monkeypa
 @pytest.mark.parametrize(
     ("name", "family", "quant"),
     [
-        pytest.param("gpu-interpreted", "llama", None, marks=pytest.mark.slow),
+        pytest.param("gpu-interpreted", "llama", None, marks=pytest.mark.long),
         pytest.param("tpu-interpreted", "llama", "int4", marks=pytest.mark.long),
         pytest.param("gpu-interpreted", "qwen3_moe", "int4", marks=pytest.mark.long),
         pytest.param("tpu-interpreted", "qwen3_moe", None, marks=pytest.mark.long),

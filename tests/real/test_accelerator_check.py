@@ -46,7 +46,7 @@ def test_a_kernel_is_tried_against_the_reference(name):
 @pytest.mark.parametrize(
     ("section", "name"),
     [
-        ("engine", "int4"),
+        pytest.param("engine", "int4", marks=pytest.mark.long),
         ("kernel-speed", "decode attention, 2 x 64, int8 cache"),
         ("kernel-speed", "a block's matmuls, int8, rows: 1"),
     ],

@@ -42,6 +42,7 @@ def test_with_neutral_settings_the_two_logprobs_are_equal(engine):
     assert reply.logprobs == reply.sampling_logprobs
 
 
+@pytest.mark.slow
 def test_pairs_of_tokens_follow_the_models_joint_distribution(engine):
     """A key reused from one step to the next would pass a test of single tokens."""
     settings, count = {"temperature": 1.5, "top_k": 4}, 4000
@@ -70,6 +71,7 @@ def test_on_flat_logits_tokens_vary_from_step_to_step_and_repeat_on_a_rerun(flat
     assert reply_to(flat, max_tokens=64) == reply
 
 
+@pytest.mark.slow
 def test_one_seed_over_many_prompts_gives_unrelated_replies(flat):
     prompts = [[a, b] for a in range(55) for b in range(55)]
     tokens = [reply.tokens[0] for reply in flat.generate(prompts, Sampling(seed=0, max_tokens=1))]

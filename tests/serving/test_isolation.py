@@ -68,6 +68,7 @@ def test_a_short_request_does_not_wait_for_8000_tokens(tmp_path, monkeypatch, do
         gate.open()
 
 
+@pytest.mark.slow
 def test_nobody_waits_for_an_adapter_to_be_loaded_replaced_or_unloaded(start, pretrained, monkeypatch):
     first, second = (families.random_adapter(pretrained().model, seed, rank=2 + seed) for seed in (1, 2))
     engine, alone, adapted = start(), start(), dataclasses.replace(LONG, adapter="a", max_tokens=40)

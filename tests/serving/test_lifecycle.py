@@ -37,6 +37,7 @@ def assert_idle(engine):
     assert stats.free_pages + stats.cached_pages == stats.total_pages
 
 
+@pytest.mark.slow
 def test_many_threads_and_two_engines_get_the_replies_of_one(start):
     engines = start(), start(num_pages=12, max_step_tokens=13)
     requests = [(tiny.tokens(5 + i, i % 3), Sampling(seed=i, max_tokens=30)) for i in range(48)]
@@ -204,6 +205,7 @@ def test_closing_ends_every_request_and_refuses_more(start):
             call()
 
 
+@pytest.mark.slow
 def test_an_engine_lives_as_long_as_its_handles_and_then_frees_its_weights(folder, expected):
     engine = samesay.load(folder, num_pages=64)
     weights, handle = (

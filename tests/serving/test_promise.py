@@ -12,7 +12,7 @@ from tests import tiny
 FORMATS = [
     {},
     pytest.param({"dtype": "bfloat16", "quant": "int8"}, marks=[pytest.mark.slow, pytest.mark.fused]),
-    pytest.param({"quant": "int4", "kv_quant": "int8"}, marks=pytest.mark.slow),
+    pytest.param({"quant": "int4", "kv_quant": "int8"}, marks=pytest.mark.long),
     pytest.param({"dtype": "float16", "quant": "nf4"}, marks=pytest.mark.long),
 ]
 

@@ -59,7 +59,7 @@ def write(folder, tensors, settings):
     ("group", "act_order", "version"),
     [
         pytest.param(32, False, "gptq_v2", marks=pytest.mark.long),
-        (128, True, "gptq"),
+        pytest.param(128, True, "gptq", marks=pytest.mark.slow),
         pytest.param(-1, False, "gptq", marks=pytest.mark.long),
     ],
 )

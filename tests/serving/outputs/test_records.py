@@ -45,6 +45,7 @@ def test_replay_names_what_differs_in_the_model(start, tmp_path, reply):
         samesay.load(tmp_path).replay(reply.record)
 
 
+@pytest.mark.slow
 def test_replay_on_other_kernels_says_so(folder, reply, monkeypatch):
     monkeypatch.setenv("SAMESAY_KERNELS", "reference")
     with pytest.raises(ReplayError, match=r"not the recorded ones: numerics was cpu-1 and is reference on cpu, jaxlib"):

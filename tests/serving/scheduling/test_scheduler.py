@@ -32,6 +32,7 @@ def step(scheduler):
     return work
 
 
+@pytest.mark.slow
 def test_every_sequence_reads_its_own_history_and_gets_each_output_once():
     events = simulate(1500)
     kinds = "cancelled", "preempted", "reused", "evicted", "beams", "copied", "accepted", "rejected", "slid", "faulted"
@@ -51,7 +52,7 @@ def test_so_does_every_continuation_that_forks_from_a_context():
         ((PagePool, "withdraw"), lambda *_: None, "found|read|written|index"),
         ((sequences, "page_name"), lambda _, tokens: bytes(tokens), "a bad read"),
         ((CacheManager, "confirm"), lambda _, x, drafts, right: setattr(x, "unsure", x.unsure - drafts), "."),
-        ((Scheduler, "_preempt_for"), lambda *_: False, "stuck|starved"),
+        pytest.param((Scheduler, "_preempt_for"), lambda *_: False, "stuck|starved", marks=pytest.mark.slow),
     ],
     ids=["a leak", "a stale name", "a false hit", "lost drafts", "no preemption"],
 )

@@ -60,6 +60,7 @@ def test_when_the_client_leaves_decoding_stops_and_the_pages_come_back(serve, ga
     assert served.client.generate("a", SHORT)
 
 
+@pytest.mark.slow
 def test_a_full_queue_refuses_at_once_and_harms_nobody_in_it(serve, gate):
     served = serve(max_queue=2, limits={"max_batch": 1})
     calls = [served.stub.Generate.future(LONG) for _ in range(3)]

@@ -78,6 +78,7 @@ def test_mixed_batches_under_every_sampler(start, pretrained, tmp_path, drafter,
         assert 0 < stats.accepted_tokens < stats.drafted_tokens
 
 
+@pytest.mark.slow
 def test_a_model_that_drafts_for_itself_is_always_right_even_with_state(start, pretrained):
     sampling = dataclasses.replace(LONG, frequency_penalty=0.7, mirostat_tau=5, max_tokens=61)
     engine = start(draft=pretrained(), draft_tokens=4)

@@ -19,6 +19,7 @@ from samesay.serving.structured.state import GrammarCompiler, GrammarState
 from samesay.serving.structured.vocabulary import allows
 from tests import tiny
 from tests.schemas import record
+from tests.serving.server.conftest import eventually
 
 BILLION = "((a{1000}){1000}){1000}"
 FORKED = "0(([a-z]{1,1000}){1,1000}){1,1000}|1[a-z]{120}"  # the first branch exhausts llguidance's lexer
@@ -289,4 +290,4 @@ def test_a_sample_that_has_ended_holds_no_process(start):
     before = process.num_fds()
     core.start(call := core.generation([core.inputs.request("Hi", sampling)]))
     assert len(call.results[0].replies.wait()) == 40
-    assert process.num_fds() <= before
+    eventually(lambda: process.num_fds() <= before)  # the last is closed just after its reply is sent
