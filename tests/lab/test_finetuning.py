@@ -168,7 +168,7 @@ def test_a_run_that_began_on_padded_batches_goes_on_packed_to_the_same_adapter(t
         np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_qlora_on_a_mesh_compiles_once_and_resumes_to_the_same_bytes(folder, tmp_path, monkeypatch):
     data, save, compiled = FIXTURES / "run-v2-padded/data.jsonl", Run.save, []
     flags = f"--model={folder} --mesh=2x2 --quant=nf4 --targets=v_proj --rank=1 --steps=3 --save-every=1 --seed=1"

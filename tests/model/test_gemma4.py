@@ -239,3 +239,16 @@ def test_a_mesh_gives_one_devices_gradients_unless_it_copies_any_layers_key_head
     copying = blank(tmp_path, Target(jax.make_mesh((2,), ("model",))), **ALL)  # only its full layers have one key head
     with pytest.raises(samesay.InputError, match="copies of a key head"):
         score(copying, tokens)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("chosen", ["xla", "gpu-interpreted", "tpu-interpreted"])
+def test_the_other_kernels_agree_and_score_as_they_decode(tmp_path, monkeypatch, chosen):
+    plain, prompt = load(folder := families.write(tmp_path, FAMILY)).model, TOKENS[:22]
+    monkeypatch.setenv("SAMESAY_KERNELS", chosen)
+    with samesay.load(folder, num_pages=8, max_step_tokens=16) as engine:
+        [reply] = engine.generate([prompt], Sampling(seed=1, max_tokens=4, ignore_eos=True))
+        assert engine.score([prompt + reply.tokens])[0][-4:] == reply.logprobs
+    assert reply.record["setup"]["kernels"] == chosen
+    expected = jax.jit(score)(plain, np.array([prompt + reply.tokens]))
+    np.testing.assert_allclose(reply.logprobs, expected[0, -4:], atol=1e-4)

@@ -106,7 +106,7 @@ def test_without_the_promise_a_mesh_has_fewer_exchanges_and_nearly_the_same_resu
     np.testing.assert_allclose(logprobs(cheap), logprobs(kept), atol=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_mesh_may_be_explicit_be_the_current_one_and_have_other_axes(tmp_path):
     folder, sampling = tiny.write(tmp_path, **tiny.WIDE), Sampling(seed=1, max_tokens=3)
     square = jax.make_mesh((2, 2), ("data", "model"), (AxisType.Explicit,) * 2)

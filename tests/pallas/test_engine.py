@@ -85,8 +85,8 @@ def test_the_gpu_cuts_a_sum_where_the_whole_matrix_says():
     assert [(product == products[0]).all() for product in products] == [True, True, False]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", [pytest.param("gpu-interpreted", marks=pytest.mark.long), "tpu-interpreted"])
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["gpu-interpreted", "tpu-interpreted"])
 def test_experts_and_an_adapter_go_through_the_kernels_and_have_gradients(tmp_path, monkeypatch, name):
     folder = families.write(tmp_path, "qwen3_moe", head_dim=64, num_hidden_layers=1, mlp_only_layers=[])
     native, tokens = samesay.model.load(folder).model, np.array([tiny.tokens(20)])

@@ -9,8 +9,9 @@ from tests.schemas import SCHEMAS
 pytestmark = pytest.mark.real
 
 
-@pytest.mark.parametrize("samples", [3, pytest.param(10, marks=pytest.mark.long)])
-def test_a_small_model_finishes_varied_schemas_and_all_that_it_finishes_is_valid(samples):
+@pytest.mark.long
+def test_a_small_model_finishes_varied_schemas_and_all_that_it_finishes_is_valid():
+    samples = 10
     prompts = [[{"role": "user", "content": f"Describe {subject} in JSON."}] for subject in SCHEMAS]
     settings = [samesay.Sampling(seed=0, n=samples, json_schema=schema) for schema in SCHEMAS.values()]
     with samesay.load("HuggingFaceTB/SmolLM2-135M-Instruct", quant="int8") as engine:
