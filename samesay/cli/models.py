@@ -10,7 +10,6 @@ from samesay.cli import flags, processes
 from samesay.compilation import keep_compilations
 from samesay.errors import InputError
 from samesay.model import Adapter, Pretrained
-from samesay.model.causal import check_kv_quant
 from samesay.model.checkpoints import loading
 from samesay.serving.config import EngineConfig
 from samesay.serving.core import Core
@@ -56,7 +55,6 @@ def load_with_draft(
 
 
 def load_model(options: argparse.Namespace, mesh: Mesh | None = None) -> Pretrained:
-    check_kv_quant(options.kv_quant)
     keep_compilations()
     return loading.open_model(
         flags.model_name(options),

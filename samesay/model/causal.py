@@ -160,8 +160,9 @@ class CausalLM(nnx.Module):
 
     def cache_shapes(self, num_pages: int, page_size: int, kv_quant: str | None) -> KVCache:
         """The shapes of a cache whose layers have one page table. On a mesh, each device has its part of every page."""
-        shapes = {spec.page: self.page_shapes(spec, num_pages, page_size, kv_quant) for spec in set(self.specs)}
-        layers = enumerate(zip(self.specs, self.owners, strict=True))
+        specs = self.specs  # which walks every block
+        shapes = {spec.page: self.page_shapes(spec, num_pages, page_size, kv_quant) for spec in set(specs)}
+        layers = enumerate(zip(specs, self.owners, strict=True))
         return KVCache(
             tuple(shapes[spec.page] if owner == layer else None for layer, (spec, owner) in layers), None, page_size
         )

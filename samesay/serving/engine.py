@@ -18,7 +18,6 @@ from samesay.decode.sampling import Sampling, takes_a_sampling
 from samesay.decode.steering import Steer
 from samesay.errors import EngineError, InputError, ReplayError
 from samesay.model import Adapter, CausalLM, Pretrained, Tokenizer
-from samesay.model.causal import check_kv_quant
 from samesay.model.checkpoints import loading
 from samesay.serving.adapter_folders import AdapterFolders
 from samesay.serving.config import EngineConfig
@@ -88,7 +87,6 @@ def load(
     config = EngineConfig(
         page_size, num_pages, max_batch, max_step_tokens, max_context, prefix_cache, draft_tokens, memory_share
     )
-    check_kv_quant(kv_quant)
     check_draft(draft, draft_quant, draft_tokens)
     keep_compilations()
     pretrained = loading.open_model(

@@ -235,9 +235,8 @@ class Repeating(Lookup):
         return [9, 9, 8][:count]
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("family", ["mixtral", "qwen3_next"])
-def test_experts_can_be_calibrated_and_saved(tmp_path, pytestconfig, family):
+def assert_calibration_pays_and_is_saved(tmp_path, pytestconfig, family):
+    """Returns the calibrated model."""
     folder, text = families.write(tmp_path / "model", family), (pytestconfig.rootpath / "LICENSE").read_text()
     calibrated = quantize(folder, gptq=Gptq(text=text, window=64, windows=24))
     samesay.model.save(calibrated, tmp_path / "saved")
@@ -245,6 +244,13 @@ def test_experts_can_be_calibrated_and_saved(tmp_path, pytestconfig, family):
     exact, rounded, solved = (scored(x.model, tokens) for x in (load(folder), load(folder, quant="int4"), calibrated))
     assert np.abs(solved - exact).mean() < np.abs(rounded - exact).mean()
     assert (scored(load(tmp_path / "saved").model, tokens) == solved).all()
+    return calibrated.model
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_next"])
+def test_experts_can_be_calibrated_and_saved(tmp_path, pytestconfig, family):
+    assert_calibration_pays_and_is_saved(tmp_path, pytestconfig, family)
 
 
 @pytest.mark.slow

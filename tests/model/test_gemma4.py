@@ -14,7 +14,6 @@ from samesay.cache import Span, make_batch
 from samesay.cache.budget import Budget
 from samesay.decode.eviction import evict, make_eviction
 from samesay.kernels import backend, probe, trials
-from samesay.lab import Gptq, quantize
 from samesay.model import Adapter, activations, adapt, load, logits, placement, score
 from samesay.model.causal import own_forward
 from samesay.model.checkpoints.checkpoint import Checkpoint, Target
@@ -26,7 +25,7 @@ from samesay.model.parameters import is_matrix, parameters, plain_rows
 from samesay.serving.config import EngineConfig
 from samesay.serving.engine import Engine
 from tests import families, tiny
-from tests.model.test_families import Repeating, config_of
+from tests.model.test_families import Repeating, assert_calibration_pays_and_is_saved, config_of
 
 FAMILY, SLIDING, FULL = "gemma4_text", "sliding_attention", "full_attention"
 TOKENS = tiny.tokens(50)
@@ -217,15 +216,8 @@ def test_a_patch_in_an_owner_reaches_the_layers_that_share_its_keys(tmp_path):
 
 @pytest.mark.long
 def test_it_can_be_calibrated_and_saved(tmp_path, pytestconfig):
-    folder, text = families.write(tmp_path / "model", FAMILY), (pytestconfig.rootpath / "LICENSE").read_text()
-    calibrated = quantize(folder, gptq=Gptq(text=text, window=64, windows=24))
-    inputs = calibrated.model.inputs
+    inputs = assert_calibration_pays_and_is_saved(tmp_path, pytestconfig, FAMILY).inputs
     assert (inputs.embedding.matrix.form, inputs.projection.matrix.form) == ("int8", "int4")
-    samesay.model.save(calibrated, tmp_path / "saved")
-    tokens, scored = np.array(calibrated.tokenizer.encode(text)[:1024]).reshape(-1, 64), jax.jit(score)
-    exact, rounded, solved = (scored(x.model, tokens) for x in (load(folder), load(folder, quant="int4"), calibrated))
-    assert np.abs(solved - exact).mean() < np.abs(rounded - exact).mean()
-    assert (scored(load(tmp_path / "saved").model, tokens) == solved).all()
 
 
 @pytest.mark.long

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from samesay import checks, forks
 from samesay.errors import InputError
-from samesay.model.causal import CausalLM
+from samesay.model.causal import CausalLM, check_kv_quant
 from samesay.model.checkpoints import layouts, stored
 from samesay.model.checkpoints.checkpoint import Checkpoint, Pretrained, Target
 from samesay.model.checkpoints.exports import exact
@@ -64,6 +64,7 @@ def open_model(
     A `max_context` beyond the model's longest is refused, unless it may be `capped` to that. `kv_quant` is only
     checked, so that a cache that the model cannot have is refused before its weights are read.
     """
+    check_kv_quant(kv_quant)
     if quant is not None:
         check_format(quant)
     wanted, target = dtype_name(dtype), Target(check_mesh(mesh), checks.flag("invariant", invariant), max_context)
