@@ -286,7 +286,8 @@ PYTHON = {
         Evaluation(*, variant, tokens, perplexity, kl, top1, ece, reliability, weight_bytes, cache_bytes,
             tokens_per_second)
         Explanation(*, same, differences, position, shared, sides, causes, verdict, notes)
-        Gptq(*, text, window=512, windows=64, damping=0.01, act_order=True)
+        Gptq(*, text=None, window=512, windows=64, damping=0.1, act_order=True, correct_drift=True,
+            int8_share=0.025, seed=None)
         Inspection(*, prompt, reply, pieces, position, candidates, stages, texts, lens=...)
         Probe(*, strategy, replies, counts, agreement, repetition, entropy, logprob, lengths)
         Probe.distinct
@@ -383,7 +384,7 @@ COMMANDS = {
     "replay": f"FILE --id --line --sample --json --load-adapter {MODEL} {LIMITS}",
     "check": f"--seed --speed --shape --only --seconds --out {MODEL} {DRAFT}",
     "quantize": """MODEL OUT --quant --bits --revision --dtype --calibration --window --windows --damping --act-order
-        --no-act-order""",
+        --no-act-order --no-gptq --seed --correct-drift --no-correct-drift --int8-share""",
     "info": "MODEL --revision --dtype --max-context --json",
     "export": "MODEL OUT --revision --dtype --quant --layout --adapter --no-merge --shard-gb",
     "finetune": f"""DATA OUT --held-out --quant {SOURCE} --rank --alpha --targets --learning-rate --weight-decay

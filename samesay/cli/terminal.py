@@ -53,6 +53,10 @@ def messages() -> Iterator[None]:
     logging.getLogger("absl").addFilter(_has_no_traceback)
     handler, level = _Notes(), _LOGGER.level
     _LOGGER.addHandler(handler)
+    # Orbax's first message would give a bare root logger a handler, which would repeat each of samesay's.
+    (others := logging.StreamHandler()).addFilter(lambda record: record.name.partition(".")[0] != _LOGGER.name)
+    if not logging.root.handlers:
+        logging.root.addHandler(others)
     _LOGGER.setLevel(logging.INFO)
     try:
         with warnings.catch_warnings():
@@ -60,6 +64,7 @@ def messages() -> Iterator[None]:
             yield
     finally:
         _LOGGER.removeHandler(handler)
+        logging.root.removeHandler(others)
         _LOGGER.setLevel(level)
 
 

@@ -14,8 +14,7 @@ def cut_windows(tokenizer: Tokenizer, config: Config, text: str, length: int, mo
 
     If the tokenizer starts a text with a start token, every window has one.
     """
-    if length > config.context:
-        raise InputError(f"window is {length} tokens, but the model's context is {config.context}")
+    check_window(config, length)
     tokens = np.array(tokenizer.encode(text), np.int32)
     start = tokens[:1][tokens[:1] == tokenizer.start_token]
     tokens, size = tokens[len(start) :], length - len(start)
@@ -28,3 +27,8 @@ def cut_windows(tokenizer: Tokenizer, config: Config, text: str, length: int, mo
     count = min(most, available)
     chosen = np.arange(count) * available // count if spread else np.arange(count)
     return np.stack([np.concatenate([start, tokens[i * size : (i + 1) * size]]) for i in chosen])
+
+
+def check_window(config: Config, length: int) -> None:
+    if length > config.context:
+        raise InputError(f"window is {length} tokens, but the model's context is {config.context}")

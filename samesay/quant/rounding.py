@@ -53,7 +53,7 @@ def quantize(matrix: Float[Array, "outputs inputs"], form: str | None, *, bits: 
     weights = pad_axis(matrix.astype(jnp.float32), 1, GROUP_SIZES[form])
     groups = weights.reshape(outputs, -1, GROUP_SIZES[form])
     if form == "int4":
-        grid = fit_int4(weights, bits)
+        grid = _each_group(lambda groups: _search_int4(bits, groups), groups)
         return pack_int4(Grid(*(x[..., None] for x in grid)).codes(groups, bits).reshape(outputs, -1), grid, inputs)
     if form == "int8":
         values, scales = int8.round_rows(groups)
@@ -70,25 +70,15 @@ def check_format(form: object) -> None:
         raise InputError(f"quant is {form!r}, but the supported formats are: {', '.join(GROUP_SIZES)}")
 
 
-def fit_int4(weights: Float[Array, "outputs depth"], bits: int, importance: Array | None = None) -> Grid:
-    """A grid for each group, with the least weighted squared error found. `importance` has a weight for each input."""
-    groups = weights.reshape(len(weights), -1, BLOCK)
-    extra = [] if importance is None else [jnp.broadcast_to(importance.reshape(-1, BLOCK), groups.shape)]
-    return _each_group(lambda *arrays: _search_int4(bits, *arrays), groups, *extra)
-
-
 def pack_int4(codes: Array, grid: Grid, inputs: int) -> Matrix:
     rows = [nibbles.pack(codes), grid.scale.astype(jnp.float16), grid.zero.astype(jnp.uint8)]
     return Matrix.from_rows("int4", rows, inputs)
 
 
-def _search_int4(bits: int, weights: Groups, importance: Groups | None = None) -> Grid:
+def _search_int4(bits: int, weights: Groups) -> Grid:
     (whole, unit), top = _in_units(weights), 2**bits - 1
-    if importance is None:  # large weights matter more than their squared error says
-        squares = whole * whole >> 13
-        importance = squares + (squares.sum(axis=0, dtype=jnp.int32) >> 5)[None] + 1
-    else:
-        importance = (_in_units(importance)[0] >> 1) + 1
+    squares = whole * whole >> 13  # large weights matter more than their squared error says
+    importance = squares + (squares.sum(axis=0, dtype=jnp.int32) >> 5)[None] + 1
     low, high = jnp.minimum(whole.min(axis=0), 0), jnp.maximum(whole.max(axis=0), 0)
     trials = []
     for span in _INT4_SPANS:
@@ -97,7 +87,7 @@ def _search_int4(bits: int, weights: Groups, importance: Groups | None = None) -
         points = jnp.clip((whole * inverse[None] + (1 << _POINT - 1)) >> _POINT, -zero[None], top - zero[None])
         trials.append((*_refit(*_sums(importance * points, whole, points)), zero))
     scale, zero = _best(trials)
-    return Grid(_stored(scale * unit, jnp.float16), zero.astype(jnp.float32))
+    return Grid(as_stored(scale * unit, jnp.float16), zero.astype(jnp.float32))
 
 
 def _search_nf4(weights: Groups) -> Array:
@@ -111,7 +101,7 @@ def _search_nf4(weights: Groups) -> Array:
         points = _steps(whole * (2 * _NF4_UNIT * _NF4_SPANS[0]), edges, levels)
         along, norm = _sums(points, whole, points)
         trials.append(_refit(along, norm >> 4))
-    return _stored(_best(trials)[0] * jnp.where(high >= -low, unit, -unit) * (_NF4_UNIT / 16), jnp.bfloat16)
+    return as_stored(_best(trials)[0] * jnp.where(high >= -low, unit, -unit) * (_NF4_UNIT / 16), jnp.bfloat16)
 
 
 def _in_units(values: Groups) -> tuple[Groups, Array]:
@@ -152,15 +142,15 @@ def _best(trials: Sequence[tuple[Array, ...]]) -> tuple[Array, ...]:
     return best[1:]
 
 
-def _stored(scale: Array, dtype: Any) -> Array:
+def as_stored(scale: Array, dtype: Any) -> Array:
     """A scale, rounded as it will be stored, behind a barrier so that the compiler cannot skip the rounding."""
     return lax.optimization_barrier(scale.astype(dtype)).astype(jnp.float32)
 
 
-def _each_group(search: Callable[..., Any], *arrays: Float[Array, "outputs groups group"]) -> Any:
+def _each_group(search: Callable[..., Any], weights: Float[Array, "outputs groups group"]) -> Any:
     """Runs a search with each group down a column, where its sums need no work across vector lanes."""
-    outputs, groups, size = arrays[0].shape
+    outputs, groups, size = weights.shape
     lanes = _CPU_LANES if jax.default_backend() == "cpu" else _LANES
-    batches = [pad_axis(x.reshape(-1, size), 0, lanes).reshape(-1, lanes, size) for x in arrays]
-    found = lax.map(lambda batch: search(*(x.T for x in batch)), batches)
+    batches = pad_axis(weights.reshape(-1, size), 0, lanes).reshape(-1, lanes, size)
+    found = lax.map(lambda batch: search(batch.T), batches)
     return jax.tree.map(lambda x: x.reshape(-1)[: outputs * groups].reshape(outputs, groups), found)

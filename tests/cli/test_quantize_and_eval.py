@@ -1,7 +1,13 @@
 import json
+import re
+import subprocess
+import sys
 
 import pytest
 
+from samesay import InputError
+from samesay.cli import quantize
+from samesay.lab import Gptq
 from tests.lab.test_quantizing import TEXT
 
 
@@ -46,11 +52,46 @@ def test_quantise_then_evaluate_generate_and_replay(run, folder, text, tmp_path)
     assert run("replay", "-", "--json", stdin=line, model=None)[:2] == (0, line)
 
 
+@pytest.mark.long
+def test_the_default_needs_no_text_and_shows_each_stage_once(folder, tmp_path):
+    command = [sys.executable, "-m", "samesay", "quantize", folder, tmp_path / "out", "--window=32", "--windows=8"]
+    shown = subprocess.run(command, capture_output=True, text=True, timeout=300, check=True).stderr
+    assert re.search("Loading the model.*Writing: 100%.*GPTQ: 100%.*Saving.*Wrote", shown, re.DOTALL)
+    assert shown.count("Loading the model") == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "gptq"),
+    [
+        ("", Gptq()),
+        ("--seed 3 --windows 8 --no-correct-drift", Gptq(seed=3, windows=8, correct_drift=False)),
+        ("--calibration TEXT --int8-share 0", Gptq(text=TEXT, int8_share=0)),
+        ("--no-gptq", None),
+        ("--quant nf4", None),
+    ],
+)
+def test_int4_gets_gptq_unless_it_is_turned_off(run, folder, text, tmp_path, monkeypatch, arguments, gptq):
+    given = []
+
+    def refuse(*_, gptq, **__):
+        given.append(gptq)
+        raise InputError("far enough")
+
+    monkeypatch.setattr(quantize, "quantize", refuse)
+    run("quantize", folder, tmp_path / "out", *(text if x == "TEXT" else x for x in arguments.split()), model=None)
+    assert given == [gptq]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ("quantize MODEL MODEL", "already exists"),
-        ("quantize MODEL OUT --damping 0.1", "needs --calibration"),
+        ("quantize MODEL OUT --no-gptq --damping 0.1", "--damping is for GPTQ"),
+        ("quantize MODEL OUT --no-gptq --calibration TEXT", "--calibration is for GPTQ"),
+        ("quantize MODEL OUT --quant nf4 --seed 1", "GPTQ applies to int4 only"),
+        ("quantize MODEL OUT --calibration TEXT --seed 1", "seed is for text that the model writes"),
+        ("quantize MODEL OUT --int8-share 2", "int8_share must be"),
+        ("quantize MODEL OUT", "window is 512 tokens, but the model's context is 256"),
         ("quantize MODEL OUT --calibration TEXT --damping 0", "damping must be"),
         ("quantize MODEL OUT --calibration absent.txt", "cannot read absent.txt"),
         ("quantize MODEL OUT --quant int2", "quant is 'int2'"),

@@ -113,7 +113,7 @@ def test_a_failure_among_many_arrays_leaves_none_running_to_print_a_traceback(tm
 @pytest.mark.parametrize("command", [pytest.param("finetune", marks=pytest.mark.long), "quantize"])
 def test_a_command_that_runs_out_of_room_ends_in_one_line(folder, tmp_path, command):
     data, out = write_rows(tmp_path / "data.jsonl", ROWS), tmp_path / "out"
-    arguments = [data, out, f"--model={folder}", "--steps=1"] if command == "finetune" else [folder, out]
+    arguments = [data, out, f"--model={folder}", "--steps=1"] if command == "finetune" else [folder, out, "--no-gptq"]
     environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false", "SAMESAY_KERNELS": "reference"}
     done = subprocess.run(
         [sys.executable, "-B", "-c", _LIMITED, command, *arguments],

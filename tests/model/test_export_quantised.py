@@ -1,6 +1,7 @@
 """Exports of quantised models: widened, and in the GPTQ layout."""
 
 import json
+import re
 import shutil
 
 import jax
@@ -163,11 +164,23 @@ def test_what_the_gptq_layout_cannot_hold_is_refused(pretrained, tmp_path):
 )
 def test_what_quantize_saved_leaves_in_both_layouts_with_its_recipe(tmp_path, capsys, family, sizes):
     source, saved = families.write(tmp_path / "source", family, **sizes), tmp_path / "saved"
-    assert main(["quantize", str(source), str(saved), "--bits=3", "--dtype=bfloat16"]) == 0
+    assert main(["quantize", str(source), str(saved), "--no-gptq", "--bits=3", "--dtype=bfloat16"]) == 0
     for layout, said in [("gptq", "int4 in the GPTQ layout"), ("widened", "int4 widened to bfloat16")]:
         assert main(["export", str(saved), str(tmp_path / layout), f"--layout={layout}"]) == 0
         assert capsys.readouterr().err.endswith(f" MB, {said}\n")
         assert assert_loads_as(tmp_path / layout, load(saved)).recipe["bits"] == 3
+
+
+@pytest.mark.long
+def test_int8_projections_of_an_int4_model_are_widened_in_the_gptq_layout(tmp_path):
+    settings = samesay.lab.Gptq(text="the abbey " * 40, window=16, windows=2, int8_share=0.2)
+    mixed = samesay.lab.quantize(tiny.write(tmp_path / "source", **EVEN), gptq=settings)
+    export(mixed, tmp_path / "out", layout="gptq")
+    [pattern] = config_in(tmp_path / "out")["quantization_config"]["dynamic"]
+    floats = [name for name in tensors_in(tmp_path / "out") if name.endswith("_proj.weight")]
+    assert floats == ["model.layers.1.mlp.down_proj.weight"]
+    assert [n for n in (0, 1, 11) if re.match(pattern.removeprefix("-:"), f"model.layers.{n}.mlp.down_proj")] == [1]
+    assert_loads_as(tmp_path / "out", mixed)
 
 
 @pytest.mark.long

@@ -1,6 +1,7 @@
 """Programs of real shapes, lowered for chips that are not there."""
 
 import dataclasses
+import types
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +13,9 @@ from samesay.cache import Span, make_batch
 from samesay.kernels.gpu import Gpu
 from samesay.kernels.quantised import IMPORTED
 from samesay.kernels.tpu import Tpu
+from samesay.lab import Gptq
+from samesay.lab.calibration.solving import aim_and_moments, by_halves
 from samesay.lab.chip.cases import MODELS
-from samesay.lab.quantizing import Gptq, _Pending
 from samesay.model import Adapter, adapt, score
 from samesay.model.parallel.sharding import on_mesh
 from samesay.model.parameters import is_matrix
@@ -155,12 +157,12 @@ def test_gptqs_calibration_lowers(monkeypatch, chip):
 
     def calibrate(model, _, batch):
         def pending(matrix):
-            def solve(inputs):
-                values, moments = jnp.zeros(matrix.shape, jnp.float32), gptq.second_moments(*inputs)
-                solved, _ = gptq.solve(values, moments, bits=4, damping=Gptq.damping, act_order=True)
-                return solved.laid_out(model.kernels.layout)
+            def multiply(kernels, x, _, residual=None):
+                aimed = aim_and_moments(jnp.zeros(matrix.shape, jnp.float32), x, residual, Gptq.window, True)
+                solved, _ = gptq.solve(*aimed, bits=4, damping=Gptq.damping, act_order=True)
+                return by_halves(kernels, (solved.laid_out(kernels.layout), matrix), x, residual)
 
-            return _Pending(solve) if is_matrix(matrix) else matrix
+            return types.SimpleNamespace(multiply=multiply) if is_matrix(matrix) else matrix
 
         step, shapes = model.step_of(batch), model.page_shapes(model.specs[0], Gptq.windows * width, 16, None)
         pages = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)

@@ -64,14 +64,14 @@ class Conversion:
                 del array  # which keeps its whole parameter in memory
 
     def _headers(self, slot: Slot, value: Any) -> list[Header]:
-        if self._packed and packing.is_packed(slot):
+        if self._packed and packing.is_packed(slot, value):
             return list(packing.headers(slot, value))
         dtype = self._dtype if is_matrix(value) else self._vector(slot, value).dtype.name
         return [Header(name, dtype, shape) for name, shape in slot.stored.items()]
 
     def _arrays(self, parameter: _Parameter, kept: exact.Writer) -> Iterator[np.ndarray]:
         name, slot, value, _ = parameter
-        if self._packed and packing.is_packed(slot):
+        if self._packed and packing.is_packed(slot, value):
             yield from packing.arrays(slot, _on_host(value))
             return
         if is_matrix(value):

@@ -19,19 +19,26 @@ from samesay.quant import Matrix
 _MULTIPLE = 32  # of a projection's sizes, which the layout's readers count on
 
 
-def is_packed(slot: Slot) -> bool:
-    """Whether the layout holds a parameter in 4 bits. It has floats for embeddings, heads and routers."""
+def is_packed(slot: Slot, value: Any) -> bool:
+    """Whether the layout holds a parameter in 4 bits. It has floats for embeddings, heads, routers and int8."""
+    return _is_projection(slot) and value.form != "int8"
+
+
+def _is_projection(slot: Slot) -> bool:
     return slot.split is not None and slot.split.kind in ("inputs", "outputs")
 
 
 def settings(loaded: Pretrained) -> dict[str, Any]:
     """The `quantization_config` of a quantised model. One that the layout cannot hold is refused."""
-    slots, packed = dict(parameters(loaded.model.blank())), []
+    slots, packed, widened = dict(parameters(loaded.model.blank())), [], list[str]()
     for name, value in parameters(loaded.model):
-        if not is_packed(slot := slots[name]):
+        if not _is_projection(slot := slots[name]):
             continue
         if slot.fused:
             raise InputError(f"the gptq layout has no place for {slot.stack_name}, which is fused; export it widened")
+        if loaded.quant == "int4" and not is_packed(slot, value):
+            widened += slot.tensors
+            continue
         packed.append(value)
         for tensor, shape in slot.tensors.items():
             if value.form != "int4":
@@ -45,7 +52,7 @@ def settings(loaded: Pretrained) -> dict[str, Any]:
     if len(groups) > 1 and any(matrix.group != matrix.shape[1] for matrix in packed):
         raise InputError(f"the gptq layout has one group size, but the model has {groups}; export it widened")
     return {
-        **({"dynamic": left_out} if (left_out := _left_out(loaded)) else {}),
+        **({"dynamic": left_out} if (left_out := _left_out(loaded, widened)) else {}),
         "quant_method": "gptq",
         "checkpoint_format": "gptq_v2",
         "format": "gptq_v2",
@@ -59,11 +66,12 @@ def settings(loaded: Pretrained) -> dict[str, Any]:
     }
 
 
-def _left_out(loaded: Pretrained) -> dict[str, Any]:
-    """GPTQModel's patterns for the blocks' small projections, which other readers would expect to be packed."""
+def _left_out(loaded: Pretrained, widened: list[str]) -> dict[str, Any]:
+    """GPTQModel's patterns for the blocks' small projections and the `widened` tensors, which are not packed."""
     blank = loaded.model.blank()
     slots: list[Any] = [x.matrix for block in blank.blocks for x in linears(block) if not isinstance(x, Router)]
-    ends = {name.split(".")[-2] for slot in slots if not is_packed(slot) for name in slot.tensors}
+    ends = {name.split(".")[-2] for slot in slots if not _is_projection(slot) for name in slot.tensors}
+    ends |= {re.sub(r"^\D*\.(?=\d)|\.weight$", "", name) for name in widened}  # from the block's number on
     return {rf"-:.*\.{re.escape(end)}$": {} for end in sorted(ends)}
 
 

@@ -1,0 +1,1 @@
+"""Quantising with calibration text: writing the text, and solving each matrix on it."""
