@@ -12,9 +12,10 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, Shaped, UInt32
+from jaxtyping import Array, Bool, Float, Int, Int8, Shaped, UInt32
 
 from samesay.kernels.formulas import Activation
+from samesay.kernels.packed import Balance, Packed
 from samesay.kernels.quantised import FORMATS
 from samesay.kernels.recurrence import DeltaShape, Rule, StatePages, Trail
 from samesay.kernels.segments import Segments, located
@@ -267,6 +268,31 @@ class Kernels(Protocol):
 
         A token that has no page gets an error, or NaN. An accelerator rounds both sides of each product to the cache's
         type, or to bfloat16 for int8.
+        """
+
+    def to_history(self, slots: Int8[Array, "pages page_size 2 kv_heads width+2"], bits: int) -> Pages:
+        """Codes and scales, as `packed.store` gives them, in so many bits a code and in the backend's own order."""
+
+    def from_history(self, history: Pages, bits: int, width: int) -> Int8[Array, "pages page_size 2 kv_heads _"]: ...
+
+    def packed_attention(
+        self,
+        qkv: Float[Array, "tokens heads+2*kv_heads width"],
+        pages: Packed,
+        ragged: Ragged,
+        recent_table: Int[Array, "sequences places"],
+        balance: Balance,
+        scores: Scores,
+        sinks: Float[Array, " heads"] | None = None,
+    ) -> tuple[Float[Array, "tokens heads width"], Packed]:
+        """`attention` over an int4 or int3 cache, as `packed.py` defines it. `ragged` has the history's page table.
+
+        It turns `qkv`, writes every new key and value to both kinds of page, attends, and turns the result back. Of
+        `recent_table`, it reads only the first place and those in the blocks of the new tokens. Heads are a multiple of
+        `packed.WIDTH` wide, and there is no latent.
+
+        For the history, a CPU rounds each query and each span's weights to bytes, and an accelerator rounds both sides
+        of each product to bfloat16.
         """
 
     def recur(

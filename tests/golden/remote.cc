@@ -63,6 +63,14 @@ Arrays arrays(Attention& a) {
           out(a.pages, page * (1 + *std::max_element(a.page_table, a.page_table + places))),
           out(a.out, head * a.heads / a.head_dim * (a.latent ? a.latent : a.head_dim))};
 }
+Arrays arrays(PackedAttention& p) {
+  const Attention& a = p.recent;
+  const Index places = a.sequences * a.table_width, page = a.kv_heads * a.page_size * (a.head_dim * p.bits / 4 + 4);
+  Arrays all = arrays(p.recent);
+  all.insert(all.end(), {in(p.history_table, 4 * places), in(p.balance, 12 * a.kv_heads * a.head_dim),
+                         out(p.history, page * (1 + *std::max_element(p.history_table, p.history_table + places)))});
+  return all;
+}
 Arrays arrays(RmsNorm& n) {
   return {in(n.x, 4 * n.rows * n.width), in(n.weight, 4 * n.width), out(n.out, 4 * n.rows * n.width)};
 }
@@ -171,8 +179,8 @@ void forward(const Arguments& given) {
   ++calls;
 }
 
-constexpr Kernels kRemote = {forward<0>, forward<1>, forward<2>, forward<3>, forward<4>,
-                             forward<5>, forward<6>, forward<7>, forward<8>, forward<9>};
+constexpr Kernels kRemote = {forward<0>, forward<1>, forward<2>, forward<3>, forward<4>, forward<5>,
+                             forward<6>, forward<7>, forward<8>, forward<9>, forward<10>};
 #endif
 
 }  // namespace

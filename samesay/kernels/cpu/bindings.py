@@ -11,10 +11,12 @@ import numpy as np
 from jaxtyping import Array
 
 from samesay.kernels import slots
+from samesay.kernels.cpu import cells
 from samesay.kernels.cpu.build import INSTRUCTION_SETS
 from samesay.kernels.formulas import Activation, ClampedSwiglu, width_after
 from samesay.kernels.interface import Count, Filters, Logprobs, Ragged, Routes, Routing, Scores, Weights
 from samesay.kernels.maths import PlainMaths
+from samesay.kernels.packed import Packed
 from samesay.kernels.panels import Panels, in_own_type, pack
 from samesay.kernels.recurrence import DeltaRule, Rule, StatePages, Trail, scan
 from samesay.kernels.segments import Segments
@@ -29,6 +31,14 @@ def _floats(*shape: int) -> jax.ShapeDtypeStruct:
 
 def _ints(*shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, jnp.int32)
+
+
+def _scoring(scores: Scores) -> dict[str, Any]:
+    return {
+        "scale": np.float32(scores.scale),
+        "window": np.int32(scores.window or 0),
+        "cap": np.float32(scores.cap or 0),
+    }
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,8 +122,26 @@ class Native:
             jax.ShapeDtypeStruct(pages.shape, pages.dtype),
         )
         call = self._call("attention", results, aliases={1: 1})
-        scale, window, cap = np.float32(scores.scale), np.int32(scores.window or 0), np.float32(scores.cap or 0)
-        return call(qkv, pages, *jax.tree.leaves(ragged), sinks, scale=scale, window=window, cap=cap)
+        return call(qkv, pages, *jax.tree.leaves(ragged), sinks, **_scoring(scores))
+
+    to_history, from_history = staticmethod(cells.to_history), staticmethod(cells.from_history)
+
+    def packed_attention(
+        self,
+        qkv: Array,
+        pages: Packed,
+        ragged: Ragged,
+        recent_table: Array,
+        balance: Array,
+        scores: Scores,
+        sinks: Array | None = None,
+    ) -> tuple[Array, Packed]:
+        (tokens, all_heads, width), arrays = qkv.shape, (pages.history, pages.recent)
+        results = _floats(tokens, all_heads - 2 * pages.recent.shape[1], width), *jax.eval_shape(lambda: arrays)
+        call = self._call("packed_attention", results, aliases={1: 1, 2: 2})
+        given = qkv, *arrays, *jax.tree.leaves(ragged), recent_table, balance, sinks
+        attended, history, recent = call(*given, bits=np.int32(pages.bits), **_scoring(scores))
+        return attended, Packed(history, recent, pages.bits)
 
     def recur(self, rule: Rule, x: Array, pages: StatePages, trail: Trail) -> tuple[Array, StatePages]:
         if not isinstance(rule, DeltaRule):

@@ -19,7 +19,9 @@ from samesay.storage import cache_folder
 
 logger = logging.getLogger(__name__)
 
-_KERNELS = "matmul grouped_matmul attention delta_rule rms_norm rotate pointwise maths route draw logprobs"
+_KERNELS = (
+    "matmul grouped_matmul attention packed_attention delta_rule rms_norm rotate pointwise maths route draw logprobs"
+)
 
 
 def instruction_sets() -> list[str]:

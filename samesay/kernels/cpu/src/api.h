@@ -50,6 +50,22 @@ struct Attention {
   Index latent = 0;              // if not 0, a value is the first so many features of its key
 };
 
+// Attention over an int4 or int3 cache, as in kernels/packed.py.
+constexpr Index kCell = 16;       // tokens whose codes lie together
+constexpr Index kCellWidth = 32;  // the width of a head is a multiple of this
+struct PackedAttention {
+  Attention recent;  // over the recent pages, though its qkv is not yet turned
+  // [pages, kv_heads, page_size / kCell, cell]. A cell is its keys' tiles, its values' tiles, and the bf16 scales of
+  // each. A tile holds kCellWidth channels in four lines of 16 words, and a word's bytes hold two codes each:
+  // - of keys, line l, word t, byte b has token t's channels 8l + b and 8l + 4 + b;
+  // - of values, line l, word c, byte b has token 4l + b's channels c and 16 + c.
+  // With 3 bits there are three lines. Bit l of each code of the fourth is the top bit of its nibble in line l.
+  uint8_t* history;
+  const int32_t* history_table;  // [sequences, table_width]
+  const float* balance;          // [3, kv_heads, head_dim]
+  Index bits;
+};
+
 // As DeltaRule, StatePages and Trail in kernels/recurrence.py.
 struct DeltaRule {
   const float* x;                                 // [tokens, channels + 2 * heads]
@@ -139,6 +155,7 @@ struct Kernels {
   void (*draw)(const Draw&);
   void (*logprobs)(const Logprobs&);
   void (*delta_rule)(const DeltaRule&);
+  void (*packed_attention)(const PackedAttention&);
 };
 
 extern const Kernels portable, avx2, avx512, neon;

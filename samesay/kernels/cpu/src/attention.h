@@ -39,6 +39,14 @@ INLINE float scale_at(const int8_t* bytes, Index stride) {
   return widen(Bf16{static_cast<uint16_t>(uint8_t(bytes[0]) | uint8_t(bytes[stride]) << 8)});
 }
 
+INLINE Index position_of(const Attention& a, Index sequence, Index token) {
+  return a.lengths[sequence] - (a.starts[sequence + 1] - token);
+}
+
+INLINE const float* input(const Attention& a, Index token, Index head) {
+  return a.qkv + (token * (a.heads + (a.latent ? 1 : 2) * a.kv_heads) + head) * a.head_dim;
+}
+
 // The keys and values of one head of one sequence.
 template <class T>
 struct History {
@@ -54,21 +62,15 @@ struct History {
     return static_cast<T*>(a.pages) + (page * a.kv_heads + head) * sides() * slab();
   }
 
-  Index position_of(Index token) const { return a.lengths[sequence] - (a.starts[sequence + 1] - token); }
-
-  const float* input(Index token, Index of_head) const {
-    return a.qkv + (token * (a.heads + sides() * a.kv_heads) + of_head) * a.head_dim;
-  }
-
   void append() const {
     for (Index token = a.starts[sequence]; token < a.starts[sequence + 1]; ++token) {
-      const Index slot = position_of(token) % a.page_size;
-      T* page = page_of(position_of(token));
+      const Index position = position_of(a, sequence, token), slot = position % a.page_size;
+      T* page = page_of(position);
       if (a.latent) {
-        store_head(input(token, a.heads), a.head_dim, page + slot * a.head_dim, 1);
+        store_head(input(a, token, a.heads), a.head_dim, page + slot * a.head_dim, 1);
         continue;
       }
-      const float *key = input(token, a.heads + head), *value = input(token, a.heads + a.kv_heads + head);
+      const float *key = input(a, token, a.heads + head), *value = input(a, token, a.heads + a.kv_heads + head);
       store_head(key, a.head_dim, page + slot, a.page_size);
       store_head(value, a.head_dim, page + slab() + slot * stored_width(), 1);
     }
@@ -197,36 +199,63 @@ struct OnlineSoftmax {
   }
 };
 
-// Attends for `tokens` neighbouring tokens, and for `group` neighbouring query heads that share this history.
-template <class T>
-void attend(const History<T>& history, Index first_token, Index tokens, Index first_head, Index group) {
-  const Attention& a = history.a;
-  const Index rows = tokens * group, width = round_up(a.head_dim, kStrip), columns = round_up(rows, kPanel);
-  const Index value_dim = a.latent ? a.latent : a.head_dim, value_width = round_up(value_dim, kStrip);
-  const Index floats = 2 * (kSpan + rows) * width + rows * kSpan;
-  auto* keys = static_cast<float*>(scratch(Use::task, floats * sizeof(float) + rows * sizeof(OnlineSoftmax)));
-  float *values = keys + kSpan * width, *queries = values + kSpan * width;
-  float *sums = queries + rows * width, *scores = sums + rows * width;
-  auto* softmax = reinterpret_cast<OnlineSoftmax*>(keys + floats);
+// Neighbouring tokens of one sequence.
+struct Run {
+  Index sequence, first, count;
+};
 
-  memset(sums, 0, rows * width * sizeof(float));
-  if (a.latent) memset(queries = keys, 0, a.head_dim * columns * sizeof(float));  // no keys need that room
-  for (Index r = 0; r < rows; ++r) {
-    const float* query = history.input(first_token + r / group, first_head + r % group);
-    if (a.latent)
-      for (Index d = 0; d < a.head_dim; ++d) queries[d * columns + r] = query[d] * a.scale;
-    else
-      for (Index d = 0; d < a.head_dim; ++d) queries[r * width + d] = query[d] * a.scale;
-    softmax[r] = a.sinks ? OnlineSoftmax::from_sink(a.sinks[first_head + r % group]) : OnlineSoftmax{};
+// The queries of a run's tokens for `group` neighbouring heads that share a history, a row for each, and what they have
+// gathered so far.
+struct Queries {
+  const Attention& a;
+  const Run run;
+  const Index first_head, group;
+
+  const Index tokens = run.count, rows = tokens * group, width = round_up(a.head_dim, kStrip);
+  const Index position = position_of(a, run.sequence, run.first);
+  const Index value_dim = a.latent ? a.latent : a.head_dim, value_width = round_up(value_dim, kStrip);
+  float *keys = nullptr, *values = nullptr, *queries = nullptr, *sums = nullptr, *scores = nullptr;
+  OnlineSoftmax* softmax = nullptr;
+
+  // It returns so many more bytes of the thread's memory.
+  void* begin(Index more = 0) {
+    const Index columns = round_up(rows, kPanel), floats = 2 * (kSpan + rows) * width + rows * kSpan;
+    const Index own = round_up(bytes<float>(floats) + bytes<OnlineSoftmax>(rows), 64);
+    keys = static_cast<float*>(scratch(Use::task, own + more));
+    values = keys + kSpan * width, queries = values + kSpan * width;
+    sums = queries + rows * width, scores = sums + rows * width;
+    softmax = reinterpret_cast<OnlineSoftmax*>(keys + floats);
+
+    memset(sums, 0, rows * width * sizeof(float));
+    if (a.latent) memset(queries = keys, 0, a.head_dim * columns * sizeof(float));  // no keys need that room
+    for (Index r = 0; r < rows; ++r) {
+      const float* query = input(a, run.first + r / group, first_head + r % group);
+      if (a.latent)
+        for (Index d = 0; d < a.head_dim; ++d) queries[d * columns + r] = query[d] * a.scale;
+      else
+        for (Index d = 0; d < a.head_dim; ++d) queries[r * width + d] = query[d] * a.scale;
+      softmax[r] = a.sinks ? OnlineSoftmax::from_sink(a.sinks[first_head + r % group]) : OnlineSoftmax{};
+    }
+    return reinterpret_cast<char*>(keys) + own;
   }
 
-  // A few rows wait on memory, and read the pages as they are. Many repay a copy in floats. The bits are the same.
-  const bool in_place = history.is_tiled() && rows <= 3 * kTileRows;
-  const Index position = history.position_of(first_token), end = position + tokens;
-  const auto oldest = [&](Index token) { return a.window ? greater<Index>(0, position + token + 1 - a.window) : 0; };
-  for (Index span = oldest(0) / kSpan * kSpan; span < end; span += kSpan) {
+  Index oldest(Index token) const { return a.window ? greater<Index>(0, position + token + 1 - a.window) : 0; }
+
+  // Takes the scores from..to-1 of a span into a row's softmax, which leaves their weights in their place.
+  INLINE void weigh(Index row, Index from, Index to) const {
+    if (a.cap)
+      for (float* at = scores + row * kSpan; at < scores + (row + 1) * kSpan; at += kLanes)
+        store(at, soft_cap(load(at), a.cap));
+    softmax[row].advance(scores + row * kSpan, from, to, sums + row * width, value_width);
+  }
+
+  // Attends to the span that starts at `span`, as far as each token sees and short of `end`.
+  template <class T>
+  void attend(const History<T>& history, Index span, Index end) const {
+    // A few rows wait on memory, and read the pages as they are. Many repay a copy in floats. The bits are the same.
+    const bool in_place = history.is_tiled() && rows <= 3 * kTileRows;
     const auto from = [&](Index token) { return greater<Index>(0, oldest(token) - span); };
-    const auto to = [&](Index token) { return lesser(kSpan, position + token + 1 - span); };
+    const auto to = [&](Index token) { return lesser(kSpan, lesser(end, position + token + 1) - span); };
     const Index first = greater<Index>(0, span - position), shared = from(tokens - 1) ? 0 : to(first);
     const auto add_values = [&](Index first_row, Index last_row, Index from, Index to) {
       if constexpr (!kScaled<T>)
@@ -246,13 +275,8 @@ void attend(const History<T>& history, Index first_token, Index tokens, Index fi
     } else if constexpr (!kScaled<T>) {
       history.score(span, end, queries, scores, first * group, rows);
     }
-    for (Index token = first; token < tokens && from(token) < kSpan; ++token)
-      for (Index r = token * group; r < (token + 1) * group; ++r) {
-        if (a.cap)
-          for (float* at = scores + r * kSpan; at < scores + (r + 1) * kSpan; at += kLanes)
-            store(at, soft_cap(load(at), a.cap));
-        softmax[r].advance(scores + r * kSpan, from(token), to(token), sums + r * width, value_width);
-      }
+    for (Index token = first; token < tokens && from(token) < to(token); ++token)
+      for (Index r = token * group; r < (token + 1) * group; ++r) weigh(r, from(token), to(token));
     // A value that a token cannot see is left out, not weighted by zero: it may be NaN.
     if (shared) add_values(first * group, rows, 0, shared);
     for (Index token = first; token < tokens; ++token)
@@ -260,12 +284,14 @@ void attend(const History<T>& history, Index first_token, Index tokens, Index fi
         add_values(token * group, (token + 1) * group, start, to(token));
   }
 
-  for (Index r = 0; r < rows; ++r) {
-    float* out = a.out + ((first_token + r / group) * a.heads + first_head + r % group) * value_dim;
-    const float mass = softmax[r].mass.total();
-    for (Index d = 0; d < value_dim; ++d) out[d] = sums[r * width + d] / mass;
+  // Writes a row's result, and returns where.
+  float* finish(Index row) const {
+    float* out = a.out + ((run.first + row / group) * a.heads + first_head + row % group) * value_dim;
+    const float mass = softmax[row].mass.total();
+    for (Index d = 0; d < value_dim; ++d) out[d] = sums[row * width + d] / mass;
+    return out;
   }
-}
+};
 
 template <class T>
 void attention_over(const Attention& a) {
@@ -275,23 +301,24 @@ void attention_over(const Attention& a) {
     History<T>{a, i / a.kv_heads, i % a.kv_heads}.append();
   });
 
-  struct Queries {
-    Index sequence, first, count;
-  };
-  auto* work = static_cast<Queries*>(scratch(Use::call, tokens * sizeof(Queries)));
+  auto* runs = static_cast<Run*>(scratch(Use::call, bytes<Run>(tokens)));
   const Index group = a.latent ? lesser(a.heads, kLatentHeads) : a.heads / a.kv_heads, groups = pieces(a.heads, group);
   const Index together = a.latent ? kStrip / group : kQueryTokens;
   Index count = 0;
   for (Index s = 0; s < a.sequences; ++s)
     for (Index end = a.starts[s + 1]; end > a.starts[s]; end -= together) {
       const Index size = lesser(together, end - a.starts[s]);
-      work[count++] = {s, end - size, size};
+      runs[count++] = {s, end - size, size};
     }
   parallel(count * groups, [&](Index i) {
-    const Queries& queries = work[i / groups];
+    const Run& run = runs[i / groups];
     const Index first_head = i % groups * group;
-    const History<T> history{a, queries.sequence, a.latent ? 0 : i % groups};
-    attend(history, queries.first, queries.count, first_head, lesser(group, a.heads - first_head));
+    const History<T> history{a, run.sequence, a.latent ? 0 : i % groups};
+    Queries queries{a, run, first_head, lesser(group, a.heads - first_head)};
+    queries.begin();
+    const Index end = queries.position + run.count;
+    for (Index span = queries.oldest(0) / kSpan * kSpan; span < end; span += kSpan) queries.attend(history, span, end);
+    for (Index row = 0; row < queries.rows; ++row) queries.finish(row);
   });
 }
 

@@ -23,6 +23,7 @@ template <size_t Rank>
 using Floats = ffi::Buffer<ffi::F32, Rank>;
 template <size_t Rank>
 using Ints = ffi::Buffer<ffi::S32, Rank>;
+using Bytes = ffi::Buffer<ffi::U8, 3>;
 template <class Buffer>
 using Out = ffi::Result<Buffer>;
 
@@ -176,9 +177,20 @@ ffi::Error grouped_matmul(int32_t isa, int32_t group, Ints<1> starts, Ints<1> ch
   return ffi::Error::Success();
 }
 
-// Any sinks are in `rest`.
-ffi::Error attention(int32_t isa, float scale, int32_t window, float cap, Floats<3> qkv, Any pages, Ints<1> starts,
-                     Ints<1> lengths, Ints<2> table, ffi::RemainingArgs rest, Out<Floats<3>> out, Out<Any> updated) {
+// Whether each sequence that brings tokens has all its pages among the first so many.
+bool is_housed(const Attention& a, const int32_t* table, Index pages) {
+  for (Index s = 0; s < a.sequences; ++s) {
+    const int32_t* row = table + s * a.table_width;
+    const Index places = a.starts[s] == a.starts[s + 1] ? 0 : (a.lengths[s] + a.page_size - 1) / a.page_size;
+    if (!std::all_of(row, row + places, [&](int32_t page) { return page >= 0 && page < pages; })) return false;
+  }
+  return true;
+}
+
+// Fills in all but how keys are scored. Any sinks are in `rest`.
+ffi::Error read_attention(Attention& a, const Floats<3>& qkv, const Any& pages, const Ints<1>& starts,
+                          const Ints<1>& lengths, const Ints<2>& table, const ffi::RemainingArgs& rest,
+                          Out<Floats<3>>& out) {
   const Index heads = dim(*out, 1), head_dim = dim(qkv, 2), kv_heads = dim(pages, 1);
   const Index latent = dim(*out, 2) < head_dim ? dim(*out, 2) : 0, sides = latent ? 1 : 2;
   const std::optional<Type> type = pages.element_type() == ffi::S8 ? Type::int8
@@ -197,25 +209,61 @@ ffi::Error attention(int32_t isa, float scale, int32_t window, float cap, Floats
   const int32_t *start = starts.typed_data(), *length = lengths.typed_data();
   REQUIRE(start[0] == 0 && std::is_sorted(start, start + sequences + 1) && start[sequences] <= dim(qkv, 0),
           "starts must rise from 0 to at most the number of tokens");
-  for (Index s = 0; s < sequences; ++s) {
-    if (start[s] == start[s + 1]) continue;
-    REQUIRE(length[s] >= start[s + 1] - start[s] && length[s] <= width * page_size,
+  for (Index s = 0; s < sequences; ++s)
+    REQUIRE(start[s] == start[s + 1] || (length[s] >= start[s + 1] - start[s] && length[s] <= width * page_size),
             "a sequence's length must cover its new tokens and fit its page table");
-    const int32_t* row = table.typed_data() + s * width;
-    const auto [low, high] = std::minmax_element(row, row + (length[s] + page_size - 1) / page_size);
-    REQUIRE(*low >= 0 && *high < dim(pages, 0), "the page table names a page outside the cache");
-  }
   const float* sinks = nullptr;
   if (rest.size()) {
     const auto given = rest.get<Floats<1>>(0);
     REQUIRE(given.has_value() && shaped(*given, {heads}), "there must be one sink for each head");
     sinks = given->typed_data();
   }
+  a = Attention{qkv.typed_data(),
+                *type,
+                pages.untyped_data(),
+                start,
+                length,
+                table.typed_data(),
+                out->typed_data(),
+                sequences,
+                width,
+                heads,
+                kv_heads,
+                head_dim,
+                page_size,
+                a.scale,
+                a.window,
+                a.cap,
+                sinks,
+                latent};
+  REQUIRE(is_housed(a, a.page_table, dim(pages, 0)), "the page table names a page outside the cache");
   clear_from(start[sequences], out);
-  return run(
-      isa, &Kernels::attention,
-      Attention{qkv.typed_data(), *type, updated->untyped_data(), start, length, table.typed_data(), out->typed_data(),
-                sequences, width, heads, kv_heads, head_dim, page_size, scale, window, cap, sinks, latent});
+  return ffi::Error::Success();
+}
+
+ffi::Error attention(int32_t isa, float scale, int32_t window, float cap, Floats<3> qkv, Any, Ints<1> starts,
+                     Ints<1> lengths, Ints<2> table, ffi::RemainingArgs rest, Out<Floats<3>> out, Out<Any> pages) {
+  Attention a{};
+  a.scale = scale, a.window = window, a.cap = cap;
+  if (auto error = read_attention(a, qkv, *pages, starts, lengths, table, rest, out); error.failure()) return error;
+  return run(isa, &Kernels::attention, a);
+}
+
+ffi::Error packed_attention(int32_t isa, float scale, int32_t window, float cap, int32_t bits, Floats<3> qkv, Any, Any,
+                            Ints<1> starts, Ints<1> lengths, Ints<2> table, Ints<2> recent_table, Floats<3> balance,
+                            ffi::RemainingArgs rest, Out<Floats<3>> out, Out<Bytes> history, Out<Any> recent) {
+  Attention a{};
+  a.scale = scale, a.window = window, a.cap = cap;
+  if (auto error = read_attention(a, qkv, *recent, starts, lengths, recent_table, rest, out); error.failure())
+    return error;
+  REQUIRE((bits == 3 || bits == 4) && a.type != Type::int8 && !a.latent && a.head_dim % kCellWidth == 0 &&
+              a.page_size % kCell == 0 && shaped(balance, {3, a.kv_heads, a.head_dim}) &&
+              shaped(*history, {dim(*history, 0), a.kv_heads, a.page_size * (a.head_dim * bits / 4 + 4)}),
+          "the cache was not made for this model");
+  REQUIRE(shaped(table, {a.sequences, a.table_width}) && is_housed(a, table.typed_data(), dim(*history, 0)),
+          "the page table names a page outside the cache");
+  return run(isa, &Kernels::packed_attention,
+             PackedAttention{a, history->typed_data(), table.typed_data(), balance.typed_data(), bits});
 }
 
 ffi::Error delta_rule(int32_t isa, int32_t key_heads, Floats<2> x, Floats<2> taps, Floats<1> decay_log,
@@ -366,6 +414,10 @@ HANDLER(grouped_matmul, .Attr<int32_t>("group").Arg<Ints<1>>().Arg<Ints<1>>().Ar
                         .Ret<Floats<2>>())
 HANDLER(attention, .Attr<float>("scale").Attr<int32_t>("window").Attr<float>("cap").Arg<Floats<3>>().Arg<Any>().Arg<Ints<1>>().Arg<Ints<1>>().Arg<Ints<2>>()
                    .RemainingArgs().Ret<Floats<3>>().Ret<Any>())
+HANDLER(packed_attention, .Attr<float>("scale").Attr<int32_t>("window").Attr<float>("cap").Attr<int32_t>("bits")
+                          .Arg<Floats<3>>().Arg<Any>().Arg<Any>().Arg<Ints<1>>().Arg<Ints<1>>().Arg<Ints<2>>()
+                          .Arg<Ints<2>>().Arg<Floats<3>>().RemainingArgs()
+                          .Ret<Floats<3>>().Ret<Bytes>().Ret<Any>())
 HANDLER(delta_rule, .Attr<int32_t>("key_heads").Arg<Floats<2>>().Arg<Floats<2>>().Arg<Floats<1>>().Arg<Floats<1>>()
                     .Arg<Floats<4>>().Arg<Floats<3>>().Arg<Floats<3>>()
                     .Arg<Ints<1>>().Arg<Ints<1>>().Arg<Ints<1>>().Arg<Ints<1>>().Arg<Ints<1>>()

@@ -23,6 +23,8 @@ namespace {
 #include "slices.h"
 #include "matmul.h"
 #include "attention.h"
+#include "codes.h"
+#include "packed.h"
 #include "rows.h"
 #include "recurrence.h"
 #include "sampling.h"
@@ -30,6 +32,7 @@ namespace {
 // clang-format on
 }  // namespace
 
-const Kernels SAMESAY_ISA = {matmul, attention, rms_norm, rotate, pointwise, maths, route, draw, logprobs, delta_rule};
+const Kernels SAMESAY_ISA = {matmul, attention, rms_norm, rotate,     pointwise,       maths,
+                             route,  draw,      logprobs, delta_rule, packed_attention};
 
 }  // namespace samesay

@@ -110,8 +110,8 @@ INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 // Each instruction set gives:
 // - a * b + c with one rounding, and loads that widen to f32;
 // - Pairs, two 16-bit integers a lane, with sum + a.first * b.first + a.second * b.second;
-// - the same for Words that hold four signed bytes and four codes below 32 a lane. Up to eight such
-//   steps make a sum, which has a form of its own until settle(). It may wrap around on the way;
+// - the same for Words that hold four signed bytes and four codes below 128 a lane. A few such
+//   steps make a sum, which has a form of its own until settle(): each pair of bytes may have only 16 bits;
 // - look_up and zip, which move bytes within each run of 16;
 // - whether a comparison held in any lane.
 #if defined(SAMESAY_avx512)
@@ -247,7 +247,7 @@ INLINE Pairs splat_pair(const int16_t* p) { return {Ints{} + p[0], Ints{} + p[1]
 INLINE Ints multiply_add(Pairs a, Pairs b, Ints sum) { return sum + a.first * b.first + a.second * b.second; }
 INLINE Ints multiply_add(Words bytes, Words codes, Ints sum) {
   UNROLLED for (int shift = 0; shift < 32; shift += 8) sum +=
-      (Ints(bytes << (24 - shift)) >> 24) * Ints(codes >> shift & 31);
+      (Ints(bytes << (24 - shift)) >> 24) * Ints(codes >> shift & 127);
   return sum;
 }
 INLINE Ints settle(Ints sum) { return sum; }

@@ -1,0 +1,134 @@
+"""The int4 and int3 caches: how keys and values are turned, rounded to codes, and read back.
+
+A key is centred and balanced by channel, and its queries by the inverse, which changes no softmax. Then every head is
+multiplied by a Hadamard matrix, which leaves its values nearly normal, and is rounded to levels that suit that.
+
+A layer keeps each token twice: as codes in its history, and unrounded in its recent pages. A query reads position 0 and
+its own aligned block from the recent pages, and all else from the history. So what it sees depends on its position
+alone, and recent pages can be given back once their block is past.
+
+Only sums, integers and products that no sum follows are used here, so every compiler gives the same bits.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int8
+
+from samesay.kernels import slots
+
+BITS = {"int4": 4, "int3": 3}
+BLOCK = 64  # positions
+WIDTH = 32  # heads are padded with zeros to a multiple of this
+PAGE_SIZES = 16, 32, 64
+# The Lloyd-Max levels of a normal distribution, in small integers. A code is an index, with a sign in its top bit.
+LEVELS = {4: (1, 3, 5, 7, 10, 13, 16, 21), 3: (2, 6, 11, 17)}
+_STRIDES = np.array([69, 76, 84, 92, 102], np.int32)  # the grids that are tried, in 512ths of the mean magnitude
+_LEAST_EXPONENT = 32  # a head whose largest value is below 2 ** (this - 127) counts as zero
+
+Balance = Float[Array, "3 kv_heads width"]  # the keys' centre, the keys' factors, and their inverses for the queries
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Packed:
+    """A layer's two kinds of page. Each has a pool and a page table of its own, and both have one page size."""
+
+    history: Any  # as `Kernels.to_history` lays it out
+    recent: Any  # as `Kernels.to_pages` does, in the model's dtype, and `turned`
+    bits: int = dataclasses.field(metadata={"static": True})
+
+
+def turned(qkv: Float[Array, "tokens all_heads width"], balance: Balance) -> Float[Array, "tokens all_heads width"]:
+    """Queries, keys and values as attention takes them. A `hadamard` of its result gives the values' own channels."""
+    (tokens, _, width), (centre, factors, inverses) = qkv.shape, balance[:, None]
+    heads = qkv.shape[1] - 2 * centre.shape[1]
+    queries, keys, values = jnp.split(qkv.astype(jnp.float32), [heads, heads + centre.shape[1]], axis=1)
+    queries = (queries.reshape(tokens, centre.shape[1], -1, width) * inverses[:, :, None]).reshape(queries.shape)
+    mixed = hadamard(jnp.concatenate([unfused(queries), unfused((keys - centre) * factors), values], axis=1))
+    return mixed * np.where(np.arange(qkv.shape[1]) < heads, 1, 1 / _order(width)).astype("f")[None, :, None]
+
+
+def hadamard(x: Float[Array, "*heads width"]) -> Float[Array, "*heads width"]:
+    """Each head times a matrix of ones and minus ones, in pieces of the largest power of two that divides its width."""
+    order = _order(x.shape[-1])
+    pieces = x.reshape(-1, order)
+    for _ in range(order.bit_length() - 1):
+        low, high = jnp.split(pieces, 2, axis=1)
+        pieces = jnp.stack([low + high, low - high], axis=2).reshape(-1, order)
+    return pieces.reshape(x.shape)
+
+
+def unfused(product: Array) -> Array:
+    """A product without its last bit, so that no compiler can fuse it into a sum."""
+    return (product.view(jnp.uint32) & jnp.uint32(0xFFFFFFFE)).view(jnp.float32)
+
+
+def rounded(x: Float[Array, "*heads width"], bits: int) -> tuple[Int8[Array, "*heads width"], Float[Array, " *heads"]]:
+    """The codes and the bfloat16 scale of each head. One that is not finite gets codes of 0 and a scale of NaN.
+
+    A head is first rounded to integers, of which the largest is from 512 to 1,024. Then a few grids are tried, each
+    with its scale of least squares, and the first with the least error stays.
+    """
+    levels, flat = LEVELS[bits], x.reshape(-1, x.shape[-1])
+    exponent = (flat.view(jnp.int32) & 0x7FFFFFFF).max(axis=1, keepdims=True) >> 23
+    usual = (exponent >= _LEAST_EXPONENT) & (exponent < 255)
+    whole = jnp.where(usual, jnp.round(flat * _two_to(136 - exponent)), 0).astype(jnp.int32)
+    sizes = jnp.abs(whole)
+    mean = (sizes.sum(axis=1, keepdims=True, dtype=jnp.int32) << 4) // x.shape[-1]
+
+    def indices(stride: Array) -> Array:
+        bounds = (mean * stride * (low + high) >> 14 for low, high in zip(levels, levels[1:], strict=False))
+        return sum(((sizes > bound).astype(jnp.int32) for bound in bounds), jnp.int32(0))
+
+    def fit(stride: Array) -> tuple[Array, Array, Array]:
+        own = _level(indices(stride), bits)
+        along, energy = (y.sum(axis=1, keepdims=True, dtype=jnp.int32) for y in (own * sizes, own * own))
+        return jnp.full_like(along, stride), along, energy
+
+    fits = jax.vmap(fit)(jnp.asarray(_STRIDES))
+    best = [own[0] for own in fits]
+    for number in range(1, len(_STRIDES)):
+        other = [own[number] for own in fits]
+        (_, along, energy), (_, new_along, new_energy) = ([y.astype(jnp.float32) for y in own] for own in (best, other))
+        is_better = new_along * new_along * energy > along * along * new_energy
+        best = [jnp.where(is_better, new, old) for new, old in zip(other, best, strict=True)]
+    stride, along, energy = best
+    scales = ((along << 7) // energy).astype(jnp.float32) * _two_to(exponent - 143)
+    halves = jnp.where(exponent < 255, scales.view(jnp.int32) + 0x8000 >> 16, 0x7FC0).astype(jnp.uint16)
+    codes = indices(stride) + jnp.where(whole < 0, len(levels), 0)
+    return codes.astype(jnp.int8).reshape(x.shape), halves.view(jnp.bfloat16).reshape(x.shape[:-1])
+
+
+def level_of(codes: Array, bits: int) -> Array:
+    """The integer that each int32 code stands for. It takes no gather, so a Pallas kernel can call it."""
+    size = _level(codes & (1 << bits - 1) - 1, bits)
+    return jnp.where(codes >> bits - 1 == 0, size, -size)
+
+
+def store(x: Float[Array, "*heads width"], bits: int) -> Int8[Array, "*heads width+2"]:
+    """Heads as `Kernels.to_history` takes them: a code in each byte, and then the scale, as `slots` has it for int8."""
+    return slots.join(*rounded(x, bits))
+
+
+def read(stored: Int8[Array, "*heads width+2"], bits: int) -> Float[Array, "*heads width"]:
+    codes, scales = slots.split(stored)
+    assert scales is not None
+    return level_of(codes.astype(jnp.int32), bits).astype(jnp.float32) * scales.astype(jnp.float32)[..., None]
+
+
+def _level(index: Array, bits: int) -> Array:
+    """Each level is twice its index, plus a nibble of one constant."""
+    nibbles = sum(level - 2 * place << 4 * place for place, level in enumerate(LEVELS[bits]))
+    return 2 * index + (nibbles >> 4 * index & 15)
+
+
+def _order(width: int) -> int:
+    return width & -width
+
+
+def _two_to(exponent: Array) -> Array:
+    return (jnp.clip(exponent + 127, 1, 254) << 23).view(jnp.float32)
