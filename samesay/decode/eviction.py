@@ -22,9 +22,10 @@ from jaxtyping import Array, Float, Int
 from samesay.cache import Batch, KVCache, Span, make_batch
 from samesay.cache.batch import BatchShape
 from samesay.cache.budget import MAX_WINDOW, Budget
-from samesay.kernels import slots
+from samesay.cache.spec import NOWHERE
+from samesay.kernels import packed, slots
 from samesay.kernels.interface import Pages, Scores
-from samesay.kernels.padding import power_of_two
+from samesay.kernels.padding import pad_axis, power_of_two
 from samesay.kernels.recurrence import Rule, StatePages, Trail
 from samesay.kernels.tiling import tree_sum
 from samesay.model import CausalLM
@@ -33,8 +34,6 @@ from samesay.model.config import HeadSizes
 from samesay.model.layers import Step
 from samesay.model.parallel.division import AXIS
 from samesay.model.parallel.sharding import on_mesh
-
-_NOWHERE = 2**31 - 1
 
 
 @jax.tree_util.register_dataclass
@@ -73,7 +72,7 @@ def make_eviction(
         return padded([pages], fill)[0]
 
     window = make_batch([span], BatchShape(MAX_WINDOW, 1, 1, width))
-    return Eviction(window, jax.tree.map(np.int32, budget), padded(source, 0), padded(target, _NOWHERE), capacity)
+    return Eviction(window, jax.tree.map(np.int32, budget), padded(source, 0), padded(target, NOWHERE), capacity)
 
 
 def evict(model: CausalLM, cache: KVCache, eviction: Eviction) -> KVCache:
@@ -113,39 +112,75 @@ class _Evicting(Step):
     eviction: Eviction
     copies: int = dataclasses.field(metadata={"static": True})  # devices that share out a key head's queries
     heads: int = dataclasses.field(metadata={"static": True})  # the config's, on all devices
+    recent_pages: tuple[Array, Array] | None = (
+        None  # the source and the target of an int4 or int3 cache's unrounded ones
+    )
     earlier: Array | None = None  # the slots' importance to the layers before, that share these pages
     is_last: bool = dataclasses.field(default=True, metadata={"static": True})  # of those that share them
 
     def with_heads(self, sizes: HeadSizes) -> Self:
         return dataclasses.replace(super().with_heads(sizes), copies=sizes.copies(self.devices))
 
-    def in_group(self, group: int) -> Self:
-        source, target = self.eviction.source[group], self.eviction.target[group]
-        return dataclasses.replace(self, eviction=dataclasses.replace(self.eviction, source=source, target=target))
+    def in_group(self, group: int, recent: int | None = None) -> Self:
+        sources, targets = self.eviction.source, self.eviction.target
+        eviction = dataclasses.replace(self.eviction, source=sources[group], target=targets[group])
+        recent_pages = None if recent is None else (sources[recent], targets[recent])
+        return dataclasses.replace(self, eviction=eviction, recent_pages=recent_pages)
 
     def attend(self, qkv: Array, pages: Pages, scores: Scores, sinks: Array | None = None) -> tuple[Array, Pages]:
-        kernels = self.kernels
-        eviction, copy = self.eviction, jax.tree.map(lambda x: x[self.eviction.source], pages)
-        paged = kernels.from_pages(copy, qkv.shape[2])
-        stored = paged.reshape(-1, *paged.shape[2:])
-        # The barrier hides the page size, which must not shape the arithmetic.
-        keys = slots.read(lax.optimization_barrier(stored[: eviction.capacity, 0]))
-        importance = self._importance(qkv[:, : -scores.sides * keys.shape[1]] * scores.scale, keys, scores, sinks)
-        importance = importance if self.earlier is None else self.earlier + importance
+        if isinstance(pages, packed.Packed):
+            return self._attend_packed(qkv, pages, scores, sinks)
+        paged = self.kernels.from_pages(copy := _taken(pages, self.eviction.source), qkv.shape[2])
+        importance = self._weighed(qkv, paged, scores, sinks)
         attended, _ = super().attend(qkv, copy, scores, sinks)
         if not self.is_last:
             return attended, _Weighed(pages, importance)
-        budget = eviction.budget
+        kept = _compacted(paged, self._order(importance, scores))
+        return attended, _written(pages, self.eviction.target, self.kernels.to_pages(kept))
+
+    def _attend_packed(
+        self, qkv: Array, pages: packed.Packed, scores: Scores, sinks: Array | None
+    ) -> tuple[Array, Any]:
+        """The window runs over a widened copy. The block in which the sequence goes on is then filled from that copy.
+
+        So of its slots, the first token and the window's are unrounded, and the others hold what their codes stand for.
+        """
+        assert self.recent_pages is not None
+        assert self.balance is not None
+        kernels, (recent_source, recent_target) = self.kernels, self.recent_pages
+        turned = packed.turned(pad_axis(qkv, 2, packed.WIDTH), self.balance)
+        codes = kernels.from_history(_taken(pages.history, self.eviction.source), pages.bits, width := turned.shape[2])
+        first = kernels.from_pages(_taken(pages.recent, recent_source[:1]), width)[0, 0]
+        paged = slots.store(packed.read(codes, pages.bits), first.dtype).at[0, 0].set(first)
+        importance = self._weighed(turned, paged, scores, sinks)
+        attended, copy = super().attend(turned, kernels.to_pages(paged), scores, sinks)
+        attended = packed.hadamard(attended.astype(jnp.float32))[..., : qkv.shape[2]]
+        if not self.is_last:
+            return attended, _Weighed(pages, importance)
+        order = self._order(importance, scores)
+        history = kernels.to_history(_compacted(codes, order), pages.bits)
+        recent = kernels.to_pages(_compacted(kernels.from_pages(copy, width), order))
+        return attended, packed.Packed(
+            _written(pages.history, self.eviction.target, history),
+            _written(pages.recent, recent_target, recent),
+            pages.bits,
+        )
+
+    def _weighed(self, qkv: Array, paged: Array, scores: Scores, sinks: Array | None) -> Array:
+        """The slots' importance to this layer, and to those before it that share its pages."""
+        # The barrier hides the page size, which must not shape the arithmetic.
+        keys = slots.read(lax.optimization_barrier(paged.reshape(-1, *paged.shape[2:])[: self.eviction.capacity, 0]))
+        importance = self._importance(qkv[:, : -scores.sides * keys.shape[1]] * scores.scale, keys, scores, sinks)
+        return importance if self.earlier is None else self.earlier + importance
+
+    def _order(self, importance: Array, scores: Scores) -> Int[Array, "kv_heads capacity"]:
+        budget = self.eviction.budget
         if scores.window:  # a layer whose whole window fits keeps just that, and loses nothing
             fits = budget.kept >= scores.window
             budget = budget._replace(
                 first=jnp.where(fits, 0, budget.first), recent=jnp.where(fits, budget.kept, budget.recent)
             )
-        order = _kept_first(importance, budget).T
-        order = jnp.pad(order, [(0, len(stored) - len(order)), (0, 0)])
-        compact = jnp.take_along_axis(stored, order[:, None, :, None], axis=0, mode="promise_in_bounds")
-        kept = kernels.to_pages(compact.reshape(paged.shape))
-        return attended, jax.tree.map(lambda old, new: old.at[eviction.target].set(new, mode="drop"), pages, kept)
+        return _kept_first(importance, budget)
 
     def recur(self, rule: Rule, x: Array, pages: StatePages) -> tuple[Array, StatePages]:
         size = pages.log.shape[1]
@@ -190,3 +225,18 @@ def _kept_first(importance: Float[Array, "kv_heads capacity"], budget: Budget) -
     priority = jnp.where((slot < budget.first) | (slot >= budget.slots - budget.recent), jnp.inf, importance)
     ranked = jnp.argsort(jnp.where(slot < budget.slots, -priority, jnp.nan), axis=1).astype(jnp.int32)  # NaN sorts last
     return jnp.sort(jnp.where(slot < budget.kept, ranked, importance.shape[1] - 1), axis=1)
+
+
+def _compacted(paged: Array, order: Int[Array, "kv_heads capacity"]) -> Array:
+    """Pages of slots, with each head's in this order."""
+    stored = paged.reshape(-1, *paged.shape[2:])
+    by_slot = jnp.pad(order.T, [(0, len(stored) - order.shape[1]), (0, 0)])
+    return jnp.take_along_axis(stored, by_slot[:, None, :, None], axis=0, mode="promise_in_bounds").reshape(paged.shape)
+
+
+def _taken(pages: Pages, source: Array) -> Pages:
+    return jax.tree.map(lambda x: x[source], pages)
+
+
+def _written(pages: Pages, target: Array, new: Pages) -> Pages:
+    return jax.tree.map(lambda old, own: old.at[target].set(own, mode="drop"), pages, new)

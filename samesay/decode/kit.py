@@ -22,7 +22,7 @@ from samesay.decode.sampler import Weightless
 from samesay.decode.steering import Steer, check_steers, steering_table
 from samesay.errors import InputError
 from samesay.model import CausalLM, Config
-from samesay.model.causal import check_kv_quant, check_model, own_forward, without_derivatives
+from samesay.model.causal import check_kv_quant, check_model, without_derivatives
 from samesay.model.parallel.sharding import on_mesh
 from samesay.model.token_arrays import as_integers, check_ids, check_mask, check_tokens, refuse
 
@@ -141,17 +141,17 @@ def take(state: State, rows: Int[Array, " taken"]) -> State:
 def rewind(state: State, count: int | Int[Array, " rows"]) -> State:
     """The state without the last `count` tokens of each row, which gives their room back. It moves no keys.
 
-    A model with recurrent layers can go back 32 tokens from the most that a row has had, and at times a few more.
+    A model with recurrent layers can go back 32 tokens from the most that a row has had, and an int4 or int3 cache 64.
+    At times they can go back a few more.
     """
     rows = check_state(state)
     count = as_integers("count", count, f"[] or [{rows}]", (), (rows,))
     wrong = (state.lengths < count) | (count < 0)
     refuse(wrong & ~state.failed, "row {row} cannot be rewound by that count: it must be from 0 to the row's length")
-    if state.cache.groups:
-        lost = (state.lengths - count < own_rows.earliest(state.peaks)) & (state.lengths > count)
-        sure = f"{own_rows.SURE_REWIND} tokens; keep an earlier state instead"
+    for earliest, reason in own_rows.rewinding(state.cache, state.peaks):
+        lost = (state.lengths - count < earliest) & (state.lengths > count)
         refuse(
-            lost & ~state.failed, f"row {{row}} cannot be rewound so far, as recurrent layers are sure of only {sure}"
+            lost & ~state.failed, f"row {{row}} cannot be rewound so far, as {reason}; keep an earlier state instead"
         )
         wrong |= lost
     lengths = jnp.where(wrong, state.lengths, state.lengths - count)
@@ -179,7 +179,7 @@ def begin(
 ) -> State:
     """A state with no tokens yet."""
     rows, steering = len(limits), jnp.asarray(steering_table(steer, model.config)) if steer else None
-    cache = _empty_cache(model, rows, capacity, check_kv_quant(kv_quant))
+    cache = own_rows.empty(model, rows, capacity, _PAGE, check_kv_quant(kv_quant))
     tokens, none = jnp.full((rows, capacity), -1, jnp.int32), jnp.zeros(rows, jnp.int32)
     failed, sampler = prompt_lengths == 0, Weightless.of(model)
     return State(
@@ -203,21 +203,11 @@ def read(
         batch = dataclasses.replace(batch, outputs=jnp.arange(tokens.size), live_outputs=batch.live_tokens)
     elif wanted is None:
         batch = dataclasses.replace(batch, live_outputs=jnp.int32(0))
-    logits, cache = on_mesh(own_forward, model, state.cache, batch)
+    logits, cache = on_mesh(functools.partial(own_rows.forward, width=width), model, state.cache, batch)
     if wanted == "all":
         logits = jnp.where(mask[..., None], logits[batch.ragged.starts[:-1, None] + _ranks(mask)], 0)
     failed = after.failed.reshape(rows, *[1] * (logits.ndim - 1))
     return jnp.where(failed, jnp.nan, logits), dataclasses.replace(after, cache=cache)
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _empty_cache(model: CausalLM, rows: int, capacity: int, kv_quant: str | None) -> KVCache:
-    shapes, devices = own_rows.shapes(model, rows, capacity, _PAGE, kv_quant), model.division.devices
-
-    def own(*_: Any) -> tuple[None, KVCache]:
-        return None, jax.tree.map(lambda x: jnp.zeros((len(x) // devices, *x.shape[1:]), x.dtype), shapes)
-
-    return on_mesh(own, model, None)[1]
 
 
 @jax.jit

@@ -11,6 +11,7 @@ Only sums, integers and products that no sum follows are used here, so every com
 """
 
 import dataclasses
+import itertools
 from typing import Any
 
 import jax
@@ -81,7 +82,7 @@ def rounded(x: Float[Array, "*heads width"], bits: int) -> tuple[Int8[Array, "*h
     mean = (sizes.sum(axis=1, keepdims=True, dtype=jnp.int32) << 4) // x.shape[-1]
 
     def indices(stride: Array) -> Array:
-        bounds = (mean * stride * (low + high) >> 14 for low, high in zip(levels, levels[1:], strict=False))
+        bounds = (mean * stride * (low + high) >> 14 for low, high in itertools.pairwise(levels))
         return sum(((sizes > bound).astype(jnp.int32) for bound in bounds), jnp.int32(0))
 
     def fit(stride: Array) -> tuple[Array, Array, Array]:

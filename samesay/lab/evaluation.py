@@ -22,13 +22,13 @@ from samesay.cache.batch import BatchShape
 from samesay.cache.budget import Budget
 from samesay.cache.spec import check_evictable
 from samesay.decode import rows
-from samesay.decode.eviction import evict, make_eviction
+from samesay.decode.eviction import evict
 from samesay.decode.sampling import Sampling, check_kv_budget
 from samesay.errors import InputError
 from samesay.kernels.tiling import UNTUNED
 from samesay.lab.windows import cut_windows
 from samesay.model import CausalLM, Pretrained
-from samesay.model.causal import check_kv_quant, own_forward
+from samesay.model.causal import check_kv_quant
 from samesay.model.checkpoints import loading
 from samesay.model.files.folder import Files
 from samesay.model.parallel.sharding import on_mesh
@@ -38,7 +38,7 @@ from samesay.serving.engine import Engine
 
 logger = logging.getLogger(__name__)
 
-_CHUNK, _PAGE, _BINS, _TIMED_TOKENS = 128, rows.STATE_PAGE, 15, 32
+_CHUNK, _PAGE, _BINS, _TIMED_TOKENS = 128, rows.SMALL_PAGE, 15, 32
 
 # What a budget keeps. An engine always goes by attention; the others are here to compare it with.
 POLICIES = {
@@ -166,14 +166,11 @@ def window_logits(
     if budget:
         check_evictable(model.specs)
     pages = range(-(-len(tokens) // _PAGE))
-    cache, start, evicted = rows.shapes(model, 1, len(tokens), _PAGE, kv_quant).zeros(), 0, 0
-    table, recurrent = rows.page_table(cache, 1, len(tokens)), cache.groups is not None
+    cache, start, evicted = _empty(model, 1, len(tokens), _PAGE, kv_quant), 0, 0
+    table = rows.page_table(cache, 1, len(tokens))
     while start < len(tokens):
         if budget and start - evicted == budget.slots:
-            held: Any = pages[: -(-budget.slots // _PAGE)]
-            if recurrent:
-                held = held, table[1, 0, max(0, (start - budget.window) // _PAGE - 1) : -(-start // _PAGE)]
-            cache = _evict(model, cache, make_eviction(tokens[:start], budget, held, held, _PAGE, recurrent=recurrent))
+            cache = _evict(model, cache, rows.eviction(cache, table, tokens[:start], budget))
             evicted += budget.slots - budget.kept
         end = min(len(tokens), start + _CHUNK, evicted + budget.slots if budget else len(tokens))
         span = Span(tokens[start:end], start, pages, end - start, evicted)
@@ -185,8 +182,10 @@ def window_logits(
 
 
 _forward, _evict = (
-    jax.jit(x, donate_argnums=1, compiler_options=UNTUNED) for x in (functools.partial(on_mesh, own_forward), evict)
+    jax.jit(x, donate_argnums=1, compiler_options=UNTUNED)
+    for x in (functools.partial(on_mesh, functools.partial(rows.forward, width=_CHUNK)), evict)
 )
+_empty = jax.jit(rows.empty, static_argnums=(1, 2, 3, 4), compiler_options=UNTUNED)
 
 
 @dataclasses.dataclass

@@ -94,7 +94,7 @@ def needs(
 
 
 def _cache(model: CausalLM, context: int) -> CacheSize:
-    config = EngineConfig(max_batch=1).resolve(context, 1, model.groups.specs)
+    config = EngineConfig(max_batch=1).resolve(context, 1, model.groups().specs)
     pages = dataclasses.replace(config, num_pages=config.pages_needed(context)).pool_pages
     plain = model.pool_shapes(pages, config.page_size, None).nbytes
     try:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from samesay.decode.sampling import Sampling
 from samesay.errors import EngineError, InputError
+from samesay.kernels.packed import BITS, BLOCK
 from samesay.model import Pretrained
 from samesay.serving.config import EngineConfig
 from samesay.serving.engine import Engine, core_of
@@ -20,8 +21,8 @@ from samesay.serving.speculative.drafters import Drafter, Lookup
 
 # The prompt and reply cross the edges of pages, of query tiles and of attention's 64-position spans.
 _PROMPT_TOKENS, _REPLY_TOKENS, _STRANGERS = 53, 20, 31
-_LONG_CONTEXT = 600
-_CONFIG = EngineConfig(num_pages=192, max_context=128, max_step_tokens=256)
+_CONTEXT, _LONG_CONTEXT = 128, 600
+_CONFIG = EngineConfig(num_pages=192, max_step_tokens=256)
 
 
 class Finding(NamedTuple):
@@ -59,11 +60,13 @@ class Trial:
     """A request, its reply when run alone and cold, and the cases that must give that reply again."""
 
     def __init__(self, pretrained: Pretrained, seed: int = 0, kv_quant: str | None = None) -> None:
-        if (context := pretrained.model.config.context) < (_CONFIG.max_context or 0):
-            raise InputError(f"the check needs a context of {_CONFIG.max_context} tokens, and this model has {context}")
+        self._more = BLOCK * (kv_quant in BITS)  # tokens, so that the whole reply reads an int4 or int3 cache's codes
+        self._config = dataclasses.replace(_CONFIG, max_context=(needed := _CONTEXT + self._more))
+        if (context := pretrained.model.config.context) < needed:
+            raise InputError(f"the check needs a context of {needed} tokens, and this model has {context}")
         self._pretrained, self._kv_quant = pretrained, kv_quant
         self._random = random.Random(seed)
-        self._prompt = self._tokens(_PROMPT_TOKENS)
+        self._prompt = self._tokens(_PROMPT_TOKENS + self._more)
         self._sampling = Sampling(
             temperature=0.9, top_p=0.95, seed=seed, max_tokens=_REPLY_TOKENS, ignore_eos=True, top_logprobs=3
         )
@@ -107,9 +110,11 @@ class Trial:
             [reply], stats = self._run([self._prompt], [self._sampling], max_step_tokens=size)
             chunks = stats.steps - _REPLY_TOKENS + 1
             yield Finding(f"prefill in chunks of {size}", self._same(reply), chunks > 1, f"{chunks} chunks")
-        [reply], stats = self._run([self._prompt], [self._sampling], page_size=5)
+        [reply], stats = self._run([self._prompt], [self._sampling], page_size=(size := 32 if self._more else 5))
         pages = stats.cached_pages
-        yield Finding("pages of 5 tokens", self._same(reply), pages > _PROMPT_TOKENS // 5, f"{pages} pages filled")
+        yield Finding(
+            f"pages of {size} tokens", self._same(reply), pages > len(self._prompt) // size, f"{pages} pages filled"
+        )
 
     def _long(self) -> Iterator[Finding]:
         """Tries a long prompt: an accelerator cuts keys every 256 positions, and routes large and small steps apart."""
@@ -123,7 +128,7 @@ class Trial:
     def _cached(self) -> Iterator[Finding]:
         with self._engine() as engine:
             for _ in range(2):  # a recurrent layer keeps a snapshot where the second parts from the first
-                engine.generate([self._prompt[:40] + self._tokens(9)], self._stranger())
+                engine.generate([self._prompt[: 40 + self._more] + self._tokens(9)], self._stranger())
             before = engine.stats().cached_tokens
             [reply] = engine.generate([self._prompt], self._sampling)
             reused = engine.stats().cached_tokens - before
@@ -144,7 +149,7 @@ class Trial:
             )
             yield Finding("streamed", same, len(chunks) > 1, f"{len(chunks)} chunks")
 
-            scored = engine.score([self._prompt + expected.tokens])[0][_PROMPT_TOKENS - 1 :]
+            scored = engine.score([self._prompt + expected.tokens])[0][-_REPLY_TOKENS:]
             yield Finding("scored afterwards", scored == expected.logprobs, bool(scored), f"{len(scored)} logprobs")
 
             rest = dataclasses.replace(self._sampling, max_tokens=_REPLY_TOKENS - half)
@@ -154,11 +159,11 @@ class Trial:
 
     def _evicting(self) -> Iterator[Finding]:
         """Tries a KV budget. That gives another reply, which must be just as steady."""
-        sampling = dataclasses.replace(self._sampling, kv_budget=40)
+        sampling = dataclasses.replace(self._sampling, kv_budget=(budget := 40 + self._more))
         with self._engine() as engine:
             [alone] = engine.generate([self._prompt], sampling)
             evictions = engine.stats().evictions
-            scored = engine.score([self._prompt + alone.tokens], kv_budget=40)[0][_PROMPT_TOKENS - 1 :]
+            scored = engine.score([self._prompt + alone.tokens], kv_budget=budget)[0][-_REPLY_TOKENS:]
         yield Finding(
             "evicting, and scored afterwards", scored == alone.logprobs, evictions > 0, f"{evictions} evictions"
         )
@@ -212,7 +217,7 @@ class Trial:
         return same_bits(reply, self.reply)
 
     def _engine(self, draft: Pretrained | Drafter | None = None, **limits: Any) -> Engine:
-        return Engine(self._pretrained, dataclasses.replace(_CONFIG, **limits), self._kv_quant, draft)
+        return Engine(self._pretrained, dataclasses.replace(self._config, **limits), self._kv_quant, draft)
 
     def _run(
         self,

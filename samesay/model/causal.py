@@ -1,6 +1,8 @@
 """What every family has in common: an embedding, blocks over a paged cache, and a head."""
 
 import dataclasses
+import functools
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn, Self
 
@@ -15,16 +17,18 @@ from samesay.cache.spec import Groups, Spec, pools_of
 from samesay.errors import InputError
 from samesay.kernels import slots
 from samesay.kernels.interface import Kernels, Pages
+from samesay.kernels.packed import BITS, Packed
 from samesay.kernels.segments import Segments
 from samesay.model.config import Config
 from samesay.model.files.fields import Fields
 from samesay.model.layers import Lent, Linear, Norm, Step
-from samesay.model.layers.pages import KeysAndValues, Room
+from samesay.model.layers.pages import KeysAndValues, Room, packed_specs
 from samesay.model.layers.slots import BY_VOCABULARY
 from samesay.model.parallel.division import Division
 from samesay.model.parallel.sharding import SHARED_OUT, on_mesh
 from samesay.model.token_arrays import refuse
 
+KV_QUANTS = "int8", *BITS
 Visit = Callable[[int, nnx.Module, Array, Pages, Step], tuple[Array, Pages]]  # of a layer's number, and its block
 
 
@@ -88,11 +92,12 @@ class CausalLM(nnx.Module):
         found = ({x.spec for x in jax.tree.leaves(block, is_leaf=has_spec) if has_spec(x)} for block in self.blocks)
         return tuple(own.pop() if len(own) == 1 else Spec() for own in found)
 
-    @property
-    def groups(self) -> Groups:
+    def groups(self, kv_quant: str | None = None) -> Groups:
         """How its layers share an engine's pools."""
-        layers = enumerate(zip(self.specs, self.owners, strict=True))
-        return Groups.of([spec if owner == layer else owner for layer, (spec, owner) in layers])
+        specs, recents = zip(*(packed_specs(spec, check_kv_quant(kv_quant)) for spec in self.specs), strict=True)
+        layers = enumerate(zip(specs, self.owners, strict=True))
+        owned = [spec if owner == layer else owner for layer, (spec, owner) in layers]
+        return Groups.of(owned, recents if any(recents) else ())
 
     def __repr__(self) -> str:
         config, size = self.config, sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(self))
@@ -145,14 +150,23 @@ class CausalLM(nnx.Module):
         cache = cache or KVCache((None,) * len(self.blocks))
         x, arrays, groups = step.dropped(self.embed(batch.tokens, step), "embedding"), list(cache.layers), cache.groups
         inputs, owners, lent = self.layer_inputs(batch.tokens, x, step), self.owners, dict[int, Any]()
-        steps = [step.in_group(group) for group in range(len(groups.specs))] if groups else [step]
         homes = groups.homes if groups else [(0, owner) for owner in owners]
-        steer = batch.steerer()
-        for layer, (block, (group, index)) in enumerate(zip(self.blocks, homes, strict=True)):
-            own = dataclasses.replace(steps[group], layer_input=inputs[layer], borrowed=lent.get(owners[layer]))
-            given = block, steer(layer, x), arrays[index], own
+        steer, in_group = batch.steerer(), functools.cache(step.in_group) if groups else None
+        for layer, (block, (group, index), owner) in enumerate(zip(self.blocks, homes, owners, strict=True)):
+            recent = groups.recents[layer] if groups and groups.recents else None
+            own = dataclasses.replace(
+                in_group(group, recent and recent[0]) if in_group else step,
+                layer_input=inputs[layer],
+                borrowed=lent.get(owner),
+                balance=cache.balances[owner] if cache.balances else None,
+            )
+            pages = Packed(arrays[index], arrays[recent[1]], cache.bits) if recent and cache.bits else arrays[index]
+            given = block, steer(layer, x), pages, own
             x, pages = visit(layer, *given) if visit else run_block(*given)
-            arrays[index], lent[layer] = pages if isinstance(pages, Lent) else (pages, None)
+            pages, lent[layer] = pages if isinstance(pages, Lent) else (pages, None)
+            if recent:
+                pages, arrays[recent[1]] = pages.history, pages.recent
+            arrays[index] = pages
         return x, dataclasses.replace(cache, layers=tuple(arrays))
 
     def empty_cache(self, num_pages: int, page_size: int = 16, kv_quant: str | None = None) -> KVCache:
@@ -160,6 +174,11 @@ class CausalLM(nnx.Module):
 
     def cache_shapes(self, num_pages: int, page_size: int, kv_quant: str | None) -> KVCache:
         """The shapes of a cache whose layers have one page table. On a mesh, each device has its part of every page."""
+        if check_kv_quant(kv_quant) in BITS:
+            raise InputError(
+                f"an {kv_quant} cache has two kinds of page, so one page table cannot lay it out; "
+                "use an engine, or samesay.decode.prefill or generate"
+            )
         specs = self.specs  # which walks every block
         shapes = {spec.page: self.page_shapes(spec, num_pages, page_size, kv_quant) for spec in set(specs)}
         layers = enumerate(zip(specs, self.owners, strict=True))
@@ -168,15 +187,19 @@ class CausalLM(nnx.Module):
         )
 
     def pool_shapes(self, pages: Sequence[int], page_size: int, kv_quant: str | None) -> KVCache:
-        """The shapes of an engine's cache, with so many pages in each of its pools."""
-        groups = self.groups
+        """The shapes of an engine's pages, with so many in each of its pools."""
+        groups = self.groups(kv_quant)
         kinds = dict(zip(pools_of(groups.specs), groups.specs, strict=True))
         shapes = [self.page_shapes(kinds[pool], count, page_size, kv_quant) for pool, count in enumerate(pages)]
-        return KVCache(tuple(shapes[pool] for pool in groups.pools), groups, page_size)
+        return KVCache(tuple(shapes[pool] for pool in groups.pools), groups, page_size, BITS.get(kv_quant or ""))
+
+    def storage(self, kv_quant: str | None) -> str:
+        """How keys and values are held, as in `slots.STORAGE`, but for the codes of an int4 or int3 cache."""
+        return slots.STORAGE["int8" if check_kv_quant(kv_quant) == "int8" else self.dtype]
 
     def page_shapes(self, spec: Spec, num_pages: int, page_size: int, kv_quant: str | None) -> Pages:
         """One layer's arrays, with those of a mesh's devices end to end."""
-        storage, division = slots.STORAGE[check_kv_quant(kv_quant) or self.dtype], self.division
+        storage, division = self.storage(kv_quant), self.division
         own = (spec.page or KeysAndValues()).shapes(Room(num_pages, page_size, storage, self.kernels, division))
         sharding = None if self.mesh is None else NamedSharding(self.mesh, SHARED_OUT)
         return jax.tree.map(
@@ -184,9 +207,17 @@ class CausalLM(nnx.Module):
         )
 
     def cache_bytes_per_token(self, kv_quant: str | None = None, page_size: int = 16) -> int:
-        """The bytes that a token takes in all layers, over all devices. Recurrent layers keep none for long."""
-        layers = zip(self.specs, self.cache_shapes(1, page_size, kv_quant).layers, strict=True)
-        return -(-KVCache(tuple(pages for spec, pages in layers if not spec.recurrent)).nbytes // page_size)
+        """The bytes that a token takes in all layers, over all devices, leaving out what is kept only for a while.
+
+        That is its inputs in a recurrent layer, and its unrounded copy in an int4 or int3 cache.
+        """
+        owned = Counter(spec for layer, spec in enumerate(self.specs) if self.owners[layer] == layer)
+        pages = (
+            count * KVCache((self.page_shapes(packed_specs(spec, kv_quant)[0], 1, page_size, kv_quant),)).nbytes
+            for spec, count in owned.items()
+            if not spec.recurrent
+        )
+        return -(-sum(pages) // page_size)
 
 
 def check_model(model: object) -> None:
@@ -195,8 +226,8 @@ def check_model(model: object) -> None:
 
 
 def check_kv_quant(kv_quant: str | None) -> str | None:
-    if kv_quant not in (None, "int8"):
-        raise InputError(f"kv_quant is {kv_quant!r}, but the only supported format is int8")
+    if kv_quant not in (None, *KV_QUANTS):
+        raise InputError(f"kv_quant is {kv_quant!r}, but the supported formats are {', '.join(KV_QUANTS)}")
     return kv_quant
 
 
@@ -226,9 +257,9 @@ def forward(model: CausalLM, cache: KVCache, batch: Batch) -> tuple[Float[Array,
     return jnp.where(clashing[batch.owners[batch.outputs]][:, None], jnp.nan, logits), cache
 
 
-def own_forward(model: CausalLM, cache: KVCache, batch: Batch) -> tuple[Array, KVCache]:
+def own_forward(model: CausalLM, cache: KVCache, batch: Batch, step: Step | None = None) -> tuple[Array, KVCache]:
     """`forward` on one device, for a batch whose pages samesay has given out itself."""
-    x, cache = model.hidden(cache, batch, step := model.step_of(batch))
+    x, cache = model.hidden(cache, batch, step := step or model.step_of(batch))
     return model.logits(x[batch.outputs], dataclasses.replace(step, live=batch.live_outputs)), cache
 
 

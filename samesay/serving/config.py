@@ -56,7 +56,9 @@ class ResolvedConfig:
     def is_bounded(self, pool: int) -> bool:
         """Whether a pool is sized by the `seats`, since no sequence needs more of it for being long."""
         specs = [self.specs[group] for group in self.pools[pool]]
-        return all(x.window for x in specs) and (len(self.pools) > 1 or specs[0].recurrent)
+        if specs[0].recurrent or specs[0].block:
+            return True
+        return all(x.window for x in specs) and len({x.page for x in self.specs if not x.block}) > 1
 
     @functools.cached_property
     def pool_pages(self) -> tuple[int, ...]:
@@ -82,7 +84,9 @@ class ResolvedConfig:
         """A budget moves slots about, so windows keep all their pages; and it runs the newest tokens again."""
         if budget is None:
             return self.specs
-        return tuple(Spec(budget.window + 1, recurrent=True) if x.recurrent else Spec() for x in self.specs)
+        return tuple(
+            Spec(budget.window + 1, recurrent=True) if x.recurrent else Spec(block=x.block) for x in self.specs
+        )
 
     def peaks(self, positions: int, budget: Budget | None, gap: int) -> list[int]:
         """The most pages of each pool that a sequence holds while it computes the last `gap` of its positions."""
@@ -103,6 +107,8 @@ class ResolvedConfig:
         return all(peak <= size for peak, size in zip(peaks, self.pool_pages, strict=True))
 
     def _peak(self, spec: Spec, positions: int, gap: int) -> int:
+        if spec.block:
+            return min(self.pages_for(positions), 1 + self.pages_for(spec.block - 1 + min(gap, self.max_step_tokens)))
         if spec.window is None:
             return self.pages_for(positions)
         most = self.pages_for(spec.window + min(gap, self.max_step_tokens) - 2) + 1 + spec.recurrent

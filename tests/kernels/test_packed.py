@@ -84,6 +84,6 @@ def test_pages_of_another_width_are_refused(native):
     pages, table = pools(native, 40, 16, 32, 4, "float32"), np.zeros((1, 1), np.int32)
     ragged, qkv = Ragged(np.int32([0, 1]), np.int32([1]), table), sequences()[1]
     for wrong, beside, message in [(3, table, "not made for this model"), (4, table + 40, "outside the cache")]:
+        own = packed.Packed(pages.history, pages.recent, wrong)
         with pytest.raises(Exception, match=message):
-            own = packed.Packed(pages.history, pages.recent, wrong)
             jax.block_until_ready(native.packed_attention(qkv, own, ragged, beside, balance(32), Scores(1)))

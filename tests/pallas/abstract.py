@@ -119,7 +119,7 @@ def traced_step(model, tokens, kv_quant=None, program="step"):
     """One of the engine's programs, or both halves of one, and the cache that it is given."""
     mesh, rows, (leaves, structure) = model.mesh, min(tokens, 64), jax.tree.flatten(model)
     weights = [shaped(x.shape, x.dtype, mesh, s) for x, s in zip(leaves, sharding.specs_of(model), strict=True)]
-    groups, numbers = len(model.groups.specs), np.zeros(rows, np.int32)
+    groups, numbers = len(model.groups(kv_quant).specs), np.zeros(rows, np.int32)
     spans = Spans(np.zeros(tokens, np.int32), np.zeros((rows, 5), np.int32), numbers, numbers)
     plain, drafts = Progress.of([PADDING] * 64), Drafts(np.zeros((64, 4), np.int32), np.zeros(64, np.int32))
     edited, tables = plain._replace(edits=make_edits([PADDING] * 64, 512)), np.zeros((groups, 64, PAGES), np.int32)
@@ -136,6 +136,6 @@ def traced_step(model, tokens, kv_quant=None, program="step"):
     }[program]
     words, resident = jax.tree.map(lambda x: shaped(x.shape, x.dtype, mesh), (transfer.join(sent), resident))
     cache = model.pool_shapes(
-        [PAGES * len(x) for x in EngineConfig().resolve(1, 1, model.groups.specs).pools], 16, kv_quant
+        [PAGES * len(x) for x in EngineConfig().resolve(1, 1, model.groups(kv_quant).specs).pools], 16, kv_quant
     )
     return Program(function, structure, transfer.Form.of(sent)).run.trace(weights, cache, words, resident), cache

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from samesay.kernels.interface import Count, Kernels, Pages, Ragged, Scores
+from samesay.kernels.packed import WIDTH, Balance, Packed
+from samesay.kernels.padding import pad_axis
 from samesay.kernels.recurrence import Rule, StatePages, Trail
 from samesay.kernels.segments import Segments
 from samesay.model.config import HeadSizes
@@ -71,19 +73,29 @@ class Step:
     devices: int = dataclasses.field(metadata={"static": True})  # that share the model
     layer_input: Any = dataclasses.field(default=None, kw_only=True)  # this block's, of the model's `layer_inputs`
     borrowed: Any = dataclasses.field(default=None, kw_only=True)  # what this block's owner has `Lent`
+    # With an int4 or int3 cache: where this block's unrounded tokens lie, and how its keys are balanced.
+    recent_table: Int[Array, "sequences places"] | None = dataclasses.field(default=None, kw_only=True)
+    balance: Balance | None = dataclasses.field(default=None, kw_only=True)
 
     def with_heads(self, sizes: HeadSizes) -> Self:
         """The step for an attention layer whose heads may not be the config's."""
         return dataclasses.replace(self, kv_heads=sizes.own(self.devices).keys)
 
-    def in_group(self, group: int) -> Self:
-        """The step for one group of layers, where the batch has a page table for each."""
-        return dataclasses.replace(
-            self, ragged=dataclasses.replace(self.ragged, page_table=self.ragged.page_table[group])
-        )
+    def in_group(self, group: int, recent: int | None = None) -> Self:
+        """The step for a layer of this group, and perhaps of a `recent` one, where the batch has a table for each."""
+        tables = self.ragged.page_table
+        ragged = dataclasses.replace(self.ragged, page_table=tables[group])
+        return dataclasses.replace(self, ragged=ragged, recent_table=None if recent is None else tables[recent])
 
     def attend(self, qkv: Array, pages: Pages, scores: Scores, sinks: Array | None = None) -> tuple[Array, Pages]:
-        return self.kernels.attention(qkv, pages, self.ragged, scores, sinks)
+        if not isinstance(pages, Packed):
+            return self.kernels.attention(qkv, pages, self.ragged, scores, sinks)
+        assert self.recent_table is not None
+        assert self.balance is not None
+        attended, pages = self.kernels.packed_attention(
+            pad_axis(qkv, 2, WIDTH), pages, self.ragged, self.recent_table, self.balance, scores, sinks
+        )
+        return attended[..., : qkv.shape[2]], pages
 
     def recur(self, rule: Rule, x: Float[Array, "tokens width"], pages: StatePages) -> tuple[Array, StatePages]:
         """Runs a recurrence over each sequence's new tokens. The layer's spec must be recurrent."""

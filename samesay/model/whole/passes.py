@@ -13,17 +13,19 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from samesay import checks
+from samesay.cache import KVCache
 from samesay.errors import InputError
-from samesay.kernels import gradients, slots
-from samesay.kernels.interface import Pages, Ragged, Scores
-from samesay.kernels.recurrence import Rule, StatePages, Trail, whole_rows
+from samesay.kernels import gradients
+from samesay.kernels.packed import BITS
 from samesay.kernels.tangents import as_if
 from samesay.model.causal import CausalLM, check_kv_quant
 from samesay.model.layers.step import Dropout, Lent, Step
 from samesay.model.parallel.sharding import on_mesh
 from samesay.model.parameters import is_matrix
 from samesay.model.token_arrays import key_words
+from samesay.model.whole.balancing import balances
 from samesay.model.whole.layout import Layout
+from samesay.model.whole.step import Pool, WholeStep
 
 Site = Literal["residual", "attention", "mlp"]
 Patch = Callable[[Float[Array, "rows width hidden"]], Array]
@@ -47,7 +49,7 @@ class Pass:
     """How to run the model over a layout."""
 
     layout: Layout
-    storage: str  # of keys and values
+    kv_quant: str | None
     dropout: Dropout | None
     patches: Patches
 
@@ -64,10 +66,9 @@ class Pass:
         rate = checks.real("dropout", 0.1 if rate is None else rate, "from 0 to below 1", lambda x: 0 <= x < 1)
         rows, width = layout.tokens.shape
         dropout = None if key is None else Dropout(jnp.repeat(key_words(key, rows), width, axis=0), rate)
-        storage = slots.STORAGE[check_kv_quant(kv_quant) or model.dtype]
-        if kv_quant:
-            model.cache_shapes(1, layout.page_size, kv_quant)  # a kind of page may refuse it
-        return cls(layout, storage, dropout, _check_patches(patches, model.config.layers))
+        if check_kv_quant(kv_quant):
+            model.cache_bytes_per_token(kv_quant, layout.page_size)  # a kind of page may refuse it
+        return cls(layout, kv_quant, dropout, _check_patches(patches, model.config.layers))
 
     def run(self, model: CausalLM, head: Callable[[Passed, Layout], Result], *, watched: bool = False) -> Result:
         """Gives what `head` makes of the pass. Only if it is `watched` are the branches `seen`."""
@@ -86,7 +87,10 @@ class Pass:
             "kernels": gradients.Differentiable(model.kernels),
             "dropout": self.dropout and self.dropout.folded(batch.positions).folded(batch.tokens),
         }
-        step = _Whole(**fields, pool=_Pool(len(layout.tokens), layout.num_pages, layout.page_size, self.storage))
+        bits = BITS.get(self.kv_quant or "")
+        pool = Pool(len(layout.tokens), layout.num_pages, layout.page_size, model.storage(self.kv_quant), bits)
+        step = WholeStep(**fields, pool=pool)
+        cache = KVCache((None,) * len(model.blocks), balances=balances(model) if bits else ())
 
         def tap(site: Site, layer: int, x: Array) -> Array:
             if patch := self.patches.get((site, layer)):
@@ -112,7 +116,7 @@ class Pass:
             seen.update({(site, layer): branch for site, branch in zip(_BRANCHES, branches, strict=False)})
             return x, lent
 
-        x, step = model.hidden(None, batch, step, visit)[0], dataclasses.replace(step, dropout=None)
+        x, step = model.hidden(cache, batch, step, visit)[0], dataclasses.replace(step, dropout=None)
         if watched or ("residual", model.config.layers) in self.patches:
             x, model = tap("residual", model.config.layers, model.norm(x, step)), copy.copy(model)
             model.norm = cast(Any, _Unchanged())
@@ -180,52 +184,5 @@ def _tapped(block: nnx.Module, x: Array, step: Step, tap: Callable[[Site, Array]
         # A product may have been fused with its sum, so a patch that changes nothing must leave the total as it is.
         return total if made is branch else total + (made - branch)
 
-    x, pages = block(x, None, dataclasses.replace(cast(_Whole, step), tap=joined))
+    x, pages = block(x, None, dataclasses.replace(cast(WholeStep, step), tap=joined))
     return _Output(x, Lent.without_pages(pages), branches if len(branches) == 2 else [])
-
-
-class _Pool(NamedTuple):
-    rows: int
-    num_pages: int
-    page_size: int
-    storage: str
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class _Whole(Step):
-    """A step over whole sequences, in which attention's kernel gets pages that last only for its call."""
-
-    pool: _Pool = dataclasses.field(metadata={"static": True})
-    tap: Callable[[Array, Array], Array] | None = dataclasses.field(default=None, metadata={"static": True})
-
-    def joined(self, total: Array, branch: Callable[[], Array]) -> Array:
-        return total if self.tap is None else self.tap(total, branch())
-
-    def attend(self, qkv: Array, pages: Pages, scores: Scores, sinks: Array | None = None) -> tuple[Array, Pages]:
-        kernels, kv_heads, (rows, num_pages, page_size, storage) = self.kernels, self.kv_heads, self.pool
-        shape = num_pages, page_size, scores.sides, kv_heads, slots.width(qkv.shape[2], storage)
-
-        def exact(qkv: Array, ragged: Ragged, _: Array, sinks: Array | None) -> Array:
-            return kernels.attention(qkv, kernels.to_pages(jnp.zeros(shape, storage)), ragged, scores, sinks)[0]
-
-        def plain(qkv: Array, _: Ragged, positions: Array, sinks: Array | None) -> Array:
-            attend = functools.partial(gradients.causal_attention, kv_heads=kv_heads, scores=scores, sinks=sinks)
-            attended = jax.vmap(attend)(qkv.reshape(rows, -1, *qkv.shape[1:]), positions.reshape(rows, -1))
-            return attended.reshape(len(qkv), *attended.shape[2:])
-
-        return gradients.with_gradient(exact, plain, qkv, self.ragged, self.positions, sinks), None
-
-    def recur(self, rule: Rule, x: Array, pages: Pages) -> tuple[Array, Pages]:
-        kernels, (rows, _, page_size, _) = self.kernels, self.pool
-
-        def exact(rule: Rule, x: Array, starts: Array, positions: Array) -> Array:
-            unused = StatePages.empty(rule.start(), x.shape[1], 1, page_size)
-            trail = Trail.of(starts, positions, jnp.full((len(starts) - 1, 1), -1, jnp.int32), unused)
-            return kernels.recur(rule, x, unused, trail)[0]
-
-        def plain(rule: Rule, x: Array, _: Array, positions: Array) -> Array:
-            each_row = jax.vmap(functools.partial(whole_rows, rule))
-            return each_row(x.reshape(rows, -1, x.shape[1]), positions.reshape(rows, -1)).reshape(len(x), -1)
-
-        return gradients.with_gradient(exact, plain, rule, x, self.ragged.starts, self.positions), None

@@ -22,6 +22,7 @@ from samesay.decode.progress import Chains, Guesses, Latest, Progress, Rows, Spa
 from samesay.decode.sampler import Weightless
 from samesay.decode.speculation import Drafts, Goal, Tried
 from samesay.model.causal import CausalLM, own_forward
+from samesay.model.whole.balancing import balances
 
 Result = tuple[tuple[Any, Any], Any]
 
@@ -70,6 +71,11 @@ def read_ahead(model: CausalLM, cache: KVCache, spans: Spans, state: tuple[Array
     """Brings a draft model's cache up to date."""
     batch = speculation.within_vocabulary(model, spans.unpacked(*state)[0])
     return (None, None), model.hidden(cache, batch, model.step_of(batch))[1]
+
+
+def balance(model: CausalLM, cache: KVCache, _sent: None, _: None) -> Result:
+    """Gives an int4 or int3 cache the balances of these weights. It need not be given the pages."""
+    return (None, None), dataclasses.replace(cache, balances=balances(model))
 
 
 def align(model: Weightless, _: None, guesses: Guesses, latest: Latest) -> Result:

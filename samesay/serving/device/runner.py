@@ -55,7 +55,9 @@ class Runner:
         plain = self._plain if model is self.model else Flat.of(on_replica(model, self._mesh), self._plain)
         adapted = on_replica(attach(model, stack.loras), self._mesh) if stack.loras else None
         self._adapted = None if adapted is None else Flat.of(adapted, self._adapted)
-        self.model, self.stack, self._plain = model, stack, plain
+        is_new, self.model, self.stack, self._plain = model is not self.model, model, stack, plain
+        if is_new and self._cache is not None:
+            self._cache = self._balanced(self._cache)
         self._numbers = {None: -1} | {fingerprint: number for number, fingerprint in enumerate(stack.adapters)}
 
     def apply(self, changes: Changes) -> None:
@@ -113,7 +115,7 @@ class Runner:
         config, pool = self.config, f"a pool of {self.config.num_pages} pages"
         pool += f" for each of {config.replicas} replicas" * (config.replicas > 1)
         # A sequence can outgrow the pool only if every layer gives pages back, or by eviction beside a state.
-        outgrows = all(x.window for x in config.specs) or any(x.recurrent for x in config.specs)
+        outgrows = all(x.window or x.block for x in config.specs) or any(x.recurrent for x in config.specs)
         most = config.max_context if outgrows else len(config.specs) * config.num_pages
         tables = len(config.specs), config.max_batch, min(config.pages_for(config.max_context), most)
         if self.launcher.on_cpu:
@@ -122,7 +124,7 @@ class Runner:
         try:
             cache = self._shapes.zeros()
             cache = cache if self.model.mesh else jax.device_put(cache, first_device(None))  # as `Flat.of` explains
-            self._cache = jax.block_until_ready(cache)
+            self._cache = self._balanced(jax.block_until_ready(cache))
             self._page_tables = self.launcher.place(np.zeros(tables, np.int32))
         except jax.errors.JaxRuntimeError as error:
             raise InputError(f"{pool} does not fit on the device; {_CURE} ({error})") from error
@@ -134,6 +136,13 @@ class Runner:
     def release_all(self) -> None:
         del self.model, self.stack, self._plain, self._adapted
         self.release_cache()
+
+    def _balanced(self, cache: KVCache) -> KVCache:
+        if not cache.bits:
+            return cache
+        label = f"the balances of the int{cache.bits} cache"
+        found = self.launcher.start(programs.balance, KVCache(()), None, model=self._plain, label=label).owned
+        return dataclasses.replace(cache, balances=found.balances)
 
     def _spans(self, work: Items[Work[Any]], given: list[int], size: int, rows: int) -> Spans:
         tokens: list[int] = []

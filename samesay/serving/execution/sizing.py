@@ -32,7 +32,7 @@ def resolve(
     """Completes the config, the same on every host. A draft model's pool has as many pages as the model's."""
     context, models = config.context(model.config.context), [x for x in (model, draft) if x is not None]
     usable = config.max_batch * -(-context // config.page_size)
-    widest = config.resolve(context, usable, model.groups.specs, len(replicas_of(model.mesh)))
+    widest = config.resolve(context, usable, model.groups(kv_quant).specs, len(replicas_of(model.mesh)))
     costs = _Costs(widest, [_Pools.of(x, config.page_size, kv_quant) for x in models])
     if config.num_pages is not None:
         given = costs._replace(config=dataclasses.replace(widest, num_pages=config.num_pages))
@@ -42,7 +42,9 @@ def resolve(
         addressable = min(pools.addressable(sized) for pools in costs.models)
         sized = dataclasses.replace(sized, num_pages=min(sized.num_pages, usable, addressable))
     if sized.seats:
-        logger.info("The layers with a state or a window have room for about %d sequences at once", sized.seats)
+        logger.info(
+            "The pools of states, windows and unrounded tokens have room for about %d sequences at once", sized.seats
+        )
     return sized
 
 
@@ -55,7 +57,7 @@ class _Pools(NamedTuple):
 
     @classmethod
     def of(cls, model: CausalLM, page_size: int, kv_quant: str | None) -> "_Pools":
-        groups = model.groups
+        groups = model.groups(kv_quant)
         layers = model.pool_shapes([1] * len(set(groups.pools)), page_size, kv_quant).layers
         pools = [
             jax.tree.leaves([x for x, own in zip(layers, groups.pools, strict=True) if own == pool])

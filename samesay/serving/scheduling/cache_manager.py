@@ -6,6 +6,9 @@ needs it, since the device does its work in order.
 
 Each kind of page has a pool. Those of recurrent layers are large, so a sequence has them only where a step ends, and
 for snapshots if there are some to spare.
+
+The unrounded pages of an int4 or int3 cache are given back block by block, but for the first, which holds position 0.
+Once its own block is past, that page is published under the first token alone, so that one serves many prefixes.
 """
 
 import itertools
@@ -15,7 +18,7 @@ from typing import NamedTuple
 
 from samesay.cache.budget import Budget
 from samesay.cache.pool import PagePool
-from samesay.cache.spec import pools_of
+from samesay.cache.spec import NOWHERE, pools_of
 from samesay.serving.config import ResolvedConfig
 from samesay.serving.scheduling.sequence import PageTable, Sequence
 
@@ -36,7 +39,7 @@ class Compaction(NamedTuple):
     length: int
     budget: Budget
     source: list[list[int]]  # for each group
-    target: list[list[int]]
+    target: list[list[int]]  # NOWHERE in a place that needs no page
 
 
 class Changes(NamedTuple):
@@ -52,6 +55,8 @@ class CacheManager:
         self.cached_tokens = self.evictions = 0
         self._homes = pools_of(config.specs)
         self._recurrent = [group for group, spec in enumerate(config.specs) if spec.recurrent]
+        self._blocked = [group for group, spec in enumerate(config.specs) if spec.block]
+        self._block = max(spec.block or 0 for spec in config.specs)
         self._between = max(1, config.snapshot_tokens // config.page_size)  # the fewest pages between fixed snapshots
         self._weights = [config.pool_pages[0] / pages for pages in config.pool_pages]
         self.forget()
@@ -78,6 +83,9 @@ class CacheManager:
         # Short of a budget, so that it cannot evict from pages that this same step has yet to fill.
         most = min(sequence.wanted, sequence.budget.slots - 1 if sequence.budget else sequence.wanted)
         start = count = branch = sequence.table.computed // size if sequence.table else 0
+        openers = {} if start or most < self._block else self._openers(sequence)
+        if None in openers.values():
+            most = self._block - 1
         gaps: dict[int, int] = {}  # each group's last page that is missing
         for place in range(start, most // size):
             name = sequence.name((place + 1) * size, size)
@@ -93,6 +101,9 @@ class CacheManager:
         pages = [
             {x: own[group, sequence.names[x]] for x in range(firsts[group], count)} for group, own in enumerate(named)
         ]
+        for group, opener in openers.items():
+            if opener is not None and firsts[group]:
+                pages[group] = {0: opener} | pages[group]
         if sequence.forks and not sequence.table and 0 < most - count * size < size:
             name = sequence.name(most, size)
             if all((group, name) in own for group, own in enumerate(named)):
@@ -189,6 +200,7 @@ class CacheManager:
         assert table is not None
         self._publish(sequence, table)
         self._publish_states(sequence, table)
+        self._publish_openers(sequence, table)
         if sequence.forks and table.computed == len(sequence.tokens) and table.computed % size:
             for group, pages in enumerate(table.pages):
                 self._pools[group].publish(pages[table.computed // size], (group, sequence.name(table.computed, size)))
@@ -264,6 +276,20 @@ class CacheManager:
             for group, pages in enumerate(table.pages):
                 if place in pages and group not in self._recurrent:
                     self._pools[group].publish(pages[place], (group, name))
+            if (place + 1) * self._size == self._block:
+                self._publish_openers(sequence, table)
+
+    def _openers(self, sequence: Sequence) -> dict[int, int | None]:
+        """For each group with a block, any page that holds the sequence's position 0."""
+        return {x: self._pools[x].named.get((x, "opener", sequence.name(1, self._size))) for x in self._blocked}
+
+    def _publish_openers(self, sequence: Sequence, table: PageTable) -> None:
+        for group in self._blocked if self._full(sequence, table) * self._size >= self._block else ():
+            pool, name = self._pools[group], (group, "opener", sequence.name(1, self._size))
+            if name not in pool.named:
+                pool.withdraw(table.pages[group][0])
+                pool.publish(table.pages[group][0], name)
+            pool.favour(name)
 
     def _publish_states(self, sequence: Sequence, table: PageTable) -> None:
         """Offers the snapshots that earlier steps make. One cannot be read in the step that makes it."""
@@ -278,8 +304,10 @@ class CacheManager:
 
     def _slide(self, sequence: Sequence, table: PageTable) -> None:
         """Gives back the pages that no later position reads."""
-        for spec, pool, pages in zip(self.config.specs_under(sequence.budget), self._pools, table.pages, strict=True):
-            for place in list(itertools.takewhile(spec.first_place(table.computed, self._size).__gt__, pages)):
+        for group, spec in enumerate(self.config.specs_under(sequence.budget)):
+            pool, pages = self._pools[group], table.pages[group]
+            first = spec.first_place(table.computed - self._evicted(table, group), self._size)
+            for place in list(itertools.takewhile(first.__gt__, pages))[bool(spec.block) :]:
                 is_useful = not spec.recurrent or sequence.forks or self._is_snapshot(table, place)
                 pool.release([pages.pop(place)], keep=self._keeps(sequence) and is_useful)
 
@@ -289,7 +317,7 @@ class CacheManager:
     def _housed(self, table: PageTable) -> list[int]:
         """The place of the first page that each group lacks."""
         return [
-            next(reversed(pages), (table.computed - self._evicted(table, group)) // self._size - 1) + 1
+            max(next(reversed(pages), -1) + 1, (table.computed - self._evicted(table, group)) // self._size)
             for group, pages in enumerate(table.pages)
         ]
 
@@ -337,25 +365,40 @@ class CacheManager:
 
     def _evict(self, sequence: Sequence, table: PageTable, budget: Budget) -> None:
         """Compacts a full cache in place, but for pages that others may want. With no room for that, does nothing."""
-        kept, spared = self.config.pages_for(budget.kept), []
         source = [list(pages.values()) for pages in table.pages]
+        # What takes each place from now on: the page that is there, or None for a block's, which may have none yet.
+        staying = {
+            group: {x: table.pages[group].get(x) for x in spec.held_places(budget.kept, self._size)}
+            for group, spec in enumerate(self.config.specs_under(budget))
+            if not spec.recurrent
+        }
+        spared = []
         for pool, groups in zip(self.pools, self.config.pools, strict=True):
-            staying = (page for group in groups if group not in self._recurrent for page in source[group][:kept])
-            public = [page for page in staying if not pool.is_private(page)]
-            spared.append({page for page in public if len(public) <= pool.available or pool.holders[page] > 1})
-            if len(spared[-1]) > pool.available:
+            own = [page for group in groups for page in staying.get(group, {}).values()]
+            idle = [page for x in groups if x in self._blocked for page in source[x] if page not in own]
+            room = pool.available + sum(pool.holders[page] == 1 for page in idle) - own.count(None)
+            public = [page for page in own if page is not None and not pool.is_private(page)]
+            spared.append({page for page in public if len(public) <= room or pool.holders[page] > 1})
+            if len(spared[-1]) > room:
                 return
+        for group in self._blocked:  # of which the eviction reads only position 0
+            idle = [page for place, page in table.pages[group].items() if place not in staying[group]]
+            self._pools[group].release(idle, keep=self._keeps(sequence))
+            source[group] = [page for page in source[group] if page not in idle]
+        for group, places in staying.items():
+            pool, table.pages[group] = self._pools[group], {}
+            for place, page in places.items():
+                page = pool.take() if page is None or page in spared[self._homes[group]] else page
+                pool.withdraw(self._put(sequence, table, group, place, page))
+        for group in staying:
+            kept = set(table.pages[group].values())
+            self._pools[group].release(
+                [x for x in reversed(source[group]) if x not in kept], keep=self._keeps(sequence)
+            )
+        places = range(self.config.pages_for(budget.kept))
         target = [
-            [] if group in self._recurrent else [pool.take() if x in spared[home] else x for x in source[group][:kept]]
-            for group, (pool, home) in enumerate(zip(self._pools, self._homes, strict=True))
+            [pages.get(x, NOWHERE) for x in places] * (group in staying) for group, pages in enumerate(table.pages)
         ]
-        for group, pool in enumerate(self._pools):
-            if group not in self._recurrent:
-                table.pages[group] = {}
-                for place, page in enumerate(target[group]):
-                    pool.withdraw(self._put(sequence, table, group, place, page))
-                left = [page for page, to in itertools.zip_longest(source[group], target[group]) if page != to]
-                pool.release(reversed(left), keep=self._keeps(sequence))
         self._changes.moves.append(Compaction(sequence, table.computed, budget, source, target))
         table.evicted += budget.slots - budget.kept
         self.evictions += 1

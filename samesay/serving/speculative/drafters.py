@@ -93,7 +93,7 @@ class SmallModel(Drafter):
     def __init__(
         self, model: CausalLM, target: CausalLM, config: ResolvedConfig, kv_quant: str | None, replica: Replica
     ) -> None:
-        config = dataclasses.replace(config, specs=model.groups.specs)
+        config = dataclasses.replace(config, specs=model.groups(kv_quant).specs)
         self.runner: Runner = Runner(model, config, kv_quant, replica)
         self.cache, self._vocabulary = CacheManager(config), target.config.vocabulary
         self.relative_cost = _bytes(model) / _bytes(target)

@@ -11,7 +11,7 @@ import sys
 from collections import Counter
 
 from samesay.cache.budget import Budget
-from samesay.cache.spec import Spec, pools_of
+from samesay.cache.spec import NOWHERE, Spec, pools_of
 from samesay.serving.config import ResolvedConfig
 from samesay.serving.scheduling.cache_manager import Compaction
 from samesay.serving.scheduling.scheduler import Scheduler
@@ -22,6 +22,7 @@ KINDS = "one", "one", "one", "samples", "score", "beams"  # of request. There ar
 STATE, NARROW = Spec(1, "states", recurrent=True), Spec(6, "narrow")
 SPECS = [(Spec(),), (Spec(),), (Spec(5),), (Spec(7), Spec(), Spec(7)), (STATE, Spec()), (STATE, Spec(9))]
 SPECS += [(Spec(), STATE, STATE), (STATE,), (NARROW, NARROW, Spec())]
+BLOCKED = [(Spec(), Spec(page="recent", block=8)), (Spec(9), STATE, Spec(page="recent", block=4))]
 MOST_IDLE = 1  # plans in a row in which the oldest flow has no work: it may be waiting for its last results
 
 
@@ -52,14 +53,15 @@ class World:
     def __init__(self, seed, kinds):
         self.rng = rng = random.Random(seed)
         self.kinds = kinds
+        specs = rng.choice(SPECS + BLOCKED)
         self.config = ResolvedConfig(
-            page_size=rng.choice([1, 2, 5, 16]),
+            page_size=rng.choice([1, 2, 4] if specs in BLOCKED else [1, 2, 5, 16]),
             num_pages=rng.randint(2, 30),
             max_batch=rng.choice([1, 3, 8]),
             max_step_tokens=rng.choice([1, 3, 16, 200]),
             max_context=60,
             prefix_cache=rng.random() < 0.8,
-            specs=rng.choice(SPECS),
+            specs=specs,
             seats=rng.choice([1, 2, None]),
             snapshot_tokens=rng.choice([4, 10, 64]),
         )
@@ -169,9 +171,14 @@ class World:
                             move.sequence, group, start, dict(enumerate(source, max(0, start // size - 1)))
                         )
                         continue
-                    assert all(self.cache.pools[x[0]].holders[x[1]] <= 1 or x not in self.final for x in target)
+                    housed = [page for page in target if page[1] != NOWHERE]
+                    assert all(self.cache.pools[x[0]].holders[x[1]] <= 1 or x not in self.final for x in housed)
                     slots = range(move.budget.slots - move.budget.kept, move.budget.slots)
-                    kept = [self.memory[source[at // size], at % size] for at in slots]
+                    if spec.block:  # which is filled from the first group's, and must still have had its first slot
+                        assert self.memory[source[0], 0] == move.sequence.content(group, move.length - slots.stop)
+                        kept = [move.sequence.content(group, move.length - slots.stop + at) for at in slots]
+                    else:
+                        kept = [self.memory[source[at // size], at % size] for at in slots]
                     self.memory |= {(target[at // size], at % size): value for at, value in enumerate(kept)}
                     for page in target:
                         self.final.pop(page, None)
@@ -240,7 +247,9 @@ class World:
             results.append((job, outputs, drawn, count, job.owed))
         for job, start, end, _ in spans:
             for group, spec in enumerate(self.config.specs):
-                for position in range(max(job.table.evicted, spec.oldest(start)), 0 if spec.recurrent else end):
+                first = job.table.evicted
+                oldest = first + spec.oldest(start - first) if spec.block else max(first, spec.oldest(start))
+                for position in [*[first] * bool(spec.block), *range(oldest, 0 if spec.recurrent else end)]:
                     assert self.memory[self.slot(job, group, position)] == job.content(group, position), "a bad read"
             self.events["slid"] += any(0 not in pages for pages in job.table.pages)
         return results

@@ -160,7 +160,7 @@ def test_a_gemma_3_shape_holds_under_a_third_of_its_pages_at_8192_tokens():
     pool, held = scheduler.cache.pools[0], []
     while sequence.computed < 8192:
         step(scheduler)
-        held.append((pool.num_pages - pool.available) * groups.arrays)
+        held.append((pool.num_pages - pool.available) * len(groups.pools))
     assert max(held) <= 34 * 512 / 3
 
 
