@@ -292,12 +292,14 @@ PYTHON = {
         Probe(*, strategy, replies, counts, agreement, repetition, entropy, logprob, lengths)
         Probe.distinct
         Question(question, answer)
+        Recall(*, variant, window, facts, recalled, by_depth, logprob, cache_bytes)
         Trained(*, adapter, steps, seed, loss_before, loss_after)
         Training(*, rank=16, alpha=None, targets=None, learning_rate=0.0002, weight_decay=0.0, dropout=0.0, epochs=None,
             steps=None, batch_size=4, accumulation=1, max_length=512, seed=None, save_every=50)
         Variant(*, model=None, dtype=None, quant=None, kv_quant=None, kv_budget=None, keep=None)
         Variant.label
         evaluate(model, text, variants, *, revision=None, dtype=None, window=512, windows=8)
+        evaluate_recall(model, text, variants, *, revision=None, dtype=None, window=2048, windows=5)
         evaluate_task(engine, questions, strategies, *, styles=('plain', 'few-shot', 'chain-of-thought'), shots=4,
             extract=None)
         explain(a, b, models=(), *, adapters=())
@@ -326,14 +328,14 @@ INTERNAL = {
         steering""",
     "State": "__init__ cache config holding limits page_table peaks prompt_lengths sampler steering vocabulary",
     "CausalLM": """blank cache_bytes_per_token cache_shapes division embedding groups head hidden own_empty_cache
-        owners page_shapes pool_shapes specs step_of""",
+        owners page_shapes pool_shapes specs step_of storage""",
     "Config": "most_context reaching identity ropes head_sizes",
     "Draws": "__init__ digest edits filters given mirostat sample top_logprobs",
     "Engine": "__init__",
     "Experts": "down gate_up interleaved",
     "Fields": "numbers __init__ read values",
     "Handle": "__init__",
-    "KVCache": "__init__ groups layers nbytes page_size zeros",
+    "KVCache": "__init__ balances bits groups layers nbytes page_size zeros",
     "Lent": "without_pages",
     "Linear": "by_expert lora site weight",
     "Matrix": """__init__ all_outputs arrays beside_outputs group joined layout mapped multiply_by order stack
@@ -345,16 +347,17 @@ INTERNAL = {
     "Row": "settings",
     "Sampling": "changed check_vocabulary",
     "Slot": "apart own_shape shape stored",
-    "Spec": "first_place oldest",
+    "Spec": "block first_place held_places oldest",
     "Split": "layout quantised sensitive",
     "States": "shapes",
     "Stats": "of",
-    "Step": "__init__ adapters angles attend devices dropout dropped in_group joined kv_heads ragged with_heads",
+    "Step": """__init__ adapters angles attend balance devices dropout dropped in_group joined kv_heads ragged
+        recent_table with_heads""",
     "Tokenizer": """__init__ chat_excerpt
         chat_fingerprint difference encode_plainly encoding fingerprint former_end_token former_fingerprint id_of read
         shows_date sources special_tokens template thinking_markers token_bytes tool_format whole_text""",
     "Units": "cut",
-    "Variant": "budget",
+    "Variant": "budget cache_bytes",
 }
 
 SOURCE = "--model --revision --dtype"

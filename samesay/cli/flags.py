@@ -117,7 +117,9 @@ def add_model(parser: argparse.ArgumentParser, default: str = DEFAULT_MODEL, *, 
     group.add_argument("--dtype", help="float32, bfloat16 or float16 (default: the checkpoint's)")
     if formats:
         group.add_argument("--quant", help="int8, int4 or nf4 quantises the weights as they load")
-        group.add_argument("--kv-quant", help="int8 halves the cache")
+        group.add_argument(
+            "--kv-quant", help="int8 halves the cache, int4 makes it 3.8 times smaller, and int3 4.9 times"
+        )
         group.add_argument(
             "--mesh",
             type=MeshShape.read,

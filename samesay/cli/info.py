@@ -7,6 +7,7 @@ import json
 from samesay.cli import terminal
 from samesay.lab.needs import Needs, needs
 from samesay.memory import spelled
+from samesay.model.causal import KV_QUANTS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,6 +60,11 @@ def _sizes(found: Needs) -> list[list[str]]:
     for form, weights in found.weights.items():
         label = "as stored" if form == "stored" else f"--quant {form}"
         rows.append([label, cell(weights), *(cell(weights + size.plain) for size in found.cache)])
-    saved = ("refused " if size.int8 is None else f"{spelled(size.plain - size.int8)} " for size in found.cache)
-    rows.append(["--kv-quant int8 saves", "", *saved])
+    for kv_quant in KV_QUANTS:
+        pairs = ((size.plain, getattr(size, kv_quant)) for size in found.cache)
+        saved = (
+            "refused " if own is None else f"{spelled(plain - own)} " if own < plain else "nothing "
+            for plain, own in pairs
+        )
+        rows.append([f"--kv-quant {kv_quant} saves", "", *saved])
     return rows

@@ -71,8 +71,9 @@ def unfused(product: Array) -> Array:
 def rounded(x: Float[Array, "*heads width"], bits: int) -> tuple[Int8[Array, "*heads width"], Float[Array, " *heads"]]:
     """The codes and the bfloat16 scale of each head. One that is not finite gets codes of 0 and a scale of NaN.
 
-    A head is first rounded to integers, of which the largest is from 512 to 1,024. Then a few grids are tried, each
-    with its scale of least squares, and the first with the least error stays.
+    A head is first rounded to integers, of which the largest is from 512 to 1,024. Then a few grids are tried, and the
+    first of those whose levels point most nearly its way stays. The scale keeps the head's product with itself. One of
+    least squares would shrink every score and value a little, which costs more than the error that it saves.
     """
     levels, flat = LEVELS[bits], x.reshape(-1, x.shape[-1])
     exponent = (flat.view(jnp.int32) & 0x7FFFFFFF).max(axis=1, keepdims=True) >> 23
@@ -97,8 +98,9 @@ def rounded(x: Float[Array, "*heads width"], bits: int) -> tuple[Int8[Array, "*h
         (_, along, energy), (_, new_along, new_energy) = ([y.astype(jnp.float32) for y in own] for own in (best, other))
         is_better = new_along * new_along * energy > along * along * new_energy
         best = [jnp.where(is_better, new, old) for new, old in zip(other, best, strict=True)]
-    stride, along, energy = best
-    scales = ((along << 7) // energy).astype(jnp.float32) * _two_to(exponent - 143)
+    stride, along = best[0], jnp.maximum(best[1], 1)
+    quotient, rest = jnp.divmod((whole * whole).sum(axis=1, keepdims=True, dtype=jnp.int32), along)
+    scales = ((quotient << 7) + (rest << 7) // along).astype(jnp.float32) * _two_to(exponent - 143)
     halves = jnp.where(exponent < 255, scales.view(jnp.int32) + 0x8000 >> 16, 0x7FC0).astype(jnp.uint16)
     codes = indices(stride) + jnp.where(whole < 0, len(levels), 0)
     return codes.astype(jnp.int8).reshape(x.shape), halves.view(jnp.bfloat16).reshape(x.shape[:-1])

@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from samesay.lab.evaluation import Evaluation, Variant, evaluate
+    from samesay.lab.evaluation import Evaluation, evaluate
     from samesay.lab.explaining import Explanation, explain
     from samesay.lab.finetuning import Trained, Training, finetune
     from samesay.lab.inspecting import Inspection, inspect
@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from samesay.lab.probing import Probe, probe
     from samesay.lab.quantizing import Gptq, quantize
     from samesay.lab.questions import Question, read_questions
+    from samesay.lab.recall import Recall, evaluate_recall
     from samesay.lab.tasks import Accuracy, evaluate_task
+    from samesay.lab.variants import Variant
 
 __all__ = [
     "Accuracy",
@@ -22,10 +24,12 @@ __all__ = [
     "Inspection",
     "Probe",
     "Question",
+    "Recall",
     "Trained",
     "Training",
     "Variant",
     "evaluate",
+    "evaluate_recall",
     "evaluate_task",
     "explain",
     "finetune",
@@ -36,7 +40,7 @@ __all__ = [
     "read_questions",
 ]
 _HOMES = {
-    "evaluation": ("Evaluation", "Variant", "evaluate"),
+    "evaluation": ("Evaluation", "evaluate"),
     "explaining": ("Explanation", "explain"),
     "finetuning": ("Trained", "Training", "finetune"),
     "inspecting": ("Inspection", "inspect"),
@@ -44,7 +48,9 @@ _HOMES = {
     "probing": ("Probe", "probe"),
     "quantizing": ("Gptq", "quantize"),
     "questions": ("Question", "read_questions"),
+    "recall": ("Recall", "evaluate_recall"),
     "tasks": ("Accuracy", "evaluate_task"),
+    "variants": ("Variant",),
 }
 
 

@@ -1,13 +1,10 @@
 """What a configuration costs in quality, and buys in bytes and speed, on the user's own text."""
 
 import dataclasses
-import functools
-import logging
 import os
 import statistics
 import tempfile
 import time
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -17,65 +14,15 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from samesay import checks
-from samesay.cache import Span, make_batch
-from samesay.cache.batch import BatchShape
-from samesay.cache.budget import Budget
-from samesay.cache.spec import check_evictable
-from samesay.decode import rows
-from samesay.decode.eviction import evict
-from samesay.decode.sampling import Sampling, check_kv_budget
+from samesay.decode.sampling import Sampling
 from samesay.errors import InputError
-from samesay.kernels.tiling import UNTUNED
+from samesay.lab.variants import CHUNK, Subjects, Variant, window_logits
 from samesay.lab.windows import cut_windows
-from samesay.model import CausalLM, Pretrained
-from samesay.model.causal import check_kv_quant
-from samesay.model.checkpoints import loading
-from samesay.model.files.folder import Files
-from samesay.model.parallel.sharding import on_mesh
-from samesay.quant.rounding import check_format
+from samesay.model import Pretrained
 from samesay.serving.config import EngineConfig
 from samesay.serving.engine import Engine
 
-logger = logging.getLogger(__name__)
-
-_CHUNK, _PAGE, _BINS, _TIMED_TOKENS = 128, rows.SMALL_PAGE, 15, 32
-
-# What a budget keeps. An engine always goes by attention; the others are here to compare it with.
-POLICIES = {
-    "attention": lambda budget: budget,
-    "recent": lambda budget: budget._replace(first=0, recent=budget.kept),
-    "first+recent": lambda budget: budget._replace(first=4, recent=budget.kept - 4),
-}
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Variant:
-    """A configuration to compare with the unquantised model. `model` names another checkpoint of it."""
-
-    model: str | None = None
-    dtype: str | None = None
-    quant: str | None = None
-    kv_quant: str | None = None
-    kv_budget: int | None = None
-    keep: str | None = None  # one of POLICIES
-
-    def __post_init__(self) -> None:
-        loading.dtype_name(self.dtype)
-        check_kv_quant(self.kv_quant)
-        check_kv_budget(self.kv_budget)
-        if self.quant is not None:
-            check_format(self.quant)
-        if self.keep is not None and (self.keep not in POLICIES or self.kv_budget is None):
-            raise InputError(f"keep is {self.keep!r}, but needs a kv_budget and must be one of {', '.join(POLICIES)}")
-
-    @property
-    def label(self) -> str:
-        named = [f"{name}={value}" for name, value in dataclasses.asdict(self).items() if value is not None]
-        return ", ".join(setting.removeprefix("quant=").removeprefix("model=") for setting in named) or "unquantised"
-
-    @property
-    def budget(self) -> Budget | None:
-        return None if self.kv_budget is None else POLICIES[self.keep or "attention"](Budget.of(self.kv_budget))
+_BINS, _TIMED_TOKENS = 15, 32
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -115,77 +62,14 @@ def evaluate(
 ) -> Iterator[Evaluation]:
     """Yields the unquantised model's figures, and then each variant's, on the text's first `windows` windows."""
     window, windows = checks.integer("window", window, 2), checks.integer("windows", windows, 1)
-    if not isinstance(variants, Sequence):
-        raise InputError(f"variants must be a list of samesay.lab.Variant, but is {variants!r:.80}")
-    for variant in variants:
-        if not isinstance(variant, Variant):
-            raise InputError(f"each variant must be a samesay.lab.Variant, but one is {variant!r:.80}")
-        if variant.kv_budget and variant.kv_budget >= window - 1:
-            warnings.warn(f"a window of {window} tokens never reaches kv_budget={variant.kv_budget}", stacklevel=2)
-        if variant.model is not None:
-            Files(variant.model, None)  # so that a mistyped name fails now
-    subject: Pretrained | None = loading.open_model(
-        model, revision=revision, dtype=dtype, max_context=window, capped=True
-    )
-    assert subject is not None
-    if subject.recipe:
-        raise InputError(f"{model} is quantised; give the unquantised model, and this one as a variant of it")
-    tokens = cut_windows(subject.tokenizer, subject.model.config, text, window, windows, spread=False)
-    vocabulary = _vocabulary(subject)
-    loaded: tuple[str | None, ...] = None, None, None
+    subjects = Subjects(model, variants, revision, dtype, window)
+    config = subjects.current.model.config
+    tokens = cut_windows(subjects.current.tokenizer, config, text, window, windows, spread=False)
     # The unquantised logprobs wait on disk, so that only one model is ever in memory.
     with tempfile.TemporaryFile() as spill:
-        exact = _Spill(spill, len(vocabulary))
-        for variant in (Variant(), *variants):
-            logger.info("Evaluating %s", variant.label)
-            if (wanted := (variant.model, variant.dtype, variant.quant)) != loaded:
-                subject, loaded = None, wanted
-                name, at = (model, revision) if variant.model is None else (variant.model, None)
-                subject = loading.open_model(
-                    name,
-                    revision=at,
-                    dtype=variant.dtype or dtype,
-                    quant=variant.quant,
-                    max_context=window,
-                    capped=True,
-                )
-                if _vocabulary(subject) != vocabulary:
-                    raise InputError(f"{name} has another tokenizer than {model}, so the two cannot be compared")
-            yield _measure(subject, variant, tokens, exact)
-
-
-def _vocabulary(subject: Pretrained) -> list[str]:
-    """What each id means. Tokenizer files that were saved again differ in their bytes, but not in this."""
-    return [subject.tokenizer.decode([token]) for token in range(subject.model.config.vocabulary)]
-
-
-def window_logits(
-    model: CausalLM, tokens: list[int], kv_quant: str | None, budget: Budget | None
-) -> Iterator[tuple[Array, int]]:
-    """The logits after each token, as an engine computes them, in padded chunks with their true lengths."""
-    if budget:
-        check_evictable(model.specs)
-    pages = range(-(-len(tokens) // _PAGE))
-    cache, start, evicted = _empty(model, 1, len(tokens), _PAGE, kv_quant), 0, 0
-    table = rows.page_table(cache, 1, len(tokens))
-    while start < len(tokens):
-        if budget and start - evicted == budget.slots:
-            cache = _evict(model, cache, rows.eviction(cache, table, tokens[:start], budget))
-            evicted += budget.slots - budget.kept
-        end = min(len(tokens), start + _CHUNK, evicted + budget.slots if budget else len(tokens))
-        span = Span(tokens[start:end], start, pages, end - start, evicted)
-        batch = make_batch([span], BatchShape(_CHUNK, _CHUNK, 1, len(pages)))
-        batch = dataclasses.replace(batch, ragged=dataclasses.replace(batch.ragged, page_table=jnp.asarray(table)))
-        logits, cache = _forward(model, cache, batch)
-        yield logits, end - start
-        start = end
-
-
-_forward, _evict = (
-    jax.jit(x, donate_argnums=1, compiler_options=UNTUNED)
-    for x in (functools.partial(on_mesh, functools.partial(rows.forward, width=_CHUNK)), evict)
-)
-_empty = jax.jit(rows.empty, static_argnums=(1, 2, 3, 4), compiler_options=UNTUNED)
+        exact = _Spill(spill, config.vocabulary)
+        for variant in subjects:
+            yield _measure(subjects.current, variant, tokens, exact)
 
 
 @dataclasses.dataclass
@@ -217,12 +101,11 @@ def _measure(subject: Pretrained, variant: Variant, windows: np.ndarray, exact: 
     for tokens in windows.tolist():
         following = tokens[1:]
         for logits, count in window_logits(model, tokens[:-1], variant.kv_quant, variant.budget):
-            targets, following = np.pad(following[:count], (0, _CHUNK - count)), following[count:]
+            targets, following = np.pad(following[:count], (0, CHUNK - count)), following[count:]
             parts.append(np.asarray(_per_token(logits, exact.first_seen(logits, row, count), targets))[:, :count])
             row += count
     loss, kl, agrees, confidence, correct = np.concatenate(parts, axis=1, dtype=np.float64)
     ece, reliability = calibration(confidence, correct)
-    held = min(windows.shape[1], variant.kv_budget or windows.shape[1])
     return Evaluation(
         variant=variant,
         tokens=row,
@@ -232,7 +115,7 @@ def _measure(subject: Pretrained, variant: Variant, windows: np.ndarray, exact: 
         ece=ece,
         reliability=reliability,
         weight_bytes=sum(leaf.nbytes for leaf in jax.tree.leaves(model)),
-        cache_bytes=held * model.cache_bytes_per_token(variant.kv_quant),
+        cache_bytes=variant.cache_bytes(model, windows.shape[1]),
         tokens_per_second=_speed(subject, variant.kv_quant, windows[0, 0].item()),
     )
 

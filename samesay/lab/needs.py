@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from samesay import checks, memory
 from samesay.errors import CheckpointError, InputError
 from samesay.model import CausalLM
+from samesay.model.causal import KV_QUANTS
 from samesay.model.checkpoints.checkpoint import Target
 from samesay.model.checkpoints.loading import Source, dtype_name
 from samesay.model.files.folder import Files
@@ -25,6 +26,8 @@ class CacheSize(NamedTuple):
     context: int
     plain: int
     int8: int | None  # None if the model refuses that `kv_quant`
+    int4: int | None
+    int3: int | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,10 +97,15 @@ def needs(
 
 
 def _cache(model: CausalLM, context: int) -> CacheSize:
-    config = EngineConfig(max_batch=1).resolve(context, 1, model.groups().specs)
-    pages = dataclasses.replace(config, num_pages=config.pages_needed(context)).pool_pages
-    plain = model.pool_shapes(pages, config.page_size, None).nbytes
-    try:
-        return CacheSize(context, plain, model.pool_shapes(pages, config.page_size, "int8").nbytes)
-    except InputError:  # from a kind of page that cannot be quantised
-        return CacheSize(context, plain, None)
+    def size(kv_quant: str | None) -> int:
+        config = EngineConfig(max_batch=1).resolve(context, 1, model.groups(kv_quant).specs)
+        pages = dataclasses.replace(config, num_pages=config.pages_needed(context)).pool_pages
+        return model.pool_shapes(pages, config.page_size, kv_quant).nbytes
+
+    def unless_refused(kv_quant: str) -> int | None:
+        try:
+            return size(kv_quant)
+        except InputError:  # from a kind of page that cannot be quantised
+            return None
+
+    return CacheSize(context, size(None), *map(unless_refused, KV_QUANTS))

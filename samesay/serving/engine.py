@@ -68,7 +68,7 @@ def load(
         revision: A branch, tag or commit on the hub.
         dtype: "float32", "bfloat16" or "float16", for the weights and the cache. By default, the checkpoint's.
         quant: "int8", "int4" or "nf4" quantises the weights as they load.
-        kv_quant: "int8" stores the cache in about half the room of bfloat16.
+        kv_quant: "int8", "int4" or "int3" stores the cache in about a half, a quarter or a fifth of bfloat16's room.
         draft: Guesses tokens ahead, which changes only the time taken: "ngram", or a model with the same tokenizer.
         draft_quant: As `quant`, for the draft model. By default, the model's.
         draft_tokens: How many to guess in a step. By default it adapts to acceptance and load, down to none.

@@ -104,7 +104,9 @@ def test_int4_gets_gptq_unless_it_is_turned_off(run, folder, text, tmp_path, mon
         ("eval TEXT --model MODEL --plot picture.bmp", "must end in"),
         ("eval TEXT --model MODEL --plot absent/picture.png", "cannot write"),
         ("eval TEXT --model MODEL", "context is 256"),
-        ("generate Hi --model MODEL --kv-quant int4", "kv_quant is 'int4'"),
+        ("generate Hi --model MODEL --kv-quant int2", "kv_quant is 'int2'"),
+        ("generate Hi --model MODEL --kv-quant int4 --page-size 5", "page_size is 5, but with an int4 cache"),
+        ("eval TEXT --model MODEL --recall --window 200", "to hold the facts"),
     ],
 )
 def test_bad_input_is_one_line_and_leaves_nothing(run, folder, text, tmp_path, arguments, message):

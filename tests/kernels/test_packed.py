@@ -17,7 +17,7 @@ def stored(qkv, bits):
     return store(jax.jit(packed.turned)(qkv, balance(qkv.shape[2]))[:, -2 * KV_HEADS :], bits)
 
 
-@pytest.mark.parametrize(("bits", "most"), [(4, 0.008), (3, 0.031)])
+@pytest.mark.parametrize(("bits", "most"), [(4, 0.008), (3, 0.032)])
 def test_normal_values_are_rounded_more_closely_than_by_a_fixed_lloyd_max_grid(bits, most):
     """That has mean squared errors of 0.0095 and 0.0345."""
     sizes = np.exp2(np.linspace(-80, 120, 500, dtype=np.float32))[:, None]

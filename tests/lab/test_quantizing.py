@@ -8,7 +8,7 @@ import pytest
 import samesay
 from samesay import InputError
 from samesay.lab import Gptq, quantize
-from samesay.lab.evaluation import window_logits
+from samesay.lab.variants import window_logits
 from samesay.lab.windows import cut_windows
 from samesay.model.checkpoints.fingerprints import unrounded_part
 from samesay.model.files import tensors

@@ -11,8 +11,8 @@ from samesay import CheckpointError, InputError, ReplayError, Sampling
 from samesay.cache.budget import Budget
 from samesay.cli.main import main
 from samesay.lab import Gptq, quantize
-from samesay.lab.evaluation import window_logits
 from samesay.lab.promise import Trial
+from samesay.lab.variants import window_logits
 from samesay.model import families as registry
 from samesay.model import layers, load, score
 from samesay.model.checkpoints.checkpoint import Checkpoint
@@ -175,6 +175,8 @@ def test_a_budget_is_refused_for_a_kind_of_page_that_is_not_evictable(tmp_path, 
     monkeypatch.setattr(layers.Attention, "spec", layers.Spec(page=Notes()))
     loaded, cause = load(tiny.write(tmp_path)), "kv_budget cannot be used with this model: its Notes pages"
     with Engine(loaded, EngineConfig(num_pages=64)) as engine:
+        with pytest.raises(InputError, match="has Notes pages, which cannot be packed"):
+            Engine(loaded, EngineConfig(num_pages=64), "int4")
         for call in (
             lambda: engine.generate([[5]], Sampling(kv_budget=16)),
             lambda: engine.score(TOKENS, kv_budget=16),

@@ -12,6 +12,7 @@ from samesay.lab.explaining import Explanation
 from samesay.lab.inspecting import Inspection
 from samesay.lab.pictures import decoding, evaluations, markup
 from samesay.lab.probing import Probe
+from samesay.lab.recall import Recall
 from samesay.lab.tasks import Accuracy
 from samesay.storage import local_path
 
@@ -19,6 +20,7 @@ PICTURES, HTML = (".png", ".svg", ".pdf"), (".html",)
 _OF_ONE: dict[type, Any] = {Inspection: decoding.draw_inspection, Explanation: decoding.draw_explanation}
 _OF_SEVERAL: dict[type, Any] = {
     Evaluation: evaluations.draw,
+    Recall: evaluations.draw_recalls,
     Probe: decoding.draw_probes,
     Accuracy: decoding.draw_accuracies,
 }
@@ -45,7 +47,7 @@ def plot(found: Any, path: str | os.PathLike[str]) -> None:
         found = list(found) if isinstance(found, Iterable) else [found]
         if len(kinds := set(map(type, found))) != 1 or (draw := _OF_SEVERAL.get(kinds.pop())) is None:
             raise InputError(
-                f"plot takes what evaluate, evaluate_task, inspect, probe or explain gives, not {found!r:.80}"
+                f"plot takes what evaluate, evaluate_recall, evaluate_task, inspect, probe or explain gives, not {found!r:.80}"
             )
     try:
         if Path(path).suffix.lower() in HTML:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from samesay.lab.evaluation import Evaluation
+from samesay.lab.recall import Recall
 
 
 def draw(figure: Any, evaluations: Sequence[Evaluation]) -> None:
@@ -24,6 +25,23 @@ def draw(figure: Any, evaluations: Sequence[Evaluation]) -> None:
         _budgets(right, evaluations)
     else:
         _trade_off(right, evaluations, colours)
+
+
+def draw_recalls(figure: Any, recalls: Sequence[Recall]) -> None:
+    """A row for each configuration, and a cell for each depth."""
+    figure.set_size_inches(11, 1.3 + 0.4 * len(recalls))
+    axes, depths = figure.subplots(), len(recalls[0].by_depth)
+    axes.imshow([one.by_depth for one in recalls], cmap="viridis", vmin=0, vmax=1, aspect="auto")
+    for row, one in enumerate(recalls):
+        for depth, share in enumerate(one.by_depth):
+            colour = "black" if share > 0.6 else "white"
+            axes.text(depth, row, f"{share:.0%}", ha="center", va="center", color=colour, fontsize=9)
+    axes.set_xticks([edge - 0.5 for edge in range(depths + 1)], [f"{edge / depths:.0%}" for edge in range(depths + 1)])
+    axes.set_yticks(range(len(recalls)), [one.variant.label for one in recalls], fontsize=9)
+    totals = [f"{one.recalled:.0%} in {one.cache_bytes / 1e6:.3g} MB" for one in recalls]
+    axes.secondary_yaxis("right").set_yticks(range(len(recalls)), totals, fontsize=9)
+    title = f"Facts recalled after {recalls[0].window:,} tokens, of {recalls[0].facts // depths} at each depth"
+    axes.set(title=title, xlabel="where the fact stood, from the start of the context to its end")
 
 
 def _bars(figure: Any, evaluations: Sequence[Evaluation], colours: list[Any]) -> None:

@@ -41,11 +41,11 @@ Bf16 round_head(const float* x, Index width, int32_t* codes) {
     return {uint16_t(exponent == 255 ? 0x7fc0 : 0)};
   }
   const auto size_at = [&](Index i) { return greater(read<Ints>(codes + i), -read<Ints>(codes + i)); };
-  Ints total = {};
+  Ints total = {}, power = {};
   for (Index i = 0; i < width; i += kLanes) {
     const Ints whole = Ints(load(x + i) * two_to(136 - exponent) + kRounder) - bits_as<int32_t>(kRounder);
     memcpy(codes + i, &whole, sizeof whole);
-    total += size_at(i);
+    total += size_at(i), power += whole * whole;
   }
   const int mean = (sum_of_lanes<int32_t>(total) << 4) / int(width);
   const auto passes = [&](Ints size, int stride, int level) {
@@ -71,7 +71,8 @@ Bf16 round_head(const float* x, Index width, int32_t* codes) {
     UNROLLED for (int level = 1; level < kCount; ++level) code -= passes(size_at(i), best, level);
     memcpy(codes + i, &code, sizeof code);
   }
-  const float scale = float((along << 7) / energy) * two_to(exponent - 143);
+  const int whole = sum_of_lanes<int32_t>(power);
+  const float scale = float((whole / along << 7) + (whole % along << 7) / along) * two_to(exponent - 143);
   return {uint16_t((bits_as<int32_t>(scale) + 0x8000) >> 16)};
 }
 
