@@ -60,7 +60,7 @@ def evaluate_recall(
     window: int = 2048,
     windows: int = 5,
 ) -> Iterator[Recall]:
-    """Yields the unquantised model's recall, and then each variant's, of 20 facts in each of the text's first windows."""
+    """Yields the unquantised model's recall, and then each variant's, of 20 facts in each of the first windows."""
     window, windows = checks.integer("window", window, 2), checks.integer("windows", windows, 1)
     subjects = Subjects(model, variants, revision, dtype, window)
     tokenizer = subjects.current.tokenizer

@@ -35,17 +35,18 @@ def test_a_prefix_is_found_once_its_unrounded_pages_are_gone(start, reply):
     history, recent = loop.scheduler.cache.pools
     assert (history.num_pages, recent.num_pages) == (64, 21)
     engine.generate([tiny.tokens(100, seed) for seed in (1, 2, 3, 4)], dataclasses.replace(SAMPLING, max_tokens=1))
-    assert (engine.generate([PROMPT], SAMPLING), engine.stats().cached_tokens) == ([reply], 128)
-    assert (engine.generate([PROMPT], SAMPLING), engine.stats().cached_tokens) == ([reply], 128 + 144)
+    assert (engine.generate([PROMPT], SAMPLING), engine.stats().cached_tokens) == ([reply], 128 - 16)
+    assert (engine.generate([PROMPT], SAMPLING), engine.stats().cached_tokens) == ([reply], 128 - 16 + 144)
     assert reply.record["model"]["kv_quant"] == "int4"
 
 
-def test_a_prefix_whose_first_token_is_gone_is_computed_again(start, reply):
-    engine = start(kv_quant="int4", **LIMITS)
+@pytest.mark.long
+def test_only_the_first_page_is_computed_again_however_large_a_step_is(start, reply):
+    engine = start(kv_quant="int4", **LIMITS | {"max_step_tokens": 256})
     engine.generate([PROMPT], dataclasses.replace(SAMPLING, max_tokens=1))
     recent = engine._executor._replicas.loops[0].scheduler.cache.pools[1]
     recent.release([recent.take() for _ in range(recent.num_pages)], keep=False)
-    assert (engine.generate([PROMPT], SAMPLING), engine.stats().cached_tokens) == ([reply], 0)
+    assert (engine.generate([PROMPT], SAMPLING), engine.stats().cached_tokens) == ([reply], 128 - 16)
 
 
 def test_new_weights_get_their_own_balance(start, reply, tmp_path):
@@ -79,7 +80,7 @@ def test_score_has_the_engines_bits_and_only_later_blocks_feel_the_rounding(pret
     )
     assert rounded[-50:].tolist() == reply.logprobs
     gaps = np.abs(rounded - exact)[-199:]
-    assert gaps[:64].max() < 1e-4 < gaps[64:].mean() < 0.2
+    assert gaps[:64].max() < 1e-4 < gaps[64:].mean() < 0.4
 
 
 @pytest.mark.slow

@@ -47,7 +47,8 @@ def plot(found: Any, path: str | os.PathLike[str]) -> None:
         found = list(found) if isinstance(found, Iterable) else [found]
         if len(kinds := set(map(type, found))) != 1 or (draw := _OF_SEVERAL.get(kinds.pop())) is None:
             raise InputError(
-                f"plot takes what evaluate, evaluate_recall, evaluate_task, inspect, probe or explain gives, not {found!r:.80}"
+                "plot takes what evaluate, evaluate_recall, evaluate_task, inspect, probe or explain gives, "
+                f"not {found!r:.80}"
             )
     try:
         if Path(path).suffix.lower() in HTML:

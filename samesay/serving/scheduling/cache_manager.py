@@ -8,7 +8,7 @@ Each kind of page has a pool. Those of recurrent layers are large, so a sequence
 for snapshots if there are some to spare.
 
 The unrounded pages of an int4 or int3 cache are given back block by block, but for the first, which holds position 0.
-Once its own block is past, that page is published under the first token alone, so that one serves many prefixes.
+If the pool has lost that page of a prefix, a sequence computes it again, and then skips the rest.
 """
 
 import itertools
@@ -30,6 +30,7 @@ class Hit(NamedTuple):
     pages: list[dict[int, int]]  # to share, for each group
     tails: list[int]  # to copy, for each group, if the tokens end within a page
     branch: int = 0  # the pages that it would have, were it not for the states that are missing
+    lacks_first: bool = False  # it would have more, were it not for a first page that is missing
 
 
 class Compaction(NamedTuple):
@@ -56,7 +57,6 @@ class CacheManager:
         self._homes = pools_of(config.specs)
         self._recurrent = [group for group, spec in enumerate(config.specs) if spec.recurrent]
         self._blocked = [group for group, spec in enumerate(config.specs) if spec.block]
-        self._block = max(spec.block or 0 for spec in config.specs)
         self._between = max(1, config.snapshot_tokens // config.page_size)  # the fewest pages between fixed snapshots
         self._weights = [config.pool_pages[0] / pages for pages in config.pool_pages]
         self.forget()
@@ -83,9 +83,6 @@ class CacheManager:
         # Short of a budget, so that it cannot evict from pages that this same step has yet to fill.
         most = min(sequence.wanted, sequence.budget.slots - 1 if sequence.budget else sequence.wanted)
         start = count = branch = sequence.table.computed // size if sequence.table else 0
-        openers = {} if start or most < self._block else self._openers(sequence)
-        if None in openers.values():
-            most = self._block - 1
         gaps: dict[int, int] = {}  # each group's last page that is missing
         for place in range(start, most // size):
             name = sequence.name((place + 1) * size, size)
@@ -101,9 +98,10 @@ class CacheManager:
         pages = [
             {x: own[group, sequence.names[x]] for x in range(firsts[group], count)} for group, own in enumerate(named)
         ]
-        for group, opener in openers.items():
-            if opener is not None and firsts[group]:
-                pages[group] = {0: opener} | pages[group]
+        for group in self._blocked if count and not start else ():
+            if (first := named[group].get((group, sequence.names[0]))) is None:
+                return Hit(0, [{} for _ in pages], [], lacks_first=True)
+            pages[group] = {0: first} | pages[group]
         if sequence.forks and not sequence.table and 0 < most - count * size < size:
             name = sequence.name(most, size)
             if all((group, name) in own for group, own in enumerate(named)):
@@ -147,6 +145,8 @@ class CacheManager:
         if (hit := self.find(sequence)).tokens > table.computed:
             self._adopt(sequence, table, hit)
             self._review(sequence, table)
+        if hit.lacks_first:
+            return self._size
         ahead = sequence.names[table.computed // self._size : hit.branch] if self._coming else ()
         return table.computed if any(name in self._coming for name in ahead) else sequence.known
 
@@ -200,7 +200,6 @@ class CacheManager:
         assert table is not None
         self._publish(sequence, table)
         self._publish_states(sequence, table)
-        self._publish_openers(sequence, table)
         if sequence.forks and table.computed == len(sequence.tokens) and table.computed % size:
             for group, pages in enumerate(table.pages):
                 self._pools[group].publish(pages[table.computed // size], (group, sequence.name(table.computed, size)))
@@ -276,20 +275,6 @@ class CacheManager:
             for group, pages in enumerate(table.pages):
                 if place in pages and group not in self._recurrent:
                     self._pools[group].publish(pages[place], (group, name))
-            if (place + 1) * self._size == self._block:
-                self._publish_openers(sequence, table)
-
-    def _openers(self, sequence: Sequence) -> dict[int, int | None]:
-        """For each group with a block, any page that holds the sequence's position 0."""
-        return {x: self._pools[x].named.get((x, "opener", sequence.name(1, self._size))) for x in self._blocked}
-
-    def _publish_openers(self, sequence: Sequence, table: PageTable) -> None:
-        for group in self._blocked if self._full(sequence, table) * self._size >= self._block else ():
-            pool, name = self._pools[group], (group, "opener", sequence.name(1, self._size))
-            if name not in pool.named:
-                pool.withdraw(table.pages[group][0])
-                pool.publish(table.pages[group][0], name)
-            pool.favour(name)
 
     def _publish_states(self, sequence: Sequence, table: PageTable) -> None:
         """Offers the snapshots that earlier steps make. One cannot be read in the step that makes it."""
