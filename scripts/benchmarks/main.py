@@ -7,6 +7,7 @@ import re
 from importlib.metadata import version
 from pathlib import Path
 
+from caches import caches
 from costs import constraints, costs, eviction
 from doors import batch, serving, strain
 from fallback import fallback
@@ -32,6 +33,7 @@ PARTS = {
     "xla": fallback,
     "costs": costs,
     "constraints": constraints,
+    "caches": caches,
     "eviction": eviction,
     "host": host,
     "latency": latency,
