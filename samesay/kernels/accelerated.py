@@ -22,6 +22,7 @@ from samesay.kernels.interface import (
 )
 from samesay.kernels.lookups import Use, layout_for
 from samesay.kernels.maths import PlainMaths
+from samesay.kernels.packed import Packed
 from samesay.kernels.parts import ATTENTION, DELTA_RULE, MATMULS, ROUTING, ROWS, SAMPLING
 from samesay.kernels.products import xla_matmul
 from samesay.kernels.recurrence import Rule, StatePages, Trail
@@ -93,6 +94,25 @@ class Accelerated:
         self, qkv: Array, pages: Pages, ragged: Ragged, scores: Scores, sinks: Array | None = None
     ) -> tuple[Array, Pages]:
         return self._for(ATTENTION).attention(qkv, pages, ragged, scores, sinks)
+
+    def to_history(self, slots: Array, bits: int) -> Pages:
+        return self._for(ATTENTION).to_history(slots, bits)
+
+    def from_history(self, history: Pages, bits: int, width: int) -> Array:
+        return self._for(ATTENTION).from_history(history, bits, width)
+
+    def packed_attention(
+        self,
+        qkv: Array,
+        pages: Packed,
+        ragged: Ragged,
+        recent_table: Array,
+        balance: Array,
+        scores: Scores,
+        sinks: Array | None = None,
+    ) -> tuple[Array, Packed]:
+        """It is one part with `attention`, since its recent pages are those of `to_pages`."""
+        return self._for(ATTENTION).packed_attention(qkv, pages, ragged, recent_table, balance, scores, sinks)
 
     def recur(self, rule: Rule, x: Array, pages: StatePages, trail: Trail) -> tuple[Array, StatePages]:
         return self._for(DELTA_RULE).recur(rule, x, pages, trail)

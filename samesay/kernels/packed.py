@@ -12,12 +12,13 @@ Only sums, integers and products that no sum follows are used here, so every com
 
 import dataclasses
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int8
+from jaxtyping import Array, Float, Int8, Int32
 
 from samesay.kernels import slots
 
@@ -29,6 +30,9 @@ PAGE_SIZES = 16, 32, 64
 LEVELS = {4: (1, 3, 5, 7, 10, 13, 16, 21), 3: (2, 6, 11, 17)}
 _STRIDES = np.array([69, 76, 84, 92, 102], np.int32)  # the grids that are tried, in 512ths of the mean magnitude
 _LEAST_EXPONENT = 32  # a head whose largest value is below 2 ** (this - 127) counts as zero
+# Where a word has each of its eight codes. Neighbours are a half apart, so a shift and a mask give a pair of bfloat16.
+SHIFTS = 0, 16, 4, 20, 8, 24, 12, 28
+_EACH_NIBBLE = 0x11111111
 
 Balance = Float[Array, "3 kv_heads width"]  # the keys' centre, the keys' factors, and their inverses for the queries
 
@@ -121,6 +125,46 @@ def read(stored: Int8[Array, "*heads width+2"], bits: int) -> Float[Array, "*hea
     codes, scales = slots.split(stored)
     assert scales is not None
     return level_of(codes.astype(jnp.int32), bits).astype(jnp.float32) * scales.astype(jnp.float32)[..., None]
+
+
+def to_words(codes: Int8[Array, "*runs 2 16"], bits: int) -> Int32[Array, "*runs bits"]:
+    """Sixteen codes of keys and sixteen of values, as XLA and the accelerators hold them.
+
+    They fill four words, a nibble each. With three bits, the last word is dealt out to the spare bits of the others.
+    """
+    eights = codes.astype(jnp.int32).reshape(*codes.shape[:-2], 4, 8)
+    words = (eights << _along_last(SHIFTS, eights)).sum(axis=-1, dtype=jnp.int32)
+    if bits == 4:
+        return words
+    return words[..., :3] | (words[..., 3:] >> _along_last(range(3), words) & _EACH_NIBBLE) << 3
+
+
+def four_words(words: Sequence[Array]) -> list[Array]:
+    """The keys' two words and the values' two, from those of `to_words`. A nibble's spare bit is not cleared."""
+    if len(words) == 4:
+        return list(words)
+    low, middle, high = (word >> 3 - bit & _EACH_NIBBLE << bit for bit, word in enumerate(words))
+    return [*words, low | middle | high]
+
+
+def from_words(words: Int32[Array, "*runs bits"]) -> Int32[Array, "*runs 2 16"]:
+    four = jnp.stack(four_words(jnp.unstack(words, axis=-1)), axis=-1)[..., None]
+    return (four >> _along_last(SHIFTS, four) & (1 << words.shape[-1]) - 1).reshape(*words.shape[:-1], 2, 16)
+
+
+def heads_to_words(codes: Int8[Array, "*slots 2 kv_heads width"], bits: int) -> Int32[Array, "*slots kv_heads bits _"]:
+    """`to_words` of each run of sixteen channels."""
+    runs = jnp.moveaxis(codes.reshape(*codes.shape[:-1], -1, 16), -4, -2)
+    return to_words(runs, bits).swapaxes(-1, -2)
+
+
+def heads_from_words(words: Int32[Array, "*slots kv_heads bits _"]) -> Int32[Array, "*slots 2 kv_heads width"]:
+    runs = jnp.moveaxis(from_words(words.swapaxes(-1, -2)), -2, -4)
+    return runs.reshape(*runs.shape[:-2], -1)
+
+
+def _along_last(numbers: Sequence[int], like: Array) -> Any:
+    return np.array(numbers, np.int32).reshape(*[1] * (like.ndim - 1), -1)
 
 
 def _level(index: Array, bits: int) -> Array:

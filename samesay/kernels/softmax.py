@@ -4,6 +4,7 @@ The running peak is a whole number, so every rescaling is by a power of two, and
 multiply-add in one kernel and not in another, and a row's bits stay the same.
 """
 
+import enum
 import math
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from samesay.kernels import slots
+from samesay.kernels import packed, slots
 from samesay.kernels.interface import Scores
 from samesay.kernels.products import dot
 
@@ -63,6 +64,32 @@ class Partial(NamedTuple):
         return self.sums * (1 / self.mass)
 
 
+class Reach(enum.Enum):
+    """Which of the positions that a token sees are in one kind of page. `packed.py` defines the last two."""
+
+    ALL, HISTORY, RECENT = range(3)
+
+    def narrowed(self, visible: Array, at: Array, position: Array) -> Array:
+        """`visible` says whether a token at `position` sees the key `at`, in any kind of page."""
+        if self is Reach.ALL:
+            return visible
+        start = position & -packed.BLOCK
+        return visible & ((at == 0) | (at >= start) if self is Reach.RECENT else (at > 0) & (at < start))
+
+    def bounds(self, low: Array, first: Array, high: Array) -> tuple[Array, Array]:
+        """The first and the last position to read for the tokens from `first` to `high`, which see from `low` on.
+
+        Position 0 may come before those, as `adds_zero` says. In the history, the last may be below the first.
+        """
+        if self is Reach.RECENT:
+            return jnp.maximum(low, first & -packed.BLOCK), high
+        return low, (high & -packed.BLOCK) - 1 if self is Reach.HISTORY else high
+
+    def adds_zero(self, low: Array, first: Array) -> Array | None:
+        """Whether such tokens read position 0, though it is outside their `bounds`. None if no token does."""
+        return (low == 0) & (first >= packed.BLOCK) if self is Reach.RECENT else None
+
+
 def operand_type(stored: jnp.dtype) -> jnp.dtype:
     return jnp.dtype(jnp.bfloat16) if stored == jnp.int8 else stored
 
@@ -96,6 +123,23 @@ def to_store(
         )
     finite = jnp.abs(new[:, 1]) <= most
     return slots.rounded(jnp.stack([jnp.where(finite, new[:, 0], jnp.nan), jnp.where(finite, new[:, 1], 0)], 1), dtype)
+
+
+def to_codes(new: Float[Array, "tokens 2 kv_heads width"], bits: int, dtype: jnp.dtype) -> tuple[Array, Array]:
+    """As `packed.rounded`, but with values that are finite in `dtype`, in the way of `to_store`."""
+    codes, scales = packed.rounded(new, bits)
+    keys, values = finite_scales(scales[:, 0], scales[:, 1], bits, dtype)
+    return codes, jnp.stack([keys, values], axis=1)
+
+
+def finite_scales(keys: Array, values: Array, bits: int, dtype: jnp.dtype) -> tuple[Array, Array]:
+    finite = values.astype(jnp.float32) * packed.LEVELS[bits][-1] <= float(jnp.finfo(dtype).max)
+    return jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)
+
+
+def turned_back(history: Partial, recent: Partial) -> Float[Array, "*heads width"]:
+    """The result of attention over a packed cache, from that over each kind of page."""
+    return packed.hadamard(packed.unfused(history.merge(recent).result()))
 
 
 def _two_to(exponent: Array) -> Array:

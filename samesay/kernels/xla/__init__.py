@@ -18,6 +18,7 @@ from jaxtyping import Array
 from samesay.kernels import formulas
 from samesay.kernels.interface import Count, Filters, Logprobs, Ragged, Routes, Routing, Scores, Weights
 from samesay.kernels.maths import PlainMaths
+from samesay.kernels.packed import Packed
 from samesay.kernels.recurrence import DeltaRule, Rule, StatePages, Trail, scan
 from samesay.kernels.routing import routes
 from samesay.kernels.segments import Segments
@@ -94,11 +95,25 @@ class Xla:
 
     to_pages = staticmethod(attention.to_pages)
     from_pages = staticmethod(attention.from_pages)
+    to_history = staticmethod(attention.to_history)
+    from_history = staticmethod(attention.from_history)
 
     def attention(
         self, qkv: Array, pages: attention.Pages, ragged: Ragged, scores: Scores, sinks: Array | None = None
     ) -> tuple[Array, attention.Pages]:
         return attention.attention(self._shapes, qkv, pages, ragged, scores, sinks)
+
+    def packed_attention(
+        self,
+        qkv: Array,
+        pages: Packed,
+        ragged: Ragged,
+        recent_table: Array,
+        balance: Array,
+        scores: Scores,
+        sinks: Array | None = None,
+    ) -> tuple[Array, Packed]:
+        return attention.packed_attention(self._shapes, qkv, pages, ragged, recent_table, balance, scores, sinks)
 
     def draw(self, logits: Array, keys: Array, filters: Filters, live: Count) -> tuple[Array, Array]:
         return self._by_few_rows(sampling.draw, live, logits, keys, filters)
