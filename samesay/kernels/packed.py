@@ -30,8 +30,7 @@ PAGE_SIZES = 16, 32, 64
 LEVELS = {4: (1, 3, 5, 7, 10, 13, 16, 21), 3: (2, 6, 11, 17)}
 _STRIDES = np.array([69, 76, 84, 92, 102], np.int32)  # the grids that are tried, in 512ths of the mean magnitude
 _LEAST_EXPONENT = 32  # a head whose largest value is below 2 ** (this - 127) counts as zero
-# Where a word has each of its eight codes. Neighbours are a half apart, so a shift and a mask give a pair of bfloat16.
-SHIFTS = 0, 16, 4, 20, 8, 24, 12, 28
+_ROUNDER = np.float32(3 << 22)  # added to a small number, it rounds that to an integer in the low bits
 _EACH_NIBBLE = 0x11111111
 
 Balance = Float[Array, "3 kv_heads width"]  # the keys' centre, the keys' factors, and their inverses for the queries
@@ -54,54 +53,61 @@ def turned(qkv: Float[Array, "tokens all_heads width"], balance: Balance) -> Flo
     queries, keys, values = jnp.split(qkv.astype(jnp.float32), [heads, heads + centre.shape[1]], axis=1)
     queries = (queries.reshape(tokens, centre.shape[1], -1, width) * inverses[:, :, None]).reshape(queries.shape)
     mixed = hadamard(jnp.concatenate([unfused(queries), unfused((keys - centre) * factors), values], axis=1))
-    return mixed * np.where(np.arange(qkv.shape[1]) < heads, 1, 1 / _order(width)).astype("f")[None, :, None]
+    return mixed * np.where(np.arange(qkv.shape[1]) < heads, 1, 1 / order(width)).astype("f")[None, :, None]
 
 
-def hadamard(x: Float[Array, "*heads width"]) -> Float[Array, "*heads width"]:
-    """Each head times a matrix of ones and minus ones, in pieces of the largest power of two that divides its width."""
-    order = _order(x.shape[-1])
-    pieces = x.reshape(-1, order)
-    for _ in range(order.bit_length() - 1):
-        low, high = jnp.split(pieces, 2, axis=1)
-        pieces = jnp.stack([low + high, low - high], axis=2).reshape(-1, order)
-    return pieces.reshape(x.shape)
+def hadamard(x: Float[Array, "*heads width"], unpadded: int | None = None) -> Float[Array, "*heads width"]:
+    """Each head times a matrix of ones and minus ones, in pieces of its `order`. `unpadded` is as for `rounded`."""
+    size = order(unpadded or x.shape[-1])
+    pieces = x.reshape(-1, size).T  # so that no stage moves a value between a vector's lanes
+    for _ in range(size.bit_length() - 1):
+        low, high = jnp.split(pieces, 2)
+        pieces = jnp.stack([low + high, low - high], axis=1).reshape(size, -1)
+    return pieces.T.reshape(x.shape)
+
+
+def order(width: int) -> int:
+    """The largest power of two that divides a head's width."""
+    return width & -width
 
 
 def unfused(product: Array) -> Array:
     """A product without its last bit, so that no compiler can fuse it into a sum."""
-    return (product.view(jnp.uint32) & jnp.uint32(0xFFFFFFFE)).view(jnp.float32)
+    return (product.view(jnp.int32) & -2).view(jnp.float32)
 
 
-def rounded(x: Float[Array, "*heads width"], bits: int) -> tuple[Int8[Array, "*heads width"], Float[Array, " *heads"]]:
+def rounded(
+    x: Float[Array, "*heads width"], bits: int, unpadded: int | None = None
+) -> tuple[Int8[Array, "*heads width"], Float[Array, " *heads"]]:
     """The codes and the bfloat16 scale of each head. One that is not finite gets codes of 0 and a scale of NaN.
 
     A head is first rounded to integers, of which the largest is from 512 to 1,024. Then a few grids are tried, and the
     first of those whose levels point most nearly its way stays. The scale keeps the head's product with itself. One of
     least squares would shrink every score and value a little, which costs more than the error that it saves.
+
+    A Triton kernel, whose arrays are padded with zeros to a power of two, gives the heads' `unpadded` width.
     """
-    levels, flat = LEVELS[bits], x.reshape(-1, x.shape[-1])
+    levels, flat, width = LEVELS[bits], x.reshape(-1, x.shape[-1]), unpadded or x.shape[-1]
     exponent = (flat.view(jnp.int32) & 0x7FFFFFFF).max(axis=1, keepdims=True) >> 23
     usual = (exponent >= _LEAST_EXPONENT) & (exponent < 255)
-    whole = jnp.where(usual, jnp.round(flat * _two_to(136 - exponent)), 0).astype(jnp.int32)
+    whole = jnp.where(usual, (flat * _two_to(136 - exponent) + _ROUNDER).view(jnp.int32) - _ROUNDER.view(np.int32), 0)
     sizes = jnp.abs(whole)
-    mean = (sizes.sum(axis=1, keepdims=True, dtype=jnp.int32) << 4) // x.shape[-1]
+    mean = (sizes.sum(axis=1, keepdims=True, dtype=jnp.int32) << 4) // width
 
     def indices(stride: Array) -> Array:
         bounds = (mean * stride * (low + high) >> 14 for low, high in itertools.pairwise(levels))
         return sum(((sizes > bound).astype(jnp.int32) for bound in bounds), jnp.int32(0))
 
-    def fit(stride: Array) -> tuple[Array, Array, Array]:
+    def fit(stride: Array) -> tuple[Array, ...]:
         own = _level(indices(stride), bits)
         along, energy = (y.sum(axis=1, keepdims=True, dtype=jnp.int32) for y in (own * sizes, own * own))
-        return jnp.full_like(along, stride), along, energy
+        return jnp.full_like(along, stride), along, energy - (x.shape[-1] - width) * levels[0] ** 2
 
-    fits = jax.vmap(fit)(jnp.asarray(_STRIDES))
-    best = [own[0] for own in fits]
-    for number in range(1, len(_STRIDES)):
-        other = [own[number] for own in fits]
+    best, *others = map(fit, _STRIDES) if unpadded else zip(*jax.vmap(fit)(jnp.asarray(_STRIDES)), strict=True)
+    for other in others:
         (_, along, energy), (_, new_along, new_energy) = ([y.astype(jnp.float32) for y in own] for own in (best, other))
         is_better = new_along * new_along * energy > along * along * new_energy
-        best = [jnp.where(is_better, new, old) for new, old in zip(other, best, strict=True)]
+        best = tuple(jnp.where(is_better, new, old) for new, old in zip(other, best, strict=True))
     stride, along = best[0], jnp.maximum(best[1], 1)
     quotient, rest = jnp.divmod((whole * whole).sum(axis=1, keepdims=True, dtype=jnp.int32), along)
     scales = ((quotient << 7) + (rest << 7) // along).astype(jnp.float32) * _two_to(exponent - 143)
@@ -128,19 +134,24 @@ def read(stored: Int8[Array, "*heads width+2"], bits: int) -> Float[Array, "*hea
 
 
 def to_words(codes: Int8[Array, "*runs 2 16"], bits: int) -> Int32[Array, "*runs bits"]:
-    """Sixteen codes of keys and sixteen of values, as XLA and the accelerators hold them.
-
-    They fill four words, a nibble each. With three bits, the last word is dealt out to the spare bits of the others.
-    """
+    """Sixteen codes of keys and sixteen of values, as XLA and the accelerators hold them."""
     eights = codes.astype(jnp.int32).reshape(*codes.shape[:-2], 4, 8)
-    words = (eights << _along_last(SHIFTS, eights)).sum(axis=-1, dtype=jnp.int32)
-    if bits == 4:
-        return words
-    return words[..., :3] | (words[..., 3:] >> _along_last(range(3), words) & _EACH_NIBBLE) << 3
+    four = (eights << _shifts(eights.ndim)).sum(axis=-1, dtype=jnp.int32)
+    return four if bits == 4 else jnp.stack(fewer_words(jnp.unstack(four, axis=-1), bits), axis=-1)
+
+
+def shift_of(place: Any) -> Any:
+    """Where a word has each of its eight codes. Neighbours are a half apart, as are two bfloat16 in a register."""
+    return (place & 1) << 4 | place >> 1 << 2
+
+
+def fewer_words(four: Sequence[Array], bits: int) -> list[Array]:
+    """With three bits, the last of four words of nibbles is dealt out to the spare bits of the others."""
+    return list(four) if bits == 4 else [four[bit] | (four[3] >> bit & _EACH_NIBBLE) << 3 for bit in range(3)]
 
 
 def four_words(words: Sequence[Array]) -> list[Array]:
-    """The keys' two words and the values' two, from those of `to_words`. A nibble's spare bit is not cleared."""
+    """The keys' two words and the values' two. It undoes `fewer_words`, but does not clear the spare bits."""
     if len(words) == 4:
         return list(words)
     low, middle, high = (word >> 3 - bit & _EACH_NIBBLE << bit for bit, word in enumerate(words))
@@ -149,7 +160,7 @@ def four_words(words: Sequence[Array]) -> list[Array]:
 
 def from_words(words: Int32[Array, "*runs bits"]) -> Int32[Array, "*runs 2 16"]:
     four = jnp.stack(four_words(jnp.unstack(words, axis=-1)), axis=-1)[..., None]
-    return (four >> _along_last(SHIFTS, four) & (1 << words.shape[-1]) - 1).reshape(*words.shape[:-1], 2, 16)
+    return (four >> _shifts(four.ndim) & (1 << words.shape[-1]) - 1).reshape(*words.shape[:-1], 2, 16)
 
 
 def heads_to_words(codes: Int8[Array, "*slots 2 kv_heads width"], bits: int) -> Int32[Array, "*slots kv_heads bits _"]:
@@ -163,18 +174,14 @@ def heads_from_words(words: Int32[Array, "*slots kv_heads bits _"]) -> Int32[Arr
     return runs.reshape(*runs.shape[:-2], -1)
 
 
-def _along_last(numbers: Sequence[int], like: Array) -> Any:
-    return np.array(numbers, np.int32).reshape(*[1] * (like.ndim - 1), -1)
+def _shifts(axes: int) -> Any:
+    return shift_of(np.arange(8, dtype=np.int32)).reshape(*[1] * (axes - 1), 8)
 
 
 def _level(index: Array, bits: int) -> Array:
     """Each level is twice its index, plus a nibble of one constant."""
     nibbles = sum(level - 2 * place << 4 * place for place, level in enumerate(LEVELS[bits]))
     return 2 * index + (nibbles >> 4 * index & 15)
-
-
-def _order(width: int) -> int:
-    return width & -width
 
 
 def _two_to(exponent: Array) -> Array:

@@ -114,32 +114,40 @@ def to_store(
 
     The tokens that see it still come out as NaN, and the earlier tokens of its tile do not.
     """
-    most = float(jnp.finfo(operand_type(dtype)).max)
     if latent:
         values, rest = jnp.split(new, [latent], axis=3)
-        finite = (jnp.abs(values) <= most).all(axis=3, keepdims=True)
+        finite = (jnp.abs(values) <= _most(dtype)).all(axis=3, keepdims=True)
         return slots.rounded(
             jnp.concatenate([jnp.where(finite, values, 0), jnp.where(finite, rest, jnp.nan)], 3), dtype
         )
-    finite = jnp.abs(new[:, 1]) <= most
-    return slots.rounded(jnp.stack([jnp.where(finite, new[:, 0], jnp.nan), jnp.where(finite, new[:, 1], 0)], 1), dtype)
+    return slots.rounded(jnp.stack(finite_values(new[:, 0], new[:, 1], dtype), 1), dtype)
+
+
+def finite_values(keys: Array, values: Array, dtype: jnp.dtype) -> tuple[Array, Array]:
+    """The keys and values that `to_store` rounds."""
+    finite = jnp.abs(values) <= _most(dtype)
+    return jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)
 
 
 def to_codes(new: Float[Array, "tokens 2 kv_heads width"], bits: int, dtype: jnp.dtype) -> tuple[Array, Array]:
     """As `packed.rounded`, but with values that are finite in `dtype`, in the way of `to_store`."""
     codes, scales = packed.rounded(new, bits)
-    keys, values = finite_scales(scales[:, 0], scales[:, 1], bits, dtype)
-    return codes, jnp.stack([keys, values], axis=1)
+    return codes, jnp.stack(finite_scales(scales[:, 0], scales[:, 1], bits, dtype), axis=1)
 
 
 def finite_scales(keys: Array, values: Array, bits: int, dtype: jnp.dtype) -> tuple[Array, Array]:
-    finite = values.astype(jnp.float32) * packed.LEVELS[bits][-1] <= float(jnp.finfo(dtype).max)
+    """The scales of keys and values that `to_codes` gives."""
+    finite = values.astype(jnp.float32) * packed.LEVELS[bits][-1] <= _most(dtype)
     return jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)
 
 
-def turned_back(history: Partial, recent: Partial) -> Float[Array, "*heads width"]:
-    """The result of attention over a packed cache, from that over each kind of page."""
-    return packed.hadamard(packed.unfused(history.merge(recent).result()))
+def turned_back(total: Partial, unpadded: int | None = None) -> Float[Array, "*heads width"]:
+    """The result of attention over a packed cache, in the values' own channels. `unpadded` is as for `hadamard`."""
+    return packed.hadamard(packed.unfused(total.result()), unpadded)
+
+
+def _most(dtype: jnp.dtype) -> float:
+    return float(jnp.finfo(operand_type(dtype)).max)
 
 
 def _two_to(exponent: Array) -> Array:

@@ -6,9 +6,10 @@ from jaxtyping import Array
 
 from samesay.kernels import parts
 from samesay.kernels.formulas import Activation
-from samesay.kernels.gpu import attention, matmul, recurrence, rows, sampling
+from samesay.kernels.gpu import attention, matmul, packing, recurrence, rows, sampling
 from samesay.kernels.interface import Count, Filters, Logprobs, Needs, Ragged, Routes, Routing, Scores, Weights
 from samesay.kernels.maths import PlainMaths
+from samesay.kernels.packed import Packed
 from samesay.kernels.pallas import pointwise
 from samesay.kernels.recurrence import DeltaRule, Rule, StatePages, Trail, scan
 from samesay.kernels.segments import Segments
@@ -71,11 +72,27 @@ class Gpu:
     temper = staticmethod(pointwise.temper)
     to_pages = staticmethod(attention.to_pages)
     from_pages = staticmethod(attention.from_pages)
+    to_history = staticmethod(packing.to_history)
+    from_history = staticmethod(packing.from_history)
 
     def attention(
         self, qkv: Array, pages: attention.Pages, ragged: Ragged, scores: Scores, sinks: Array | None = None
     ) -> tuple[Array, attention.Pages]:
         return attention.attention(qkv, pages, ragged, scores, sinks, self.dtype, self.interpret)
+
+    def packed_attention(
+        self,
+        qkv: Array,
+        pages: Packed,
+        ragged: Ragged,
+        recent_table: Array,
+        balance: Array,
+        scores: Scores,
+        sinks: Array | None = None,
+    ) -> tuple[Array, Packed]:
+        return attention.packed_attention(
+            qkv, pages, ragged, recent_table, balance, scores, sinks, self.dtype, self.interpret
+        )
 
     def draw(self, logits: Array, keys: Array, filters: Filters, live: Count) -> tuple[Array, Array]:
         return sampling.draw(logits, keys, filters, live, self.interpret)

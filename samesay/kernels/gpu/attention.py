@@ -10,6 +10,8 @@ The first strand starts from any sink.
 
 A head is padded to a power of two as it is loaded, and takes only its own size in the cache. A latent and the rest
 of its key are loaded and padded apart, and its heads are dealt out to several programs.
+
+Over a packed cache, a strand goes through its runs in the history and then through those in the recent pages.
 """
 
 import dataclasses
@@ -24,13 +26,16 @@ from jax.experimental.pallas import triton as plt
 from jaxtyping import Array, Int32, Shaped
 
 from samesay.kernels import slots, softmax
-from samesay.kernels.gpu.launch import across, down, launch
+from samesay.kernels.gpu import packing
+from samesay.kernels.gpu.launch import across, down, interleaved, launch
+from samesay.kernels.gpu.packing import History
 from samesay.kernels.gpu.schedule import PLACES, RUN, STRANDS, Programs, schedule
 from samesay.kernels.interface import Ragged, Scores
+from samesay.kernels.packed import Packed
 from samesay.kernels.padding import power_of_two
 from samesay.kernels.pallas import words
 from samesay.kernels.products import dot
-from samesay.kernels.softmax import Partial
+from samesay.kernels.softmax import Partial, Reach
 
 ROWS = 64  # in a tile, so also the most query heads that can share a key head
 _LATENT_ROWS = 32  # so that a tile's sums, at 512 for each row, stay in registers
@@ -47,7 +52,7 @@ class Pages(NamedTuple):
     def of(cls, values: Array, scales: Array | None) -> "Pages":
         if scales is None:
             return cls(values, None)
-        return cls(values.view(jnp.int16), words.join(scales.view(jnp.uint16).swapaxes(-1, -2), 16))
+        return cls(values.view(jnp.int16), words.of_scales(scales))
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -61,9 +66,7 @@ def to_pages(stored: Array) -> Pages:
 def from_pages(pages: Pages, head_dim: int) -> Array:
     if pages.scales is None:
         return slots.join(pages.values, None)
-    return slots.join(
-        pages.values.view(jnp.int8), words.split(pages.scales, 16).astype(jnp.uint16).view(jnp.bfloat16).swapaxes(2, 3)
-    )
+    return slots.join(pages.values.view(jnp.int8), words.scales_in(pages.scales))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +77,16 @@ class _Plan:
     width: int  # of a value, padded
     span: int  # positions in a turn of the loop
     merges: bool  # some programs merge their own strands. In a small step none does, which saves registers.
+    reaches: tuple[Reach, ...]  # of each pool, in the order in which they are read
+
+    def finished(self, total: Partial, out: Any) -> Array:
+        result = total.result() if Reach.ALL in self.reaches else softmax.turned_back(total, out.shape[2])
+        return result.astype(out.dtype)
+
+
+class _Pool(NamedTuple):
+    pages: Any  # `Pages` or a `History`
+    table: Any
 
 
 def attention(
@@ -87,14 +100,53 @@ def attention(
     )
     pages = jax.tree.map(lambda old, new: old.at[places.page, places.slot].set(new, mode="drop"), pages, new)
 
-    positions = jnp.where(places.housed, places.position, -1)
+    positions, pools = jnp.where(places.housed, places.position, -1), {Reach.ALL: _Pool(pages, ragged.page_table)}
+    return _launch(qkv, heads, pools, ragged, positions, scores, sinks, dtype, interpret), pages
+
+
+def packed_attention(
+    qkv: Array,
+    pages: Packed,
+    ragged: Ragged,
+    recent_table: Array,
+    balance: Array,
+    scores: Scores,
+    sinks: Array | None,
+    dtype: str,
+    interpret: bool,
+) -> tuple[Array, Packed]:
+    places = ragged.places(len(qkv), *pages.history.words.shape[:2])
+    others = dataclasses.replace(ragged, page_table=recent_table).places(len(qkv), *pages.recent.values.shape[:2])
+    queries, history, values = packing.write(
+        qkv, balance, pages.history, places, pages.recent.values, others, interpret
+    )
+    recent, positions = Pages(values, None), jnp.where(places.housed & others.housed, places.position, -1)
+    pools = {Reach.HISTORY: _Pool(history, ragged.page_table), Reach.RECENT: _Pool(recent, recent_table)}
+    attended = _launch(queries, queries.shape[1], pools, ragged, positions, scores, sinks, dtype, interpret)
+    return attended, Packed(history, recent, pages.bits)
+
+
+def _launch(
+    qkv: Array,
+    heads: int,
+    pools: dict[Reach, _Pool],
+    ragged: Ragged,
+    positions: Array,
+    scores: Scores,
+    sinks: Array | None,
+    dtype: str,
+    interpret: bool,
+) -> Array:
+    """The first `heads` of `qkv` are the queries. The last of the `pools` says what type they are multiplied in."""
+    *_, (pages, _) = pools.values()
+    (tokens, _, head_dim), kv_heads = qkv.shape, pages.values.shape[3]
     rows, value_dim = (_LATENT_ROWS, scores.latent) if scores.latent else (ROWS, head_dim)
     group, width = min(heads // kv_heads, rows), _padded(value_dim)
     groups = pl.cdiv(heads, group)
     programs, placed = schedule(ragged, tokens, rows // group, scores.window, pl.cdiv(_ENOUGH_PROGRAMS, groups))
     line = width * softmax.operand_type(pages.dtype).itemsize
     span = 16 if pages.dtype == jnp.float32 else min(64, max(16, 16384 // line))
-    plan = _Plan(scores, rows, group, width, span, merges=tokens > PLACES)
+    plan = _Plan(scores, rows, group, width, span, merges=tokens > PLACES, reaches=tuple(pools))
     result = jax.ShapeDtypeStruct((tokens, heads, value_dim), dtype)
     partials = [jax.ShapeDtypeStruct((STRANDS, len(placed), heads, n), jnp.float32) for n in (1, 1, width)]
     attend = launch(
@@ -106,9 +158,9 @@ def attention(
         warps=8 if line > 256 else 4,
         stages=2 if scores.latent else 3,
     )
-    parts, merged = attend(programs, positions, ragged.page_table, qkv, softmax.in_base_two(sinks), pages)
+    parts, merged = attend(programs, positions, qkv, softmax.in_base_two(sinks), list(pools.values()))
     merge = launch(
-        functools.partial(_merge, not interpret),
+        functools.partial(_merge, plan, not interpret),
         result,
         (len(placed), heads),
         name="attention_merge",
@@ -116,7 +168,7 @@ def attention(
         warps=1,
         aliases={0: 0} if plan.merges else None,
     )
-    return merge(merged, placed, positions, parts), pages
+    return merge(merged, placed, positions, parts)
 
 
 def _padded(size: int) -> int:
@@ -136,10 +188,9 @@ def _attend(
     plan: _Plan,
     programs: Programs,
     positions: Any,
-    table: Any,
     qkv: Any,
     sinks: Any,
-    pages: Pages,
+    pools: list[_Pool],
     partials: list[Any],
     out: Any,
 ) -> None:
@@ -153,36 +204,50 @@ def _attend(
     position = plt.load(positions.at[token], mask=used, other=-1)
     oldest = softmax.oldest_visible(position, plan.scores)
     low, high = jnp.where(position < 0, 2**30, oldest).min(), position.max()
+    earliest = jnp.where(position < 0, 2**30, position).min()
 
-    def strand(queries: list[Array], number: Array) -> Partial:
+    def sweep(queries: list[Array], number: Array, reach: Reach, pool: _Pool, opening: Partial) -> Partial:
+        """Carries a strand's softmax on through one pool."""
         run, lap = RUN // plan.span, RUN // plan.span * STRANDS
+        (least, most), adds_zero = reach.bounds(low, earliest, high), reach.adds_zero(low, earliest)
 
         def turns_before(span: Array) -> Array:
             return lax.div(span, lap) * run + jnp.clip(lax.rem(span, lap) - number * run, 0, run)
 
+        begin, end = turns_before(lax.div(least, plan.span)), turns_before(lax.div(most, plan.span) + 1)
+
         def turn(index: Array, state: Partial) -> Partial:
             start = (lax.div(index, run) * lap + number * run + lax.rem(index, run)) * plan.span
-            column = start + down(plan.span)
-            held, at = (column >= low) & (column <= high), start + across(plan.span)
+            start = start if adds_zero is None else jnp.where(index < begin, 0, start)
+            column, at = start + down(plan.span), start + across(plan.span)
+            held = (column >= least) & (column <= most)
+            held = held if adds_zero is None else held | (column == 0)
             visible = (at <= position) & (at >= oldest) if plan.scores.window else at <= position
-            slot = _locate(pages, table, sequence, column, held)
+            visible, slot = reach.narrowed(visible, at, position), _locate(pool, sequence, column, held)
             if not latent:
-                whole_keys, values = _gather(pages, *slot, kv_head, held, plan)
+                whole_keys, values = _gather(pool.pages, *slot, kv_head, held, plan, queries[0].dtype)
                 return state.advance(queries[0], whole_keys, values, visible, plan.scores.cap)
-            keys = [_load_part(pages.values, (*slot, 0, 0), held, *part) for part in parts]
+            keys = [_load_part(pool.pages.values, (*slot, 0, 0), held, *part) for part in parts]
             own, rest = (dot(*pair, transposed=True) for pair in zip(queries, keys, strict=True))
             return state.weigh(own + rest, keys[0], visible, plan.scores.cap)
 
-        turns = turns_before(lax.div(low, plan.span)), turns_before(lax.div(high, plan.span) + 1)
+        sooner = begin if adds_zero is None else begin - (adds_zero & (number == 0)).astype(jnp.int32)
+        return lax.fori_loop(sooner, end, turn, opening)
+
+    def strand(queries: list[Array], number: Array) -> Partial:
         if sinks is None:
-            return lax.fori_loop(*turns, turn, Partial.empty(plan.rows, plan.width))
-        own = plt.load(sinks.at[head], mask=(position >= 0) & (number == 0), other=softmax.FLOOR * 2)  # it weighs 0
-        return lax.fori_loop(*turns, turn, Partial.of_sinks(own, plan.width))
+            state = Partial.empty(plan.rows, plan.width)
+        else:
+            own = plt.load(sinks.at[head], mask=(position >= 0) & (number == 0), other=softmax.FLOOR * 2)  # it weighs 0
+            state = Partial.of_sinks(own, plan.width)
+        for reach, pool in zip(plan.reaches, pools, strict=True):
+            state = sweep(queries, number, reach, pool, state)
+        return state
 
     @pl.when(count > 0)
     def _() -> None:
         loaded = [_load_part(qkv, (token, head), used, *part) for part in parts]
-        queries = [softmax.prepared(x, plan.scores, softmax.operand_type(pages.dtype)) for x in loaded]
+        queries = [softmax.prepared(x, plan.scores, softmax.operand_type(pools[-1].pages.dtype)) for x in loaded]
 
         def add_strand(index: Array, total: Partial | None) -> Partial | None:
             own = strand(queries, number := way + index * ways)
@@ -198,7 +263,7 @@ def _attend(
         strands = lax.div(_strands_in_use(high) - way + ways - 1, ways)
         total = lax.fori_loop(0, strands, add_strand, Partial.empty(plan.rows, plan.width) if plan.merges else None)
         if total is not None:
-            plt.store(out.at[token, head, dims], total.result().astype(out.dtype), mask=wide & (place < 0))
+            plt.store(out.at[token, head, dims], plan.finished(total, out), mask=wide & (place < 0))
 
 
 def _load_part(array: Any, rows: tuple[Array | int, ...], used: Array, start: int, size: int) -> Array:
@@ -207,15 +272,26 @@ def _load_part(array: Any, rows: tuple[Array | int, ...], used: Array, start: in
     return plt.load(array.at[(*rows, start + across(width))], mask=_inside(used, size, width), other=0)
 
 
-def _locate(pages: Any, table: Any, sequence: Array, at: Array, held: Array) -> tuple[Array, Array]:
+def _locate(pool: _Pool, sequence: Array, at: Array, held: Array) -> tuple[Array, Array]:
     """The page and the slot of each of a column of positions."""
-    num_pages, page_size = pages.values.shape[:2]
-    page = plt.load(table.at[sequence, lax.div(at, page_size)], mask=held, other=0)
+    num_pages, page_size = pool.pages[0].shape[:2]
+    page = plt.load(pool.table.at[sequence, lax.div(at, page_size)], mask=held, other=0)
     return jnp.clip(page, 0, num_pages - 1), lax.rem(at, page_size)
 
 
-def _gather(pages: Any, page: Array, slot: Array, kv_head: Array, held: Array, plan: _Plan) -> list[Array]:
+def _gather(
+    pages: Any, page: Array, slot: Array, kv_head: Array, held: Array, plan: _Plan, operand: jnp.dtype
+) -> list[Array]:
     """The keys and the values in a column of slots. Those that are not `held` are not read, and are 0."""
+    if isinstance(pages, History):
+        (bits, runs), width = pages.words.shape[3:], plan.width // 16
+        planes = [
+            plt.load(
+                pages.words.at[page, slot, kv_head, plane, across(width)], mask=_inside(held, runs, width), other=0
+            )
+            for plane in range(bits)
+        ]
+        return packing.widened(planes, plt.load(pages.scales.at[page, slot, kv_head], mask=held, other=0), operand)
     width = plan.width if pages.scales is None else plan.width // 2
     mask = _inside(held, pages.values.shape[4], width)
     pair = [plt.load(pages.values.at[page, slot, side, kv_head, across(width)], mask=mask, other=0) for side in (0, 1)]
@@ -228,10 +304,12 @@ def _gather(pages: Any, page: Array, slot: Array, kv_head: Array, held: Array, p
 
 
 def _bytes(pairs: Array) -> Array:
-    return jnp.stack([pairs.astype(jnp.int8), (pairs >> 8).astype(jnp.int8)], axis=-1).reshape(len(pairs), -1)
+    return interleaved(pairs.astype(jnp.int8), (pairs >> 8).astype(jnp.int8))
 
 
-def _merge(unrolled: bool, merged: Any, placed: Any, positions: Any, partials: list[Any], out: Any) -> None:
+def _merge(
+    plan: _Plan, unrolled: bool, merged: Any, placed: Any, positions: Any, partials: list[Any], out: Any
+) -> None:
     """`out` starts as `merged`, which holds the results of the tokens that have no place.
 
     Unrolled, all the loads are in flight at once. An interpreter would only take longer to compile.
@@ -254,5 +332,4 @@ def _merge(unrolled: bool, merged: Any, placed: Any, positions: Any, partials: l
             total = functools.reduce(add, range(STRANDS), empty)
         else:
             total = lax.fori_loop(0, STRANDS, lambda number, total: add(total, number), empty)
-        result = total.result().astype(out.dtype)
-        plt.store(out.at[token, head, across(width)], result, mask=across(width) < out.shape[2])
+        plt.store(out.at[token, head, across(width)], plan.finished(total, out), mask=across(width) < out.shape[2])

@@ -45,3 +45,18 @@ def down(size: int) -> Array:
 def across(size: int) -> Array:
     """0 to `size - 1`, as a row."""
     return lax.broadcasted_iota(jnp.int32, (1, size), 1)
+
+
+def interleaved(even: Array, odd: Array) -> Array:
+    """The columns of each in turn. Both stay in the registers of the thread that has them."""
+    return jnp.stack([even, odd], axis=-1).reshape(len(even), -1)
+
+
+def low_half(both: Array) -> Array:
+    """The bfloat16 in the low half of each word."""
+    return lax.bitcast_convert_type(both.astype(jnp.int16), jnp.bfloat16)
+
+
+def pairs(both: Array) -> Array:
+    """Both halves of each word, as bfloat16. This compiles to nothing: they stay in their register."""
+    return interleaved(low_half(both), low_half(both >> 16))

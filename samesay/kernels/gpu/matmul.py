@@ -20,7 +20,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 from jaxtyping import Array
 
-from samesay.kernels.gpu.launch import across, down, launch
+from samesay.kernels.gpu.launch import across, down, launch, low_half, pairs
 from samesay.kernels.interface import Count, Weights
 from samesay.kernels.padding import pad_axis, power_of_two, round_up
 from samesay.kernels.pallas import words
@@ -150,7 +150,7 @@ def _kernel(tiling: _Tiling, times: Any, places: Any, x: Any, weights: Sequence[
             planes = [weights[0][*own, columns, pl.ds(start, tiling.step)]]
         else:
             scales = [weights[1][*own, step, word, columns][:, None] for word in range(weights[1].shape[-2])]
-            planes = words.widen(tiling.form, read, scales, _pairs, _low_half)
+            planes = words.widen(tiling.form, read, scales, pairs, low_half)
         depth = tiling.step // len(planes)
         for index, plane in enumerate(planes):
             mask = jnp.broadcast_to(is_live, (tiling.rows, depth))
@@ -180,12 +180,3 @@ def _in_fixed_pieces(plane: Array, inputs: Array) -> Array:
     lines, rows = plane.reshape(-1, 64, plane.shape[1]), inputs.reshape(-1, 16, inputs.shape[1])
     pieces = lax.map(lambda a: lax.map(lambda b: dot(a, b, transposed=True), rows), lines)
     return pieces.swapaxes(1, 2).reshape(len(plane), len(inputs))
-
-
-def _low_half(both: Array) -> Array:
-    return lax.bitcast_convert_type(both.astype(jnp.int16), jnp.bfloat16)
-
-
-def _pairs(both: Array) -> Array:
-    """This compiles to nothing: the two halves stay in their register."""
-    return jnp.stack([_low_half(both), _low_half(both >> 16)], axis=-1).reshape(len(both), -1)

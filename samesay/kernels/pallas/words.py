@@ -50,8 +50,8 @@ class Shape(NamedTuple):
 
 _SCALE_WORDS = {"int8": 1, "int4": 3, "nf4": 1, "q8_0": 3, "q4_1": 5, "nf4_f32": 2, "mxfp4": 1}
 SHAPES = {form: Shape(stored.bits, stored.group, _SCALE_WORDS[form]) for form, stored in FORMATS.items()}
-_BOTH = 0x10001  # times a half, gives it in both halves
-_PLUS_128 = 0x4300  # the bfloat16 128, whose low seven bits count in ones
+BOTH = 0x10001  # times a half, gives it in both halves
+PLUS_128 = 0x4300  # the bfloat16 128, whose low seven bits count in ones
 _ROUNDING = 0x8000
 _NF4_BITS = nibbles.NF4_LEVELS.astype(jnp.bfloat16).view(np.uint16).astype(np.uint32)
 _NF4_PAIRS = (_NF4_BITS[:8] | _NF4_BITS[8:] << 16).view(np.int32)
@@ -139,6 +139,15 @@ def split(words: Int32[Array, "..."], bits: int) -> Array:
     return jnp.stack([words >> shift & (1 << bits) - 1 for shift in range(0, 32, bits)], axis=-1)
 
 
+def of_scales(scales: Float[Array, "*slots 2 kv_heads"]) -> Int32[Array, "*slots kv_heads"]:
+    """The bfloat16 scales of each head's key and value, in one word."""
+    return join(scales.view(jnp.uint16).swapaxes(-2, -1), 16)
+
+
+def scales_in(words: Int32[Array, "*slots kv_heads"]) -> Float[Array, "*slots 2 kv_heads"]:
+    return split(words, 16).astype(jnp.uint16).view(jnp.bfloat16).swapaxes(-2, -1)
+
+
 def as_float(bits: Int32[Array, "..."]) -> Array:
     return lax.bitcast_convert_type(bits, jnp.float32)
 
@@ -168,16 +177,16 @@ def widen(
         group = plane * STEP // count // shape.group
         codes = sets[plane // shape.planes] >> plane % shape.planes * shape.bits
         if form == "q4_1":
-            planes.append(_from_minimum(pairs(codes & 15 * _BOTH | _PLUS_128 * _BOTH), scales, group))
+            planes.append(_from_minimum(pairs(codes & 15 * BOTH | PLUS_128 * BOTH), scales, group))
             continue
         if form == "mxfp4":
             planes.append(pairs(_fp4_levels(codes)) * single((scales[0] >> 8 * group & 255) << 7))
             continue
         if form == "int4":
-            zero = single(scales[2] >> 8 * group & 15 | _PLUS_128)
-            levels = pairs(codes & 15 * _BOTH | _PLUS_128 * _BOTH) - zero
+            zero = single(scales[2] >> 8 * group & 15 | PLUS_128)
+            levels = pairs(codes & 15 * BOTH | PLUS_128 * BOTH) - zero
         elif shape.bits == 8:  # the sign bit turns 128 into 256
-            levels = pairs(codes & 127 * _BOTH | _PLUS_128 * _BOTH) - pairs(codes & 128 * _BOTH | _PLUS_128 * _BOTH)
+            levels = pairs(codes & 127 * BOTH | PLUS_128 * BOTH) - pairs(codes & 128 * BOTH | PLUS_128 * BOTH)
         else:
             levels = pairs(_nf4_level(codes) & 0xFFFF | _nf4_level(codes >> 16) << 16)
         planes.append(levels * single(scales[group // 2] >> 16 * (group % 2)))
@@ -194,9 +203,9 @@ def _from_minimum(plus_128: Array, scales: Sequence[Array], group: int) -> Array
 
 def _fp4_levels(codes: Array) -> Array:
     """The level of the lowest code in each half. From 1 up, a code's bits are a bfloat16's, but for the bias."""
-    sizes = codes & 7 * _BOTH
-    from_half, from_one = ((sizes + (8 - least) * _BOTH) >> 3 & _BOTH for least in (1, 2))
-    return (sizes + 251 * from_half + from_one) << 6 | (codes & 8 * _BOTH) << 12
+    sizes = codes & 7 * BOTH
+    from_half, from_one = ((sizes + (8 - least) * BOTH) >> 3 & BOTH for least in (1, 2))
+    return (sizes + 251 * from_half + from_one) << 6 | (codes & 8 * BOTH) << 12
 
 
 def _nf4_level(codes: Array) -> Array:

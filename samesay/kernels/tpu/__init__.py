@@ -9,6 +9,7 @@ from samesay.kernels import parts
 from samesay.kernels.formulas import Activation
 from samesay.kernels.interface import Count, Filters, Logprobs, Needs, Ragged, Routes, Routing, Scores, Weights
 from samesay.kernels.maths import PlainMaths
+from samesay.kernels.packed import Packed
 from samesay.kernels.pallas import pointwise
 from samesay.kernels.recurrence import DeltaRule, Rule, StatePages, Trail, scan
 from samesay.kernels.segments import Segments
@@ -73,11 +74,27 @@ class Tpu:
     temper = staticmethod(pointwise.temper)
     to_pages = staticmethod(paging.to_pages)
     from_pages = staticmethod(paging.from_pages)
+    to_history = staticmethod(paging.to_pages)
+    from_history = staticmethod(paging.from_history)
 
     def attention(
         self, qkv: Array, pages: paging.Pages, ragged: Ragged, scores: Scores, sinks: Array | None = None
     ) -> tuple[Array, paging.Pages]:
         return attention.attention(qkv, pages, ragged, scores, sinks, self.dtype, self.one_height, self.interpret)
+
+    def packed_attention(
+        self,
+        qkv: Array,
+        pages: Packed,
+        ragged: Ragged,
+        recent_table: Array,
+        balance: Array,
+        scores: Scores,
+        sinks: Array | None = None,
+    ) -> tuple[Array, Packed]:
+        return attention.packed_attention(
+            qkv, pages, ragged, recent_table, balance, scores, sinks, self.dtype, self.one_height, self.interpret
+        )
 
     def draw(self, logits: Array, keys: Array, filters: Filters, live: Count) -> tuple[Array, Array]:
         return sampling.draw(logits, keys, filters, live, self.interpret)
