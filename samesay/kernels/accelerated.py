@@ -1,7 +1,7 @@
 """An accelerator's own kernels, with others in place of each one that cannot be used on this chip and model."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from jaxtyping import Array
@@ -39,6 +39,8 @@ class Accelerated:
     fast: Kernels
     replaced: tuple[tuple[str, Kernels], ...] = ()  # each part that `Xla` does, or `fast` with tiles of one height
     invariant: bool = True  # if not, XLA multiplies by dense matrices. It would have to build the quantised ones first.
+    # As for `Xla`.
+    check_packed: Callable[[int], None] | None = dataclasses.field(default=None, compare=False, repr=False)
     definition = None
     maths = PlainMaths()
 
@@ -96,6 +98,8 @@ class Accelerated:
         return self._for(ATTENTION).attention(qkv, pages, ragged, scores, sinks)
 
     def to_history(self, slots: Array, bits: int) -> Pages:
+        if self.check_packed:
+            self.check_packed(bits)
         return self._for(ATTENTION).to_history(slots, bits)
 
     def from_history(self, history: Pages, bits: int, width: int) -> Array:

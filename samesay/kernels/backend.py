@@ -1,10 +1,11 @@
 """The one place that chooses a backend. Each is imported only once it is chosen."""
 
+import dataclasses
 import functools
 import logging
 import os
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 from samesay.errors import InputError
@@ -13,6 +14,7 @@ from samesay.kernels.cpu import library
 from samesay.kernels.cpu.bindings import Native
 from samesay.kernels.cpu.build import BuildError
 from samesay.kernels.interface import Kernels, Needs
+from samesay.kernels.parts import ATTENTION
 from samesay.kernels.reference import Reference
 from samesay.kernels.tiling import UNTUNED
 from samesay.kernels.xla import Xla
@@ -102,7 +104,9 @@ def _mended(
         parts, reason = " and ".join(levelled), "this chip gives a row other bits in a tile of another height"
         _warn_once(f"samesay is keeping to one height of tile for {parts}: {reason}. {_COST}")
     replaced = dict.fromkeys(faults, stock) | levelled
-    return accelerated.Accelerated(fast, tuple(sorted(replaced.items())), stock.invariant)
+    attending = replaced.get(ATTENTION, fast)
+    check = None if getattr(attending, "interpret", False) else _packed_check(attending, needs, device, stock.invariant)
+    return accelerated.Accelerated(fast, tuple(sorted(replaced.items())), stock.invariant, check)
 
 
 def _verified(stock: Xla, needs: Needs, device: Any, parts: tuple[str, ...] | None = None) -> Xla:
@@ -116,7 +120,25 @@ def _verified(stock: Xla, needs: Needs, device: Any, parts: tuple[str, ...] | No
                 "Load with invariant=False (--no-invariant) to run without it"
             )
         raise InputError(f"samesay cannot run on {device.device_kind}: XLA's {part} is unusable, since {fault.reason}")
-    return stock
+    return dataclasses.replace(stock, check_packed=_packed_check(stock, needs, device, stock.invariant))
+
+
+def _packed_check(kernels: Kernels, needs: Needs, device: Any, invariant: bool) -> Callable[[int], None]:
+    """Probes attention over an int4 or int3 cache once one is asked for, so that no other model waits for that.
+
+    By then the kernels are named, and have laid out other pages. So nothing can stand in, and a fault is an error.
+    """
+
+    def check(bits: int) -> None:
+        if fault := trials.packed_fault(kernels, needs, device, bits, invariant):
+            ways = ['use kv_quant="int8"', *["set SAMESAY_KERNELS=xla"] * (not isinstance(kernels, Xla))]
+            ways += ["load with invariant=False (--no-invariant)"] * fault.varies
+            raise InputError(
+                f"kv_quant is 'int{bits}', but the {kernels.name} kernels' attention over such a cache fails its probe "
+                f"on {device.device_kind}: {fault.reason}. Leave it out, or {', or '.join(ways)}"
+            )
+
+    return check
 
 
 @functools.cache

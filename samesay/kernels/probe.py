@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from samesay.kernels import slots
+from samesay.kernels import packed, slots
 from samesay.kernels.formulas import ClampedSwiglu, NamedActivation
 from samesay.kernels.interface import Filters, Kernels, Pages, Ragged, Routing, Scores, Weights
 from samesay.kernels.padding import round_up
@@ -183,8 +183,9 @@ def attention(
 ) -> Verdict:
     """A chunk of prefill over shuffled pages; the same with half of its tokens decoded beside it; and each alone.
 
-    A `latent` is as for `Needs`.
+    `cache` is a dtype or a `kv_quant`, and a `latent` is as for `Needs`.
     """
+    head_dim = round_up(head_dim, packed.WIDTH) if cache in packed.BITS else head_dim
     scores, head_dim = Scores((latent + head_dim) ** -0.5, latent=latent or None), latent + head_dim
     rng, page_size, chunk, width = np.random.default_rng(0), 16, 70, -(-length // 16)
     history = _normal(rng, width, page_size, scores.sides, kv_heads, head_dim)
@@ -196,31 +197,46 @@ def attention(
         """There are as many sequences for any cuts, so that they share a program."""
         bounds = np.pad(np.array(starts, np.int32), (0, chunk // 2 + 2 - len(starts)), mode="edge")
         ragged = Ragged(*jax.device_put((bounds, first + bounds[1:], np.tile(table, (len(bounds) - 1, 1)))))
-        attended, pages = _first_attention(kernels, cache, scores, qkv * factor, ragged, history, *logits)
+        attended, pages = _first_attention(kernels, cache, dtype, scores, qkv * factor, ragged, history, *logits)
         return np.asarray(attended), pages
 
     (actual, _), (expected, _), (whole, pages) = (attend(k, [0, chunk]) for k in (kernels, Reference(), exact))
     pairs = [([attend(exact, [0, *range(chunk // 2, chunk + 1)])[0]], [whole])]
-    run = _in_a_users_jit(lambda kernels, _, *given: _attention(kernels, scores, *given)[0], exact, None, logits)
+    run = _in_a_users_jit(lambda kernels, _, *given: attend_over(kernels, scores, *given)[0], exact, None, logits)
     for token in range(chunk - _MOST_BATCHES, chunk):
         own, lengths = slice(token, token + 1), np.array([first + token + 1], np.int32)
         alone = Ragged(*jax.device_put((np.arange(2, dtype=np.int32), lengths, table[None])))
         pairs.append((run(factor[own], qkv[own], alone, pages), [_consumed(whole[own])]))
-    return _verdict([actual], [expected], "bfloat16" if cache == "int8" else dtype, pairs)
+    return _verdict([actual], [expected], dtype if cache == dtype else "bfloat16", pairs)
 
 
-@functools.partial(_jit, static_argnums=(0, 1, 2))
+@functools.partial(_jit, static_argnums=(0, 1, 2, 3))
 def _first_attention(
-    kernels: Kernels, cache: str, scores: Scores, qkv: Array, ragged: Ragged, history: Array, *sinks: Array
+    kernels: Kernels, cache: str, dtype: str, scores: Scores, qkv: Array, ragged: Ragged, history: Array, *sinks: Array
 ) -> tuple[Array, Pages]:
-    pages = kernels.to_pages(slots.store(history, jnp.dtype(slots.STORAGE[cache])))
-    return _attention(kernels, scores, qkv, ragged, pages, *sinks)
+    return attend_over(kernels, scores, qkv, ragged, filled(kernels, cache, dtype, history), *sinks)
 
 
-def _attention(
+def filled(kernels: Kernels, cache: str, dtype: str, values: Array) -> Pages:
+    """Pages with these keys and values, as `slots.store` takes them. Recent pages have them in the opposite order."""
+    if not (bits := packed.BITS.get(cache)):
+        return kernels.to_pages(slots.store(values, jnp.dtype(slots.STORAGE[cache])))
+    turned = values * packed.order(values.shape[-1]) ** -0.5  # as large as `packed.turned` would leave them
+    recent = filled(kernels, dtype, dtype, turned[::-1])
+    return packed.Packed(kernels.to_history(packed.store(turned, bits), bits), recent, bits)
+
+
+def attend_over(
     kernels: Kernels, scores: Scores, qkv: Array, ragged: Ragged, pages: Pages, *sinks: Array
 ) -> tuple[Array, Pages]:
-    return kernels.attention(qkv, pages, ragged, scores, *sinks)
+    """Attention over pages that were `filled`."""
+    if not isinstance(pages, packed.Packed):
+        return kernels.attention(qkv, pages, ragged, scores, *sinks)
+    recent_table = len(jax.tree.leaves(pages.recent)[0]) - 1 - ragged.page_table
+    kv_heads = jax.eval_shape(lambda x: kernels.from_pages(x, qkv.shape[2]), pages.recent).shape[3]
+    centre, factors = _near_one((2, kv_heads, qkv.shape[2]))
+    balance = jnp.asarray(np.stack([centre - 1, factors, 1 / factors]))
+    return kernels.packed_attention(qkv, pages, ragged, recent_table, balance, scores, *sinks)
 
 
 def delta_rule(kernels: Kernels, shape: DeltaShape) -> Verdict:

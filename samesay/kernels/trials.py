@@ -52,6 +52,17 @@ def xla_faults(stock: Xla, needs: Needs, device: Any, parts: Collection[str] | N
     return _faults(stock, trials, device, stock.invariant)
 
 
+def packed_fault(kernels: Kernels, needs: Needs, device: Any, bits: int, invariant: bool) -> Fault | None:
+    """What is wrong with attention over an int4 or int3 cache, which no other trial here covers."""
+    trials = [_attention(own, f"int{bits}") for own in needs.by_heads]
+    return _faults(kernels, trials, device, invariant).get(ATTENTION)
+
+
+def _attention(needs: Needs, cache: str) -> _Trial:
+    heads = needs.heads, needs.kv_heads, needs.head_dim
+    return _Trial(ATTENTION, probe.attention, (cache, needs.dtype, *heads, probe.LENGTH, needs.sinks, needs.latent))
+
+
 def _matmuls(needs: Needs) -> dict[str, str]:
     """A model can be quantised after it has loaded, but not to a format that is only imported."""
     return {form: part for form, part in MATMULS.items() if needs.imported or form not in IMPORTED}
@@ -63,8 +74,7 @@ def _trials(needs: Needs, heights: tuple[int, ...]) -> list[_Trial]:
 
 def _own_trials(needs: Needs, heights: tuple[int, ...]) -> Iterator[_Trial]:
     for cache in (needs.dtype,) if needs.latent else (needs.dtype, "int8"):
-        heads = needs.heads, needs.kv_heads, needs.head_dim
-        yield _Trial(ATTENTION, probe.attention, (cache, needs.dtype, *heads, probe.LENGTH, needs.sinks, needs.latent))
+        yield _attention(needs, cache)
     yield _Trial(SAMPLING, probe.sampling)
     yield _Trial(ROWS, probe.small_operations, (needs.dtype, needs.head_dim, max(2, needs.heads)))
     for form, part in _matmuls(needs).items():

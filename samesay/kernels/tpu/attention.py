@@ -87,11 +87,14 @@ def packed_attention(
     )
     recent = paging.write(pages.recent, others, sequences, *softmax.to_store(new, geometry.dtype, None), interpret)
 
-    near = Plan(
-        geometry, scores, _group(geometry, heads), recent_table.shape[1], one_height, Reach.RECENT, geometry.dtype
-    )
+    # A recent span is so short that a second height of tile would save little.
+    near = Plan(geometry, scores, _group(geometry, heads), recent_table.shape[1], True, Reach.RECENT, geometry.dtype)
     far = dataclasses.replace(
-        near, geometry=history.geometry, table_width=ragged.page_table.shape[1], reach=Reach.HISTORY
+        near,
+        geometry=history.geometry,
+        table_width=ragged.page_table.shape[1],
+        one_height=one_height,
+        reach=Reach.HISTORY,
     )
     wide, sinks = _widened(near, queries, sinks)
     total = _launch(far, wide, None, history, ragged, interpret).merge(

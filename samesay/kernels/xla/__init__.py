@@ -24,6 +24,7 @@ from samesay.kernels.routing import routes
 from samesay.kernels.segments import Segments
 from samesay.kernels.tiling import Result
 from samesay.kernels.xla import attention, matmul, recurrence, sampling
+from samesay.kernels.xla.attention import History
 from samesay.kernels.xla.shapes import SHAPES, Shapes
 from samesay.kernels.xla.tiles import by_tiles
 
@@ -35,6 +36,8 @@ class Xla:
     dtype: str
     chip: str  # as `shapes.chip_of` names it
     invariant: bool = True  # if not, a matmul takes all its rows as one tile
+    # It is called with the bits of any history that is laid out, and raises if such a cache cannot be used.
+    check_packed: Callable[[int], None] | None = dataclasses.field(default=None, compare=False, repr=False)
     name = "xla"
     definition = None
     maths = PlainMaths()
@@ -95,13 +98,17 @@ class Xla:
 
     to_pages = staticmethod(attention.to_pages)
     from_pages = staticmethod(attention.from_pages)
-    to_history = staticmethod(attention.to_history)
     from_history = staticmethod(attention.from_history)
 
     def attention(
         self, qkv: Array, pages: attention.Pages, ragged: Ragged, scores: Scores, sinks: Array | None = None
     ) -> tuple[Array, attention.Pages]:
         return attention.attention(self._shapes, qkv, pages, ragged, scores, sinks)
+
+    def to_history(self, slots: Array, bits: int) -> History:
+        if self.check_packed:
+            self.check_packed(bits)
+        return attention.to_history(slots, bits)
 
     def packed_attention(
         self,

@@ -72,6 +72,11 @@ class Setting:
         return list(self.models) == ["toy"]
 
     @property
+    def caches(self) -> tuple[str, ...]:
+        """The formats of cache that attention is tried with."""
+        return (DTYPE, "int3") if self.toy else (DTYPE, "int8", "int4", "int3")
+
+    @property
     def on_cpu(self) -> bool:
         return self.device.get("platform") == "cpu"
 

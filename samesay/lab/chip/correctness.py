@@ -21,7 +21,7 @@ def kernels(setting: Setting) -> Cases:
         ours, length = own_kernels(config), 300 if setting.toy else 5000
         probes: dict[str, tuple[Any, ...]] = {
             f"attention, {cache} cache": (probe.attention, cache, DTYPE, *heads(config), length)
-            for cache in (DTYPE, "int8")
+            for cache in setting.caches
         }
         probes["row operations"] = probe.small_operations, DTYPE, config["head_dim"], config["num_attention_heads"]
         probes["routing"] = (probe.routing,)
@@ -50,6 +50,7 @@ def promise(setting: Setting) -> Cases:
         several = Target(Mesh(jax.local_devices(), ("model",)) if jax.local_device_count() > 1 else None)
         name = f"{model} int4, int8 cache, devices: {jax.local_device_count()}"
         yield name, functools.partial(_trial, config, "int4", "int8", several)
+        yield f"{model} {DTYPE}, int4 cache", functools.partial(_trial, config, None, "int4", Target())
 
 
 def _trial(config: dict[str, Any], quant: str | None, kv_quant: str | None, target: Target) -> Figures:

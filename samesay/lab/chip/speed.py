@@ -13,7 +13,7 @@ import numpy as np
 from samesay import memory
 from samesay.compilation import keep_compilations
 from samesay.decode import Sampling
-from samesay.kernels import slots
+from samesay.kernels import probe
 from samesay.kernels.interface import Kernels, Ragged, Scores
 from samesay.kernels.products import dot
 from samesay.kernels.tiling import UNTUNED
@@ -144,7 +144,7 @@ def kernels(setting: Setting) -> Cases:
     model, config = next(iter(setting.models.items()))
     ours = own_kernels(config)
     for streams, context in [(2, 64)] if setting.toy else [(32, 4096), (1, 32768)]:
-        for cache in (DTYPE, "int8"):
+        for cache in setting.caches:
             case = functools.partial(_attention, setting, ours, config, cache, streams, context)
             yield f"{model} decode attention, {streams} x {context}, {cache} cache", case
     for rows in (1,) if setting.toy else (1, 512):
@@ -192,11 +192,11 @@ def _attention(
     @jax.jit
     def paged(pair: jax.Array) -> Any:
         stored = jnp.moveaxis(pair.reshape(2, num_pages, _PAGE, kv_heads, head_dim), 0, 2).astype(jnp.float32)
-        return ours.to_pages(slots.store(stored, jnp.dtype(slots.STORAGE[cache])))
+        return probe.filled(ours, cache, DTYPE, stored)
 
     @_as_the_engine_compiles(ours, donated=(0,))
     def own(pools: list[Any], qkv: jax.Array, ragged: Ragged) -> list[Any]:
-        return [ours.attention(qkv, pages, ragged, scores) for pages in pools]
+        return [probe.attend_over(ours, scores, qkv, ragged, pages) for pages in pools]
 
     pools = [paged(pair) for pair in plain]
 
@@ -213,4 +213,5 @@ def _attention(
         _call_seconds(step),
         _call_seconds(xla, qkv[:, None, :count].astype(DTYPE), [tuple(x) for x in plain]),
     )
-    return {SHARE: setting.share_of_bandwidth(_bytes(pools), taken), "speed over XLA's": theirs / taken}
+    read = _bytes([getattr(pages, "history", pages) for pages in pools])  # few recent pages are read
+    return {SHARE: setting.share_of_bandwidth(read, taken), "speed over XLA's": theirs / taken}
