@@ -25,8 +25,9 @@ from samesay.kernels.segments import Segments
 from samesay.kernels.tiling import UNTUNED
 from samesay.kernels.xla import Xla
 
-# Of the error's norm, relative to the result's. Rounding both sides of a product to bfloat16 gives about 3e-3.
-TOLERANCES = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1e-2}
+# Of the error's norm, relative to the result's. Rounding both sides of a product to bfloat16 gives about 3e-3,
+# and to bytes, as the native kernels do to read an int4 or int3 cache, about 1.5e-2.
+TOLERANCES = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1e-2, "bytes": 2e-2}
 HEIGHTS = (17, 33, 100, 1)  # of batches: one for each height of tile that a matmul may pick
 LENGTH = 600  # of the sequence that attention is tried on
 _MOST_BATCHES = 16  # of each height
@@ -207,7 +208,8 @@ def attention(
         own, lengths = slice(token, token + 1), np.array([first + token + 1], np.int32)
         alone = Ragged(*jax.device_put((np.arange(2, dtype=np.int32), lengths, table[None])))
         pairs.append((run(factor[own], qkv[own], alone, pages), [_consumed(whole[own])]))
-    return _verdict([actual], [expected], dtype if cache == dtype else "bfloat16", pairs)
+    operand = "bfloat16" if cache == "int8" else "bytes" if cache in packed.BITS and kernels.definition else dtype
+    return _verdict([actual], [expected], operand, pairs)
 
 
 @functools.partial(_jit, static_argnums=(0, 1, 2, 3))

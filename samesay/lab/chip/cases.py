@@ -11,6 +11,7 @@ Case = Callable[[], Figures]
 Cases = Iterator[tuple[str, Case]]
 
 DTYPE = "bfloat16"
+CACHES = DTYPE, "int8", "int4", "int3"
 NOT_INVARIANT = f"{DTYPE}, not invariant"
 DECODE, SHARE, COPY, FREE = "decode tokens/s", "share of bandwidth", "copy GB/s", "free GiB"  # names of figures
 _ROOM_FOR_8B = 28  # GiB: 15 of weights, and what it takes to make them
@@ -70,11 +71,6 @@ class Setting:
     @property
     def toy(self) -> bool:
         return list(self.models) == ["toy"]
-
-    @property
-    def caches(self) -> tuple[str, ...]:
-        """The formats of cache that attention is tried with."""
-        return (DTYPE, "int3") if self.toy else (DTYPE, "int8", "int4", "int3")
 
     @property
     def on_cpu(self) -> bool:

@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 
 from samesay.kernels import probe
 from samesay.kernels.quantised import WIDEN
-from samesay.lab.chip.cases import DTYPE, Cases, Failed, Figures, Setting, heads, matrices
+from samesay.lab.chip.cases import CACHES, DTYPE, Cases, Failed, Figures, Setting, heads, matrices
 from samesay.lab.chip.models import own_kernels, random_model
 from samesay.lab.promise import Trial
 from samesay.model.checkpoints.checkpoint import Target
@@ -20,8 +20,7 @@ def kernels(setting: Setting) -> Cases:
     for model, config in setting.models.items():
         ours, length = own_kernels(config), 300 if setting.toy else 5000
         probes: dict[str, tuple[Any, ...]] = {
-            f"attention, {cache} cache": (probe.attention, cache, DTYPE, *heads(config), length)
-            for cache in setting.caches
+            f"attention, {cache} cache": (probe.attention, cache, DTYPE, *heads(config), length) for cache in CACHES
         }
         probes["row operations"] = probe.small_operations, DTYPE, config["head_dim"], config["num_attention_heads"]
         probes["routing"] = (probe.routing,)

@@ -18,6 +18,7 @@ from samesay.kernels.interface import Kernels, Ragged, Scores
 from samesay.kernels.products import dot
 from samesay.kernels.tiling import UNTUNED
 from samesay.lab.chip.cases import (
+    CACHES,
     COPY,
     DECODE,
     DTYPE,
@@ -144,7 +145,7 @@ def kernels(setting: Setting) -> Cases:
     model, config = next(iter(setting.models.items()))
     ours = own_kernels(config)
     for streams, context in [(2, 64)] if setting.toy else [(32, 4096), (1, 32768)]:
-        for cache in setting.caches:
+        for cache in CACHES:
             case = functools.partial(_attention, setting, ours, config, cache, streams, context)
             yield f"{model} decode attention, {streams} x {context}, {cache} cache", case
     for rows in (1,) if setting.toy else (1, 512):
