@@ -59,11 +59,12 @@ def turned(qkv: Float[Array, "tokens all_heads width"], balance: Balance) -> Flo
 def hadamard(x: Float[Array, "*heads width"], unpadded: int | None = None) -> Float[Array, "*heads width"]:
     """Each head times a matrix of ones and minus ones, in pieces of its `order`. `unpadded` is as for `rounded`."""
     size = order(unpadded or x.shape[-1])
-    pieces = x.reshape(-1, size).T  # so that no stage moves a value between a vector's lanes
+    # Triton can stack only along the last axis. For XLA, that is left to the pieces, so no stage shuffles a vector.
+    pieces, axis = (x.reshape(-1, size), 1) if unpadded else (x.reshape(-1, size).T, 0)
     for _ in range(size.bit_length() - 1):
-        low, high = jnp.split(pieces, 2)
-        pieces = jnp.stack([low + high, low - high], axis=1).reshape(size, -1)
-    return pieces.T.reshape(x.shape)
+        low, high = jnp.split(pieces, 2, axis)
+        pieces = jnp.stack([low + high, low - high], axis + 1).reshape(pieces.shape)
+    return (pieces if unpadded else pieces.T).reshape(x.shape)
 
 
 def order(width: int) -> int:

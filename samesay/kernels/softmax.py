@@ -141,9 +141,9 @@ def finite_scales(keys: Array, values: Array, bits: int, dtype: jnp.dtype) -> tu
     return jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)
 
 
-def turned_back(total: Partial, unpadded: int | None = None) -> Float[Array, "*heads width"]:
-    """The result of attention over a packed cache, in the values' own channels. `unpadded` is as for `hadamard`."""
-    return packed.hadamard(packed.unfused(total.result()), unpadded)
+def turned_back(result: Float[Array, "*heads width"], unpadded: int | None = None) -> Float[Array, "*heads width"]:
+    """A `Partial.result` over a packed cache, in the values' own channels. `unpadded` is as for `packed.rounded`."""
+    return packed.hadamard(packed.unfused(result), unpadded)
 
 
 def _most(dtype: jnp.dtype) -> float:

@@ -80,8 +80,8 @@ class _Plan:
     reaches: tuple[Reach, ...]  # of each pool, in the order in which they are read
 
     def finished(self, total: Partial, out: Any) -> Array:
-        result = total.result() if Reach.ALL in self.reaches else softmax.turned_back(total, out.shape[2])
-        return result.astype(out.dtype)
+        result = total.result()
+        return (result if Reach.ALL in self.reaches else softmax.turned_back(result, out.shape[2])).astype(out.dtype)
 
 
 class _Pool(NamedTuple):

@@ -100,7 +100,7 @@ def packed_attention(
     total = _launch(far, wide, None, history, ragged, interpret).merge(
         _launch(near, wide, sinks, recent, beside, interpret)
     )
-    attended = _narrowed(near, softmax.turned_back(total, width))[:tokens, :heads, :width]
+    attended = softmax.turned_back(_narrowed(near, total.result())[:tokens, :heads, :width])
     attended = jnp.where((places.housed & others.housed)[:, None, None], attended, jnp.nan)
     return attended.astype(dtype), Packed(history, recent, pages.bits)
 
@@ -238,6 +238,9 @@ class _Reader:
         self._each_page(span, lambda *place: [copy.wait() for copy in self._copies(buffer, *place)])
         if self.pages.scales is not None:
             self._each_page(span, lambda _, place: self._spread_scales(buffer, place))
+        if self.plan.geometry.bits:  # into the order of `Plan.offsets`
+            ref, runs = self.scratch.slot_scales, self.plan.span // RUN
+            ref[...] = jnp.concatenate([ref[pl.ds(slot, runs, RUN), :] for slot in range(RUN)])
 
     def read(self, span: Array, buffer: Array, strips: range) -> list[Array]:
         """The keys and the values in these strips, `[span, width]`. They are zero outside its `extent`."""
@@ -253,16 +256,10 @@ class _Reader:
             rows = pl.ds(skipped * geometry.lines + index, size, geometry.lines)
             return jnp.where(held, self.scratch.lines[buffer, rows, :], 0)
 
-        def slot_scales() -> Array:
-            ref = self.scratch.slot_scales
-            if geometry.bits:
-                return jnp.concatenate([ref[pl.ds(slot, size // RUN, RUN), :] for slot in range(RUN)])
-            return ref[pl.ds(skipped, size), :]
-
         @functools.cache
         def scale(head: int, side: int) -> Array:
             own = lax.rem(lax.rem(at, geometry.page_size), geometry.scaled_slots) * geometry.kv_heads + head
-            scales = words.half(slot_scales(), side)
+            scales = words.half(self.scratch.slot_scales[pl.ds(skipped, size), :], side)
             return jnp.where(held & (lane == own), scales, 0).sum(axis=1, keepdims=True)
 
         def one(strip: int, side: int) -> Array:

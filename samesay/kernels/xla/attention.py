@@ -174,7 +174,7 @@ def packed_attention(
     earlier = _sweep(shapes, Reach.HISTORY, queries, history, ragged, places, scores, None)
     by_blocks = dataclasses.replace(shapes, span=packed.BLOCK)
     later = _sweep(by_blocks, Reach.RECENT, queries, recent, beside, places, scores, sinks)
-    out = by_tokens(lambda a, b: softmax.turned_back(a.merge(b)), earlier, later).reshape(count, -1, width)
+    out = by_tokens(lambda a, b: softmax.turned_back(a.merge(b).result()), earlier, later).reshape(count, -1, width)
     return jnp.where(places.housed[:, None, None], out, jnp.nan), Packed(history, recent, pages.bits)
 
 
