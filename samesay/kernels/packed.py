@@ -31,7 +31,8 @@ LEVELS = {4: (1, 3, 5, 7, 10, 13, 16, 21), 3: (2, 6, 11, 17)}
 _STRIDES = np.array([69, 76, 84, 92, 102], np.int32)  # the grids that are tried, in 512ths of the mean magnitude
 _LEAST_EXPONENT = 32  # a head whose largest value is below 2 ** (this - 127) counts as zero
 _ROUNDER = np.float32(3 << 22)  # added to a small number, it rounds that to an integer in the low bits
-_EACH_NIBBLE = 0x11111111
+_EACH_NIBBLE, _EACH_BYTE = 0x11111111, 0x01010101
+BIAS = 64  # of the levels that `levels_in` gives
 
 Balance = Float[Array, "3 kv_heads width"]  # the keys' centre, the keys' factors, and their inverses for the queries
 
@@ -159,6 +160,25 @@ def four_words(words: Sequence[Array]) -> list[Array]:
     return [*words, low | middle | high]
 
 
+def levels_in(word: Array, bits: int) -> list[Array]:
+    """BIAS plus `level_of` each code of a word, in bytes: a word for its even nibbles, and a word for its odd ones.
+
+    Each operation serves four or eight codes, where those of `level_of` serve one.
+    """
+    index, extras = word & ((1 << bits - 1) - 1) * _EACH_NIBBLE, _extras(bits)
+    nibbles: Any = extras[0] * _EACH_NIBBLE
+    for least, (before, extra) in enumerate(itertools.pairwise(extras), 1):
+        if extra != before:
+            nibbles += (index + (8 - least) * _EACH_NIBBLE >> 3 & _EACH_NIBBLE) * (extra - before)
+
+    def signed(shift: int) -> Array:
+        size = 2 * (index >> shift & 15 * _EACH_BYTE) + (nibbles >> shift & 15 * _EACH_BYTE)
+        negative = word >> shift + bits - 1 & _EACH_BYTE
+        return (size ^ BIAS * _EACH_BYTE - negative) + negative
+
+    return [signed(0), signed(4)]
+
+
 def from_words(words: Int32[Array, "*runs bits"]) -> Int32[Array, "*runs 2 16"]:
     four = jnp.stack(four_words(jnp.unstack(words, axis=-1)), axis=-1)[..., None]
     return (four >> _shifts(four.ndim) & (1 << words.shape[-1]) - 1).reshape(*words.shape[:-1], 2, 16)
@@ -181,8 +201,12 @@ def _shifts(axes: int) -> Any:
 
 def _level(index: Array, bits: int) -> Array:
     """Each level is twice its index, plus a nibble of one constant."""
-    nibbles = sum(level - 2 * place << 4 * place for place, level in enumerate(LEVELS[bits]))
+    nibbles = sum(extra << 4 * place for place, extra in enumerate(_extras(bits)))
     return 2 * index + (nibbles >> 4 * index & 15)
+
+
+def _extras(bits: int) -> list[int]:
+    return [level - 2 * index for index, level in enumerate(LEVELS[bits])]
 
 
 def _two_to(exponent: Array) -> Array:

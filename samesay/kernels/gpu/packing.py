@@ -1,6 +1,5 @@
 """The GPU's int4 and int3 caches: their layout, the kernel that writes to them, and how their codes are widened."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -100,25 +99,14 @@ def _four_words(codes: Array) -> list[Array]:
 def widened(planes: list[Array], scales: Array, operand: jnp.dtype) -> list[Array]:
     """Inside a kernel: the keys and the values of a column of slots, from the planes of their words.
 
-    Levels are worked out two at a time in bfloat16, where they are exact, since a GPU is slow to convert integers.
+    No integer is converted, which is slow on a GPU: a level becomes the low bits of a bfloat16.
     """
-    four, bits, both = packed.four_words(planes), len(planes), []
-    for side in (0, 1):
-        eights, scale = interleaved(four[2 * side], four[2 * side + 1]), scales >> 16 * side & 0xFFFF
-        twos = interleaved(interleaved(eights, eights >> 8), interleaved(eights >> 4, eights >> 12))
-        index = pairs(twos & ((1 << bits - 1) - 1) * words.BOTH | words.PLUS_128 * words.BOTH) - 128
-        size = functools.reduce(jnp.maximum, (index * slope + start for slope, start in _lines(bits)))
-        signed = pairs(twos << 16 - bits & ~(0x7FFF * words.BOTH) ^ (scale | scale << 16))
-        exact = operand if operand == jnp.bfloat16 else jnp.float32
-        both.append((size.astype(exact) * signed.astype(exact)).astype(operand))
-    return both
+    four, exact = packed.four_words(planes), operand if operand == jnp.bfloat16 else jnp.float32
 
+    def one(side: int) -> Array:
+        even, odd = packed.levels_in(interleaved(four[2 * side], four[2 * side + 1]), len(planes))
+        twos = interleaved(interleaved(even, even >> 8), interleaved(odd, odd >> 8))
+        levels = pairs(twos & 255 * words.BOTH | words.PLUS_128 * words.BOTH) - (128 + packed.BIAS)
+        return (levels.astype(exact) * words.half(scales, side).astype(exact)).astype(operand)
 
-def _lines(bits: int) -> list[tuple[int, int]]:
-    """The slopes and starts of lines whose greatest is each index's level. The gaps between levels never shrink."""
-    levels, lines = packed.LEVELS[bits], list[tuple[int, int]]()
-    for index, level in enumerate(levels):
-        if all(index * slope + start != level for slope, start in lines):
-            slope = levels[index + 1] - level if index + 1 < len(levels) else level - levels[index - 1]
-            lines.append((slope, level - index * slope))
-    return lines
+    return [one(0), one(1)]

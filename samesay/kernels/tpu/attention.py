@@ -54,10 +54,9 @@ def attention(
     heads = qkv.shape[1] - scores.sides * geometry.kv_heads
     places = ragged.places(tokens, len(pages.lines), geometry.page_size)
     new = softmax.to_store(qkv[:, heads:].reshape(tokens, scores.sides, -1, head_dim), geometry.dtype, scores.latent)
-    pages, operand = (
-        paging.write(pages, places, len(ragged.lengths), *new, interpret),
-        softmax.operand_type(geometry.dtype),
-    )
+    pages = paging.write(pages, places, len(ragged.lengths), *new, interpret)
+
+    operand = softmax.operand_type(geometry.dtype)
     plan = Plan(geometry, scores, _group(geometry, heads), ragged.page_table.shape[1], one_height, Reach.ALL, operand)
     attended = _launch(plan, *_widened(plan, qkv[:, :heads], sinks), pages, ragged, interpret)
     attended = _narrowed(plan, attended)[:tokens, :heads, : scores.latent or head_dim]
@@ -79,27 +78,19 @@ def packed_attention(
     geometry, (tokens, all_heads, width), sequences = pages.recent.geometry, qkv.shape, len(ragged.lengths)
     heads, beside = all_heads - 2 * geometry.kv_heads, dataclasses.replace(ragged, page_table=recent_table)
     queries, new = jnp.split(packed.turned(lax.optimization_barrier(qkv), balance), [heads], axis=1)
-    new = new.reshape(tokens, 2, -1, width)
+    new, group = new.reshape(tokens, 2, -1, width), _group(geometry, heads)
     places = ragged.places(tokens, len(pages.history.lines), geometry.page_size)
     others = beside.places(tokens, len(pages.recent.lines), geometry.page_size)
-    history = paging.write(
-        pages.history, places, sequences, *softmax.to_codes(new, pages.bits, geometry.dtype), interpret
-    )
-    recent = paging.write(pages.recent, others, sequences, *softmax.to_store(new, geometry.dtype, None), interpret)
+    codes, unrounded = softmax.to_codes(new, pages.bits, geometry.dtype), softmax.to_store(new, geometry.dtype, None)
+    history = paging.write(pages.history, places, sequences, *codes, interpret)
+    recent = paging.write(pages.recent, others, sequences, *unrounded, interpret)
 
     # A recent span is so short that a second height of tile would save little.
-    near = Plan(geometry, scores, _group(geometry, heads), recent_table.shape[1], True, Reach.RECENT, geometry.dtype)
-    far = dataclasses.replace(
-        near,
-        geometry=history.geometry,
-        table_width=ragged.page_table.shape[1],
-        one_height=one_height,
-        reach=Reach.HISTORY,
-    )
+    near = Plan(geometry, scores, group, recent_table.shape[1], True, Reach.RECENT, geometry.dtype)
+    far = Plan(history.geometry, scores, group, ragged.page_table.shape[1], one_height, Reach.HISTORY, geometry.dtype)
     wide, sinks = _widened(near, queries, sinks)
-    total = _launch(far, wide, None, history, ragged, interpret).merge(
-        _launch(near, wide, sinks, recent, beside, interpret)
-    )
+    earlier = _launch(far, wide, None, history, ragged, interpret)
+    total = earlier.merge(_launch(near, wide, sinks, recent, beside, interpret))
     attended = softmax.turned_back(_narrowed(near, total.result())[:tokens, :heads, :width])
     attended = jnp.where((places.housed & others.housed)[:, None, None], attended, jnp.nan)
     return attended.astype(dtype), Packed(history, recent, pages.bits)

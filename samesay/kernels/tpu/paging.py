@@ -177,9 +177,10 @@ def levels(planes: list[Array], side: int) -> Array:
 
     The first slot of every run comes first, then the second, and so on. That way no code moves between sublanes.
     """
-    bits, own = len(planes), packed.four_words(planes)[2 * side : 2 * side + 2]
-    codes = jnp.concatenate([word >> packed.shift_of(place) for word in own for place in range(RUN // 2)])
-    return packed.level_of(codes & (1 << bits) - 1, bits).astype(jnp.float32)
+    own = [packed.levels_in(word, len(planes)) for word in packed.four_words(planes)[2 * side : 2 * side + 2]]
+    shifts = [packed.shift_of(place) for place in range(RUN // 2)]
+    biased = jnp.concatenate([halves[shift // 4 % 2] >> shift // 8 * 8 for halves in own for shift in shifts])
+    return ((biased & 255) - packed.BIAS).astype(jnp.float32)
 
 
 def _lines(values: Array, geometry: Geometry) -> Array:
