@@ -180,6 +180,28 @@ def test_the_delta_rule_is_probed_at_a_devices_share_of_a_model_that_has_it(prob
     assert [tried[2] for tried in probes.tried if tried[0] == "delta_rule"] == [(2, 4, 10, 7, 4)]
 
 
+@pytest.mark.filterwarnings("ignore:samesay is")
+@pytest.mark.parametrize(("device", "stands_in", "kind"), [(H100, False, Gpu), (V5, True, Xla), (T4, False, Xla)])
+def test_a_packed_cache_is_probed_once_one_is_laid_out_and_a_fault_refuses_it(probes, device, stands_in, kind):
+    def judge(name, kernels, cache=None, *_):
+        return VARYING if cache == "int3" or (stands_in and (name, type(kernels)) == ("attention", Tpu)) else SOUND
+
+    def lay_out(bits):
+        return jax.eval_shape(lambda x: kernels.to_history(x, bits), jax.ShapeDtypeStruct((1, 16, 2, 8, 130), "int8"))
+
+    def tried():
+        return [(type(x[1]), *x[4:7]) for x in probes.tried if (x[0], *x[2:3]) == ("attention", "int4")]
+
+    probes.judge = judge
+    kernels = backend.choose(device, NEEDS._replace(head_dim=96, other_heads=((32, 2, 512),)))
+    assert tried() == []
+    assert lay_out(4) == lay_out(4)
+    assert sorted(tried()) == [(kind, 32, 2, 512), (kind, 32, 8, 96)]
+    with pytest.raises(samesay.InputError, match=r"kv_quant is 'int3'.*depend on the rows.*invariant=False") as caught:
+        lay_out(3)
+    assert ("SAMESAY_KERNELS=xla" in str(caught.value)) == (kind is Gpu)
+
+
 def test_a_stand_in_for_a_format_that_the_model_lacks_asks_for_no_flags():
     kernels = Accelerated(Gpu("bfloat16"), (("nf4 matmul", Xla("bfloat16", "gpu")),))
     backend.check_for_any_jit(kernels, {"int4", "int8"})

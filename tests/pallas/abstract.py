@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
+from samesay.cache import KVCache
 from samesay.cache.budget import Budget
 from samesay.decode.draws import PADDING, make_edits
 from samesay.decode.eviction import make_eviction
@@ -109,6 +110,10 @@ def _both_halves(model, cache, spans, state):
     return (fetched, progress), cache
 
 
+def _balances(model):
+    return sharding.on_mesh(programs.balance, model, KVCache(()), None, None)[1].balances
+
+
 def abstractly_adapted(model):
     """With two adapters."""
     adapter = jax.eval_shape(lambda: Adapter.new(model, jax.random.key(0)))
@@ -133,9 +138,14 @@ def traced_step(model, tokens, kv_quant=None, program="step"):
             (tables, plain),
         ),
         "evict": (programs.evict, eviction, None),
+        "balance": (programs.balance, numbers, None),
     }[program]
     words, resident = jax.tree.map(lambda x: shaped(x.shape, x.dtype, mesh), (transfer.join(sent), resident))
     cache = model.pool_shapes(
         [PAGES * len(x) for x in EngineConfig().resolve(1, 1, model.groups(kv_quant).specs).pools], 16, kv_quant
     )
+    if cache.bits:
+        found = jax.eval_shape(lambda weights: _balances(structure.unflatten(weights)), weights)
+        balances = jax.tree.map(lambda x: shaped(x.shape, x.dtype, mesh, sharding.SHARED_OUT), found)
+        cache = dataclasses.replace(cache, balances=balances)
     return Program(function, structure, transfer.Form.of(sent)).run.trace(weights, cache, words, resident), cache

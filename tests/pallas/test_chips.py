@@ -131,6 +131,34 @@ def test_the_other_hybrids_compile_with_the_cache_in_place(monkeypatch, config, 
 
 
 @pytest.mark.long
+@pytest.mark.parametrize(
+    ("chip", "config", "kv_quant", "tokens", "on_xla"),
+    [
+        ("H100", MODELS["8B"], "int4", 512, False),
+        ("H100", E2B, "int3", 1, False),
+        ("L4", MODELS["1B"], "int3", 1, False),
+        ("L4", E2B, "int4", 512, False),
+        ("A100", GPT_OSS, "int3", 512, False),
+        ("T4", MODELS["8B"], "int3", 512, True),
+        ("v5e", MODELS["8B"], "int3", 512, False),
+    ],
+)
+def test_a_step_compiles_with_a_packed_cache_in_place(monkeypatch, chip, config, kv_quant, tokens, on_xla):
+    mesh, small = Mesh(devices(chip)[:1], ("model",)), {"vocab_size": 4000, "vocab_size_per_layer_input": 4000}
+    small |= {"num_hidden_layers": 1} if config["model_type"] == "llama" else {}
+    kernels = Xla("bfloat16", chip_of(mesh.devices[0])) if on_xla else kernels_for(mesh.devices[0])
+    model = abstract_model(monkeypatch, config | small, kernels, mesh, None, mxfp4=config is GPT_OSS)
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        traced, cache = traced_step(model, tokens, kv_quant)
+        compiled = traced.lower().compile()
+    memory = compiled.memory_analysis()
+    assert memory.alias_size_in_bytes >= sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(cache.layers))
+    assert memory.temp_size_in_bytes < (8 << 20) + min(tokens, 64) * (3 << 20)
+    sizes = "|".join({f"{len(x)},{x.shape[1]}" for x in jax.tree.leaves(cache.layers)})
+    assert not re.search(rf"\[({sizes}),[\d,]+\]\S* (copy|transpose|convert)\(", compiled.as_text())
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("form", sorted(IMPORTED))
 @pytest.mark.parametrize(("chip", "rows"), [("H100", 1), ("L4", 512), ("v5e", 512)])
 def test_products_with_the_imported_formats_compile(chip, rows, form):

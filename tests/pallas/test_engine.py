@@ -140,3 +140,29 @@ def test_recurrent_layers_keep_their_bits_in_an_engine_and_in_a_whole_pass(tmp_p
     scored, expected = (np.asarray(samesay.model.score(model, tokens))[0] for model in (pretrained.model, native))
     assert scored[-6:].tolist() == reply.logprobs
     np.testing.assert_allclose(scored, expected, atol=1e-4)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("name", "devices", "kv_quant"),
+    [
+        ("gpu-interpreted", 2, "int3"),
+        ("tpu-interpreted", None, "int4"),
+        pytest.param("xla", None, "int3", marks=pytest.mark.fused),
+    ],
+)
+def test_a_packed_cache_keeps_its_bits_in_an_engine_and_in_a_whole_pass(wide, monkeypatch, name, devices, kv_quant):
+    """The reply crosses the edge of a block."""
+    native, prompt = samesay.model.load(wide).model, tiny.tokens(125)
+    monkeypatch.setenv("SAMESAY_KERNELS", name)
+    pretrained = samesay.model.load(wide, mesh=devices and Mesh(jax.devices()[:devices], ("model",)))
+    with Engine(pretrained, EngineConfig(num_pages=32, max_step_tokens=64), kv_quant) as engine:
+        [reply] = engine.generate([prompt], SAMPLING)
+        [again] = engine.generate([prompt], SAMPLING)
+        assert again.logprobs == reply.logprobs
+        assert engine.stats().cached_tokens >= 64
+    tokens = np.array([prompt + reply.tokens])
+    scored = np.asarray(samesay.model.score(pretrained.model, tokens, kv_quant=kv_quant))[0]
+    assert scored[-6:].tolist() == reply.logprobs
+    rounded, exact = (np.asarray(samesay.model.score(native, tokens, kv_quant=x))[0] for x in (kv_quant, None))
+    assert np.linalg.norm(scored - rounded) < np.linalg.norm(exact - rounded) / 2

@@ -75,6 +75,21 @@ def test_the_engines_programs_lower(monkeypatch, chip, program, quant, kv_quant,
 
 
 @chips
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("program", "kv_quant", "tokens"),
+    [("step", "int4", 1), ("step", "int3", 512), ("evict", "int3", 8), ("balance", "int4", 8)],
+)
+def test_the_programs_of_a_packed_cache_lower(monkeypatch, chip, program, kv_quant, tokens):
+    model = abstract_model(
+        monkeypatch, CONFIG | {"num_hidden_layers": 1}, chip.kind("bfloat16"), mesh := chip.mesh(2), None
+    )
+    with jax.sharding.use_abstract_mesh(mesh):
+        text = chip.lowered(traced_step(model, tokens, kv_quant, program)[0])
+    assert chip.call in text
+
+
+@chips
 @pytest.mark.parametrize(
     ("name", "program", "devices", "tokens"),
     [
