@@ -136,8 +136,8 @@ def assert_decodes_repeat(model, kernels, others, **shape):
 
 @pytest.mark.parametrize(
     "model",
-    [LONG, WINDOWED, CAPPED, WIDE, LATENT, *(pytest.param(x, marks=pytest.mark.long) for x in (NARROW, DEEPSEEK))],
-    ids=["long", "windowed", "capped", "wide", "latent", "narrow latent", "deepseek"],
+    [LONG, WINDOWED, CAPPED, LATENT, *(pytest.param(x, marks=pytest.mark.long) for x in (WIDE, NARROW, DEEPSEEK))],
+    ids=["long", "windowed", "capped", "latent", "wide", "narrow latent", "deepseek"],
 )
 def test_ragged_batches_match_the_reference_and_neighbours_change_no_bit(interpreted, model):
     kernels = interpreted(model.dtype)

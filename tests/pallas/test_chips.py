@@ -130,17 +130,16 @@ def test_the_other_hybrids_compile_with_the_cache_in_place(monkeypatch, config, 
     assert not re.search(rf"\[{PAGES},[\d,]+\]\S* (copy|transpose)\(", compiled.as_text())
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(
     ("chip", "config", "kv_quant", "tokens", "on_xla"),
     [
-        ("H100", MODELS["8B"], "int4", 512, False),
-        ("H100", E2B, "int3", 1, False),
         ("L4", MODELS["1B"], "int3", 1, False),
-        ("L4", E2B, "int4", 512, False),
-        ("A100", GPT_OSS, "int3", 512, False),
-        ("T4", MODELS["8B"], "int3", 512, True),
-        ("v5e", MODELS["8B"], "int3", 512, False),
+        pytest.param("H100", MODELS["8B"], "int4", 512, False, marks=pytest.mark.long),
+        pytest.param("H100", E2B, "int3", 1, False, marks=pytest.mark.long),
+        pytest.param("L4", E2B, "int4", 512, False, marks=pytest.mark.long),
+        pytest.param("A100", GPT_OSS, "int3", 512, False, marks=pytest.mark.long),
+        pytest.param("T4", MODELS["8B"], "int3", 512, True, marks=pytest.mark.long),
+        pytest.param("v5e", MODELS["8B"], "int3", 512, False, marks=pytest.mark.long),
     ],
 )
 def test_a_step_compiles_with_a_packed_cache_in_place(monkeypatch, chip, config, kv_quant, tokens, on_xla):

@@ -66,7 +66,12 @@ chips = pytest.mark.parametrize(
 @chips
 @pytest.mark.parametrize(
     ("program", "quant", "kv_quant", "tokens"),
-    [("step", None, None, 1), ("step", "int4", "int8", 512), ("draft", "nf4", None, 64), ("verify", "int8", None, 32)],
+    [
+        pytest.param("step", None, None, 1, marks=pytest.mark.long),
+        ("step", "int4", "int8", 512),
+        ("draft", "nf4", None, 64),
+        ("verify", "int8", None, 32),
+    ],
 )
 def test_the_engines_programs_lower(monkeypatch, chip, program, quant, kv_quant, tokens):
     model = abstract_model(monkeypatch, CONFIG, chip.kind("bfloat16"), mesh := chip.mesh(4), quant)
@@ -147,7 +152,11 @@ def test_products_with_the_imported_formats_lower(chip, form):
 
 
 @chips
-@pytest.mark.parametrize("quant", [None, "nf4"], ids=["every weight", "an adapter on quantised experts"])
+@pytest.mark.parametrize(
+    "quant",
+    [pytest.param(None, marks=pytest.mark.long), "nf4"],
+    ids=["every weight", "an adapter on quantised experts"],
+)
 def test_the_backward_pass_lowers(monkeypatch, chip, quant):
     experts = {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2} if quant else {}
     model = abstract_model(monkeypatch, CONFIG | experts, chip.kind("bfloat16"), mesh := chip.mesh(2), quant)

@@ -38,7 +38,7 @@ from samesay.kernels.products import dot
 from samesay.kernels.softmax import Partial, Reach
 
 ROWS = 64  # in a tile, so also the most query heads that can share a key head
-_LATENT_ROWS = 32  # so that a tile's sums, at 512 for each row, stay in registers
+_WIDE_ROWS = 32  # so that a tile's sums, at 512 for each row, stay in registers
 _ENOUGH_PROGRAMS = 1024
 
 
@@ -140,7 +140,9 @@ def _launch(
     """The first `heads` of `qkv` are the queries. The last of the `pools` says what type they are multiplied in."""
     *_, (pages, _) = pools.values()
     (tokens, _, head_dim), kv_heads = qkv.shape, pages.values.shape[3]
-    rows, value_dim = (_LATENT_ROWS, scores.latent) if scores.latent else (ROWS, head_dim)
+    # Beside a full tile of queries that are wider than 256, an L4's shared memory has no room for a history's codes.
+    is_crowded = Reach.HISTORY in pools and head_dim > 256 and heads <= _WIDE_ROWS * kv_heads
+    rows, value_dim = _WIDE_ROWS if scores.latent or is_crowded else ROWS, scores.latent or head_dim
     group, width = min(heads // kv_heads, rows), _padded(value_dim)
     groups = pl.cdiv(heads, group)
     programs, placed = schedule(ragged, tokens, rows // group, scores.window, pl.cdiv(_ENOUGH_PROGRAMS, groups))
