@@ -140,9 +140,10 @@ def _launch(
     """The first `heads` of `qkv` are the queries. The last of the `pools` says what type they are multiplied in."""
     *_, (pages, _) = pools.values()
     (tokens, _, head_dim), kv_heads = qkv.shape, pages.values.shape[3]
-    # Beside a full tile of queries that are wider than 256, an L4's shared memory has no room for a history's codes.
-    is_crowded = Reach.HISTORY in pools and head_dim > 256 and heads <= _WIDE_ROWS * kv_heads
-    rows, value_dim = _WIDE_ROWS if scores.latent or is_crowded else ROWS, scores.latent or head_dim
+    # Wide heads fill an L4's shared memory, so a history's codes need a lower tile, and above 256 no pipeline.
+    is_crowded = Reach.HISTORY in pools and head_dim > 128
+    is_low = scores.latent or (is_crowded and heads <= _WIDE_ROWS * kv_heads)
+    rows, value_dim = _WIDE_ROWS if is_low else ROWS, scores.latent or head_dim
     group, width = min(heads // kv_heads, rows), _padded(value_dim)
     groups = pl.cdiv(heads, group)
     programs, placed = schedule(ragged, tokens, rows // group, scores.window, pl.cdiv(_ENOUGH_PROGRAMS, groups))
@@ -158,7 +159,7 @@ def _launch(
         name="attention",
         interpret=interpret,
         warps=8 if line > 256 else 4,
-        stages=2 if scores.latent else 3,
+        stages=1 if is_crowded and head_dim > 256 else 2 if scores.latent else 3,
     )
     parts, merged = attend(programs, positions, qkv, softmax.in_base_two(sinks), list(pools.values()))
     merge = launch(
@@ -286,14 +287,7 @@ def _gather(
 ) -> list[Array]:
     """The keys and the values in a column of slots. Those that are not `held` are not read, and are 0."""
     if isinstance(pages, History):
-        (bits, runs), width = pages.words.shape[3:], plan.width // 16
-        planes = [
-            plt.load(
-                pages.words.at[page, slot, kv_head, plane, across(width)], mask=_inside(held, runs, width), other=0
-            )
-            for plane in range(bits)
-        ]
-        return packing.widened(planes, plt.load(pages.scales.at[page, slot, kv_head], mask=held, other=0), operand)
+        return _gather_codes(pages, (page, slot, kv_head), held, plan.width // 16, operand)
     width = plan.width if pages.scales is None else plan.width // 2
     mask = _inside(held, pages.values.shape[4], width)
     pair = [plt.load(pages.values.at[page, slot, side, kv_head, across(width)], mask=mask, other=0) for side in (0, 1)]
@@ -303,6 +297,13 @@ def _gather(
     return [
         _bytes(x).astype(jnp.bfloat16) * words.half(scales, side).astype(jnp.bfloat16) for side, x in enumerate(pair)
     ]
+
+
+def _gather_codes(history: Any, heads: tuple[Array, ...], held: Array, width: int, operand: jnp.dtype) -> list[Array]:
+    """`_gather` from a history, whose planes are padded to `width` words."""
+    bits, mask = history.words.shape[3], _inside(held, history.words.shape[4], width)
+    planes = [plt.load(history.words.at[(*heads, plane, across(width))], mask=mask, other=0) for plane in range(bits)]
+    return packing.widened(planes, plt.load(history.scales.at[heads], mask=held, other=0), operand)
 
 
 def _bytes(pairs: Array) -> Array:

@@ -56,9 +56,11 @@ def write(
     return turned, history, recent
 
 
-def _write(_: Any, __: Any, qkv: Any, balance: Any, where: Any, history: History, recent: Any, queries: Any) -> None:
+def _write(
+    _history: Any, _recent: Any, qkv: Any, balance: Any, where: Any, history: Any, recent: Any, queries: Any
+) -> None:
     """A program takes one token's heads that share a key head. It is `packed.turned`, and then `packed.rounded`."""
-    token, head, (_, kv_heads, width) = pl.program_id(0), pl.program_id(1), balance.shape
+    token, head, (kv_heads, width) = pl.program_id(0), pl.program_id(1), balance.shape[1:]
     (page, recent_page, slot), heads, bits = (ref[token] for ref in where), queries.shape[1], history.words.shape[3]
     channel, group, side = across(power_of_two(width)), heads // kv_heads, down(2)
 
@@ -77,11 +79,13 @@ def _write(_: Any, __: Any, qkv: Any, balance: Any, where: Any, history: History
         new = load(qkv, token, heads + side * kv_heads + head)
         new = packed.hadamard(jnp.where(side == 0, packed.unfused((new - centre) * factors), new), width)
         new *= 1 / packed.order(width)
-        for index, x in enumerate(softmax.finite_values(*jnp.split(new, 2), recent.dtype)):
+        key, value = jnp.split(new, 2)
+        for index, x in enumerate(softmax.finite_values(key, value, recent.dtype)):
             plt.store(recent.at[recent_page, slot, index, head, channel], x.astype(recent.dtype), mask=channel < width)
 
         codes, scales = packed.rounded(new, bits, width)
-        pair = softmax.finite_scales(*jnp.split(scales[None].astype(jnp.float32), 2, axis=1), bits, recent.dtype)
+        of_key, of_value = jnp.split(scales[None].astype(jnp.float32), 2, axis=1)
+        pair = softmax.finite_scales(of_key, of_value, bits, recent.dtype)
         low, high = (lax.bitcast_convert_type(x, jnp.int32) for x in pair)
         history.scales[page, slot, head + across(1)] = low >> 16 & 0xFFFF | high
         run = across(channel.size // 16)

@@ -136,10 +136,9 @@ def _launch(plan: Plan, queries: Array, sinks: Array | None, pages: Pages, ragge
     rows, page_size = plan.tokens * plan.group, plan.geometry.page_size
     items, count = Items.of(plan, ragged, all_rows // plan.group)
     table = pad_axis(ragged.page_table, 1, PIECE).reshape(-1, 1, PIECE)
-    parts = Partial(
-        *(jax.ShapeDtypeStruct((wide_heads, all_rows, size), jnp.float32) for size in (1, 1, plan.value_width(width)))
-    )
-    results = parts.sums if plan.reach is Reach.ALL else parts
+    sizes = 1, 1, plan.value_width(width)
+    parts: Any = [jax.ShapeDtypeStruct((wide_heads, all_rows, size), jnp.float32) for size in sizes]
+    results = parts[-1] if plan.reach is Reach.ALL else Partial(*parts)
 
     def block(width: int) -> pl.BlockSpec:
         return pl.BlockSpec((wide_heads, rows, width), lambda at, items: (0, items.block[items.of_program[at]], 0))
@@ -159,7 +158,7 @@ def _launch(plan: Plan, queries: Array, sinks: Array | None, pages: Pages, ragge
         pltpu.VMEM((plan.pages * page_size, LANES), jnp.int32) if scaled else None,
         pltpu.SemaphoreType.DMA((2,)),
         pltpu.SMEM((1,), jnp.int32),
-        Partial(*(pltpu.VMEM((wide_heads, rows, x.shape[2]), jnp.float32) for x in parts)),
+        Partial(*(pltpu.VMEM((wide_heads, rows, size), jnp.float32) for size in sizes)),
     )
     anywhere = pl.BlockSpec(memory_space=pl.ANY)
     whole = None if sinks is None else pl.BlockSpec(sinks.shape, lambda *_: (0, 0, 0))
