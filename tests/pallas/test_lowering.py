@@ -70,7 +70,7 @@ chips = pytest.mark.parametrize(
         pytest.param("step", None, None, 1, marks=pytest.mark.long),
         ("step", "int4", "int8", 512),
         ("draft", "nf4", None, 64),
-        ("verify", "int8", None, 32),
+        pytest.param("verify", "int8", None, 32, marks=pytest.mark.long),
     ],
 )
 def test_the_engines_programs_lower(monkeypatch, chip, program, quant, kv_quant, tokens):
