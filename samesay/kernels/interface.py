@@ -292,7 +292,7 @@ class Kernels(Protocol):
         `packed.WIDTH` wide, and there is no latent.
 
         For the history, a CPU rounds each query and each span's weights to bytes, and an accelerator rounds both sides
-        of each product to bfloat16.
+        of each product to the model's dtype.
         """
 
     def recur(

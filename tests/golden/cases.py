@@ -43,6 +43,7 @@ _SHARING = {"num_hidden_layers": 3, "layer_types": ["full_attention", "sliding_a
 _SHARING |= {"num_kv_shared_layers": 1, "sliding_window": 19, "global_head_dim": 48, "final_logit_softcapping": 5}
 _SHARING |= {"hidden_size_per_layer_input": 11, "vocab_size_per_layer_input": 401}
 _NEOX = {"hidden_size": 96, "num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 24, "rotary_pct": 0.25}
+_PADDED = _GEMMA | {"sliding_window": 90, "head_dim": 80}
 CASES = {
     "float32": (_GPT2 | {"model_type": "gpt2"}, {"dtype": "float32"}),
     "bfloat16": (_SIZES | _GEMMA | {"model_type": "gemma2"}, {"dtype": "bfloat16"}),
@@ -55,8 +56,11 @@ CASES = {
     "latent": (_SIZES | _LATENT | {"model_type": "deepseek_v3"}, {"dtype": "bfloat16"}),
     "sharing": (_SIZES | _SHARING | {"model_type": "gemma4_text"}, {"dtype": "bfloat16"}),
     "neox": (_SIZES | _NEOX | {"model_type": "gpt_neox"}, {"dtype": "float16"}),
+    "int4 cache": (_SIZES | {"model_type": "llama", "head_dim": 64}, {"dtype": "bfloat16", "kv_quant": "int4"}),
+    "int3 cache": (_SIZES | _PADDED | {"model_type": "gemma2"}, {"dtype": "float16", "kv_quant": "int3"}),
 }
-LONG_CASES = {"delta", "sinks", "latent", "sharing", "neox"}  # of these, CI runs only the hybrids, on one device
+# Of these, CI runs only some, on one device.
+LONG_CASES = {"delta", "sinks", "latent", "sharing", "neox", "int4 cache", "int3 cache"}
 _LONG = {"max_tokens": 16, "ignore_eos": True}
 _PENALTIES = {"repetition_penalty": 1.3, "frequency_penalty": 0.37, "presence_penalty": 0.11, "logit_bias": {9: 5.5}}
 REQUESTS = [
@@ -68,6 +72,14 @@ REQUESTS = [
     (6, Sampling(seed=5, adapter="golden", temperature=0, **_LONG)),
     (30, Sampling(seed=6, kv_budget=24, **_LONG)),
 ]
+
+
+# An int4 or int3 cache rounds nothing that a query of the first block reads.
+_LONGER = [(130, REQUESTS[0][1]), (60, REQUESTS[5][1]), (160, Sampling(seed=6, kv_budget=96, **_LONG))]
+
+
+def requests_of(case):
+    return _LONGER if case.endswith("cache") else REQUESTS
 
 
 def _values(name, shape, spread):
@@ -121,7 +133,7 @@ def replay(case, mesh=None):
         warnings.filterwarnings("ignore", ".*llguidance was")
         replies = [engine.replay(record) for record in records_of(case)]
         assert [reply.record["outcome"] for reply in replies] == [record["outcome"] for record in records_of(case)]
-        assert (len(replies), engine.stats().evictions) == (len(REQUESTS), 4)
+        assert (len(replies), engine.stats().evictions) == (len(requests_of(case)), 4)
     return replies[0].record["setup"]
 
 
@@ -129,6 +141,7 @@ if __name__ == "__main__":
     with RECORDS.open("a") as file:
         for name in [name for name in CASES if not records_of(name)]:
             with engine_for(name) as made:
-                prompts = [[(7 + 31 * at * at + length) % 301 for at in range(length)] for length, _ in REQUESTS]
-                for reply in made.generate(prompts, [sampling for _, sampling in REQUESTS]):
+                requests = requests_of(name)
+                prompts = [[(7 + 31 * at * at + length) % 301 for at in range(length)] for length, _ in requests]
+                for reply in made.generate(prompts, [sampling for _, sampling in requests]):
                     print(json.dumps({"case": name, "record": reply.record}, separators=(",", ":")), file=file)

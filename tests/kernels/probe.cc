@@ -81,6 +81,25 @@ int main() {
         report("attention", out);
       }
 
+  // Over an int4 and an int3 history, which the same call writes.
+  for (Index bits : {4, 3}) {
+    const Index width = bits == 4 ? 64 : 96;
+    const Floats qkv = floats(151 * 10 * width), balance = floats(3 * 2 * width), sinks = floats(6);
+    std::vector<uint8_t> history(20 * 2 * 16 * (width * bits / 4 + 4));
+    Floats recent(20 * 2 * 2 * 16 * width), out(151 * 6 * width);
+    const Ints starts = {0, 150, 151}, lengths = {150, 1};
+    Ints table(20);
+    for (int i = 0; i < 20; ++i) table[i] = 19 - i;
+    kernels.packed_attention(
+        {{qkv.data(), Type::f32, recent.data(), starts.data(), lengths.data(), table.data(), out.data(), 2, 10, 6, 2,
+          width, 16, 0.2f, bits == 4 ? 0 : 100, bits == 4 ? 0.f : 3.f, sinks.data()},
+         history.data(),
+         table.data(),
+         balance.data(),
+         bits});
+    report("packed_attention", out);
+  }
+
   // One sequence starts from zeros, and one from a snapshot and a log, with no page for its middle.
   for (auto [key_dim, value_dim, taps] : {std::array<Index, 3>{19, 70, 4}, {128, 128, 7}, {1, 3, 2}}) {
     const Index channels = 4 * key_dim + 6 * value_dim, width = channels + 12;

@@ -260,13 +260,14 @@ def test_the_audit_sees_a_product_that_reaches_a_sum():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "family",
+    ("family", "kv_quant"),
     [
-        *families.UNLIKE_LLAMA,
-        *(pytest.param(x, marks=pytest.mark.long) for x in ("gemma4_text", "gpt_oss", "deepseek_v3")),
+        *((x, None) for x in families.UNLIKE_LLAMA),
+        *(pytest.param(x, None, marks=pytest.mark.long) for x in ("gemma4_text", "gpt_oss", "deepseek_v3")),
+        pytest.param("llama", "int3", marks=pytest.mark.long),
     ],
 )
-def test_xla_is_left_no_arithmetic_that_it_could_change(tmp_path, monkeypatch, family):
+def test_xla_is_left_no_arithmetic_that_it_could_change(tmp_path, monkeypatch, family, kv_quant):
     found, make = collections.Counter(), Program.__init__
 
     def audited(program, *arguments):
@@ -282,7 +283,8 @@ def test_xla_is_left_no_arithmetic_that_it_could_change(tmp_path, monkeypatch, f
     monkeypatch.setattr(Program, "__init__", audited)
     monkeypatch.setattr("samesay.serving.device.launcher._shared", lambda *key: Program(*key[:3]))
     settings = {"repetition_penalty": 1.1, "frequency_penalty": 0.1, "mirostat_tau": 3, "kv_budget": 16, "adapter": "a"}
-    with samesay.load(families.write(tmp_path, family), dtype="bfloat16", num_pages=8, max_step_tokens=16) as engine:
+    options = {"dtype": "bfloat16", "kv_quant": kv_quant, "num_pages": 8, "max_step_tokens": 16}
+    with samesay.load(families.write(tmp_path, family), **options) as engine:
         targets = ["o_proj", "down_proj", "experts", "gate"] if family == "qwen3_moe" else None
         model = engine._core.weights.pretrained.model
         engine.load_adapter("a", families.random_adapter(model, rank=2, targets=targets))

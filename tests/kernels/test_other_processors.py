@@ -21,7 +21,7 @@ def probe(folder, isa, compiler="g++", runner=(), flags=()):
 @pytest.fixture(scope="module")
 def expected(tmp_path_factory):
     lines = probe(tmp_path_factory.mktemp("avx2"), "avx2")
-    assert len(set(lines)) == len(lines) == 144
+    assert len(set(lines)) == len(lines) == 146
     return lines
 
 

@@ -351,39 +351,33 @@ class CacheManager:
     def _evict(self, sequence: Sequence, table: PageTable, budget: Budget) -> None:
         """Compacts a full cache in place, but for pages that others may want. With no room for that, does nothing."""
         source = [list(pages.values()) for pages in table.pages]
-        # What takes each place from now on: the page that is there, or None for a block's, which may have none yet.
-        staying = {
-            group: {x: table.pages[group].get(x) for x in spec.held_places(budget.kept, self._size)}
-            for group, spec in enumerate(self.config.specs_under(budget))
-            if not spec.recurrent
-        }
+        staying: dict[int, dict[int, int | None]] = {}  # by group and place. A group with a block may have too few.
+        for group, spec in enumerate(self.config.specs_under(budget)):
+            if not spec.recurrent:
+                places = spec.held_places(budget.kept, self._size)
+                staying[group] = dict(itertools.zip_longest(places, source[group][: len(places)]))
         spared = []
         for pool, groups in zip(self.pools, self.config.pools, strict=True):
             own = [page for group in groups for page in staying.get(group, {}).values()]
-            idle = [page for x in groups if x in self._blocked for page in source[x] if page not in own]
-            room = pool.available + sum(pool.holders[page] == 1 for page in idle) - own.count(None)
-            public = [page for page in own if page is not None and not pool.is_private(page)]
+            public, room = (
+                [x for x in own if x is not None and not pool.is_private(x)],
+                pool.available - own.count(None),
+            )
             spared.append({page for page in public if len(public) <= room or pool.holders[page] > 1})
             if len(spared[-1]) > room:
                 return
-        for group in self._blocked:  # of which the eviction reads only position 0
-            idle = [page for place, page in table.pages[group].items() if place not in staying[group]]
-            self._pools[group].release(idle, keep=self._keeps(sequence))
-            source[group] = [page for page in source[group] if page not in idle]
-        for group, places in staying.items():
+        target: list[list[int]] = [[] for _ in source]
+        for group, pages in staying.items():
             pool, table.pages[group] = self._pools[group], {}
-            for place, page in places.items():
-                page = pool.take() if page is None or page in spared[self._homes[group]] else page
-                pool.withdraw(self._put(sequence, table, group, place, page))
+            for place, page in pages.items():
+                taken = pool.take() if page is None or page in spared[self._homes[group]] else page
+                pool.withdraw(self._put(sequence, table, group, place, taken))
+            target[group] = [table.pages[group].get(x, NOWHERE) for x in range(self.config.pages_for(budget.kept))]
         for group in staying:
-            kept = set(table.pages[group].values())
+            kept = set(target[group])
             self._pools[group].release(
-                [x for x in reversed(source[group]) if x not in kept], keep=self._keeps(sequence)
+                (x for x in reversed(source[group]) if x not in kept), keep=self._keeps(sequence)
             )
-        places = range(self.config.pages_for(budget.kept))
-        target = [
-            [pages.get(x, NOWHERE) for x in places] * (group in staying) for group, pages in enumerate(table.pages)
-        ]
         self._changes.moves.append(Compaction(sequence, table.computed, budget, source, target))
         table.evicted += budget.slots - budget.kept
         self.evictions += 1
