@@ -35,7 +35,7 @@ def _meshes():
     """CI takes each format to one mesh, and some format to every mesh."""
     shapes = [(1, 1), (1, 2), (1, 3), (1, 4), (2, 2)]
     usual = {"float32": (1, 1), "bfloat16": (1, 3), "float16": (1, 2), "int8": (2, 2), "int4": (1, 4), "nf4": (1, 3)}
-    usual |= dict.fromkeys(("delta", "sinks", "latent", "sharing"), (1, 1))
+    usual |= dict.fromkeys(("delta", "sinks", "latent", "sharing", "int4 cache"), (1, 1))
     for case in CASES:
         for shape in shapes:
             mark = pytest.mark.slow if shape == usual.get(case) else pytest.mark.long
