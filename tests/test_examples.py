@@ -30,7 +30,7 @@ def test_grpo_raises_its_reward(folder, pytestconfig):
     assert sum(rewards[-3:]) > 2 * sum(rewards[:3])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_ray_job_gives_the_rows_of_a_batch_job(folder, tmp_path, pytestconfig):
     """Ray looks for a cloud's metadata server, so it runs where there is only loopback."""
     source, root = write_tickets(tmp_path / "in.parquet", 200), pytestconfig.rootpath

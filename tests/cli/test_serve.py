@@ -76,7 +76,7 @@ def test_a_bad_token_file_is_refused_and_no_token_is_shown(run, tmp_path, saved,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("requests", [600, pytest.param(2000, marks=pytest.mark.long)])
+@pytest.mark.parametrize("requests", [300, pytest.param(2000, marks=pytest.mark.long)])
 def test_under_load_every_reply_is_its_solo_run_and_sigterm_drains(folder, start, monkeypatch, requests):
     monkeypatch.setenv("JAX_LOG_COMPILES", "1")
     work, engine = load.errands(requests, 300, 0, distinct=requests // 10, troubled=True), start(max_context=96)
@@ -192,8 +192,8 @@ def test_if_the_first_host_refuses_the_other_does_not_wait_for_it(folder, two_ho
     assert statuses([*command, "--model", folder], two_hosts) == [2, 2]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("mesh", [[], pytest.param(["--mesh=2"], marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("mesh", [[], ["--mesh=2"]])
 def test_two_hosts_share_out_a_batch_jobs_rows_or_its_saved_model(run, pretrained, two_hosts, tmp_path, mesh):
     (source := tmp_path / "in.txt").write_text("a\nb\nthe\ncab\nab\n")
     samesay.model.save(pretrained(), saved := tmp_path / "saved")

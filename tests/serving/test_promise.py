@@ -14,6 +14,7 @@ FORMATS = [
     pytest.param({"dtype": "bfloat16", "quant": "int8"}, marks=[pytest.mark.slow, pytest.mark.fused]),
     pytest.param({"quant": "int4", "kv_quant": "int8"}, marks=pytest.mark.long),
     pytest.param({"dtype": "float16", "quant": "nf4"}, marks=pytest.mark.long),
+    pytest.param({"dtype": "bfloat16", "kv_quant": "int3"}, marks=pytest.mark.long),
 ]
 
 
@@ -56,7 +57,8 @@ def test_a_reply_depends_on_its_request_alone(start, threads, form):
         [
             {},
             {"num_pages": 12, "max_step_tokens": 13, "overlap": True},
-            {"num_pages": 50, "page_size": 3, "max_step_tokens": 4, "prefix_cache": False},
+            {"max_step_tokens": 4, "prefix_cache": False}
+            | ({"num_pages": 6, "page_size": 32} if "int3" in form.values() else {"num_pages": 50, "page_size": 3}),
             {"max_batch": 3, "max_step_tokens": 1},
         ]
     ):
