@@ -218,7 +218,7 @@ PYTHON = {
         Page.shapes(room)
         Room(pages, page_size, storage, kernels, division)
         Slot(tensors, split=None, stack=None, transposed=False, offset=0, stack_name='', fused=False)
-        Spec(window=None, page=None, recurrent=False)
+        Spec(window=None, page=None, recurrent=False, block=None)
         Split(kind, axes=(), looked_up=False, halves=None)
         States(state, width)
         States.spec
@@ -347,7 +347,7 @@ INTERNAL = {
     "Row": "settings",
     "Sampling": "changed check_vocabulary",
     "Slot": "apart own_shape shape stored",
-    "Spec": "block first_place held_places oldest",
+    "Spec": "first_place held_places oldest",
     "Split": "layout quantised sensitive",
     "States": "shapes",
     "Stats": "of",
@@ -393,7 +393,8 @@ COMMANDS = {
     "finetune": f"""DATA OUT --held-out --quant {SOURCE} --rank --alpha --targets --learning-rate --weight-decay
         --dropout --epochs --steps --batch-size --accumulation --max-length --seed --save-every --mesh --format
         --encoding""",
-    "eval": f"""FILE --task --config --plot --json --window --windows --strategy --style --shots --extract --encoding
+    "eval": f"""FILE --task --config --plot --json --recall --window --windows --strategy --style --shots --extract
+        --encoding
         {SOURCE} {SETTINGS}""",
     "inspect": f"""{PROMPT} --id --line --sample --load-adapter --position --top --lens --html --plot --json
         {ENGINE} {ONE_SAMPLE}""",

@@ -23,6 +23,7 @@ from samesay.serving.speculative.drafters import Drafter, Lookup
 _PROMPT_TOKENS, _REPLY_TOKENS, _STRANGERS = 53, 20, 31
 _CONTEXT, _LONG_CONTEXT = 128, 600
 _CONFIG = EngineConfig(num_pages=192, max_step_tokens=256)
+_PACKED = dataclasses.replace(_CONFIG, num_pages=1280)  # which gives the unrounded tokens of 32 sequences room
 
 
 class Finding(NamedTuple):
@@ -61,7 +62,9 @@ class Trial:
 
     def __init__(self, pretrained: Pretrained, seed: int = 0, kv_quant: str | None = None) -> None:
         self._more = BLOCK * (kv_quant in BITS)  # tokens, so that the whole reply reads an int4 or int3 cache's codes
-        self._config = dataclasses.replace(_CONFIG, max_context=(needed := _CONTEXT + self._more))
+        self._config = dataclasses.replace(
+            _PACKED if self._more else _CONFIG, max_context=(needed := _CONTEXT + self._more)
+        )
         if (context := pretrained.model.config.context) < needed:
             raise InputError(f"the check needs a context of {needed} tokens, and this model has {context}")
         self._pretrained, self._kv_quant = pretrained, kv_quant
@@ -159,7 +162,8 @@ class Trial:
 
     def _evicting(self) -> Iterator[Finding]:
         """Tries a KV budget. That gives another reply, which must be just as steady."""
-        sampling = dataclasses.replace(self._sampling, kv_budget=(budget := 40 + self._more))
+        budget, chunk = (72, 15) if self._more else (40, 33)  # so that a hybrid's states have room beside another's
+        sampling = dataclasses.replace(self._sampling, kv_budget=budget)
         with self._engine() as engine:
             [alone] = engine.generate([self._prompt], sampling)
             evictions = engine.stats().evictions
@@ -168,7 +172,7 @@ class Trial:
             "evicting, and scored afterwards", scored == alone.logprobs, evictions > 0, f"{evictions} evictions"
         )
 
-        reply, stats = self._preempted(sampling, max_step_tokens=33)
+        reply, stats = self._preempted(sampling, max_step_tokens=chunk)
         evidence = f"preemptions: {stats.preemptions}, evictions: {stats.evictions}"
         yield Finding("evicting, chunked and preempted", same_bits(reply, alone), stats.preemptions > 0, evidence)
 

@@ -44,7 +44,9 @@ def test_a_model_that_cannot_fit_is_refused_before_its_download(large):
 def test_info_gives_the_sizes_and_reads_no_weights(large, capsys):
     found = info(capsys, large)
     assert (found["loads"], found["parameters"], found["context"]) == (False, 8_030_261_248, 131072)
-    assert found["cache"][0] == {"context": 4096, "plain": 4096 * 32 * 2 * 8 * 128 * 2, "int8": 4096 * 32 * 2 * 8 * 130}
+    heads, unrounded = 32 * 2 * 8, 37 * 16 * 256  # a step's prefill, a block and the first page
+    sizes = {"plain": 4096 * 256, "int8": 4096 * 130, "int4": 4096 * 66 + unrounded, "int3": 4096 * 50 + unrounded}
+    assert found["cache"][0] == {"context": 4096} | {name: heads * size for name, size in sizes.items()}
     assert main(["info", large]) == 1
     text = capsys.readouterr().out
     assert "does not load: the weights of some/large take 16.1 GB" in text

@@ -15,10 +15,11 @@ from samesay.model import load, score
 from samesay.model.whole.balancing import balances
 from samesay.serving.config import EngineConfig
 from samesay.serving.engine import Engine
+from samesay.serving.execution.sizing import resolve
 from tests import families, tiny
 from tests.lab.test_quantizing import TEXT
 
-PROMPT, LIMITS = tiny.tokens(150), {"max_batch": 4, "max_step_tokens": 16, "num_pages": 64}
+PROMPT, LIMITS = tiny.tokens(150), {"max_batch": 4, "max_step_tokens": 16, "num_pages": 160}
 SAMPLING = Sampling(seed=3, max_tokens=50, ignore_eos=True)
 
 
@@ -33,7 +34,7 @@ def test_a_prefix_is_found_once_its_unrounded_pages_are_gone(start, reply):
     engine.generate([PROMPT[:140]], dataclasses.replace(SAMPLING, max_tokens=1))
     [loop] = engine._executor._replicas.loops
     history, recent = loop.scheduler.cache.pools
-    assert (history.num_pages, recent.num_pages) == (64, 21)
+    assert (history.num_pages, recent.num_pages) == (160, 21)
     engine.generate([tiny.tokens(100, seed) for seed in (1, 2, 3, 4)], dataclasses.replace(SAMPLING, max_tokens=1))
     assert (engine.generate([PROMPT], SAMPLING), engine.stats().cached_tokens) == ([reply], 128 - 16)
     assert (engine.generate([PROMPT], SAMPLING), engine.stats().cached_tokens) == ([reply], 128 - 16 + 144)
@@ -56,6 +57,13 @@ def test_new_weights_get_their_own_balance(start, reply, tmp_path):
         compilations = engine.stats().compilations
         engine.update_weights(start()._core.weights.pretrained.model)
         assert (engine.generate([PROMPT], SAMPLING), engine.stats().compilations) == ([reply], compilations)
+
+
+def test_a_small_pool_is_not_outweighed_by_its_unrounded_tokens(pretrained):
+    def pools(num_pages):
+        return resolve(EngineConfig(num_pages=num_pages), pretrained().model, None, "int4", None).pool_pages
+
+    assert (pools(400), pools(4000)) == ((400, 9 * 5 + 16), (4000, 63 * 5 + 16))
 
 
 def test_what_cannot_be_packed_is_refused(start, pretrained, tmp_path):

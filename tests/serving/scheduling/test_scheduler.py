@@ -50,7 +50,7 @@ def test_so_does_every_continuation_that_forks_from_a_context():
     [
         ((PagePool, "release"), lambda *_, **__: None, "reference count"),
         ((PagePool, "withdraw"), lambda *_: None, "found|read|written|index"),
-        ((sequences, "page_name"), lambda _, tokens: bytes(tokens), "a bad read"),
+        ((sequences, "page_name"), lambda _, tokens: bytes(tokens), "a bad (read|snapshot)"),
         ((CacheManager, "confirm"), lambda _, x, drafts, right: setattr(x, "unsure", x.unsure - drafts), "."),
         pytest.param((Scheduler, "_preempt_for"), lambda *_: False, "stuck|starved", marks=pytest.mark.slow),
     ],
