@@ -11,6 +11,7 @@ from samesay.compilation import keep_compilations
 from samesay.errors import InputError
 from samesay.model import Adapter, Pretrained
 from samesay.model.checkpoints import loading
+from samesay.model.layers.pages import check_page_size
 from samesay.serving.config import EngineConfig
 from samesay.serving.core import Core
 from samesay.serving.engine import Engine
@@ -55,6 +56,7 @@ def load_with_draft(
 
 
 def load_model(options: argparse.Namespace, mesh: Mesh | None = None) -> Pretrained:
+    check_page_size(getattr(options, "page_size", None) or EngineConfig.page_size, options.kv_quant)
     keep_compilations()
     return loading.open_model(
         flags.model_name(options),

@@ -21,7 +21,7 @@ from samesay.decode.eviction import Eviction, make_eviction
 from samesay.kernels.interface import Pages, Scores
 from samesay.kernels.packed import BITS, BLOCK
 from samesay.model import CausalLM
-from samesay.model.causal import own_forward
+from samesay.model.causal import own_forward, run_block
 from samesay.model.layers import Step
 from samesay.model.layers.pages import packed_specs
 from samesay.model.parallel.sharding import on_mesh
@@ -83,8 +83,12 @@ def page_table(cache: KVCache, rows: int, capacity: int) -> Int[np.ndarray, "*gr
 
 def forward(model: CausalLM, cache: KVCache, batch: Batch, width: int) -> tuple[Array, KVCache]:
     """`own_forward`, where no row brings more than `width` tokens."""
-    is_wide = cache.bits and width > BLOCK
-    return own_forward(model, cache, batch, _Wide(**vars(model.step_of(batch))) if is_wide else None)
+    owners = model.owners
+
+    def visit(layer: int, block: Any, x: Array, pages: Pages, step: Step) -> tuple[Array, Pages]:
+        return run_block(block, x, pages, _Wide(**vars(step), is_last=owners[layer] not in owners[layer + 1 :]))
+
+    return own_forward(model, cache, batch, visit if cache.bits and width > BLOCK else None)
 
 
 @jax.tree_util.register_dataclass
@@ -92,11 +96,15 @@ def forward(model: CausalLM, cache: KVCache, batch: Batch, width: int) -> tuple[
 class _Wide(Step):
     """A step with more tokens than a row's recent pages hold. Each layer has a page for every place, while it runs."""
 
+    is_last: bool = dataclasses.field(metadata={"static": True})  # no later layer still reads these pages
+
     def attend(self, qkv: Array, pages: Pages, scores: Scores, sinks: Array | None = None) -> tuple[Array, Pages]:
         assert self.recent_table is not None
         table, own = self.recent_table, dataclasses.replace(self, recent_table=self.ragged.page_table)
         spread = dataclasses.replace(pages, recent=jax.tree.map(lambda x: x[table.reshape(-1)], pages.recent))
         attended, spread = Step.attend(own, qkv, spread, scores, sinks)
+        if not self.is_last:
+            return attended, dataclasses.replace(spread, recent=pages.recent)
         place = jnp.arange(table.shape[1], dtype=jnp.int32)[None]
         back = (self.ragged.lengths[:, None] - 1) // SMALL_PAGE - place
         target = jnp.where((place == 0) | ((back >= 0) & (back < _RECENT_PAGES)), table, NOWHERE).reshape(-1)

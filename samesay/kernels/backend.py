@@ -8,6 +8,8 @@ import warnings
 from collections.abc import Callable, Collection
 from typing import Any
 
+import jax
+
 from samesay.errors import InputError
 from samesay.kernels import accelerated, trials
 from samesay.kernels.cpu import library
@@ -124,21 +126,23 @@ def _verified(stock: Xla, needs: Needs, device: Any, parts: tuple[str, ...] | No
 
 
 def _packed_check(kernels: Kernels, needs: Needs, device: Any, invariant: bool) -> Callable[[int], None]:
+    """Holds only the device's platform, so that a model can be pickled."""
+    return functools.partial(_check_packed, kernels, needs, device.platform, invariant)
+
+
+def _check_packed(kernels: Kernels, needs: Needs, platform: str, invariant: bool, bits: int) -> None:
     """Probes attention over an int4 or int3 cache once one is asked for, so that no other model waits for that.
 
     By then the kernels are named, and have laid out other pages. So nothing can stand in, and a fault is an error.
     """
-
-    def check(bits: int) -> None:
-        if fault := trials.packed_fault(kernels, needs, device, bits, invariant):
-            ways = ['use kv_quant="int8"', *["set SAMESAY_KERNELS=xla"] * (not isinstance(kernels, Xla))]
-            ways += ["load with invariant=False (--no-invariant)"] * fault.varies
-            raise InputError(
-                f"kv_quant is 'int{bits}', but the {kernels.name} kernels' attention over such a cache fails its probe "
-                f"on {device.device_kind}: {fault.reason}. Leave it out, or {', or '.join(ways)}"
-            )
-
-    return check
+    device = jax.local_devices(backend=platform)[0]
+    if fault := trials.packed_fault(kernels, needs, device, bits, invariant):
+        ways = ['use kv_quant="int8"', *["set SAMESAY_KERNELS=xla"] * (not isinstance(kernels, Xla))]
+        ways += ["load with invariant=False (--no-invariant)"] * fault.varies
+        raise InputError(
+            f"kv_quant is 'int{bits}', but the {kernels.name} kernels' attention over such a cache fails its probe "
+            f"on {device.device_kind}: {fault.reason}. Leave it out, or {', or '.join(ways)}"
+        )
 
 
 @functools.cache

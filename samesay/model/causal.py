@@ -257,9 +257,9 @@ def forward(model: CausalLM, cache: KVCache, batch: Batch) -> tuple[Float[Array,
     return jnp.where(clashing[batch.owners[batch.outputs]][:, None], jnp.nan, logits), cache
 
 
-def own_forward(model: CausalLM, cache: KVCache, batch: Batch, step: Step | None = None) -> tuple[Array, KVCache]:
+def own_forward(model: CausalLM, cache: KVCache, batch: Batch, visit: Visit | None = None) -> tuple[Array, KVCache]:
     """`forward` on one device, for a batch whose pages samesay has given out itself."""
-    x, cache = model.hidden(cache, batch, step := step or model.step_of(batch))
+    x, cache = model.hidden(cache, batch, step := model.step_of(batch), visit)
     return model.logits(x[batch.outputs], dataclasses.replace(step, live=batch.live_outputs)), cache
 
 

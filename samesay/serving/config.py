@@ -11,6 +11,7 @@ from samesay.errors import InputError
 MOST_BIASES = 4096  # that warming up provides for: a request's logit_bias and stop_tokens together
 _MOST_SCORED = 512  # in a step. Each takes a float for every token of the vocabulary, and more would be no faster.
 _STATES_A_SEAT = 3  # pages: a running sequence holds two, and the rest are snapshots
+_TOKENS_A_SEAT = 640  # in an int4 or int3 cache, or a small pool's unrounded tokens would outweigh its codes
 _LARGEST_BATCH = 1 << 16  # each of them has a row of state on the device, running or not
 
 
@@ -68,6 +69,8 @@ class ResolvedConfig:
             seats, whole = self.seats or self.max_batch, self.max_context
             if spec.recurrent:
                 return max(_STATES_A_SEAT * seats, self._peak(Spec(MAX_WINDOW + 1, recurrent=True), whole, whole))
+            if spec.block and self.num_pages < seats * self.pages_for(whole):
+                seats = min(seats, max(1, self.num_pages * self.page_size // _TOKENS_A_SEAT))
             return min(self.num_pages, (seats - 1) * self._peak(spec, whole, 1) + self._peak(spec, whole, whole))
 
         return tuple(

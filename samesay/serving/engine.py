@@ -19,6 +19,7 @@ from samesay.decode.steering import Steer
 from samesay.errors import EngineError, InputError, ReplayError
 from samesay.model import Adapter, CausalLM, Pretrained, Tokenizer
 from samesay.model.checkpoints import loading
+from samesay.model.layers.pages import check_page_size
 from samesay.serving.adapter_folders import AdapterFolders
 from samesay.serving.config import EngineConfig
 from samesay.serving.core import Call, Core
@@ -88,6 +89,7 @@ def load(
         page_size, num_pages, max_batch, max_step_tokens, max_context, prefix_cache, draft_tokens, memory_share
     )
     check_draft(draft, draft_quant, draft_tokens)
+    check_page_size(config.page_size, kv_quant)
     keep_compilations()
     pretrained = loading.open_model(
         model,

@@ -1,5 +1,6 @@
 """Which kernels a chip gets. The chips are pretended, and so are the probes' verdicts."""
 
+import pickle
 import sys
 import types
 
@@ -182,7 +183,9 @@ def test_the_delta_rule_is_probed_at_a_devices_share_of_a_model_that_has_it(prob
 
 @pytest.mark.filterwarnings("ignore:samesay is")
 @pytest.mark.parametrize(("device", "stands_in", "kind"), [(H100, False, Gpu), (V5, True, Xla), (T4, False, Xla)])
-def test_a_packed_cache_is_probed_once_one_is_laid_out_and_a_fault_refuses_it(probes, device, stands_in, kind):
+def test_a_packed_cache_is_probed_once_one_is_laid_out_and_a_fault_refuses_it(
+    probes, monkeypatch, device, stands_in, kind
+):
     def judge(name, kernels, cache=None, *_):
         return VARYING if cache == "int3" or (stands_in and (name, type(kernels)) == ("attention", Tpu)) else SOUND
 
@@ -193,7 +196,10 @@ def test_a_packed_cache_is_probed_once_one_is_laid_out_and_a_fault_refuses_it(pr
         return [(type(x[1]), *x[4:7]) for x in probes.tried if (x[0], *x[2:3]) == ("attention", "int4")]
 
     probes.judge = judge
-    kernels = backend.choose(device, NEEDS._replace(head_dim=96, other_heads=((32, 2, 512),)))
+    monkeypatch.setattr(jax, "local_devices", lambda backend: [device] * (backend == device.platform))
+    kernels = pickle.loads(
+        pickle.dumps(backend.choose(device, NEEDS._replace(head_dim=96, other_heads=((32, 2, 512),))))
+    )
     assert tried() == []
     assert lay_out(4) == lay_out(4)
     assert sorted(tried()) == [(kind, 32, 2, 512), (kind, 32, 8, 96)]

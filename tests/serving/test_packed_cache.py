@@ -109,6 +109,15 @@ def test_the_kit_has_the_engines_bits_and_rewinds_a_block(pretrained, reply):
 
 
 @pytest.mark.long
+def test_layers_that_share_pages_advance_by_more_than_a_block(tmp_path):
+    model, tokens = load(families.write(tmp_path, "gemma4_text")).model, np.array([tiny.tokens(200)])
+    _, state = decode.prefill(model, tokens[:, :100], room=100, kv_quant="int4")
+    first, halfway = decode.advance(model, state, tokens[:, 100:150])
+    halves = np.concatenate([first, decode.advance(model, halfway, tokens[:, 150:])[0]], axis=1)
+    assert (decode.advance(model, state, tokens[:, 100:])[0] == halves).all()
+
+
+@pytest.mark.long
 def test_the_pure_loop_with_a_draft_has_the_engines_bits(pretrained, reply):
     model = pretrained().model
     made = decode.generate(model, np.array([PROMPT]), SAMPLING, kv_quant="int4", draft=pretrained(quant="int4").model)

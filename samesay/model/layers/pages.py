@@ -61,14 +61,16 @@ class PackedHalf:
     evictable = True
 
     def shapes(self, room: Room) -> Pages:
-        if room.page_size not in packed.PAGE_SIZES:
-            sizes = ", ".join(map(str, packed.PAGE_SIZES))
-            raise InputError(
-                f"page_size is {room.page_size}, but with an int{self.bits} cache it must be one of {sizes}"
-            )
+        check_page_size(room.page_size, f"int{self.bits}")
         own = (self.sizes or room.division.config.head_sizes[0]).own(room.division.devices)
         both = packed_shapes(room.kernels, (room.pages, room.page_size, own.keys, own.width), room.storage, self.bits)
         return both.recent if self.recent else both.history
+
+
+def check_page_size(page_size: int, kv_quant: str | None) -> None:
+    if kv_quant in packed.BITS and page_size not in packed.PAGE_SIZES:
+        sizes = ", ".join(map(str, packed.PAGE_SIZES))
+        raise InputError(f"page_size is {page_size}, but with an {kv_quant} cache it must be one of {sizes}")
 
 
 def packed_shapes(kernels: Kernels, sizes: tuple[int, int, int, int], storage: str, bits: int) -> packed.Packed:

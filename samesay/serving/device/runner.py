@@ -54,10 +54,10 @@ class Runner:
     def install(self, model: CausalLM, stack: Stack) -> None:
         plain = self._plain if model is self.model else Flat.of(on_replica(model, self._mesh), self._plain)
         adapted = on_replica(attach(model, stack.loras), self._mesh) if stack.loras else None
-        self._adapted = None if adapted is None else Flat.of(adapted, self._adapted)
-        is_new, self.model, self.stack, self._plain = model is not self.model, model, stack, plain
-        if is_new and self._cache is not None:
-            self._cache = self._balanced(self._cache)
+        flat = None if adapted is None else Flat.of(adapted, self._adapted)
+        if model is not self.model and self._cache is not None:
+            self._cache = self._balanced(self._cache, plain)
+        self.model, self.stack, self._plain, self._adapted = model, stack, plain, flat
         self._numbers = {None: -1} | {fingerprint: number for number, fingerprint in enumerate(stack.adapters)}
 
     def apply(self, changes: Changes) -> None:
@@ -124,7 +124,7 @@ class Runner:
         try:
             cache = self._shapes.zeros()
             cache = cache if self.model.mesh else jax.device_put(cache, first_device(None))  # as `Flat.of` explains
-            self._cache = self._balanced(jax.block_until_ready(cache))
+            self._cache = self._balanced(jax.block_until_ready(cache), self._plain)
             self._page_tables = self.launcher.place(np.zeros(tables, np.int32))
         except jax.errors.JaxRuntimeError as error:
             raise InputError(f"{pool} does not fit on the device; {_CURE} ({error})") from error
@@ -137,11 +137,11 @@ class Runner:
         del self.model, self.stack, self._plain, self._adapted
         self.release_cache()
 
-    def _balanced(self, cache: KVCache) -> KVCache:
+    def _balanced(self, cache: KVCache, model: Flat) -> KVCache:
         if not cache.bits:
             return cache
         label = f"the balances of the int{cache.bits} cache"
-        found = self.launcher.start(programs.balance, KVCache(()), None, model=self._plain, label=label).owned
+        found = self.launcher.start(programs.balance, KVCache(()), None, model=model, label=label).owned
         return dataclasses.replace(cache, balances=found.balances)
 
     def _spans(self, work: Items[Work[Any]], given: list[int], size: int, rows: int) -> Spans:

@@ -24,9 +24,6 @@ _LEAST_RESERVE = 2 << 30
 _COPIES = 4  # of a step's widest float32 arrays that are allowed for at once
 _MOST_ELEMENTS = 2**31 - 1  # in an array on one device, so that no kernel or compiler can overflow a 32-bit offset
 _SIGNIFICANT_BITS = 5
-_TOKENS_A_SEAT = (
-    640  # of num_pages, in an int4 or int3 cache. Or a small pool's unrounded tokens would outweigh its codes.
-)
 
 
 def resolve(
@@ -38,11 +35,7 @@ def resolve(
     widest = config.resolve(context, usable, model.groups(kv_quant).specs, len(replicas_of(model.mesh)))
     costs = _Costs(widest, [_Pools.of(x, config.page_size, kv_quant) for x in models])
     if config.num_pages is not None:
-        seats = max(1, config.num_pages * config.page_size // _TOKENS_A_SEAT)
-        is_short = seats < config.max_batch and any(spec.block for spec in widest.specs)
-        given = costs._replace(
-            config=dataclasses.replace(widest, num_pages=config.num_pages, seats=seats if is_short else None)
-        )
+        given = costs._replace(config=dataclasses.replace(widest, num_pages=config.num_pages))
         sized = given.seated(max(_FIXED_BOUNDED_BYTES, config.num_pages * config.page_size * costs.token_bytes()))
     else:
         sized = _sized(config, costs, model, hosts)
@@ -104,7 +97,7 @@ class _Costs(NamedTuple):
             elements = [x * own.pool_pages[i] for y, own in owns for i, x in enumerate(y.elements) if own.is_bounded(i)]
             return self.bounded_bytes(config) <= size and max(elements, default=0) <= _MOST_ELEMENTS
 
-        config, seats = self.config, self.config.seats or self.config.max_batch
+        config, seats = self.config, self.config.max_batch
         while seats > 1 and not fits(config):
             seats = _rounded(seats - 1, 3)
             config = dataclasses.replace(config, seats=seats)
