@@ -56,12 +56,15 @@ def pytest_sessionfinish():
 def pytest_generate_tests(metafunc):
     """`native` is each instruction set that this machine has, and `kernels` is those, XLA's and the reference.
 
-    Only the best instruction set is among the quick tests.
+    Only the best instruction set is among the quick tests, and those that differ little from it are long.
     """
     for name, others in (("native", []), ("kernels", [Reference(), Xla("float32", "cpu")])):
         if name in metafunc.fixturenames:
             *rest, best = *others, *map(Native, library.instruction_sets())
-            cases = [pytest.param(x, id=x.name, marks=pytest.mark.slow) for x in rest]
+            usual = [*others, Native("portable"), Native("avx2")]
+            cases = [
+                pytest.param(x, id=x.name, marks=pytest.mark.slow if x in usual else pytest.mark.long) for x in rest
+            ]
             metafunc.parametrize(name, [*cases, pytest.param(best, id=best.name)])
 
 

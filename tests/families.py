@@ -92,8 +92,15 @@ UNLIKE_LLAMA = ["gemma2", "qwen3_moe", "gpt2"]
 def write(folder, family, **changes):
     tiny.write(folder, {})
     tiny.write_json(folder / "config.json", CONFIGS[family] | {"model_type": family} | changes)
-    checkpoint, rng, tensors = Checkpoint(Files(folder, None)), np.random.RandomState(0), {}
-    for slot in jax.tree.leaves(checkpoint.empty("float32", tied=checkpoint.config.tied)):
+    checkpoint = Checkpoint(Files(folder, None))
+    blank = checkpoint.empty("float32", tied=checkpoint.config.tied)
+    tiny.save_file(random_tensors(blank), folder / "model.safetensors")
+    return folder
+
+
+def random_tensors(blank, seed=0):
+    rng, tensors = np.random.RandomState(seed), {}
+    for slot in jax.tree.leaves(blank):
         parts = []
         for name, shape in slot.tensors.items():
             centre = name.endswith("weight") - slot.offset if len(shape) == 1 else 0
@@ -101,8 +108,7 @@ def write(folder, family, **changes):
             centre -= 3 * name.endswith("A_log")  # so that a state remembers many tokens
             parts.append(rng.normal(centre, 1.5 / shape[1] ** 0.5 if slot.split else 0.3, shape).astype(np.float32))
         tensors |= zip(slot.stored, map(np.ascontiguousarray, slot.apart(np.concatenate(parts))), strict=True)
-    tiny.save_file(tensors, folder / "model.safetensors")
-    return folder
+    return tensors
 
 
 def random_adapter(model, seed=0, **options):

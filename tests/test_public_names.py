@@ -104,8 +104,8 @@ PYTHON = {
         decode
         lab
         load(model, *, revision=None, dtype=None, quant=None, kv_quant=None, draft=None, draft_quant=None,
-            draft_tokens=None, mesh=None, invariant=True, page_size=16, num_pages=None, memory_share=None,
-            max_batch=64, max_step_tokens=512, max_context=None, prefix_cache=True)
+            draft_tokens=None, draft_vocabulary=None, mesh=None, invariant=True, page_size=16, num_pages=None,
+            memory_share=None, max_batch=64, max_step_tokens=512, max_context=None, prefix_cache=True)
         model
         quant
         vote(replies, extract=...)

@@ -34,6 +34,7 @@ class Batch:
     evicted: Int[Array, " sequences"] | None = None  # positions that have left the cache
     adapters: Int[Array, " sequences"] | None = None  # of an adapted model's, or -1. None: its first, for all.
     steering: Steering | None = None
+    features: Float[Array, "tokens hidden"] | None = None  # for a draft head
 
     @property
     def live_tokens(self) -> Count:

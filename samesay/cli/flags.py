@@ -150,9 +150,10 @@ def add_limits(parser: argparse.ArgumentParser, pool: str = "a quarter of a chip
 
 def add_draft(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("speculation, which changes only the time taken")
-    group.add_argument("--draft", help="ngram, or a smaller model with the same tokenizer")
+    group.add_argument("--draft", help="ngram, mtp, an EAGLE-3 head, or a smaller model with the same tokenizer")
     group.add_argument("--draft-quant", help="as --quant, for the draft model (default: the model's)")
     group.add_argument("--draft-tokens", type=int, help="how many to guess in a step (default: it adapts)")
+    group.add_argument("--draft-vocabulary", type=int, help="guess only the first so many token ids")
 
 
 def add_adapters(parser: argparse.ArgumentParser) -> None:

@@ -15,8 +15,7 @@ from samesay.model.layers.pages import check_page_size
 from samesay.serving.config import EngineConfig
 from samesay.serving.core import Core
 from samesay.serving.engine import Engine
-from samesay.serving.speculative.drafters import Drafter
-from samesay.serving.speculative.loading import check_draft, load_draft
+from samesay.serving.speculative.loading import Draft, Drafting
 
 
 def read_adapters(options: argparse.Namespace) -> dict[str, Adapter]:
@@ -47,12 +46,10 @@ def load_core(options: argparse.Namespace, config: EngineConfig, mesh: Mesh | No
     return Core(pretrained, config, options.kv_quant, draft, adapters=adapters, led=True)
 
 
-def load_with_draft(
-    options: argparse.Namespace, mesh: Mesh | None = None
-) -> tuple[Pretrained, Pretrained | Drafter | None]:
-    check_draft(options.draft, options.draft_quant, options.draft_tokens)
+def load_with_draft(options: argparse.Namespace, mesh: Mesh | None = None) -> tuple[Pretrained, Draft | None]:
+    drafting = Drafting(options.draft, options.draft_quant, options.draft_tokens, options.draft_vocabulary)
     pretrained = load_model(options, mesh)
-    return pretrained, load_draft(options.draft, options.draft_quant, pretrained)
+    return pretrained, drafting.load(pretrained, flags.model_name(options), options.revision)
 
 
 def load_model(options: argparse.Namespace, mesh: Mesh | None = None) -> Pretrained:

@@ -93,7 +93,7 @@ def model_options(saved: Saved, options: argparse.Namespace) -> argparse.Namespa
     stored["invariant"], devices = map(origin.setup.get, ("invariant", "mesh"))
     # Without so many, one device gives the same bits, or else the error names the mesh.
     stored["mesh"] = MeshShape(1, devices) if isinstance(devices, int) and devices <= jax.device_count() else None
-    stored |= dict.fromkeys(("draft", "draft_quant", "draft_tokens"))
+    stored |= dict.fromkeys(("draft", "draft_quant", "draft_tokens", "draft_vocabulary"))
     flagged = {name: value for name in stored if (value := getattr(options, name, None)) is not None}
     return argparse.Namespace(**stored | flagged)
 

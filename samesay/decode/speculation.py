@@ -19,10 +19,12 @@ from samesay.decode.draws import Drawn, Draws
 from samesay.decode.sampler import Weightless, sample
 from samesay.kernels.interface import Count, Ragged
 from samesay.kernels.segments import owners
-from samesay.model.causal import CausalLM, own_forward
+from samesay.model.causal import CausalLM, Visit, own_forward
+from samesay.model.heads import Head
 
 # A draft is right about as often as its probability to this power, as measured for SmolLM2-135M drafting for 1.7B.
 _CONFIDENCE = 0.7
+_NEVER = -1e30  # the logit of a token that a drafter lacks
 
 
 class Drafts(NamedTuple):
@@ -59,13 +61,18 @@ def draft(
     model: CausalLM, cache: KVCache, batch: Batch, draws: Draws, goal: Goal, most: int, vocabulary: int
 ) -> tuple[Drafts, KVCache]:
     """Draws up to `most` tokens with a drafter, for a target of this `vocabulary`. Each sequence has one output."""
-    lacking = max(0, vocabulary - model.config.vocabulary)
+    lacking, head = max(0, vocabulary - model.config.vocabulary), model if isinstance(model, Head) else None
 
     def one_more(state: _Drafting) -> _Drafting:
         batch, (tokens, counts) = state.batch, state.drafts
-        logits, cache = own_forward(model, state.cache, within_vocabulary(model, batch))
-        logits = jnp.pad(logits[:, :vocabulary], [(0, 0), (0, lacking)], constant_values=-1e30)
-        drawn, draws = sample(model, logits, state.draws, batch.output_lengths, batch.live_outputs)
+        x, cache = model.hidden(state.cache, within_vocabulary(model, batch), step := model.step_of(batch))
+        x, step = x[batch.outputs], dataclasses.replace(step, live=batch.live_outputs)
+        logits = model.logits(x, step)
+        if model.shortlist is not None:
+            logits = jnp.pad(logits, [(0, 0), (0, 1)], constant_values=_NEVER)[:, model.shortlist]
+        logits = jnp.pad(logits[:, :vocabulary], [(0, 0), (0, lacking)], constant_values=_NEVER)
+        lengths = batch.output_lengths + int(head is not None)  # a head skips the first token
+        drawn, draws = sample(model, logits, state.draws, lengths, batch.live_outputs)
         tokens = tokens.at[:, counts.max()].set(drawn.tokens)
         counts += state.going.astype(jnp.int32)
         chance = state.chance * jnp.exp(_CONFIDENCE * drawn.logprobs)
@@ -73,6 +80,10 @@ def draft(
         held, table = batch.ragged.lengths, batch.ragged.page_table
         packed = pack_batch(drawn.tokens[:, None], going.astype(jnp.int32), held, table, len(batch.tokens))
         following = dataclasses.replace(batch, tokens=packed.tokens, ragged=packed.ragged, outputs=packed.outputs)
+        if head is not None:
+            following = dataclasses.replace(
+                following, features=head.carried(x, step).astype(jnp.float32)[packed.owners]
+            )
         return _Drafting(Drafts(tokens, counts), going, chance, cache, following, draws)
 
     none = Drafts(jnp.zeros((len(goal.counts), most), jnp.int32), jnp.zeros_like(goal.counts))
@@ -104,11 +115,13 @@ def verify(model: CausalLM, cache: KVCache, batch: Batch, draws: Draws, drafts: 
     return accept(model, tried, draws), cache
 
 
-def try_drafts(model: CausalLM, cache: KVCache, batch: Batch, drafts: Drafts) -> tuple[Tried, KVCache]:
+def try_drafts(
+    model: CausalLM, cache: KVCache, batch: Batch, drafts: Drafts, visit: Visit | None = None
+) -> tuple[Tried, KVCache]:
     """The half of `verify` that runs the model."""
     rows, most = drafts.tokens.shape
     longer, first = _with_drafts(batch, drafts, min(len(batch.tokens), rows * (most + 1)))
-    logits, cache = own_forward(model, cache, longer)
+    logits, cache = own_forward(model, cache, longer, visit)
     return Tried(drafts, logits, first, batch.output_lengths, batch.live_outputs), cache
 
 

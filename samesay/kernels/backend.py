@@ -25,6 +25,7 @@ from samesay.kernels.xla.shapes import chip_of
 logger = logging.getLogger(__name__)
 
 _INTERPRETED = ("gpu-interpreted", "tpu-interpreted")
+_DISAGREE = "on this processor their products differ from those of the portable kernels"
 _COST = "Replies are still reproducible, and may be slower."
 
 
@@ -44,9 +45,13 @@ def choose(device: Any, needs: Needs, *, invariant: bool = True) -> Kernels:
         if wanted not in native:
             offer = ", ".join([*native, "xla", "reference", *_INTERPRETED])
             raise InputError(f"SAMESAY_KERNELS is {wanted!r}, but the choices here are: {offer}. {obstacle}".strip())
+        if not library.agrees(wanted):
+            raise InputError(f"SAMESAY_KERNELS is {wanted!r}, but {_DISAGREE}")
         return Native(wanted, invariant)
-    if native:
-        return Native(native[-1], invariant)
+    for isa in reversed(native):
+        if library.agrees(isa):
+            return Native(isa, invariant)
+        _warn_once(f"samesay is not using its {isa} kernels: {_DISAGREE}. {_COST}")
     _warn_once(f"samesay is running on its xla kernels. {obstacle} {_COST}")
     return _verified(stock, needs, device)
 

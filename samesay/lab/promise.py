@@ -17,7 +17,8 @@ from samesay.serving.config import EngineConfig
 from samesay.serving.engine import Engine, core_of
 from samesay.serving.execution.stats import Stats
 from samesay.serving.outputs.replies import Reply
-from samesay.serving.speculative.drafters import Drafter, Lookup
+from samesay.serving.speculative.loading import Draft
+from samesay.serving.speculative.lookup import Lookup
 
 # The prompt and reply cross the edges of pages, of query tiles and of attention's 64-position spans.
 _PROMPT_TOKENS, _REPLY_TOKENS, _STRANGERS = 53, 20, 31
@@ -50,10 +51,11 @@ class _Fallible(Lookup):
     """A drafter that knows the reply, and gets every fourth token of it wrong."""
 
     def __init__(self, reply: Reply) -> None:
+        super().__init__()
         tokens = reply.prompt_tokens + reply.tokens
         self._tokens = [token if index % 4 else int(not token) for index, token in enumerate(tokens)]
 
-    def guess(self, tokens: list[int], count: int) -> list[int]:
+    def guess(self, tokens: list[int], count: int, others: object = ()) -> list[int]:
         return self._tokens[len(tokens) :][:count]
 
 
@@ -187,7 +189,7 @@ class Trial:
         happened = stats.accepted_tokens > 0
         yield Finding("self-drafted, with penalties", same_bits(reply, alone), happened, _acceptance(stats))
 
-    def drafted_by(self, draft: Pretrained | Drafter, draft_tokens: int | None) -> Iterator[Finding]:
+    def drafted_by(self, draft: Draft, draft_tokens: int | None) -> Iterator[Finding]:
         """Tries the user's drafter, on a prompt that repeats itself so that even a lookup has something to find."""
         prompts = [self._prompt[:9] * 6, self._prompt]
         settings = [
@@ -220,14 +222,14 @@ class Trial:
     def _same(self, reply: Reply) -> bool:
         return same_bits(reply, self.reply)
 
-    def _engine(self, draft: Pretrained | Drafter | None = None, **limits: Any) -> Engine:
+    def _engine(self, draft: Draft | None = None, **limits: Any) -> Engine:
         return Engine(self._pretrained, dataclasses.replace(self._config, **limits), self._kv_quant, draft)
 
     def _run(
         self,
         prompts: list[list[int]],
         settings: list[Sampling],
-        draft: Pretrained | Drafter | None = None,
+        draft: Draft | None = None,
         **limits: Any,
     ) -> tuple[list[Reply], Stats]:
         with self._engine(draft, **limits) as engine:

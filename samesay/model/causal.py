@@ -47,6 +47,8 @@ class CausalLM(nnx.Module):
     dtype: str
     mesh: Mesh | None
     end_tokens: tuple[int, ...]
+    # For a drafter whose head has only some tokens: each token's output, or their number if it has none.
+    shortlist: Int[Array, " vocabulary"] | None = None
 
     def __init__(self, config: Config, blocks: Iterable[nnx.Module], norm: Norm) -> None:
         self.config = config
@@ -68,6 +70,10 @@ class CausalLM(nnx.Module):
     def is_spare(self, tensor: str) -> bool:
         """Whether a checkpoint or an adapter may have this tensor, though the config gives it no part to play."""
         return False
+
+    def multi_token_head(self) -> "CausalLM | None":
+        """The blank draft head that the family's checkpoints may carry."""
+        return None
 
     def module_name(self, name: str) -> str:
         """What transformers calls one of the layers' projections, for an adapter that PEFT is to load."""

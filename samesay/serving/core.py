@@ -46,8 +46,10 @@ from samesay.serving.outputs.outlet import Outlet
 from samesay.serving.outputs.processor import OutputContext
 from samesay.serving.outputs.records import llguidance_version
 from samesay.serving.outputs.replies import Likelihood
-from samesay.serving.speculative.drafters import Drafter, SmallModel
-from samesay.serving.speculative.loading import check_fit
+from samesay.serving.speculative.drafter import Drafter
+from samesay.serving.speculative.loading import Draft, check_fit
+from samesay.serving.speculative.lookup import LookupFirst
+from samesay.serving.speculative.models import drafter_for
 from samesay.serving.speculative.speculator import Speculator
 from samesay.serving.structured.state import GrammarCompiler
 
@@ -87,7 +89,7 @@ class Core:
         pretrained: Pretrained,
         config: EngineConfig,
         kv_quant: str | None = None,
-        draft: Pretrained | Drafter | None = None,
+        draft: Draft | None = None,
         *,
         adapters: Mapping[str, Adapter] | None = None,
         led: bool = False,
@@ -97,7 +99,8 @@ class Core:
         self._changing = threading.Lock()
         if isinstance(draft, Pretrained):
             check_fit(draft, pretrained)
-        hosts, small = None, draft.model if isinstance(draft, Pretrained) else None
+        given = draft.model if isinstance(draft, Pretrained) else draft
+        hosts, small = None, None if isinstance(given, Drafter) else given
         if model.mesh is not None and model.mesh.is_multi_process:
             drafting = (draft.fingerprint, draft.recipe) if isinstance(draft, Pretrained) else type(draft)
             setup = weights.origin, weights.adapters, config, drafting
@@ -114,11 +117,9 @@ class Core:
 
         def loop_on(mesh: Mesh | None) -> StepLoop:
             replica, agreed = Replica(mesh, hosts.read if hosts else np.asarray), hosts.firsts if hosts else list
-            drafter = (
-                SmallModel(draft.model, model, sizes, kv_quant, replica) if isinstance(draft, Pretrained) else draft
-            )
-            speculator = None if drafter is None else Speculator(drafter, config.draft_tokens, agreed)
             runner = Runner(model, sizes, kv_quant, replica)
+            drafter = given if small is None else LookupFirst(drafter_for(small, runner, kv_quant, replica))
+            speculator = Speculator(drafter, config.draft_tokens, agreed) if isinstance(drafter, Drafter) else None
             return StepLoop(runner, speculator, hosts, overlap=overlap if config.overlap is None else config.overlap)
 
         self._numbers = itertools.count()

@@ -33,8 +33,7 @@ from samesay.serving.outputs.handle import Handle
 from samesay.serving.outputs.outlet import Outlet
 from samesay.serving.outputs.records import Record, callbacks
 from samesay.serving.outputs.replies import Chunk, Likelihood, Reply
-from samesay.serving.speculative.drafters import Drafter
-from samesay.serving.speculative.loading import check_draft, load_draft
+from samesay.serving.speculative.loading import Draft, Drafting
 
 logger = logging.getLogger(__name__)
 _UNEXPLAINED = "the arithmetic is the same, so the record was edited or samesay has a fault"
@@ -52,6 +51,7 @@ def load(
     draft: str | os.PathLike[str] | Pretrained | None = None,
     draft_quant: str | None = None,
     draft_tokens: int | None = None,
+    draft_vocabulary: int | None = None,
     mesh: Mesh | None = None,
     invariant: bool = True,
     page_size: int = EngineConfig.page_size,
@@ -70,9 +70,11 @@ def load(
         dtype: "float32", "bfloat16" or "float16", for the weights and the cache. By default, the checkpoint's.
         quant: "int8", "int4" or "nf4" quantises the weights as they load.
         kv_quant: "int8", "int4" or "int3" stores the cache in about a half, a quarter or a fifth of bfloat16's room.
-        draft: Guesses tokens ahead, which changes only the time taken: "ngram", or a model with the same tokenizer.
+        draft: Guesses tokens ahead, which changes only the time taken: "ngram", a model with the same tokenizer, an
+            EAGLE-3 head, or "mtp" for the checkpoint's own multi-token head.
         draft_quant: As `quant`, for the draft model. By default, the model's.
         draft_tokens: How many to guess in a step. By default it adapts to acceptance and load, down to none.
+        draft_vocabulary: Lets the draft model guess only the first so many token ids, and the special ones.
         mesh: Shards the model over its axis "model", and spreads requests over any "data". It may span processes.
         invariant: False gives up the promise, and lets an accelerator use XLA's own matmul, and a mesh an all-reduce.
         page_size: Tokens in a page of the cache.
@@ -88,7 +90,7 @@ def load(
     config = EngineConfig(
         page_size, num_pages, max_batch, max_step_tokens, max_context, prefix_cache, draft_tokens, memory_share
     )
-    check_draft(draft, draft_quant, draft_tokens)
+    drafting = Drafting(draft, draft_quant, draft_tokens, draft_vocabulary)
     check_page_size(config.page_size, kv_quant)
     keep_compilations()
     pretrained = loading.open_model(
@@ -101,7 +103,7 @@ def load(
         max_context=config.max_context,
         kv_quant=kv_quant,
     )
-    return Engine(pretrained, config, kv_quant, load_draft(draft, draft_quant, pretrained))
+    return Engine(pretrained, config, kv_quant, drafting.load(pretrained, model, revision))
 
 
 class Engine:
@@ -115,7 +117,7 @@ class Engine:
         pretrained: Pretrained,
         config: EngineConfig,
         kv_quant: str | None = None,
-        draft: Pretrained | Drafter | None = None,
+        draft: Draft | None = None,
         adapters: Mapping[str, Adapter] | None = None,
     ) -> None:
         self._core = Core(pretrained, config, kv_quant, draft, adapters=adapters)

@@ -12,7 +12,7 @@ import samesay
 from samesay.model import Pretrained
 from samesay.serving.config import EngineConfig
 from samesay.serving.engine import Engine
-from samesay.serving.speculative.drafters import Lookup
+from samesay.serving.speculative.lookup import Lookup
 
 ARTICLE = (
     "The town council voted on Tuesday to replace the old footbridge over the river, which has been closed since a "

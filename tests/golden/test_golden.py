@@ -60,7 +60,8 @@ def test_on_neon_under_qemu(tmp_path, names):
     """The engine runs here, and every call of a kernel goes to an Arm program."""
     common = [*build.FLAGS, f"-I{build.SOURCES}", build.SOURCES / "threads.cc", HERE / "remote.cc"]
     bindings = ["-O0", "-shared", "-isystem", jax.ffi.include_dir(), build.SOURCES / "ffi.cc"]
-    kernels = ["-static", "-march=armv8.2-a+dotprod", *build.kernel_arguments("neon")]
+    bindings.append(build.SOURCES / "dispatch.cc")
+    kernels = ["-static", *build.kernel_flags("neon_dotprod"), "-USAMESAY_BASE", build.SOURCES / "isa.cc"]
     subprocess.run(["g++", *common, *bindings, "-w", "-o", tmp_path / "remote.so"], check=True)
     subprocess.run(["aarch64-linux-gnu-g++", *common, *kernels, "-o", tmp_path / "neon"], check=True)
     program = (
@@ -68,7 +69,7 @@ def test_on_neon_under_qemu(tmp_path, names):
         "from samesay.kernels.cpu import library\n"
         "from tests.golden import cases\n"
         "remote = ctypes.CDLL(sys.argv[1])\n"
-        "library._open = lambda: remote\n"
+        "library._open, library.agrees = lambda: remote, lambda isa: True\n"
         "for case in sys.argv[2:]: cases.replay(case)\n"
         "print(remote.remote_calls())"
     )

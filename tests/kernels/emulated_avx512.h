@@ -1,4 +1,4 @@
-// Stands SIMDe in for the AVX-512 intrinsics, so that those kernels run on an AVX2 processor.
+// Stands SIMDe in for the AVX-512 and VNNI intrinsics, so that those kernels run on an AVX2 processor.
 #include <immintrin.h>
 #include <simde/x86/avx512.h>
 #include <string.h>
@@ -33,3 +33,17 @@ Half part(const Whole& whole, int which) {
 #define _mm512_cvtepi8_epi32(x) by_halves<__m256i>([&](int i) { return _mm256_cvtepi8_epi32(__m128i{x[i], 0}); })
 #define _mm512_cvtepu8_epi32(x) by_halves<__m256i>([&](int i) { return _mm256_cvtepu8_epi32(__m128i{x[i], 0}); })
 #define _mm512_test_epi32_mask simde_mm512_test_epi32_mask
+#define _mm256_dpwssd_avx_epi32 simde_mm256_dpwssd_epi32
+#define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
+
+// The product of the high halves is added first.
+template <class Halves>
+__m512 add_pairs(__m512 sums, Halves a, Halves b) {
+  for (int i = 0; i < 16; ++i) {
+    const unsigned x = part<unsigned>(a, i), y = part<unsigned>(b, i);
+    sums[i] = __builtin_fmaf(part<float>(x & ~0xffffu, 0), part<float>(y & ~0xffffu, 0), sums[i]);
+    sums[i] = __builtin_fmaf(part<float>(x << 16, 0), part<float>(y << 16, 0), sums[i]);
+  }
+  return sums;
+}
+#define _mm512_dpbf16_ps add_pairs

@@ -48,7 +48,8 @@ int main() {
   for (Type type : {Type::f32, Type::bf16, Type::f16, Type::int8, Type::int4, Type::nf4, Type::q8_0, Type::q4_1,
                     Type::nf4_f32, Type::mxfp4})
     for (Index rows : {1, 2, 3, 4, 5, 6, 13, 101}) {
-      const Floats x = floats(rows * 203), residual = floats(rows * 150);
+      const Index depth = rows == 6 || rows == 101 ? 224 : 203;  // some products need whole blocks
+      const Floats x = floats(rows * depth), residual = floats(rows * 150);
       const auto weights = stored(type, 192 * 256), minimums = stored(Type::f16, 192 * 7);
       auto scales = stored(Type::bf16, 192 * 7);
       if (rows == 3 && (type == Type::int4 || type == Type::q8_0 || type == Type::q4_1))
@@ -60,7 +61,7 @@ int main() {
       const bool in_blocks =
           type == Type::q8_0 || type == Type::q4_1 || type == Type::mxfp4 || (type == Type::int4 && rows % 2);
       Floats out(rows * 150);
-      kernels.matmul({x.data(), type, weights.data(), scales.data(), residual.data(), out.data(), rows, 203, 150,
+      kernels.matmul({x.data(), type, weights.data(), scales.data(), residual.data(), out.data(), rows, depth, 150,
                       offsets, in_blocks ? kBlock : kGroup});
       report("matmul", out);
     }

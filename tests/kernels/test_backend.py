@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import pytest
@@ -24,6 +25,24 @@ def test_the_fastest_instruction_set_is_the_default():
 def test_the_environment_can_choose(monkeypatch, wanted, name):
     monkeypatch.setenv("SAMESAY_KERNELS", wanted)
     assert choose().name == name
+
+
+def test_every_instruction_set_that_the_system_lists_is_found_and_agrees_with_the_portable_one():
+    needs = {"avx2": "avx2", "avx_vnni": "avx_vnni", "avx512bw": "avx512bw", "avx512": "avx512_vnni"}
+    needs |= {"avx512_bf16": "avx512_bf16 AuthenticAMD", "amx": "amx_bf16 amx_int8"}
+    listed = set(Path("/proc/cpuinfo").read_text().split())
+    assert library.instruction_sets() == ["portable", *(x for x, own in needs.items() if listed >= set(own.split()))]
+    assert all(map(library.agrees, library.instruction_sets()))
+
+
+def test_kernels_that_disagree_are_passed_over_with_a_warning_or_refused_if_asked_for(monkeypatch, caplog):
+    *_, second, best = library.instruction_sets()
+    monkeypatch.setattr(library, "agrees", lambda isa: isa != best)
+    assert choose().name == f"cpu-{second}"
+    assert f"not using its {best} kernels" in caplog.text
+    monkeypatch.setenv("SAMESAY_KERNELS", best)
+    with pytest.raises(samesay.InputError, match="differ from those of the portable kernels"):
+        choose()
 
 
 def test_kernels_that_cannot_run_here_are_refused(monkeypatch):

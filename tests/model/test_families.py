@@ -20,7 +20,7 @@ from samesay.model.files.folder import Files
 from samesay.serving.config import EngineConfig
 from samesay.serving.engine import Engine
 from samesay.serving.outputs.records import family_name
-from samesay.serving.speculative.drafters import Lookup
+from samesay.serving.speculative.lookup import Lookup
 from tests import families, tiny
 
 TOKENS = np.array([tiny.tokens(60)])
@@ -233,7 +233,7 @@ def test_it_runs_quantised_sharded_and_with_drafts(tmp_path, family):
 
 
 class Repeating(Lookup):
-    def guess(self, tokens, count):
+    def guess(self, tokens, count, others):
         return [9, 9, 8][:count]
 
 

@@ -135,7 +135,7 @@ def traced_step(model, tokens, kv_quant=None, program="step"):
         "draft": (
             programs.Draft(4, model.config.vocabulary),
             (spans, None, Goal(numbers, np.float32(0))),
-            (tables, plain),
+            (tables, plain, None),
         ),
         "evict": (programs.evict, eviction, None),
         "balance": (programs.balance, numbers, None),

@@ -11,7 +11,7 @@ import pytest
 from samesay import InputError, ReplayError, Sampling, Steer, lab
 from samesay.decode import draw, generate, prefill
 from samesay.model import score
-from samesay.serving.speculative.drafters import Lookup
+from samesay.serving.speculative.lookup import Lookup
 from tests import tiny
 from tests.cli.conftest import run  # noqa: F401
 from tests.decode.test_generating import assert_replies

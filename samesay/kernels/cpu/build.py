@@ -5,6 +5,7 @@ The wheel's build runs this file before the package is installed, so it imports 
 
 import errno
 import hashlib
+import logging
 import os
 import platform
 import shlex
@@ -13,17 +14,30 @@ import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 SOURCES = Path(__file__).with_name("src")
 
-# In the order of kernels_for() in ffi.cc. Of those that a processor can run, the last is the fastest.
+
+class InstructionSet(NamedTuple):
+    flags: str
+    machines: tuple[str, ...] | None = None  # as `platform.machine` names them; None for all
+    base: str | None = None  # the set that it extends, whose flags it has too
+
+
+_X86, _ARM = ("x86_64",), ("aarch64", "arm64")
+# In the order of dispatch.cc's places. Of those that a processor can run, the last is the fastest.
 INSTRUCTION_SETS = {
-    "portable": "",
-    "avx2": "-mavx2 -mfma -mf16c -mtune=skylake",
-    "avx512": "-mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c -mtune=skylake-avx512",
-    "neon": "",
+    "portable": InstructionSet(""),
+    "avx2": InstructionSet("-mavx2 -mfma -mf16c -mtune=skylake", _X86),
+    "avx_vnni": InstructionSet("-mavxvnni", _X86, "avx2"),
+    "avx512bw": InstructionSet("-mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c -mtune=skylake-avx512", _X86),
+    "avx512": InstructionSet("-mavx512vnni", _X86, "avx512bw"),
+    "avx512_bf16": InstructionSet("-mavx512bf16", _X86, "avx512"),
+    "amx": InstructionSet("-mamx-tile -mamx-bf16 -mamx-int8", _X86, "avx512"),
+    "neon": InstructionSet("", _ARM),
+    "neon_dotprod": InstructionSet("-march=armv8.2-a+dotprod", _ARM, "neon"),
 }
-_BY_MACHINE = {"x86_64": ["avx2", "avx512"], "aarch64": ["neon"], "arm64": ["neon"]}
 
 # Contraction is off so that the source, not the compiler, says which multiply-adds are fused.
 FLAGS = ["-std=c++17", "-fPIC", "-pthread", "-fvisibility=hidden", "-ffp-contract=off", "-fno-math-errno", "-DNDEBUG"]
@@ -51,18 +65,27 @@ def is_whole(library: Path) -> bool:
     return library.name == _name_for(library.read_bytes())
 
 
-def kernel_arguments(isa: str) -> list[str]:
-    """The compiler's arguments for the kernels of one instruction set."""
-    defines = [f"-DSAMESAY_ISA={isa}", f"-DSAMESAY_{isa}"]
-    return ["-O3", *defines, *INSTRUCTION_SETS[isa].split(), str(SOURCES / "isa.cc")]
+def lineage(isa: str) -> list[str]:
+    """An instruction set, after those that it extends."""
+    return [*(lineage(base) if (base := INSTRUCTION_SETS[isa].base) else []), isa]
+
+
+def kernel_flags(isa: str) -> list[str]:
+    """The compiler's flags for the kernels of one instruction set."""
+    flags = [flag for name in lineage(isa) for flag in (f"-DSAMESAY_{name}", *INSTRUCTION_SETS[name].flags.split())]
+    base = [f"-DSAMESAY_BASE={name}" for name in lineage(isa)[-2:-1]]
+    return ["-O3", f"-DSAMESAY_ISA={isa}", *base, *flags]
 
 
 def build(folder: Path, ffi_headers: Path) -> Path:
     """Writes the library into `folder`, whole or not at all. Raises OSError if it cannot be written there."""
-    compiler = _find_compiler()
+    compiler, machine = _find_compiler(), platform.machine()
+    wanted = [isa for isa, own in INSTRUCTION_SETS.items() if own.machines is None or machine in own.machines]
+    sets = [isa for isa in wanted if INSTRUCTION_SETS[isa].base is None or _knows(compiler, isa)]
     units = [
+        *([*kernel_flags(isa), str(SOURCES / "isa.cc")] for isa in sorted(sets, key=lambda x: len(lineage(x)))),
         ["-O2", "-isystem", str(ffi_headers), str(SOURCES / "ffi.cc")],
-        *(kernel_arguments(isa) for isa in ["portable", *_BY_MACHINE.get(platform.machine(), [])]),
+        ["-O2", *(f"-DSAMESAY_HAS_{isa}" for isa in sets), str(SOURCES / "dispatch.cc")],
         ["-O2", str(SOURCES / "threads.cc")],
     ]
     folder.mkdir(parents=True, exist_ok=True)
@@ -72,6 +95,17 @@ def build(folder: Path, ffi_headers: Path) -> Path:
         linked = Path(scratch, "kernels.so")
         _run([*compiler, "-shared", "-pthread", *objects, "-o", str(linked)])
         return linked.replace(folder / _name_for(linked.read_bytes()))
+
+
+def _knows(compiler: list[str], isa: str) -> bool:
+    """Whether the compiler has an instruction set's flags. GCC has all of them from version 11, and clang from 12."""
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            _run([*compiler, *kernel_flags(isa), "-E", "-x", "c++", os.devnull, "-o", f"{scratch}/empty"])
+    except BuildError as error:
+        logging.getLogger(__name__).warning("The %s kernels are left out, because %s.", isa, error)
+        return False
+    return True
 
 
 def _stem() -> str:

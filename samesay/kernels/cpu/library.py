@@ -29,6 +29,12 @@ def instruction_sets() -> list[str]:
     return [name for number, name in enumerate(build.INSTRUCTION_SETS) if _library().samesay_supports(number)]
 
 
+@functools.cache
+def agrees(isa: str) -> bool:
+    """Whether an instruction set's products have the bits of the portable ones on this processor."""
+    return bool(_library().samesay_agrees(list(build.INSTRUCTION_SETS).index(isa)))
+
+
 def set_threads(count: int) -> None:
     _library().samesay_set_threads(count)
 

@@ -100,6 +100,11 @@ class Source:
         known = self._manifest or self._exported or self.layout
         self.recipe, self._mesh = known.recipe if known else None, target.mesh if target else None
 
+    @property
+    def is_original(self) -> bool:
+        """Whether it is in safetensors that samesay did not write."""
+        return not (self._manifest or self._exported or self._gguf)
+
     def weights(self, dtype: str | None, quant: str | None) -> Weights | stored.Restored:
         """The weights, once it is known that they fit in memory in this format."""
         if self.files.hub:  # before their download, by the config alone

@@ -31,50 +31,21 @@ logger = logging.getLogger(__name__)
 _UNAPPLIED = re.compile(r"\.(input|output|activation|act|prob|q|k|v|kv)_(scale|scale_ub|zero_point)$")
 
 
-class Weights:
-    """A checkpoint's tensors, all checked against the model before any is converted."""
+class Reader:
+    """Makes a model's parameters from tensors, once it has been given the `empty` model."""
 
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        tensors: Tensors,
-        layout: Layout | None,
-        exported: exact.Manifest | None,
-        dtype: str | None,
-    ) -> None:
-        config, family = checkpoint.config, checkpoint.family
-        self._embedding, self._head = (
-            Part(f"{name}.weight", (config.vocabulary, config.hidden), False, False)
-            for name in (family.embedding_name, family.head_name)
-        )
-        self._tensors, self._layout = tensors, layout
-        tensors.entries = {
-            name: entry for stored, entry in tensors.entries.items() if (name := family.tensor_name(stored))
-        }
-        checkpoint.keep_names({name: entry.name for name, entry in tensors.entries.items() if name != entry.name})
-        self._fused = fused.unstack(tensors, config.experts)
-        tied = config.tied and self._is_tied()
-        self._require(self._embedding)
-        self.empty = checkpoint.empty(
-            dtype or self._own_dtype(checkpoint), tied=tied, imported=bool(layout or exported)
-        )
-        parts = [part for slot in jax.tree.leaves(self.empty) for part in self._parts(slot)]
-        self._needed = needed = {name for part in parts for name in self._require(part)}
-        if unused := sorted(name for name in tensors.entries.keys() - needed if not self._is_harmless(name)):
-            warnings.warn(
-                f"{tensors.source}: its config has no use for {len(unused)} tensors, such as {unused[0]}", stacklevel=2
-            )
-        if layout and layout.unapplied:
-            logger.warning(
-                "%s also asks to have its %s quantised; samesay takes only its weights, so logits differ a little from "
-                "those of engines that do",
-                tensors.source,
-                " and ".join(layout.unapplied),
-            )
-        self._exact = exact.Reader(checkpoint.files, exported) if exported else None
-        self._recipe = known.recipe if (known := exported or layout) else None
-        self._names = {id(slot): name for name, slot in parameters(self.empty)}
+    empty: CausalLM
+
+    def __init__(self, tensors: Tensors, layout: Layout | None, experts: int) -> None:
+        self._tensors, self._layout, self._fused = tensors, layout, fused.unstack(tensors, experts)
+        self._recipe = layout.recipe if layout else None
+        self._exact: exact.Reader | None = None
+        self._names: dict[int, str] = {}  # of the slots, for `_exact`
         self._widened: list[Slot] = []  # those that are stored quantised, and that no form holds
+
+    def require(self, slots: list[Slot]) -> set[str]:
+        """Checks the tensors for these slots, and gives their names."""
+        return {name for slot in slots for part in self._parts(slot) for name in self._require(part)}
 
     def convert(self, slot: Slot, form: str | None, bits: int = 4) -> Any:
         """A parameter's value: a `Matrix` in the given format, or a float32 vector."""
@@ -93,34 +64,6 @@ class Weights:
         """A parameter's exact values, as floats."""
         value = self._value(slot, "float32")
         return grids.as_floats(value, "float32") if isinstance(value, Matrix) else value
-
-    def finish(self, form: str | None, bits: int = 4) -> dict[str, Any] | None:
-        """The recipe of what `convert` has made. If it widened any matrix, this logs what that costs."""
-        if rounding := requantising.rounding_for(self._recipe, form, bits):
-            return recipes.rounding(*rounding, source=self._recipe)
-        if not self._recipe or not self._widened:
-            return self._recipe
-        if form:
-            return self._recipe | {"rounded": len(self._widened)}
-        cheaper = [self._recipe["format"]] if self._recipe["format"] else ["int8", "int4"]
-        count = sum(math.prod(slot.shape) for slot in self._widened)
-        logger.warning(
-            "%s has %s weights that none of samesay's formats holds exactly, so they are widened to %s and take %s; "
-            "quant would round them again, to %s",
-            self._tensors.source,
-            f"{count:,}",
-            self.empty.dtype,
-            spelled(count * np.dtype(self.empty.dtype).itemsize),
-            " or ".join(f"{spelled(count * recipes.BITS[name] / 8)} as {name}" for name in cheaper),
-        )
-        return self._recipe | {"format": None, "widened": len(self._widened)}
-
-    def former_names(self) -> list[str]:
-        """The names that samesay 0.1.0 gave these weights, from their files. Every slot must have been read."""
-        digests = {name: self._tensors.digests[name] for name in self._needed}
-        content = json.dumps([self.empty.config.identity(), digests], sort_keys=True)
-        earlier = self._exact.manifest.former_names if self._exact else []
-        return [f"xxh3:{xxhash.xxh3_128_hexdigest(content.encode())}", *earlier]
 
     def _parts(self, slot: Slot) -> list[Part]:
         return Part.all_of(fused.as_stored(slot, self._fused))
@@ -157,6 +100,77 @@ class Weights:
             return self._layout.require(self._tensors, part)
         self._tensors.require(part.name, part.stored_shape)
         return [part.name]
+
+
+class Weights(Reader):
+    """A checkpoint's tensors, all checked against the model before any is converted."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        tensors: Tensors,
+        layout: Layout | None,
+        exported: exact.Manifest | None,
+        dtype: str | None,
+    ) -> None:
+        config, family = checkpoint.config, checkpoint.family
+        self._embedding, self._head = (
+            Part(f"{name}.weight", (config.vocabulary, config.hidden), False, False)
+            for name in (family.embedding_name, family.head_name)
+        )
+        tensors.entries = {
+            name: entry for stored, entry in tensors.entries.items() if (name := family.tensor_name(stored))
+        }
+        checkpoint.keep_names({name: entry.name for name, entry in tensors.entries.items() if name != entry.name})
+        super().__init__(tensors, layout, config.experts)
+        tied = config.tied and self._is_tied()
+        self._require(self._embedding)
+        self.empty = checkpoint.empty(
+            dtype or self._own_dtype(checkpoint), tied=tied, imported=bool(layout or exported)
+        )
+        self._needed = needed = self.require(jax.tree.leaves(self.empty))
+        if unused := sorted(name for name in tensors.entries.keys() - needed if not self._is_harmless(name)):
+            warnings.warn(
+                f"{tensors.source}: its config has no use for {len(unused)} tensors, such as {unused[0]}", stacklevel=2
+            )
+        if layout and layout.unapplied:
+            logger.warning(
+                "%s also asks to have its %s quantised; samesay takes only its weights, so logits differ a little from "
+                "those of engines that do",
+                tensors.source,
+                " and ".join(layout.unapplied),
+            )
+        if exported:
+            self._exact, self._recipe = exact.Reader(checkpoint.files, exported), exported.recipe
+            self._names = {id(slot): name for name, slot in parameters(self.empty)}
+
+    def finish(self, form: str | None, bits: int = 4) -> dict[str, Any] | None:
+        """The recipe of what `convert` has made. If it widened any matrix, this logs what that costs."""
+        if rounding := requantising.rounding_for(self._recipe, form, bits):
+            return recipes.rounding(*rounding, source=self._recipe)
+        if not self._recipe or not self._widened:
+            return self._recipe
+        if form:
+            return self._recipe | {"rounded": len(self._widened)}
+        cheaper = [self._recipe["format"]] if self._recipe["format"] else ["int8", "int4"]
+        count = sum(math.prod(slot.shape) for slot in self._widened)
+        logger.warning(
+            "%s has %s weights that none of samesay's formats holds exactly, so they are widened to %s and take %s; "
+            "quant would round them again, to %s",
+            self._tensors.source,
+            f"{count:,}",
+            self.empty.dtype,
+            spelled(count * np.dtype(self.empty.dtype).itemsize),
+            " or ".join(f"{spelled(count * recipes.BITS[name] / 8)} as {name}" for name in cheaper),
+        )
+        return self._recipe | {"format": None, "widened": len(self._widened)}
+
+    def former_names(self) -> list[str]:
+        """The names that samesay 0.1.0 gave these weights, from their files. Every slot must have been read."""
+        digests = {name: self._tensors.digests[name] for name in self._needed}
+        content = json.dumps([self.empty.config.identity(), digests], sort_keys=True)
+        earlier = self._exact.manifest.former_names if self._exact else []
+        return [f"xxh3:{xxhash.xxh3_128_hexdigest(content.encode())}", *earlier]
 
     def _own_dtype(self, checkpoint: Checkpoint) -> str:
         """The type of the embedding; or if that is quantised, the one that the config names."""

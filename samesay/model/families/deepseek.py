@@ -9,7 +9,8 @@ from samesay.kernels.interface import Routing
 from samesay.model.config import MOST_HEAD_DIM, Config
 from samesay.model.families.llama import Llama
 from samesay.model.files.fields import Fields
-from samesay.model.layers import MLP, Experts, Router
+from samesay.model.heads import MultiToken
+from samesay.model.layers import MLP, Experts, Norm, Router
 from samesay.model.layers.latent import LatentAttention, LatentSizes
 from samesay.model.rope import parameters_of
 
@@ -85,6 +86,14 @@ class DeepseekV3(Llama):
         router = Router(own, f"{name}.gate", routing, selection_bias=bias, scale=own.routing_scale)
         shared = MLP.named(own, f"{name}.shared_experts", width=width) if width else None
         return Experts(own, name, router=router, shared=shared)
+
+    def multi_token_head(self) -> MultiToken:
+        config, name = self.config, f"model.layers.{self.config.layers}"
+        token, feature, last = (
+            Norm(f"{name}.{part}", config.hidden, config.norm_epsilon)
+            for part in ("enorm", "hnorm", "shared_head.norm")
+        )
+        return MultiToken(config, token, feature, f"{name}.eh_proj", self._block(config, config.layers), last)
 
     def is_spare(self, tensor: str) -> bool:
         """The layer after the last was trained to predict a second token."""

@@ -15,18 +15,16 @@ class Llama(CausalLM):
         return Config.read(fields)
 
     def __init__(self, config: Config) -> None:
-        def block(layer: int) -> Block:
-            name = f"model.layers.{layer}"
-            first, second = (
-                Norm(f"{name}.{place}_layernorm", config.hidden, config.norm_epsilon)
-                for place in ("input", "post_attention")
-            )
-            return Block(
-                first, self.attention(config, layer, f"{name}.self_attn"), second, self.mlp(config, layer, name)
-            )
-
         norm = Norm("model.norm", config.hidden, config.norm_epsilon)
-        super().__init__(config, map(block, range(config.layers)), norm)
+        super().__init__(config, (self._block(config, layer) for layer in range(config.layers)), norm)
+
+    def _block(self, config: Config, layer: int) -> Block:
+        name = f"model.layers.{layer}"
+        first, second = (
+            Norm(f"{name}.{place}_layernorm", config.hidden, config.norm_epsilon)
+            for place in ("input", "post_attention")
+        )
+        return Block(first, self.attention(config, layer, f"{name}.self_attn"), second, self.mlp(config, layer, name))
 
     @staticmethod
     def attention(config: Config, layer: int, name: str) -> Attention:

@@ -1,7 +1,7 @@
 """Qwen3-Next and Qwen3.5: most layers have linear attention, and the others gate what they attend to."""
 
 import dataclasses
-import functools
+from typing import cast
 
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -12,6 +12,7 @@ from samesay.model.causal import CausalLM
 from samesay.model.config import Config
 from samesay.model.families.images import text_name
 from samesay.model.files.fields import Fields
+from samesay.model.heads import MultiToken
 from samesay.model.layers import MLP, Attention, Block, Experts, Linear, Norm, SharedExpert, Split, Step
 from samesay.model.layers.delta import DeltaSizes, GatedDelta
 from samesay.model.rope import for_text
@@ -38,6 +39,19 @@ class GatedAttention(Attention):
         attended, pages = self.attend(self.rotate(qkv, step), pages, step)
         both = jnp.concatenate([pairs[:, 1::2], attended.astype(jnp.float32)], axis=1).reshape(len(x), -1)
         return self.out(step.kernels.activate(both, "glu", step.live), step, residual), pages
+
+
+def _norm(config: Config, name: str, width: int | None = None) -> Norm:
+    return Norm(name, width or config.hidden, config.norm_epsilon, offset=1)
+
+
+def _attention(config: Config, layer: int, name: str) -> GatedAttention:
+    queries, keys, bias = config.heads * config.head_dim, config.kv_heads * config.head_dim, config.attention_bias
+    widths = {f"{name}.q_proj": 2 * queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
+    qkv = Linear(config.hidden, widths, Split("outputs", ("gated_queries", "keys", "keys")), bias=bias)
+    out = Linear(queries, {f"{name}.o_proj": config.hidden}, Attention.OUT, bias=bias)
+    norms = _norm(config, f"{name}.q_norm", config.head_dim), _norm(config, f"{name}.k_norm", config.head_dim)
+    return GatedAttention(config, layer, qkv, out, norms)
 
 
 class Qwen35(CausalLM):
@@ -67,28 +81,24 @@ class Qwen35(CausalLM):
         return dataclasses.replace(config, linear_layers=linear, delta=delta, mlp_bias=False)
 
     def __init__(self, config: HybridConfig) -> None:
-        norm = functools.partial(Norm, epsilon=config.norm_epsilon, offset=1)
-        queries, keys, bias = config.heads * config.head_dim, config.kv_heads * config.head_dim, config.attention_bias
+        blocks = (self._block(config, layer, f"model.layers.{layer}") for layer in range(config.layers))
+        super().__init__(config, blocks, _norm(config, "model.norm"))
 
-        def attention(layer: int, name: str) -> GatedAttention:
-            widths = {f"{name}.q_proj": 2 * queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
-            qkv = Linear(config.hidden, widths, Split("outputs", ("gated_queries", "keys", "keys")), bias=bias)
-            out = Linear(queries, {f"{name}.o_proj": config.hidden}, Attention.OUT, bias=bias)
-            norms = norm(f"{name}.q_norm", config.head_dim), norm(f"{name}.k_norm", config.head_dim)
-            return GatedAttention(config, layer, qkv, out, norms)
+    def multi_token_head(self) -> MultiToken:
+        config = cast(HybridConfig, self.config)
+        token, feature = (_norm(config, f"mtp.pre_fc_norm_{part}") for part in ("embedding", "hidden"))
+        block = self._block(config, config.layers, "mtp.layers.0")
+        return MultiToken(config, token, feature, "mtp.fc", block, _norm(config, "mtp.norm"))
 
-        def block(layer: int) -> Block:
-            name = f"model.layers.{layer}"
-            return Block(
-                norm(f"{name}.input_layernorm", config.hidden),
-                GatedDelta(config, config.delta, f"{name}.linear_attn", by_head=self.by_head)
-                if layer in config.linear_layers
-                else attention(layer, f"{name}.self_attn"),
-                norm(f"{name}.post_attention_layernorm", config.hidden),
-                self.mlp(config, layer, f"{name}.mlp"),
-            )
-
-        super().__init__(config, map(block, range(config.layers)), norm("model.norm", config.hidden))
+    def _block(self, config: HybridConfig, layer: int, name: str) -> Block:
+        return Block(
+            _norm(config, f"{name}.input_layernorm"),
+            GatedDelta(config, config.delta, f"{name}.linear_attn", by_head=self.by_head)
+            if layer in config.linear_layers
+            else _attention(config, layer, f"{name}.self_attn"),
+            _norm(config, f"{name}.post_attention_layernorm"),
+            self.mlp(config, layer, f"{name}.mlp"),
+        )
 
     @staticmethod
     def mlp(config: HybridConfig, layer: int, name: str) -> MLP | Experts:

@@ -15,26 +15,48 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from samesay.cache import KVCache
+from samesay.cache import Batch, KVCache
 from samesay.decode import eviction, sampler, speculation
 from samesay.decode.draws import Edits
+from samesay.decode.features import Features, Tap, Tapped
 from samesay.decode.progress import Chains, Guesses, Latest, Progress, Rows, Spans
 from samesay.decode.sampler import Weightless
 from samesay.decode.speculation import Drafts, Goal, Tried
-from samesay.model.causal import CausalLM, own_forward
+from samesay.model.causal import CausalLM, Visit, own_forward
+from samesay.model.heads import Head
 from samesay.model.whole.balancing import balances
 
 Result = tuple[tuple[Any, Any], Any]
+StepState = tuple[
+    Array, Latest, Any, Drafts | None
+]  # the page tables, and each slot's steering and drafts too
 
 
-def logits(model: CausalLM, cache: KVCache, spans: Spans, state: tuple[Array, Latest, Any, Drafts | None]) -> Result:
-    """The first half of a step. The state is the page tables, and each slot's newest tokens, steering and drafts."""
+def logits(model: CausalLM, cache: KVCache, spans: Spans, state: StepState, visit: Visit | None = None) -> Result:
+    """The first half of a step."""
     (batch, rows), drafts = spans.unpacked(*state[:3]), state[3]
     if drafts is None:
-        values, cache = own_forward(model, cache, batch)
+        values, cache = own_forward(model, cache, batch, visit)
         return (None, (values, rows)), cache
-    tried, cache = speculation.try_drafts(model, cache, batch, jax.tree.map(lambda x: x[rows.slots], drafts))
+    tried, cache = speculation.try_drafts(model, cache, batch, jax.tree.map(lambda x: x[rows.slots], drafts), visit)
     return (None, (tried, rows)), cache
+
+
+@dataclasses.dataclass(frozen=True)
+class TappedLogits:
+    """`logits`, which also leaves the hidden states that a draft head reads."""
+
+    taps: tuple[int, ...]
+    keeper: int
+
+    def __call__(self, model: CausalLM, cache: KVCache, spans: Spans, state: StepState) -> Result:
+        tap = Tap(model, self.taps, self.keeper)
+        (_, left), cache = logits(model, cache, spans, state, tap.visit)
+        return (None, (left, tap.result())), cache
+
+
+def keep(head: Head, pages: Array, _sent: None, tapped: Tapped) -> Result:
+    return (None, None), tapped.kept(head, pages)
 
 
 def sample(model: Weightless, progress: Progress, chains: Chains | None, given: tuple[Any, Rows, Any]) -> Result:
@@ -56,10 +78,14 @@ class Draft:
     vocabulary: int  # the target's
 
     def __call__(
-        self, model: CausalLM, cache: KVCache, sent: tuple[Spans, Chains | None, Goal], state: tuple[Array, Progress]
+        self,
+        model: CausalLM,
+        cache: KVCache,
+        sent: tuple[Spans, Chains | None, Goal],
+        state: tuple[Array, Progress, Features | None],
     ) -> Result:
-        (spans, chains, goal), (page_tables, progress) = sent, state
-        batch, rows = spans.unpacked(page_tables, progress.latest)
+        (spans, chains, goal), (page_tables, progress, features) = sent, state
+        batch, rows = _for_drafter(spans, page_tables, progress.latest, features)
         draws, slots = progress.draws_for(rows, chains), len(progress.latest.length)
         drafts, cache = speculation.draft(model, cache, batch, draws, goal, self.most, self.vocabulary)
         at = jnp.where(goal.counts > 0, rows.slots, slots)
@@ -67,10 +93,17 @@ class Draft:
         return (None, by_slot), cache
 
 
-def read_ahead(model: CausalLM, cache: KVCache, spans: Spans, state: tuple[Array, Latest]) -> Result:
+def read_ahead(model: CausalLM, cache: KVCache, spans: Spans, state: tuple[Array, Latest, Features | None]) -> Result:
     """Brings a draft model's cache up to date."""
-    batch = speculation.within_vocabulary(model, spans.unpacked(*state)[0])
+    batch = speculation.within_vocabulary(model, _for_drafter(spans, *state)[0])
     return (None, None), model.hidden(cache, batch, model.step_of(batch))[1]
+
+
+def _for_drafter(spans: Spans, page_tables: Array, latest: Latest, features: Features | None) -> tuple[Batch, Rows]:
+    if features is None:
+        return spans.unpacked(page_tables, latest)
+    batch, rows = spans.unpacked(page_tables, latest._replace(length=latest.length - 1))  # a head skips a token
+    return features.added(batch, spans.columns[:, 0]), rows
 
 
 def balance(model: CausalLM, cache: KVCache, _sent: None, _: None) -> Result:

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping
 from collections.abc import Sequence as Items
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,6 +13,7 @@ from samesay import checks
 from samesay.cache import KVCache
 from samesay.cache.batch import Steering
 from samesay.decode.eviction import make_eviction
+from samesay.decode.features import Features, Tapped
 from samesay.decode.progress import LATEST, Chains, Latest, Progress, Rows, Spans
 from samesay.decode.speculation import Drafts, Goal
 from samesay.decode.steering import Steer, steering_table
@@ -31,6 +32,13 @@ ENTRY_BUCKETS = 64, 4096  # of the page tables' entries that one program writes
 _CURE = "lower num_pages or memory_share"
 
 
+class Watcher(NamedTuple):
+    """Takes hidden states from each of a runner's steps."""
+
+    program: programs.TappedLogits
+    keep: Callable[[Tapped], None]
+
+
 class Runner:
     """Runs a model over its cache. If a call or its result raises, the cache's contents are lost."""
 
@@ -45,7 +53,13 @@ class Runner:
         self._page_tables: Array | None = None
         self._vectors: Array | None = None  # each slot's steering, once a sequence has had any
         self._steers: dict[int, Items[Steer]] = {}  # what those were made from
+        self.watcher: Watcher | None = None
         self.allocate()
+
+    @property
+    def page_tables(self) -> Array:
+        assert self._page_tables is not None
+        return self._page_tables
 
     @property
     def cache_bytes(self) -> int:
@@ -89,7 +103,12 @@ class Runner:
         if any([own[0].steer for own in work]):  # noqa: C419 - a list is the faster
             spans, label = spans._replace(steered=self._steered(work, len(spans.columns))), f"{label} with steering"
             state = self._page_tables, latest, self._vectors, drafts
-        return self._run(programs.logits, label, spans, state, variant, adapted=spans.adapters is not None)
+        program = self.watcher.program if self.watcher else programs.logits
+        left = self._run(program, label, spans, state, variant, adapted=spans.adapters is not None)
+        if self.watcher:
+            left, tapped = left
+            self.watcher.keep(tapped)
+        return left
 
     def draft(
         self,
@@ -103,12 +122,13 @@ class Runner:
         spans = self._spans([(x, LATEST, LATEST + 2, 1) for x in counts], [], 2 * size, size)
         goal: Any = padded(list(counts.values()), size, 0), np.float32(least_chance)
         sent, variant = (spans, chains, Goal(*goal)), progress.edits and progress.edits.history.shape
-        return self._run(program, f"drafting for {size} at once", sent, (self._page_tables, progress), variant)
+        resident = self._page_tables, progress, self._features()
+        return self._run(program, f"drafting for {size} at once", sent, resident, variant)
 
     def read_ahead(self, work: Items[Work[Any]], tokens: int, latest: Latest) -> None:
         """Starts a step that wants no logits."""
         size = self.launcher.bucket(tokens, self.config.max_step_tokens)
-        spans, state = self._spans(work, [], size, size), (self._page_tables, latest)
+        spans, state = self._spans(work, [], size, size), (self._page_tables, latest, self._features())
         self._run(programs.read_ahead, f"the drafter's {size}-token step", spans, state)
 
     def allocate(self) -> None:
@@ -135,7 +155,12 @@ class Runner:
 
     def release_all(self) -> None:
         del self.model, self.stack, self._plain, self._adapted
+        self.watcher = None
         self.release_cache()
+
+    def _features(self) -> Features | None:
+        """What its model reads beside the tokens."""
+        return None
 
     def _balanced(self, cache: KVCache, model: Flat) -> KVCache:
         if not cache.bits:

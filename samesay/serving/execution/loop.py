@@ -133,8 +133,11 @@ class StepLoop:
                 given += job.given(end, outputs)
         drafting, started = None, time.perf_counter()
         if self.speculator:
-            # None for a first token, which a drafter that is reading the prompt would hold up.
-            jobs = [job for job, _, end, n in work if n and isinstance(job, Generation) and end > job.prompt_length]
+            self.speculator.drafter.welcome(admitted)
+            # None for a first token, which a drafter that is reading the prompt would hold up. And a head could not
+            # yet read what this step computes or shares.
+            decoding = (job for job, start, end, n in work if n and end == start + 1 and 0 < job.prompt_length < end)
+            jobs = [job for job in decoding if job not in admitted]
             drafting = self.speculator.propose(jobs, tokens, scheduler.cache, sampler, ahead=bool(self._flights))
         runner.apply(scheduler.cache.changes())
         if not work:
@@ -196,6 +199,6 @@ class StepLoop:
                     job.carry_on(scheduler)
             except Exception as error:
                 self.abort([job], self.explain("recording the results", error))
-        if self.speculator and drafting:
-            self.speculator.drafter.settle(drafting.counts)
+        if drafting:
+            drafting.author.settle(drafting.counts)
         del self._flights[0]

@@ -7,9 +7,11 @@ from typing import NamedTuple
 import jax
 
 from samesay import memory
-from samesay.cache.spec import Spec
+from samesay.cache.spec import Spec, pools_of
+from samesay.decode.features import FEATURE_TYPE, keeper_of
 from samesay.errors import InputError
 from samesay.model import CausalLM
+from samesay.model.heads import Head
 from samesay.model.parallel.replicas import replicas_of
 from samesay.serving.config import EngineConfig, ResolvedConfig
 from samesay.serving.execution.hosts import Hosts
@@ -30,16 +32,20 @@ def resolve(
     config: EngineConfig, model: CausalLM, draft: CausalLM | None, kv_quant: str | None, hosts: Hosts | None
 ) -> ResolvedConfig:
     """Completes the config, the same on every host. A draft model's pool has as many pages as the model's."""
-    context, models = config.context(model.config.context), [x for x in (model, draft) if x is not None]
+    context, pools = config.context(model.config.context), [_Pools.of(model, config.page_size, kv_quant)]
+    if isinstance(draft, Head):
+        pools += _Pools.of(draft, config.page_size, None), _Pools.of_features(model, draft, config.page_size, kv_quant)
+    elif draft is not None:
+        pools.append(_Pools.of(draft, config.page_size, kv_quant))
     usable = config.max_batch * -(-context // config.page_size)
     widest = config.resolve(context, usable, model.groups(kv_quant).specs, len(replicas_of(model.mesh)))
-    costs = _Costs(widest, [_Pools.of(x, config.page_size, kv_quant) for x in models])
+    costs = _Costs(widest, pools)
     if config.num_pages is not None:
         given = costs._replace(config=dataclasses.replace(widest, num_pages=config.num_pages))
         sized = given.seated(max(_FIXED_BOUNDED_BYTES, config.num_pages * config.page_size * costs.token_bytes()))
     else:
         sized = _sized(config, costs, model, hosts)
-        addressable = min(pools.addressable(sized) for pools in costs.models)
+        addressable = min(own.addressable(sized) for own in pools)
         sized = dataclasses.replace(sized, num_pages=min(sized.num_pages, usable, addressable))
     if sized.seats:
         logger.info(
@@ -66,6 +72,14 @@ class _Pools(NamedTuple):
         sizes = [sum(x.size * x.dtype.itemsize for x in arrays) for arrays in pools]
         return cls(groups.specs, sizes, [max(x.size for x in arrays) // model.division.devices for arrays in pools])
 
+    @classmethod
+    def of_features(cls, model: CausalLM, head: Head, page_size: int, kv_quant: str | None) -> "_Pools":
+        """What a draft head adds to the model's pages."""
+        groups = model.groups(kv_quant)
+        pools, (keeper, _) = pools_of(groups.specs), groups.homes[keeper_of(model)]
+        elements = [page_size * head.config.hidden * (pool == pools[keeper]) for pool in range(max(pools) + 1)]
+        return cls(groups.specs, [x * model.division.devices * FEATURE_TYPE.dtype.itemsize for x in elements], elements)
+
     def total(self, config: ResolvedConfig, *, bounded: bool) -> int:
         own = dataclasses.replace(config, specs=self.specs)
         return sum(x * own.pool_pages[pool] for pool, x in enumerate(self.sizes) if own.is_bounded(pool) == bounded)
@@ -74,7 +88,7 @@ class _Pools(NamedTuple):
         """The most pages for each group that the pools which are not bounded can have."""
         own = dataclasses.replace(config, specs=self.specs)
         pools = [x * len(own.pools[pool]) for pool, x in enumerate(self.elements) if not own.is_bounded(pool)]
-        return max(1, _MOST_ELEMENTS // max(pools, default=1))
+        return max(1, _MOST_ELEMENTS // max([1, *pools]))
 
 
 class _Costs(NamedTuple):

@@ -15,6 +15,7 @@ from samesay.decode.lowering import Bias, EditSettings, SamplerSettings
 from samesay.decode.progress import Guesses
 from samesay.serving.config import MOST_BIASES
 from samesay.serving.device import programs
+from samesay.serving.device.head_runner import HeadRunner
 from samesay.serving.device.runner import ENTRY_BUCKETS, Runner
 from samesay.serving.execution.loop import StepLoop
 from samesay.serving.scheduling.cache_manager import Changes, Compaction
@@ -29,7 +30,8 @@ def warm_up(loop: StepLoop) -> Iterator[object]:
     adapters, buckets = [None, *runner.stack.adapters][:2], runner.launcher.buckets
     sequences = [Sequence([0, 0], 0, 2, b"", adapter=adapter, table=PageTable([])) for adapter in adapters]
     for own in loop.runners:
-        for changes in _changes(own, sequences if own is runner else sequences[:1]):
+        evicting = sequences if own is runner else [] if isinstance(own, HeadRunner) else sequences[:1]
+        for changes in _changes(own, evicting):
             own.apply(changes)
             yield None
     usual, sizes = config.usual_step_outputs, buckets(config.max_step_tokens)

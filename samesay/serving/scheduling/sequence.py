@@ -34,6 +34,7 @@ class Sequence:
     steer: Any = ()  # its steering vectors, which only the runner reads
     forks: bool = False  # others go on from its end, as beams do
     names: list[bytes] = dataclasses.field(default_factory=list)  # of its full pages, as far as they were needed
+    prompt_length: int = 0  # if the tokens after those are a sample's
 
     pending: int = 0  # tokens that are being drawn on the device
     unsure: int = 0  # drafts that are being checked there: it may be this much further on than the host knows
@@ -53,10 +54,6 @@ class Sequence:
     def forced(self) -> list[int]:
         """The tokens that it is sure to draw next."""
         return []
-
-    def shadow(self) -> "Sequence":
-        """The same tokens in the same slot, for another model's cache to follow as they grow."""
-        return Sequence(self.tokens, 0, self.limit, self.salt, self.budget, names=self.names, slot=self.slot)
 
     def name(self, length: int, page_size: int) -> bytes:
         """The name of the page in which its first `length` tokens end."""

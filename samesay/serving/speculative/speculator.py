@@ -9,7 +9,7 @@ from samesay.decode.speculation import Drafts
 from samesay.serving.device.sampler import Sampler
 from samesay.serving.scheduling.cache_manager import CacheManager
 from samesay.serving.scheduling.sequence import Sequence
-from samesay.serving.speculative.drafters import Counts, Drafter
+from samesay.serving.speculative.drafter import Counts, Drafter
 from samesay.serving.speculative.pacing import MOST_DRAFTS, Pace
 
 
@@ -18,8 +18,9 @@ class Round(NamedTuple):
 
     drafts: Drafts
     counts: Counts
+    author: Drafter
     seconds: float | None  # that drafting took, if the host waited for it
-    steady: bool  # nothing was read ahead in that time, so it tells what the next round will take
+    steady: bool  # the drafter did its usual work in that time, so it tells what the next round will take
 
     def fetch(self, sampler: Sampler) -> dict[int, list[int]]:
         """The drafts themselves, by slot."""
@@ -57,13 +58,14 @@ class Speculator:
         start, least_chance = time.perf_counter(), 0 if self._length else pace.least_chance(len(room), length)
         if not (proposal := self.drafter.propose(room, self.most, least_chance, sampler)):
             return None
-        (drafts, counts), seconds = proposal, None
+        (drafts, counts, author), seconds = proposal, None
         if self._length is None and not ahead:
             real = sampler.read(drafts.counts)
             counts, seconds = {x: real.item(x.slot) for x in counts}, time.perf_counter() - start
         for sequence, count in counts.items():
             sequence.unsure += count
-        return Round(drafts, counts, seconds, not any(map(backlogs.get, room)))
+        steady = author.runner is self.drafter.runner and not any(map(backlogs.get, room))
+        return Round(drafts, counts, author, seconds, steady)
 
     def note(
         self,

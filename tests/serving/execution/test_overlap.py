@@ -9,7 +9,7 @@ import pytest
 from samesay import Sampling
 from samesay.serving.device import transfer
 from samesay.serving.device.sampler import Sampler
-from samesay.serving.speculative.drafters import Lookup
+from samesay.serving.speculative.lookup import Lookup
 from tests import tiny
 
 LONG = Sampling(seed=5, max_tokens=40, ignore_eos=True)

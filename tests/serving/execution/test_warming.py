@@ -4,7 +4,7 @@ import pytest
 
 from samesay import Sampling
 from samesay.serving.config import MOST_BIASES, ResolvedConfig
-from samesay.serving.speculative.drafters import Lookup
+from samesay.serving.speculative.lookup import Lookup
 from tests import tiny
 from tests.compiling import compilations
 

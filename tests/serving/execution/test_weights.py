@@ -16,7 +16,7 @@ from samesay import CheckpointError, InputError, ReplayError, Sampling
 from samesay.model import Adapter, load, merge, quantize, save, with_weights
 from samesay.serving.config import EngineConfig
 from samesay.serving.engine import Engine
-from samesay.serving.speculative.drafters import Lookup
+from samesay.serving.speculative.lookup import Lookup
 from tests import families, oracle, tiny
 from tests.compiling import compilations
 from tests.serving.gate import Gate

@@ -1,5 +1,6 @@
 """Whatever is drafted, the reply is the undrafted one."""
 
+import array
 import dataclasses
 import random
 from collections import Counter
@@ -9,7 +10,7 @@ import pytest
 import samesay
 from samesay import InputError, Sampling
 from samesay.serving.device.runner import Runner
-from samesay.serving.speculative.drafters import Lookup
+from samesay.serving.speculative.lookup import Lookup
 from samesay.serving.speculative.pacing import Pace
 from tests import tiny
 from tests.decode.test_editing import no_echo
@@ -22,10 +23,11 @@ class Scripted(Lookup):
     """Knows some replies, and guesses each token wrongly at this rate. A wrong guess may not even be a token."""
 
     def __init__(self, replies, errors):
+        super().__init__()
         self._texts, self._errors = [reply.prompt_tokens + reply.tokens for reply in replies], errors
         self._rng = random.Random(0)
 
-    def guess(self, tokens, count):
+    def guess(self, tokens, count, others):
         text = next((text for text in self._texts if text[: len(tokens)] == tokens), []) + [0] * 300
         guesses = text[len(tokens) :][: self._rng.randint(0, count) if self._errors else count]
         return [self._rng.randrange(320) if self._rng.random() < self._errors else token for token in guesses]
@@ -161,6 +163,47 @@ def test_lookup(tokens, expected):
     assert Lookup().guess(tokens, 6) == expected
 
 
+def test_lookup_takes_the_longest_match_in_any_reply_and_never_goes_round_anothers():
+    others = [array.array("I", reply).tobytes() for reply in ([], [3, 1, 2], [9, 3, 1, 2, 5, 6])]
+    assert Lookup().guess([1, 2, 7, 3, 1, 2], 6, others) == [5, 6]
+    assert Lookup().guess([1, 2, 7, 4, 1, 2], 6, others) == [7, 4]
+
+
+@pytest.mark.parametrize("limits", [{}, pytest.param({"overlap": True}, marks=pytest.mark.slow)], ids=str)
+def test_a_sample_is_drafted_from_its_siblings_but_not_across_salts(start, limits):
+    engine, [expected] = start(draft=Lookup(), draft_tokens=4, **limits), start().generate([PROMPT], LONG)
+    accepted = []
+    for salt in ("a", "a", "b"):
+        assert engine.generate([PROMPT], dataclasses.replace(LONG, cache_salt=salt)) == [expected]
+        accepted.append(engine.stats().accepted_tokens - sum(accepted))
+    assert accepted[0] == accepted[2] < 5 < 40 < accepted[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_long_match_spares_the_draft_model_which_then_goes_on(start, pretrained, monkeypatch, overlap):
+    drafted, real = [], Runner.draft
+    monkeypatch.setattr(Runner, "draft", lambda *x: drafted.append(1) or real(*x))
+    engine = start(draft=pretrained(), draft_tokens=4, num_pages=12, max_step_tokens=16, overlap=overlap)
+    engine.generate([PROMPT], dataclasses.replace(LONG, max_tokens=31))
+    before, _ = engine.stats(), drafted.clear()
+    assert engine.generate([PROMPT], LONG) == start().generate([PROMPT], LONG)
+    assert 4 <= len(drafted) <= 7 < engine.stats().steps - before.steps - 4
+    assert engine.stats().accepted_tokens == engine.stats().drafted_tokens
+
+
+@pytest.mark.slow
+def test_a_draft_model_with_part_of_the_vocabulary_is_right_about_just_that_part(folder, start):
+    with samesay.load(folder, draft=folder, draft_tokens=1, draft_vocabulary=150, num_pages=64) as engine:
+        [reply] = engine.generate([PROMPT], LONG)
+        assert [reply] == start().generate([PROMPT], LONG)
+        place, accepted = 1, 0
+        while place < 59:
+            is_kept = reply.tokens[place] < 150
+            place, accepted = place + 1 + is_kept, accepted + is_kept
+        assert 10 < engine.stats().accepted_tokens == accepted < engine.stats().drafted_tokens
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -168,6 +211,8 @@ def test_lookup(tokens, expected):
         ({"draft_tokens": 3}, "does nothing without a draft"),
         ({"draft": "ngram", "draft_tokens": 33}, "from 1 to 32"),
         ({"draft": "ngram", "draft_quant": "int4"}, "does nothing without a draft model"),
+        ({"draft": "ngram", "draft_vocabulary": 9}, "does nothing without a draft model"),
+        ({"draft": "mtp", "draft_vocabulary": 0}, "draft_vocabulary must be"),
     ],
 )
 def test_bad_arguments_are_refused(folder, arguments, message):

@@ -7,7 +7,7 @@ import pytest
 import samesay
 from samesay import Guard, InputError, ReplayError, Sampling
 from samesay.serving.server.grpc.wire import sampling_message
-from samesay.serving.speculative.drafters import Lookup
+from samesay.serving.speculative.lookup import Lookup
 from tests.serving.structured.helpers import ADD, MARKERS, said, wishing
 
 SHORT = Sampling(seed=0, max_tokens=12, ignore_eos=True)

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from samesay import EngineError, InputError, Sampling
-from samesay.serving.speculative.drafters import Lookup
+from samesay.serving.speculative.lookup import Lookup
 from samesay.serving.structured import matching
 from samesay.serving.structured.checking import flaw_in
 from samesay.serving.structured.matching import Stuck

@@ -9,7 +9,7 @@ import pytest
 
 from samesay import Sampling
 from samesay.serving.outputs.records import Record
-from samesay.serving.speculative.drafters import Lookup
+from samesay.serving.speculative.lookup import Lookup
 from tests import tiny
 from tests.cli.conftest import run  # noqa: F401
 from tests.schemas import SCHEMAS

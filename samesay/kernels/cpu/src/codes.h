@@ -37,7 +37,7 @@ Bf16 round_head(const float* x, Index width, int32_t* codes) {
   constexpr int kCount = 1 << (Bits - 1);
   const int exponent = bits_as<int32_t>(peak_magnitude(x, width)) >> 23;
   if (exponent < kLeastExponent || exponent == 255) {
-    memset(codes, 0, bytes<int32_t>(width));
+    for (Index i = 0; i < width; ++i) codes[i] = 0;
     return {uint16_t(exponent == 255 ? 0x7fc0 : 0)};
   }
   const auto size_at = [&](Index i) { return greater(read<Ints>(codes + i), -read<Ints>(codes + i)); };

@@ -8,9 +8,9 @@
 #include <optional>
 
 #include "api.h"
+#include "dispatch.h"
 #include "threads.h"
 
-#define EXPORT extern "C" __attribute__((visibility("default")))
 #define REQUIRE(condition, message) \
   if (!(condition)) return ffi::Error::InvalidArgument("samesay: " message)
 
@@ -26,20 +26,6 @@ using Ints = ffi::Buffer<ffi::S32, Rank>;
 using Bytes = ffi::Buffer<ffi::U8, 3>;
 template <class Buffer>
 using Out = ffi::Result<Buffer>;
-
-// Indexed as build.py's INSTRUCTION_SETS. Null where this processor cannot run them.
-const Kernels* kernels_for(int32_t isa) {
-#if defined(__x86_64__)
-  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  if (isa == 1 && has_avx2) return &avx2;
-  if (isa == 2 && has_avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni"))
-    return &avx512;
-#elif defined(__aarch64__)
-  if (isa == 3) return &neon;
-#endif
-  return isa == 0 ? &portable : nullptr;
-}
 
 template <class Arguments>
 ffi::Error run(int32_t isa, void (*Kernels::*kernel)(const Arguments&), const Arguments& arguments) {
@@ -435,8 +421,5 @@ HANDLER(draw, .Arg<Ints<0>>().Arg<Floats<2>>().Arg<ffi::BufferR2<ffi::U32>>().Ar
 HANDLER(logprobs, .Arg<Ints<0>>().Arg<Floats<2>>().Arg<Ints<1>>().Arg<Ints<1>>()
                   .Ret<Floats<1>>().Ret<Ints<2>>().Ret<Floats<2>>())
 // clang-format on
-
-EXPORT int samesay_supports(int isa) { return kernels_for(isa) != nullptr; }
-EXPORT void samesay_set_threads(int count) { set_threads(count); }
 
 }  // namespace samesay

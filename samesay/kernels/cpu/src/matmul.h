@@ -30,6 +30,21 @@ INLINE Floats rounded_to_bf16(Floats x) {
   return x == x ? Floats((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000) : x;
 }
 
+// For the instructions that multiply bf16 itself. ordered(bits) may move the values within a vector.
+template <class Order>
+Inputs<Bf16> bf16_rows(const Matmul& m, const Order& ordered) {
+  const Inputs<Bf16> x(m.rows, m.depth);
+  each_row(m.rows, m.depth, [&](Index r) {
+    for (Index at = 0; at < m.depth; at += kLanes) {
+      const Floats value = rounded_to_bf16(load(m.x + r * m.depth + at));
+      const Ints bits = ordered(value == value ? Ints(value) >> 16 : Ints{} + 0x7fc0);
+      const Shorts rounded = __builtin_convertvector(bits, Shorts);
+      memcpy(x.at(r, at) + at % kSlice<Bf16>, &rounded, sizeof rounded);
+    }
+  });
+  return x;
+}
+
 inline void multiply_bf16(const Matmul& m) {
   constexpr Index kDepth = kSlice<float>;
   const Inputs<float> x(m.rows, round_up(m.depth, kQuad));
@@ -79,20 +94,31 @@ struct Rounder {
   }
 };
 
-// For bytes and NF4. Inputs get sixteen bits, which hold a language model's outliers under one scale a row where eight
-// do not. widen(panel, depth, to) writes weights in sixteen bits too, as parts of `unit`, in the order that bytes have.
-template <class W, class Scale, Index Group, class Widen>
-void multiply_wide(const Matmul& m, float unit, const Widen& widen) {
-  constexpr Index kDepth = kSlice<int16_t>;
-  constexpr bool kIsInt8 = sizeof(W) == 1;
-  const Inputs<int16_t> x(m.rows, round_up(m.depth, Group));
+// Sixteen bits and a scale for each row. That holds a language model's outliers where eight bits do not.
+// keep(values, to) stores a slice of them. The weights are parts of `unit`.
+template <class X, class Keep>
+Inputs<X> rounded_rows(const Matmul& m, Index group, float unit, const Keep& keep) {
+  const Inputs<X> x(m.rows, round_up(m.depth, group));
   each_row(m.rows, x.depth, [&](Index r) {
     const float* row = m.x + r * m.depth;
     const Rounder rounder(row, m.depth, 32767);
     x.scales[r] = rounder.scale / unit;
-    for (Index at = 0; at < x.depth; at += kDepth)
-      rounder.round<Shorts>(row + at, m.depth - at, x.at(r, at), x.slice(0, at).depth);
+    for (Index at = 0; at < x.depth; at += kSlice<X>) {
+      int16_t values[kSlice<X>];
+      rounder.round<Shorts>(row + at, m.depth - at, values, kSlice<X>);
+      keep(values, x.at(r, at));
+    }
   });
+  return x;
+}
+
+// For bytes and NF4. widen(panel, depth, to) writes weights in sixteen bits too, in the order that bytes have.
+template <class W, class Scale, Index Group, class Widen>
+void multiply_wide(const Matmul& m, float unit, const Widen& widen) {
+  constexpr Index kDepth = kSlice<int16_t>;
+  constexpr bool kIsInt8 = sizeof(W) == 1;
+  const auto x = rounded_rows<int16_t>(
+      m, Group, unit, [](const int16_t* values, int16_t* to) { memcpy(to, values, bytes<int16_t>(kDepth)); });
   const Stored<W> weights(m.weights, x.depth, kIsInt8 ? 1 : 8);
   const Stored<Scale> scales(m.scales, x.depth, Group);
   each_slice(m, x, x.scales, [&](const int16_t* inputs, Index rows, const Slice& s, const Slice& next, float* sums) {
@@ -198,19 +224,4 @@ inline void look_up_nf4(const uint32_t* words, Index depth, int16_t* to) {
         memcpy(to + (4 * half + 2) * kPanel + 2 * lane, &second, sizeof second);
       }
     }
-}
-
-inline void matmul(const Matmul& m) {
-  switch (m.type) {
-    case Type::f32: return multiply_floats<float>(m);
-    case Type::bf16: return multiply_bf16(m);
-    case Type::f16: return multiply_floats<F16>(m);
-    case Type::int8: return multiply_bytes<Bf16, kGroup>(m);
-    case Type::q8_0: return multiply_bytes<F16, kBlock>(m);
-    case Type::int4: return multiply_codes<int8_t>(m);
-    case Type::q4_1: return multiply_codes<F16>(m);
-    case Type::mxfp4: return multiply_mxfp4(m);
-    case Type::nf4: return multiply_wide<uint32_t, Bf16, kGroup>(m, kNf4Unit, look_up_nf4);
-    case Type::nf4_f32: return multiply_wide<uint32_t, float, kGroup>(m, kNf4Unit, look_up_nf4);
-  }
 }

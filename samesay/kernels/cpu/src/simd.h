@@ -4,7 +4,7 @@
 // always uses kPanel partial sums.
 #pragma once
 
-#if defined(SAMESAY_avx512)
+#if defined(SAMESAY_avx512bw)
 constexpr int kLanes = 16, kRegisters = 32, kTileRows = 6;
 #elif defined(SAMESAY_avx2)
 constexpr int kLanes = 8, kRegisters = 16, kTileRows = 6;
@@ -19,6 +19,19 @@ constexpr bool kFusesQuickly = false;
 #else
 constexpr bool kFusesQuickly = true;
 #endif
+
+// How bytes.h is used. x86's vector units multiply a signed byte by an unsigned one, so inputs get a bias there.
+#if defined(SAMESAY_amx) || defined(SAMESAY_neon)
+constexpr uint8_t kInputBias = 0;
+#else
+constexpr uint8_t kInputBias = 128;
+#endif
+#if defined(SAMESAY_neon_dotprod)
+constexpr bool kSplitsInputs = true;
+#else
+constexpr bool kSplitsInputs = false;
+#endif
+constexpr bool kUnpacksNibbles = kLanes > 4 || kSplitsInputs;
 
 constexpr int kPanelVectors = kPanel / kLanes;
 constexpr float kInfinity = __builtin_inff();
@@ -110,11 +123,11 @@ INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 // Each instruction set gives:
 // - a * b + c with one rounding, and loads that widen to f32;
 // - Pairs, two 16-bit integers a lane, with sum + a.first * b.first + a.second * b.second;
-// - the same for Words that hold four signed bytes and four codes below 128 a lane. A few such
+// - the same for Words that hold four signed bytes and four codes a lane, which on x86 may pass 127. A few such
 //   steps make a sum, which has a form of its own until settle(): each pair of bytes may have only 16 bits;
 // - look_up and zip, which move bytes within each run of 16;
 // - whether a comparison held in any lane.
-#if defined(SAMESAY_avx512)
+#if defined(SAMESAY_avx512bw)
 
 using Pairs = __m512i;
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
@@ -123,13 +136,17 @@ INLINE Floats load(const F16* p) { return _mm512_cvtph_ps(read<__m256i>(p)); }
 INLINE Floats load(const E8M0* p) { return Floats(Words(_mm512_cvtepu8_epi32(read<__m128i>(p))) << 23); }
 INLINE Pairs load_pairs(const int8_t* p) { return _mm512_cvtepi8_epi16(read<__m256i>(p)); }
 INLINE Pairs splat_pair(const int16_t* p) { return _mm512_set1_epi32(read<int32_t>(p)); }
-INLINE Ints multiply_add(Pairs a, Pairs b, Ints sum) { return Ints(_mm512_dpwssd_epi32(Pairs(sum), a, b)); }
 INLINE Floats load(const int8_t* p) { return to_floats(Ints(_mm512_cvtepi8_epi32(read<__m128i>(p)))); }
 INLINE Pairs load_pairs(const int16_t* p) { return read<Pairs>(p); }
+#if defined(SAMESAY_avx512)
+INLINE Ints multiply_add(Pairs a, Pairs b, Ints sum) { return Ints(_mm512_dpwssd_epi32(Pairs(sum), a, b)); }
 INLINE Ints multiply_add(Words bytes, Words codes, Ints sum) {
   return Ints(_mm512_dpbusd_epi32(Pairs(sum), Pairs(codes), Pairs(bytes)));
 }
 INLINE Ints settle(Ints sum) { return sum; }
+#else
+INLINE Ints settle(Ints sum) { return Ints(_mm512_madd_epi16(Pairs(sum), _mm512_set1_epi16(1))); }
+#endif
 INLINE Words look_up(Words table, Words at) { return Words(_mm512_shuffle_epi8(Pairs(table), Pairs(at))); }
 INLINE Words zip_low(Words a, Words b) { return Words(_mm512_unpacklo_epi8(Pairs(a), Pairs(b))); }
 INLINE Words zip_high(Words a, Words b) { return Words(_mm512_unpackhi_epi8(Pairs(a), Pairs(b))); }
@@ -146,22 +163,19 @@ INLINE Floats load(const E8M0* p) {
 }
 INLINE Pairs load_pairs(const int8_t* p) { return _mm256_cvtepi8_epi16(read<__m128i>(p)); }
 INLINE Pairs splat_pair(const int16_t* p) { return _mm256_set1_epi32(read<int32_t>(p)); }
-INLINE Ints multiply_add(Pairs a, Pairs b, Ints sum) {
-  // With intrinsics, compilers regroup the sums and run out of registers.
-  Ints product;
-  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(product) : "x"(a), "x"(b));
-  return sum;
-}
 INLINE Floats load(const int8_t* p) {
   return to_floats(Ints(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(p)))));
 }
 INLINE Pairs load_pairs(const int16_t* p) { return read<Pairs>(p); }
-INLINE Ints multiply_add(Words bytes, Words codes, Ints sum) {  // two 16-bit sums a lane: 16 * 15 * 127 fits
-  Ints product;
-  asm("vpmaddubsw %2, %3, %1\n\tvpaddw %1, %0, %0" : "+x"(sum), "=&x"(product) : "x"(bytes), "x"(codes));
-  return sum;
+#if defined(SAMESAY_avx_vnni)
+INLINE Ints multiply_add(Pairs a, Pairs b, Ints sum) { return Ints(_mm256_dpwssd_avx_epi32(Pairs(sum), a, b)); }
+INLINE Ints multiply_add(Words bytes, Words codes, Ints sum) {
+  return Ints(_mm256_dpbusd_avx_epi32(Pairs(sum), Pairs(codes), Pairs(bytes)));
 }
+INLINE Ints settle(Ints sum) { return sum; }
+#else
 INLINE Ints settle(Ints sum) { return Ints(_mm256_madd_epi16(Pairs(sum), _mm256_set1_epi16(1))); }
+#endif
 INLINE Words look_up(Words table, Words at) { return Words(_mm256_shuffle_epi8(Pairs(table), Pairs(at))); }
 INLINE Words zip_low(Words a, Words b) { return Words(_mm256_unpacklo_epi8(Pairs(a), Pairs(b))); }
 INLINE Words zip_high(Words a, Words b) { return Words(_mm256_unpackhi_epi8(Pairs(a), Pairs(b))); }
@@ -191,7 +205,7 @@ INLINE Pairs load_pairs(const int16_t* p) {
 }
 INLINE Ints multiply_add(Words bytes, Words codes, Ints sum) {
   const int8x16_t a = int8x16_t(bytes), b = int8x16_t(codes);
-#if defined(__ARM_FEATURE_DOTPROD)
+#if defined(SAMESAY_neon_dotprod)
   return vdotq_s32(sum, a, b);
 #else
   return vpadalq_s16(sum, vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)));
@@ -270,4 +284,18 @@ INLINE Words zip_high(Words a, Words b) {
 }
 INLINE bool any(Ints held) { return held[0] | held[1] | held[2] | held[3]; }
 
+#endif
+
+#if (defined(SAMESAY_avx2) && !defined(SAMESAY_avx_vnni)) || (defined(SAMESAY_avx512bw) && !defined(SAMESAY_avx512))
+// x86 without VNNI. With intrinsics, compilers regroup the sums and run out of registers.
+INLINE Ints multiply_add(Pairs a, Pairs b, Ints sum) {
+  Ints product;
+  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(product) : "v"(a), "v"(b));
+  return sum;
+}
+INLINE Ints multiply_add(Words bytes, Words codes, Ints sum) {  // two 16-bit sums a lane: 16 * 16 * 127 fits
+  Ints product;
+  asm("vpmaddubsw %2, %3, %1\n\tvpaddw %1, %0, %0" : "+v"(sum), "=&v"(product) : "v"(bytes), "v"(codes));
+  return sum;
+}
 #endif

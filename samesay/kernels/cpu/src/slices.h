@@ -3,6 +3,7 @@
 #pragma once
 
 constexpr Index kBand = 16 * kTileRows;
+constexpr Index kSpareRows = 16;  // of inputs, past the last, which AMX's tiles may read
 
 struct Slice {
   Index column, first, depth;
@@ -36,7 +37,7 @@ struct Inputs {
   float* scales;  // one a row, for those who need it
 
   Inputs(Index rows, Index depth) : rows(rows), depth(depth) {
-    const Index count = pieces(depth, kSlice<X>) * rows * kSliceRow<X>;
+    const Index count = (pieces(depth, kSlice<X>) * rows + kSpareRows) * kSliceRow<X>;
     values = static_cast<X*>(scratch(Use::call, bytes<X>(count) + bytes<float>(rows)));
     scales = reinterpret_cast<float*>(values + count);
   }

@@ -172,6 +172,13 @@ INLINE Floats multiply_add(Floats a, Short b, Floats c) {
   return kFusesQuickly ? multiply_add(a, b.values, c) : a * b.values + c;
 }
 
+// Keeps a pointer in one register. Compilers would work out every address of a tile beforehand, and spill them.
+template <class T>
+INLINE T* pinned(T* pointer) {
+  asm volatile("" : "+r"(pointer));
+  return pointer;
+}
+
 // One step in depth. The shorter side of the tile stays in registers while the other streams by.
 template <int Rows, int Vectors, class X, class W, class Sum>
 INLINE void advance(const X* x, Index x_stride, const W* w, Index panel_stride, Sum (&sums)[Rows][Vectors]) {
@@ -248,6 +255,7 @@ void tile(const HalvedStrip<W>& s, Index row, Index panel) {
     UNROLLED for (int r = 0; r < Rows; ++r) UNROLLED for (int v = 0; v < kVectors; ++v) kept[r][v] = even[r][v];
     if constexpr (2 * Rows * kVectors + 4 > kRegisters) asm("" : "+m"(kept));  // the odd chain needs the registers
     chain(x + 1, reinterpret_cast<const W<1>*>(w), odd);
+    out = pinned(out);
     UNROLLED for (int r = 0; r < Rows; ++r) UNROLLED for (int v = 0; v < kVectors; ++v) {
       float* to = out + r * s.out_stride + v * kLanes;
       store(to, load(to) + (kept[r][v] + odd[r][v]));
@@ -272,6 +280,7 @@ void tile(const ScaledStrip<W, Scale, Group>& s, Index row, Index panel) {
       advance(x + k, s.x_stride, w, s.panel_stride, sums);
       advance(x + k + 2, s.x_stride, w + 2 * kPanel, s.panel_stride, sums);
     }
+    out = pinned(out);
     UNROLLED for (int v = 0; v < kVectors; ++v) {
       const Floats scale = weights_at(scales + v / kPanelVectors * scale_stride, v % kPanelVectors);
       UNROLLED for (int r = 0; r < Rows; ++r) {
@@ -300,6 +309,7 @@ void tile(const OffsetStrip<Offset>& s, Index row, Index panel) {
       advance(x->values + k, x_bytes, w, s.panel_stride, sums);
       advance(x->values + k + 4, x_bytes, reinterpret_cast<const Codes<1>*>(w), s.panel_stride, sums);
     }
+    out = pinned(out), x = pinned(x);
     UNROLLED for (int v = 0; v < kVectors; ++v) {
       const Index at = v / kPanelVectors * s.scale_stride + v % kPanelVectors * kLanes;
       const Floats scale = load(scales + at), offset = load(offsets + at);
@@ -336,6 +346,7 @@ void tile(const Fp4Strip& s, Index row, Index panel) {
       advance(x->values + k, x_bytes, w, s.panel_stride, sums);
       advance(x->values + k + 4, x_bytes, reinterpret_cast<const Fp4<1>*>(w), s.panel_stride, sums);
     }
+    out = pinned(out), x = pinned(x);
     UNROLLED for (int v = 0; v < kVectors; ++v) {
       const Floats scale = weights_at(scales + v / kPanelVectors * s.scale_stride, v % kPanelVectors);
       UNROLLED for (int r = 0; r < Rows; ++r) {
