@@ -19,12 +19,10 @@ from pathlib import Path
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-from samesay.errors import InputError
-from samesay.storage import cache_folder
+from samesay.storage import cache_folder, cache_limits
 
 logger = logging.getLogger(__name__)
 
-_DEFAULT_MB = 2000
 _WRITES_BETWEEN_TRIMS = 100
 _ENTRY, _LAST_USE = "-cache", "-atime"  # how JAX's file names end; it keeps the second kind only under its own limit
 _SOUND = "sound-entries.txt"
@@ -33,7 +31,7 @@ _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 
 def keep_compilations() -> None:
     """Turns on JAX's persistent cache, which is process-wide, unless the user has set it up or turned it off."""
-    limit, settings = _size_limit(), jax.config.values
+    limit, settings = cache_limits()[0], jax.config.values
     if settings["jax_compilation_cache_dir"] is not None or not settings["jax_enable_compilation_cache"]:
         return
     folder = cache_folder() / "xla"
@@ -75,15 +73,6 @@ def remove_damaged(folder: Path) -> None:
     if sound != known:
         with contextlib.suppress(OSError):  # a line that is lost or garbled only has its entry read again
             (folder / _SOUND).write_text("\n".join(sound), errors="replace")
-
-
-def _size_limit() -> float:
-    """The most bytes that the entries may take."""
-    given = os.environ.get("SAMESAY_CACHE_MB") or str(_DEFAULT_MB)
-    with contextlib.suppress(ValueError):
-        if float(given) > 0:
-            return float(given) * 1e6
-    raise InputError(f"SAMESAY_CACHE_MB must be a number of megabytes above 0, as in 500, but is {given!r:.80}")
 
 
 def _is_set(option: str, default: float) -> bool:

@@ -1,5 +1,6 @@
 """Where samesay keeps what it can build again, which paths are local, and how it keeps a second writer out."""
 
+import contextlib
 import fcntl
 import logging
 import os
@@ -9,6 +10,7 @@ from pathlib import Path
 from samesay.errors import InputError
 
 logger = logging.getLogger(__name__)
+_DEFAULT_MB, _PROGRAMS_SHARE = 8000, 0.25
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*):(//?)(.*)", re.DOTALL)
 
 
@@ -32,6 +34,15 @@ def cache_folder() -> Path:
     if chosen := os.environ.get("SAMESAY_CACHE"):
         return local_path(chosen, "SAMESAY_CACHE")
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "samesay")
+
+
+def cache_limits() -> tuple[float, float]:
+    """The most bytes that compiled programs may take in the cache folder, and the most that weights may."""
+    given = os.environ.get("SAMESAY_CACHE_MB") or str(_DEFAULT_MB)
+    with contextlib.suppress(ValueError):
+        if (total := float(given) * 1e6) > 0:
+            return total * _PROGRAMS_SHARE, total * (1 - _PROGRAMS_SHARE)
+    raise InputError(f"SAMESAY_CACHE_MB must be a number of megabytes above 0, as in 500, but is {given!r:.80}")
 
 
 def lock(descriptor: int, path: Path) -> bool:

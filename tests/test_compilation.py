@@ -78,7 +78,7 @@ def test_a_damaged_program_is_cached_again_and_the_limit_holds_at_exit_and_on_th
     first.write_bytes(first.read_bytes()[:100])
     assert (hits(), hits(), len(kept)) == (3, 4, 4)
 
-    limit = str(2.5 * first.stat().st_size / 1e6)
+    limit = str(4 * 2.5 * first.stat().st_size / 1e6)  # programs get a quarter
     assert (hits(SAMESAY_CACHE_MB=limit) <= 2, len(entries(tmp_path / "xla"))) == (True, 2)
     killed = "compilation.atexit.register = lambda *_: None; compilation._WRITES_BETWEEN_TRIMS = 2"
     assert (hits(killed, SAMESAY_CACHE_MB="1e-6"), len(entries(tmp_path / "xla"))) == (0, 1)

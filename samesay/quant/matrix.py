@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from samesay.errors import InputError
 from samesay.kernels import quantised
+from samesay.kernels.cpu.bindings import Native
 from samesay.kernels.interface import Count, Kernels, Layout, Weights
 from samesay.kernels.lookups import layout_for
 from samesay.kernels.segments import Segments
@@ -88,6 +89,12 @@ class Matrix:
     def multiply_by(self, kernels: Kernels, x: Float[Array, "rows inputs"], segments: Segments) -> Array:
         """Each row by its own matrix of the stack. On a mesh the result is only this device's part: see `joined`."""
         return kernels.grouped_matmul(self._inputs(kernels, x, segments), self._weights, segments)
+
+    def added_by(self, kernels: Kernels, x: Array, segments: Segments, onto: Array) -> Array:
+        """`onto + multiply_by(...)`, but a row with no matrix keeps its bits."""
+        if isinstance(kernels, Native):  # which spares a pass over every row, padding too
+            return kernels.grouped_matmul(self._inputs(kernels, x, segments), self._weights, segments, onto)
+        return jnp.where(segments.of_rows(len(x))[:, None] < 0, onto, onto + self.multiply_by(kernels, x, segments))
 
     def joined(self, parts: Array) -> Array:
         """Finishes `multiply_by`. Sums of rows may come between the two."""

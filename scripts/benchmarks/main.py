@@ -19,7 +19,7 @@ from latency import latency
 from learning import adapters, experts, finetuning, swap
 from paging import growth, paging
 from speculation import speculation
-from speed import sharing, speed
+from speed import PEERS, sharing, speed
 from starting import command
 from work import FORMATS
 
@@ -65,6 +65,8 @@ def main() -> None:
         "--small", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for the parts with many requests"
     )
     parser.add_argument("--pictures", type=Path, default=Path("build"), help="the folder for plots")
+    parser.add_argument("--peers", nargs="*", choices=PEERS[1:], default=PEERS[1:], help="beside llama.cpp")
+    parser.add_argument("--long", action=argparse.BooleanOptionalAction, default=True, help="also decode at 4,096")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     if ("finetuning" in options.parts) != (options.texts is not None):
@@ -74,7 +76,8 @@ def main() -> None:
         f"{options.model}; {named[1] if named else platform.machine()}; {default_threads()} of {os.cpu_count()} cores;"
     )
     kernels = samesay.model.load(options.model).model.kernels.name
-    print(f"{kernels} kernels;", *(f"{x} {version(x)};" for x in ("jax", "llama-cpp-python", "transformers", "torch")))
+    packages = "jax", "llama-cpp-python", "openvino-genai", "transformers", "torch"
+    print(f"{kernels} kernels;", *(f"{x} {version(x)};" for x in packages))
     for part in options.parts:
         PARTS.get(part, finetuning)(options)
 

@@ -23,7 +23,7 @@ class Peer:
         llama_cpp.llama_log_set(_SILENCE, None)
         llama_cpp.llama_backend_init()
         self._model = llama_cpp.llama_model_load_from_file(
-            bytes(_converted(model, form)), llama_cpp.llama_model_default_params()
+            bytes(converted(model, form)), llama_cpp.llama_model_default_params()
         )
         if not self._model:
             raise RuntimeError(f"llama.cpp could not load its {form} copy of {model}")
@@ -66,8 +66,8 @@ class Context:
 _SILENCE = llama_cpp.llama_log_callback(lambda *_: None)
 
 
-def _converted(model: str, form: str) -> Path:
-    target = cache_folder() / "gguf" / f"{model.replace('/', '--')}.{form}.gguf"
+def converted(model: str, form: str) -> Path:
+    target = cache_folder() / "peers" / f"{model.replace('/', '--')}.{form}.gguf"
     if not target.exists():
         target.parent.mkdir(parents=True, exist_ok=True)
         unfinished = target.with_suffix(".unfinished")
@@ -76,17 +76,30 @@ def _converted(model: str, form: str) -> Path:
         else:
             recipe = llama_cpp.llama_model_quantize_default_params()
             recipe.ftype = gguf.LlamaFileType[f"MOSTLY_{form}"]
-            if llama_cpp.llama_model_quantize(bytes(_converted(model, "F16")), bytes(unfinished), ctypes.byref(recipe)):
+            if llama_cpp.llama_model_quantize(bytes(converted(model, "F16")), bytes(unfinished), ctypes.byref(recipe)):
                 raise RuntimeError(f"llama.cpp could not quantise to {form}")
         unfinished.replace(target)
     return target
+
+
+def _add_vocabulary(out: gguf.GGUFWriter, model: Fields, config: Fields) -> None:
+    """Only ids are ever sent, but OpenVINO opens no file without a tokenizer."""
+    pieces = model.get("vocab")
+    out.add_tokenizer_model("gpt2")
+    out.add_tokenizer_pre("gpt-2")
+    out.add_token_list(sorted(pieces, key=pieces.get))
+    out.add_token_types([gguf.TokenType.NORMAL] * len(pieces))
+    out.add_token_merges([pair if isinstance(pair, str) else " ".join(pair) for pair in model.get("merges")])
+    out.add_bos_token_id(config.natural("bos_token_id"))
+    out.add_eos_token_id(config.token_ids("eos_token_id")[0])
 
 
 def _write_f16(files: Files, target: Path) -> None:
     fields = Fields.read(files.folder / "config.json")
     config, tensors = Config.read(fields), Tensors(files.name, shards(files, None))
     out = gguf.GGUFWriter(target, "llama")
-    out.add_tokenizer_model("none")
+    out.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
+    _add_vocabulary(out, files.fields("tokenizer.json").section("model"), fields)
     sizes = {
         "vocab_size": config.vocabulary,
         "context_length": config.context,

@@ -1,30 +1,34 @@
-"""samesay, llama.cpp and transformers in turn, on the same weights and cores."""
+"""samesay and its peers in turn, on the same weights and cores."""
 
 import argparse
 import contextlib
 import dataclasses
 import functools
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import peer
+from limits import Bandwidth, arithmetic_peak
 from matplotlib.figure import Figure
+from openvino_peer import OpenVino
 from processes import busy
 from tables import compare, picture, row, spread, table
 from work import DECODE, FORMATS, SAMPLING, Work, seconds
 
 import samesay
 from samesay.kernels.cpu.library import default_threads
+from samesay.model.parameters import linears
 from samesay.serving.config import EngineConfig
 from samesay.serving.engine import Engine
 
 LONG = Work("decode at 4,096", 1, 4096 + 1, 32, reused=True)
 WORK = [DECODE, Work("prefill of 512", 1, 512, 0), Work("decode, 32 streams", 32, 1, 12), LONG]
+PEERS, _BITS = ("llama.cpp", "OpenVINO", "transformers"), {"bf16": 16, "int8": 8, "int4": 4}
 Rate = Callable[[], float]
 
 
@@ -38,27 +42,43 @@ class Result(NamedTuple):
 
 
 def speed(options: argparse.Namespace) -> None:
-    table("work", "formats", "tokens/s", "llama.cpp", "ratio", "transformers", "ratio", "of bandwidth")
+    table("work", "formats", "tokens/s", *PEERS, "over the fastest", "of the limit")
     results, bandwidth = [], Bandwidth()
     for name in options.formats:
-        theirs, arguments = FORMATS[name]
-        pretrained = samesay.model.load(options.model, **arguments)
-        weights = sum(leaf.nbytes for leaf in jax.tree.leaves(pretrained.model))
-        torch = Transformers(options.model) if name == "bf16" else None
-        with (
-            Engine(pretrained, EngineConfig()) as engine,
-            contextlib.closing(peer.Peer(options.model, theirs)) as rival,
-        ):
-            for work in WORK:
-                with _theirs(work, rival) as llama:
-                    rivals = {"samesay": own_rate(work, engine), "llama.cpp": llama, "memory": bandwidth.measure}
-                    rivals |= {"transformers": functools.partial(torch.rate, work)} if torch and work != LONG else {}
-                    rounds = [dict(in_turn(rivals)) for _ in range(options.rounds)]
-                results.append(Result(work, name, {who: [one[who] for one in rounds] for who in rivals}))
-                _print(results[-1], weights + work.prompt * pretrained.model.cache_bytes_per_token())
-    print(f"\nMemory was read at {spread([x / 1e9 for one in results for x in one.rates['memory']], 1)} GB/s.")
+        results += _format(options, name, bandwidth)
+    memory = [x / 1e9 for one in results if one.work.is_bound_by_memory for x in one.rates["limit"]]
+    print(f"\nMemory was read at {spread(memory, 1)} GB/s.")
     with picture(options, f"speed-{options.model.rpartition('/')[2]}", 11, 3.2) as figure:
         _draw(figure, results, options.model)
+
+
+def _format(options: argparse.Namespace, name: str, bandwidth: Bandwidth) -> Iterator[Result]:
+    theirs, arguments = FORMATS[name]
+    pretrained = samesay.model.load(options.model, **arguments)
+    peak = functools.partial(arithmetic_peak, pretrained.model.kernels.isa, _BITS[name])
+    others: dict[str, Any] = {"OpenVINO": OpenVino(options.model, theirs)} if "OpenVINO" in options.peers else {}
+    others |= (
+        {"transformers": Transformers(options.model)} if name == "bf16" and "transformers" in options.peers else {}
+    )
+    with Engine(pretrained, EngineConfig()) as engine, contextlib.closing(peer.Peer(options.model, theirs)) as rival:
+        for work in WORK[: None if options.long else -1]:
+            with _theirs(work, rival) as llama:
+                rivals = {"samesay": own_rate(work, engine), "llama.cpp": llama}
+                for who, other in others.items() if work != LONG else ():
+                    other.rate(dataclasses.replace(work, steps=min(work.steps, 2)))  # compiles
+                    rivals[who] = functools.partial(other.rate, work)
+                rivals["limit"] = bandwidth.measure if work.is_bound_by_memory else peak
+                rounds = [dict(in_turn(rivals)) for _ in range(options.rounds)]
+            yield (result := Result(work, name, {who: [one[who] for one in rounds] for who in rivals}))
+            _print(result, _cost(pretrained.model, work))
+
+
+def _cost(model: samesay.model.CausalLM, work: Work) -> int:
+    """A token's bytes if the work is bound by memory, and otherwise its multiply-adds with weights."""
+    if work.is_bound_by_memory:
+        return sum(leaf.nbytes for leaf in jax.tree.leaves(model)) + work.prompt * model.cache_bytes_per_token()
+    blocks = sum(math.prod(layer.matrix.shape) for layer in linears(model.blocks))
+    return blocks + bool(work.steps) * model.config.vocabulary * model.config.hidden
 
 
 def sharing(options: argparse.Namespace) -> None:
@@ -126,49 +146,32 @@ class Transformers:
         return time.perf_counter() - start
 
 
-class Bandwidth:
-    """Bytes a second over 1 GiB: the better of NumPy's maximum, a part to each thread, and a product with a vector."""
-
-    def __init__(self) -> None:
-        self._matrix = np.ones((1 << 16, 1 << 12), np.float32)
-
-    def measure(self) -> float:
-        parts, times = np.array_split(self._matrix.view(np.int32), default_threads()), []
-        with ThreadPoolExecutor(len(parts)) as pool:
-            for read in 2 * [lambda: list(pool.map(np.max, parts))] + 3 * [lambda: self._matrix @ self._matrix[0]]:
-                start = time.perf_counter()
-                read()
-                times.append(time.perf_counter() - start)
-        return self._matrix.nbytes / min(times)
-
-
 def in_turn(rivals: dict[Any, Rate]) -> Iterator[tuple[Any, float]]:
     for who, rate in rivals.items():
         time.sleep(0.2)  # until the last one's threads have stopped spinning
         yield who, rate()
 
 
-def _print(result: Result, step_bytes: int) -> None:
-    (work, form, rates), cells = result, []
-    for rival in ("llama.cpp", "transformers"):
-        cells += (
-            [f"{statistics.median(rates[rival]):.1f}", spread(result.ratios(rival), 2)] if rival in rates else ["", ""]
-        )
-    share = f"{step_bytes * statistics.median(result.ratios('memory')):.0%}" if work.steps and work.streams == 1 else ""
-    row(work.label, f"{form} / {FORMATS[form][0]}", f"{statistics.median(rates['samesay']):.1f}", *cells, share)
+def _print(result: Result, cost: int) -> None:
+    work, form, rates = result
+    medians = {who: statistics.median(rates[who]) for who in ("samesay", *PEERS) if who in rates}
+    fastest = max(medians.keys() & PEERS, key=medians.__getitem__)
+    cells = (f"{medians[who]:.1f}" if who in rates else "" for who in ("samesay", *PEERS))
+    share = f"{cost * statistics.median(result.ratios('limit')):.0%}"
+    row(work.label, f"{form} / {FORMATS[form][0]}", *cells, spread(result.ratios(fastest), 2), share)
 
 
 def _draw(figure: Figure, results: list[Result], model: str) -> None:
-    rivals = "samesay", "llama.cpp", "transformers"
-    for axes, work in zip(figure.subplots(1, len(WORK)), WORK, strict=True):
+    rivals, works = ("samesay", *PEERS), dict.fromkeys(result.work for result in results)
+    for axes, work in zip(figure.subplots(1, len(works)), works, strict=True):
         own = [result for result in results if result.work == work]
         for index, who in enumerate(rivals):
             if found := [(at, x.rates[who]) for at, x in enumerate(own) if who in x.rates]:
                 places, rates = map(np.array, zip(*found, strict=True))
                 middle = np.median(rates, axis=1)
                 errors = middle - rates.min(axis=1), rates.max(axis=1) - middle
-                axes.bar(places + 0.27 * (index - 1), middle, 0.27, yerr=errors, color=f"C{index}", label=who)
+                axes.bar(places + 0.21 * (index - 1.5), middle, 0.21, yerr=errors, color=f"C{index}", label=who)
         axes.set_xticks(range(len(own)), [result.form for result in own])
         axes.set_title(work.label)
     figure.suptitle(f"{model}: tokens a second, with the range over the rounds")
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)

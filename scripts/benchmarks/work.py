@@ -38,6 +38,10 @@ class Work:
     steps: int  # 0 times the prefill
     reused: bool = False  # the prompt is read only once, so all but its last token should fill whole pages
 
+    @property
+    def is_bound_by_memory(self) -> bool:
+        return self.streams == 1 and self.steps > 0
+
     def prompts(self) -> np.ndarray:
         return random_tokens(self.streams, self.prompt)
 

@@ -69,12 +69,11 @@ class Native:
         group = np.int32(0 if weights.form == "dense" else weights.group)
         return call(live, x, *in_own_type(weights).arrays, residual, group=group)
 
-    def grouped_matmul(self, x: Array, stack: Weights, segments: Segments) -> Array:
-        call, group = (
-            self._call("grouped_matmul", _floats(len(x), stack.outputs)),
-            0 if stack.form == "dense" else stack.group,
-        )
-        return call(segments.starts, segments.chosen, x, *in_own_type(stack).arrays, group=np.int32(group))
+    def grouped_matmul(self, x: Array, stack: Weights, segments: Segments, onto: Array | None = None) -> Array:
+        """With `onto`, the products are added to that, and its other rows are not touched."""
+        given = segments.starts, segments.chosen, x, *in_own_type(stack).arrays
+        call = self._call("grouped_matmul", _floats(len(x), stack.outputs), None if onto is None else {len(given): 0})
+        return call(*given, onto, group=np.int32(0 if stack.form == "dense" else stack.group))
 
     def rms_norm(self, x: Array, weight: Array, epsilon: float, live: Count, centred: bool = False) -> Array:
         return self._call("rms_norm", _floats(*x.shape))(live, x, weight, epsilon=np.float32(epsilon), centred=centred)

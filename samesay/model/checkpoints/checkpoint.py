@@ -172,8 +172,10 @@ class Checkpoint:
         return model
 
     def pretrained(self, model: CausalLM, recipe: Mapping[str, Any] | None, former_names: Sequence[str]) -> Pretrained:
-        known, generation = Provenance.of(model, recipe, former_names), self._generation.values
-        files, former = self._companions, self._former_end_tokens
+        return self.known_as(model, Provenance.of(model, recipe, former_names))
+
+    def known_as(self, model: CausalLM, known: Provenance) -> Pretrained:
+        generation, files, former = self._generation.values, self._companions, self._former_end_tokens
         return Pretrained(model, self.tokenizer, self.end_tokens, generation, known, known, files, former)
 
     def _ids(self, *tokens: int | None) -> tuple[int, ...]:

@@ -11,11 +11,12 @@ from jax.typing import DTypeLike
 from samesay import checks, forks
 from samesay.errors import InputError
 from samesay.model.causal import CausalLM, check_kv_quant
-from samesay.model.checkpoints import layouts, stored
+from samesay.model.checkpoints import layouts, mapped, stored
 from samesay.model.checkpoints.checkpoint import Checkpoint, Pretrained, Target
 from samesay.model.checkpoints.exports import exact
 from samesay.model.checkpoints.footprint import Footprint
 from samesay.model.checkpoints.weights import Weights, fill
+from samesay.model.files.buckets import AnyPath
 from samesay.model.files.folder import Files
 from samesay.model.files.tensors import FLOAT_TYPES, Tensors, shard_names, shards
 from samesay.model.parallel.sharding import check_mesh
@@ -76,8 +77,14 @@ def open_model(
         empty = source.checkpoint.empty(source.footprint(wanted).dtype, tied=source.checkpoint.config.tied)
         empty.cache_bytes_per_token(kv_quant)
     weights = source.weights(wanted, quant)
+    kept = mapped.Kept(weights.empty, source.paths(), [quant, source.recipe, source.checkpoint.fields.values])
+    if found := kept.open():
+        return source.checkpoint.known_as(*found)
     filled = fill(weights.empty, lambda slot: weights.convert(slot, quant))
-    return source.checkpoint.pretrained(filled, weights.finish(quant), weights.former_names())
+    pretrained = source.checkpoint.pretrained(filled, weights.finish(quant), weights.former_names())
+    if "widened" not in (pretrained.recipe or {}):  # only reading them tells what that costs, which must be logged
+        kept.keep(filled, pretrained.provenance)
+    return pretrained
 
 
 class Source:
@@ -129,6 +136,15 @@ class Source:
             return sum(size for size, _ in self._manifest.files.values())
         names = self.files.gguf or shard_names(self.files, self.layout.file_stem if self.layout else None)
         return sum(map(self.files.size, names))
+
+    def paths(self) -> list[AnyPath]:
+        """The files that decide the weights' values, beside config.json."""
+        if self._manifest:
+            names = [stored.MANIFEST, *self._manifest.files]
+        else:
+            names = self.files.gguf or shard_names(self.files, self.layout.file_stem if self.layout else None)
+        names = [*names, *([exact.MANIFEST] if self._exported else []), layouts.SETTINGS]
+        return [self.files.folder / name for name in names if self.files.holds(name)]
 
     def _footprint(self, blank: CausalLM, dtype: str) -> Footprint:
         widened: set[str] = set()

@@ -107,5 +107,8 @@ class Linear(nnx.Module):
             y += matrix.beside_outputs(self.bias[...][None])
         if self.lora is None:
             return y
+        if step.devices == 1:
+            inner = self.lora.down.multiply_by(step.kernels, x, step.adapters)
+            return self.lora.up.added_by(step.kernels, inner, step.adapters, y)
         change = matrix.beside_outputs(self.lora.change(step.kernels, matrix.whole_inputs(x), step.adapters))
         return jnp.where(step.adapters.of_rows(len(x))[:, None] < 0, y, y + change)

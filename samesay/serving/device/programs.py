@@ -27,9 +27,7 @@ from samesay.model.heads import Head
 from samesay.model.whole.balancing import balances
 
 Result = tuple[tuple[Any, Any], Any]
-StepState = tuple[
-    Array, Latest, Any, Drafts | None
-]  # the page tables, and each slot's steering and drafts too
+StepState = tuple[Array, Latest, Any, Drafts | None]  # the page tables, and each slot's steering and drafts too
 
 
 def logits(model: CausalLM, cache: KVCache, spans: Spans, state: StepState, visit: Visit | None = None) -> Result:

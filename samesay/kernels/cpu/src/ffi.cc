@@ -133,6 +133,7 @@ ffi::Error matmul(int32_t isa, int32_t group, Ints<0> live, Floats<2> x, Any wei
   return run(isa, &Kernels::matmul, m);
 }
 
+// If an array is left in `rest`, the products are added to that, in place.
 ffi::Error grouped_matmul(int32_t isa, int32_t group, Ints<1> starts, Ints<1> chosen, Floats<2> x, Any stack,
                           ffi::RemainingArgs rest, Out<Floats<2>> out) {
   Matmul first{x.typed_data(), Type::f32, nullptr, nullptr, nullptr, out->typed_data(), 0, dim(x, 1), dim(*out, 1)};
@@ -148,12 +149,15 @@ ffi::Error grouped_matmul(int32_t isa, int32_t group, Ints<1> starts, Ints<1> ch
   const auto part = [&](const Any& array, Index matrix) {
     return static_cast<const char*>(array.untyped_data()) + matrix * (array.size_bytes() / matrices);
   };
-  clear_from(start[segments], out);
+  const bool adds = next < rest.size();
+  REQUIRE(!adds || rest.get<Any>(next)->untyped_data() == out->untyped_data(), "the sums must be updated in place");
+  if (!adds) clear_from(start[segments], out);
   for (Index s = 0, end; s < segments; s = end) {
     for (end = s + 1; end < segments && which[end] == which[s];) ++end;  // neighbours that share a matrix read it once
     Matmul m = first;
     m.rows = start[end] - start[s], m.x += start[s] * m.depth, m.out += start[s] * m.columns;
-    if (which[s] < 0) std::fill_n(m.out, m.rows * m.columns, 0.f);
+    if (adds) m.residual = m.out;
+    if (which[s] < 0 && !adds) std::fill_n(m.out, m.rows * m.columns, 0.f);
     if (which[s] < 0 || !m.rows) continue;
     m.weights = part(stack, which[s]);
     if (m.scales) m.scales = part(*rest.get<Any>(0), which[s]);

@@ -4,6 +4,17 @@
 // From this many rows on, it pays to widen a slice of weights once for them all.
 constexpr Index kManyRows = 3 * kTileRows + 1;
 
+// An adapter's first matrix has few columns. The panels that only pad them to a strip are not read.
+inline bool is_narrow(const Matmul& m) { return m.columns <= kStrip - kPanel; }
+
+template <class Product>
+void multiply_narrow(Product s, Index rows, Index columns) {
+  for (Index done = 0; done < columns; done += kPanel, s.w += s.panel_stride, s.out += kPanel) {
+    multiply<1>(s, 0, rows);
+    s.ahead.first = static_cast<const char*>(s.ahead.first) + s.ahead.panel_stride;
+  }
+}
+
 template <class W>
 void multiply_floats(const Matmul& m) {
   constexpr Index kDepth = kSlice<float>;
@@ -16,8 +27,9 @@ void multiply_floats(const Matmul& m) {
   each_slice(m, x, nullptr, [&](const float* inputs, Index rows, const Slice& s, const Slice& next, float* sums) {
     const W* w = weights.at(s);
     const Ahead ahead = weights.ahead(next);
-    if (sizeof(W) == sizeof(float) || rows < kManyRows)
-      return multiply(Strip<W>{inputs, kDepth, w, kPanel, weights.panel_stride, sums, kStrip, s.depth, ahead}, 0, rows);
+    const Strip<W> stored{inputs, kDepth, w, kPanel, weights.panel_stride, sums, kStrip, s.depth, ahead};
+    if (is_narrow(m)) return multiply_narrow(stored, rows, m.columns);
+    if (sizeof(W) == sizeof(float) || rows < kManyRows) return multiply(stored, 0, rows);
     alignas(64) float wide[kDepth * kStrip];
     for (Index p = 0; p < kStripPanels; ++p)
       widen_run(w + p * weights.panel_stride, s.depth * kPanel, wide + p * kDepth * kPanel);
@@ -56,8 +68,9 @@ inline void multiply_bf16(const Matmul& m) {
   each_slice(m, x, nullptr, [&](const float* inputs, Index rows, const Slice& s, const Slice& next, float* sums) {
     const Halves<0>* w = weights.at(s);
     const Ahead ahead = weights.ahead(next);
-    if (rows < kManyRows)
-      return multiply(HalvedStrip<Halves>{inputs, w, weights.panel_stride, sums, s.depth, ahead}, 0, rows);
+    const HalvedStrip<Halves> stored{inputs, w, weights.panel_stride, sums, s.depth, ahead};
+    if (is_narrow(m)) return multiply_narrow(stored, rows, m.columns);
+    if (rows < kManyRows) return multiply(stored, 0, rows);
     alignas(64) Widened<0> wide[kDepth * kStrip];
     for (Index p = 0; p < kStripPanels; ++p)
       for (Index pair = 0; pair < s.depth / 2; ++pair) UNROLLED for (int v = 0; v < kPanelVectors; ++v) {

@@ -19,11 +19,12 @@ _METHODS: dict[str, Callable[[Fields, Checkpoint], Layout]] = {
     "gptq": gptq.Gptq.of,
     "mxfp4": mxfp4.Mxfp4.of,
 }
+SETTINGS = "quantize_config.json"
 
 
 def find(checkpoint: Checkpoint) -> Layout | None:
     """A checkpoint's layout, from its small files, or None if it is not quantised. An unknown one is refused."""
-    inner, outer = checkpoint.fields.section("quantization_config"), checkpoint.files.fields("quantize_config.json")
+    inner, outer = checkpoint.fields.section("quantization_config"), checkpoint.files.fields(SETTINGS)
     if not inner.values:  # compressed-tensors' first releases had a name of their own for it
         inner = checkpoint.fields.section("compression_config")
     if not inner.values and not outer.values:

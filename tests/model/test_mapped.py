@@ -1,0 +1,91 @@
+"""Weights that were kept in the cache folder are the ones that loading would give, or are not used."""
+
+import gc
+import os
+import shutil
+
+import jax
+import numpy as np
+import pytest
+
+import samesay
+from samesay.model.checkpoints import loading, mapped
+from tests import families, tiny
+
+
+@pytest.fixture
+def kept(tmp_path, monkeypatch, pretrained):
+    """Lists the kept files."""
+    pretrained()  # the kernels come from the usual cache
+    monkeypatch.setenv("SAMESAY_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(mapped, "_LEAST_BYTES", 0)
+    return lambda: sorted((tmp_path / "cache" / "weights").glob("*"))
+
+
+def assert_same(a, b):
+    assert (jax.tree.structure(a.model), a.provenance) == (jax.tree.structure(b.model), b.provenance)
+    for own, other in zip(jax.tree.leaves(a.model), jax.tree.leaves(b.model), strict=True):
+        assert (own.dtype, np.asarray(own).tobytes()) == (other.dtype, np.asarray(other).tobytes())
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", {"quant": "int4"}),
+        pytest.param("deepseek_v3", {"dtype": "bfloat16"}, marks=pytest.mark.slow),
+        pytest.param("gemma4_text", {"quant": "int8"}, marks=pytest.mark.long),
+    ],
+)
+def test_a_second_load_maps_the_same_weights_and_reads_no_tensor(tmp_path, kept, monkeypatch, family, options):
+    first = samesay.model.load(folder := families.write(tmp_path / "model", family), **options)
+    monkeypatch.setattr(loading, "fill", None)
+    assert_same(second := samesay.model.load(folder, **options), first)
+    [path], address = kept(), jax.tree.leaves(second.model)[0].unsafe_buffer_pointer()
+    with open("/proc/self/maps") as maps:
+        [(start, end)] = [line.split()[0].split("-") for line in maps if str(path) in line]
+    assert int(start, 16) < address < int(end, 16)
+    assert path.stat().st_mode & 0o077 == 0
+
+
+def test_other_weights_or_settings_in_the_same_place_are_not_taken_for_them(tmp_path, kept):
+    names = {samesay.model.load(folder := tiny.write(tmp_path / "model")).fingerprint}
+    before = (weights := folder / "model.safetensors").stat()
+    shutil.copyfile(tiny.write(tmp_path / "other", tiny.weights(seed=1)) / weights.name, weights)
+    os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))  # as `cp -p` leaves it
+    for options in ({}, {"quant": "int4"}, {"dtype": "bfloat16"}):
+        names.add(samesay.model.load(folder, **options).fingerprint)
+    tiny.write_json(folder / "config.json", tiny.CONFIG | {"rope_theta": 500.0})
+    assert len(names | {samesay.model.load(folder).fingerprint}) == len(kept()) == 5
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda x: x[:-1], lambda x: b"", lambda x: x[:-1] + bytes([x[-1] ^ 1])], ids=["short", "empty", "a bit"]
+)
+def test_a_damaged_file_is_replaced(folder, kept, damage):
+    first, [path] = samesay.model.load(folder), kept()
+    path.write_bytes(damage(whole := path.read_bytes()))
+    assert_same(samesay.model.load(folder), first)
+    assert (kept(), path.read_bytes()) == ([path], whole)
+
+
+def test_the_limit_removes_the_oldest_but_none_in_use(tmp_path, kept, monkeypatch):
+    a, b, c = (tiny.write(tmp_path / name) for name in "abc")
+    samesay.model.load(a)
+    [first], in_use = kept(), samesay.model.load(a)
+    monkeypatch.setenv("SAMESAY_CACHE_MB", str(2.5 * first.stat().st_size / 0.75e6))
+    samesay.model.load(b)
+    [second] = set(kept()) - {first}
+    samesay.model.load(c)
+    assert (len(kept()), first.exists(), second.exists()) == (2, True, False)
+    del in_use
+    gc.collect()
+    jax.device_put(0)  # JAX lets go of borrowed memory at its next call
+    monkeypatch.setenv("SAMESAY_CACHE_MB", "0.001")
+    samesay.model.load(b)
+    assert not kept()
+
+
+def test_a_folder_that_cannot_be_written_costs_only_a_warning(folder, tmp_path, kept, caplog):
+    (tmp_path / "cache").write_text("")
+    assert samesay.model.load(folder).fingerprint
+    assert "The weights cannot be cached" in caplog.text
