@@ -128,8 +128,19 @@ class _Evicting(Step):
         return dataclasses.replace(self, eviction=eviction, recent_pages=recent_pages)
 
     def attend(self, qkv: Array, pages: Pages, scores: Scores, sinks: Array | None = None) -> tuple[Array, Pages]:
-        if isinstance(pages, packed.Packed):
-            return self._attend_packed(qkv, pages, scores, sinks)
+        eviction = dataclasses.replace(self.eviction, source=self._after(qkv, self.eviction.source))
+        own = dataclasses.replace(self, eviction=eviction)
+        attend = own._attend_packed if isinstance(pages, packed.Packed) else own._attend_plain
+        attended, pages = attend(qkv, pages, scores, sinks)
+        return self._after(pages, attended), pages
+
+    def _after(self, earlier: Any, x: Array) -> Array:
+        """`x`, once those arrays are ready. Otherwise XLA would hold its copies of every layer's pages at once."""
+        for array in jax.tree.leaves(earlier):
+            x = jnp.where(self.eviction.budget.slots < 0, array[(0,) * array.ndim].astype(x.dtype), x)
+        return x
+
+    def _attend_plain(self, qkv: Array, pages: Pages, scores: Scores, sinks: Array | None) -> tuple[Array, Any]:
         paged = self.kernels.from_pages(copy := _taken(pages, self.eviction.source), qkv.shape[2])
         importance = self._weighed(qkv, paged, scores, sinks)
         attended, _ = super().attend(qkv, copy, scores, sinks)

@@ -13,8 +13,10 @@ from samesay.decode.draws import NAT, Drawn, Draws, Mirostat
 from samesay.decode.editing import edit, restrict
 from samesay.decode.sampling import MAX_TOP_LOGPROBS
 from samesay.kernels.interface import Count, Filters, Kernels, Maths
+from samesay.kernels.tiling import by_tiles
 from samesay.model import CausalLM
 
+_MOST_EDITED = 128  # rows at once, since editing takes several copies of their logits and histories
 _MOST_ALLOWANCE = 1000 * NAT  # it runs away when the target cannot be reached
 
 
@@ -44,6 +46,16 @@ def sample(
 
     `allowed` has a bit for each token id, and at least one of them set in each row.
     """
+    if draws.edits is not None and len(logits) > _MOST_EDITED:
+
+        def tile(
+            rows: Array, logits: Array, draws: Draws, lengths: Array, allowed: Array | None
+        ) -> tuple[Drawn, Draws]:
+            return sample(model, logits, draws, lengths, jnp.clip(live - rows[0], 0, len(rows)), allowed)
+
+        return by_tiles(
+            tile, _MOST_EDITED, live, jnp.arange(len(logits), dtype=jnp.int32), logits, draws, lengths, allowed
+        )
     draws = lax.optimization_barrier(draws)  # XLA would rewrite arithmetic on settings that it knew to be constant
     mirostat, edits, drawable, edited = draws.mirostat, draws.edits, draws.given < 0, logits
     if edits is not None:

@@ -15,6 +15,7 @@ from samesay import InputError, ReplayError, Sampling
 from samesay.decode import Row, make_draws
 from samesay.decode.editing import edit
 from samesay.decode.processors import Frozen
+from samesay.decode.sampler import Weightless, sample
 from tests import oracle, tiny
 from tests.kernels.helpers import assert_row_invariant, assert_same_bits, normal
 
@@ -197,3 +198,12 @@ def test_a_record_holds_the_new_settings_and_needs_its_processors(engine):
 def test_bad_settings_are_refused(engine, settings, message):
     with pytest.raises(InputError, match=message):
         engine.generate([PROMPT], with_(**settings))
+
+
+def test_more_rows_than_are_edited_at_once_keep_their_bits(pretrained):
+    rows = [Row(with_(seed=i, frequency_penalty=0.5), 0, (0, i), -1, PROMPT[: 3 + i % 9], 2) for i in range(140)]
+    logits, lengths = normal(140, 301), np.int32([len(row.tokens) for row in rows])
+    draw = jax.jit(lambda *given: sample(Weightless.of(pretrained().model), *given))
+    whole = draw(logits, make_draws(rows), lengths, np.int32(135))
+    part = draw(logits[120:135], make_draws(rows[120:135]), lengths[120:135], np.int32(15))
+    jax.tree.map(lambda all_, own: assert_same_bits(all_[120:135], own), whole, part)

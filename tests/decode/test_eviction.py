@@ -109,3 +109,12 @@ def test_evicting_leaves_a_shared_prefix_intact(start):
     engine.generate([prompt], SAMPLING)
     assert engine.generate([prompt], plain) == [expected]
     assert (engine.stats().cached_tokens, engine.stats().evictions) == (3 * 32, 12)
+
+
+@pytest.mark.fused
+@pytest.mark.slow
+def test_an_eviction_holds_one_layers_copies_at_a_time(tmp_path):
+    model = samesay.model.load(tiny.write(tmp_path, num_hidden_layers=8)).model
+    eviction, cache = make_eviction([0] * 4096, Budget.of(4096), range(256), range(192), 16), model.empty_cache(256)
+    compiled = jax.jit(evict, donate_argnums=1).lower(model, cache, eviction).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 1.5 * cache.nbytes

@@ -35,11 +35,11 @@ def test_every_instruction_set_that_the_system_lists_is_found_and_agrees_with_th
     assert all(map(library.agrees, library.instruction_sets()))
 
 
-def test_kernels_that_disagree_are_passed_over_with_a_warning_or_refused_if_asked_for(monkeypatch, caplog):
+def test_kernels_that_disagree_are_passed_over_with_a_warning_or_refused_if_asked_for(monkeypatch):
     *_, second, best = library.instruction_sets()
     monkeypatch.setattr(library, "agrees", lambda isa: isa != best)
-    assert choose().name == f"cpu-{second}"
-    assert f"not using its {best} kernels" in caplog.text
+    with pytest.warns(RuntimeWarning, match=f"not using its {best} kernels"):
+        assert choose().name == f"cpu-{second}"
     monkeypatch.setenv("SAMESAY_KERNELS", best)
     with pytest.raises(samesay.InputError, match="differ from those of the portable kernels"):
         choose()

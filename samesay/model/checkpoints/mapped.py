@@ -80,8 +80,8 @@ class Kept:
     def _value(self, slot: Any, form: list[Any] | None, arrays: Iterator[jax.Array]) -> Any:
         if form is None:
             return next(arrays)
-        name, shape, widths, is_ordered = form
-        own, order = tuple(next(arrays) for _ in widths), next(arrays) if is_ordered else None
+        name, shape, widths, count, is_ordered = form
+        own, order = tuple(next(arrays) for _ in range(count)), next(arrays) if is_ordered else None
         return Matrix(own, order, name, tuple(shape), tuple(widths), slot.split.layout(self._empty.kernels), slot.stack)
 
     def _trim(self, limit: float) -> bool:
@@ -111,7 +111,10 @@ def _mapped(path: Path) -> memoryview | None:
 
 def _pieces(model: CausalLM, provenance: Provenance) -> Iterator[Any]:
     values, arrays = jax.tree.leaves(model, is_leaf=lambda x: isinstance(x, Matrix)), jax.tree.leaves(model)
-    forms = [(x.form, x.shape, x.widths, x.order is not None) if isinstance(x, Matrix) else None for x in values]
+    forms = [
+        (x.form, x.shape, x.widths, len(x.arrays), x.order is not None) if isinstance(x, Matrix) else None
+        for x in values
+    ]
     described = {"forms": forms, "arrays": [(x.dtype.name, x.shape) for x in arrays], "provenance": provenance}
     header = json.dumps(described).encode()
     yield len(header).to_bytes(_LENGTH, "little") + header
