@@ -22,6 +22,7 @@ from samesay.decode.sampling import Sampling, as_json
 from samesay.decode.steering import Steer, check_steers, steering_name
 from samesay.errors import EngineError
 from samesay.model import Adapter, Pretrained
+from samesay.model.checkpoints.fingerprints import fingerprints
 from samesay.model.parallel.replicas import replicas_of
 from samesay.model.parallel.sharding import first_device
 from samesay.serving.answer import Answer, Wake
@@ -102,7 +103,7 @@ class Core:
         given = draft.model if isinstance(draft, Pretrained) else draft
         hosts, small = None, None if isinstance(given, Drafter) else given
         if model.mesh is not None and model.mesh.is_multi_process:
-            drafting = (draft.fingerprint, draft.recipe) if isinstance(draft, Pretrained) else type(draft)
+            drafting = type(draft) if small is None else fingerprints(small).current
             setup = weights.origin, weights.adapters, config, drafting
             hosts = Hosts(model.mesh, setup, self._imitate if led else None)
         sizes, seeds = resolve(config, model, small, kv_quant, hosts), hosts.new_seed if hosts else new_seed

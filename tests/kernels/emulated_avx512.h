@@ -1,11 +1,12 @@
 // Stands SIMDe in for the AVX-512 and VNNI intrinsics, so that those kernels run on an AVX2 processor.
+#define SIMDE_NO_INLINE  // inlined, they take minutes to compile
 #include <immintrin.h>
 #include <simde/x86/avx512.h>
 #include <string.h>
 
 // The intrinsics that SIMDe lacks, or does not fuse, run as two AVX2 halves.
 template <class Half, class Function>
-__m512 by_halves(Function half) {
+__attribute__((noinline)) __m512 by_halves(Function half) {
   const Half halves[2] = {half(0), half(1)};
   __m512 whole;
   memcpy(&whole, halves, sizeof whole);
@@ -38,7 +39,7 @@ Half part(const Whole& whole, int which) {
 
 // The product of the high halves is added first.
 template <class Halves>
-__m512 add_pairs(__m512 sums, Halves a, Halves b) {
+__attribute__((noinline)) __m512 add_pairs(__m512 sums, Halves a, Halves b) {
   for (int i = 0; i < 16; ++i) {
     const unsigned x = part<unsigned>(a, i), y = part<unsigned>(b, i);
     sums[i] = __builtin_fmaf(part<float>(x & ~0xffffu, 0), part<float>(y & ~0xffffu, 0), sums[i]);

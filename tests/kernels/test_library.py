@@ -9,6 +9,8 @@ from samesay.kernels.cpu import build, library
 _COMPILER = """#!/bin/sh
 for out; do :; done
 case $out in */full/*) echo "fatal error: error writing to $out: No space left on device" >&2; exit 1;; esac
+case "$* $WITHOUT" in *-mamx-tile*" amx") echo "Error: no such instruction" >&2; exit 1;; esac
+echo "$*" >>"$0.log"
 cp {library} "$out"
 """
 
@@ -43,3 +45,11 @@ def test_with_the_caches_disk_full_the_kernels_are_built_elsewhere(tmp_path, mon
     monkeypatch.setenv("SAMESAY_CACHE", str(tmp_path / "full"))
     assert library._open().samesay_supports(0)
     assert "No space left on device" in caplog.text
+
+
+@pytest.mark.usefixtures("whole")
+def test_an_instruction_set_that_the_assembler_lacks_is_left_out(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("WITHOUT", "amx")
+    build.build(tmp_path / "cache", tmp_path)
+    assert "The amx kernels are left out" in caplog.text
+    assert [f"HAS_{isa}" in (tmp_path / "c++.log").read_text() for isa in ("avx_vnni", "amx")] == [True, False]

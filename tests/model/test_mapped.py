@@ -81,7 +81,16 @@ def test_the_limit_removes_the_oldest_but_none_in_use(tmp_path, kept, monkeypatc
     gc.collect()
     jax.device_put(0)  # JAX lets go of borrowed memory at its next call
     monkeypatch.setenv("SAMESAY_CACHE_MB", "0.001")
+    (theirs := first.with_name("model.safetensors")).write_bytes(bytes(9999))
     samesay.model.load(b)
+    assert kept() == [theirs]
+
+
+def test_nothing_is_kept_of_files_that_changed_as_they_were_read(tmp_path, kept, monkeypatch):
+    (link := tmp_path / "latest").symlink_to(tiny.write(tmp_path / "first"))
+    second, fill = tiny.write(tmp_path / "second", tiny.weights(seed=1)), loading.fill
+    monkeypatch.setattr(loading, "fill", lambda *given: link.unlink() or link.symlink_to(second) or fill(*given))
+    samesay.model.load(link)
     assert not kept()
 
 

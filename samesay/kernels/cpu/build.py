@@ -23,6 +23,7 @@ class InstructionSet(NamedTuple):
     flags: str
     machines: tuple[str, ...] | None = None  # as `platform.machine` names them; None for all
     base: str | None = None  # the set that it extends, whose flags it has too
+    sample: str = ""  # one of the instructions that it adds
 
 
 _X86, _ARM = ("x86_64",), ("aarch64", "arm64")
@@ -30,13 +31,13 @@ _X86, _ARM = ("x86_64",), ("aarch64", "arm64")
 INSTRUCTION_SETS = {
     "portable": InstructionSet(""),
     "avx2": InstructionSet("-mavx2 -mfma -mf16c -mtune=skylake", _X86),
-    "avx_vnni": InstructionSet("-mavxvnni", _X86, "avx2"),
+    "avx_vnni": InstructionSet("-mavxvnni", _X86, "avx2", "{vex} vpdpbusd %ymm0, %ymm0, %ymm0"),
     "avx512bw": InstructionSet("-mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c -mtune=skylake-avx512", _X86),
-    "avx512": InstructionSet("-mavx512vnni", _X86, "avx512bw"),
-    "avx512_bf16": InstructionSet("-mavx512bf16", _X86, "avx512"),
-    "amx": InstructionSet("-mamx-tile -mamx-bf16 -mamx-int8", _X86, "avx512"),
+    "avx512": InstructionSet("-mavx512vnni", _X86, "avx512bw", "vpdpbusd %zmm0, %zmm0, %zmm0"),
+    "avx512_bf16": InstructionSet("-mavx512bf16", _X86, "avx512", "vdpbf16ps %zmm0, %zmm0, %zmm0"),
+    "amx": InstructionSet("-mamx-tile -mamx-bf16 -mamx-int8", _X86, "avx512", "tilerelease"),
     "neon": InstructionSet("", _ARM),
-    "neon_dotprod": InstructionSet("-march=armv8.2-a+dotprod", _ARM, "neon"),
+    "neon_dotprod": InstructionSet("-march=armv8.2-a+dotprod", _ARM, "neon", "sdot v0.4s, v0.16b, v0.16b"),
 }
 
 # Contraction is off so that the source, not the compiler, says which multiply-adds are fused.
@@ -98,10 +99,11 @@ def build(folder: Path, ffi_headers: Path) -> Path:
 
 
 def _knows(compiler: list[str], isa: str) -> bool:
-    """Whether the compiler has an instruction set's flags. GCC has all of them from version 11, and clang from 12."""
+    """Whether the compiler and its assembler have an instruction set. GCC 11, binutils 2.36 and clang 12 have all."""
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            _run([*compiler, *kernel_flags(isa), "-E", "-x", "c++", os.devnull, "-o", f"{scratch}/empty"])
+            (source := Path(scratch, "one.cc")).write_text(f'void one() {{ asm("{INSTRUCTION_SETS[isa].sample}"); }}')
+            _run([*compiler, *kernel_flags(isa), "-c", str(source), "-o", f"{scratch}/one.o"])
     except BuildError as error:
         logging.getLogger(__name__).warning("The %s kernels are left out, because %s.", isa, error)
         return False

@@ -30,6 +30,7 @@ from samesay.quant import Matrix
 
 logger = logging.getLogger(__name__)
 
+_SUFFIX = ".samesay-weights"  # no other file in the folder is ever removed
 _LEAST_BYTES = 32 << 20  # a smaller model loads as quickly without
 _HASH, _LENGTH, _ALIGNMENT = 16, 8, 64  # in bytes. XLA uses memory that is so aligned without copying it.
 
@@ -39,13 +40,13 @@ class Kept:
 
     def __init__(self, empty: CausalLM, sources: Sequence[AnyPath], settings: Any) -> None:
         self._empty, self._folder, self._limit = empty, storage.cache_folder() / "weights", storage.cache_limits()[1]
-        self._path = None
+        self._path, self._sources = None, sources
         if empty.mesh is None and isinstance(empty.kernels.layout, Panels) and not any(map(in_bucket, sources)):
-            stamps = [(x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for x in map(os.stat, sources)]
+            self._stamps = _stamps(sources)
             family, slots = type(empty), jax.tree.leaves(empty)
             made = family.__module__, family.__qualname__, empty.config.identity(), empty.dtype, slots, settings
-            key = repr([_code_digest(), list(map(os.path.realpath, sources)), stamps, made])
-            self._path = self._folder / xxhash.xxh3_128_hexdigest(key.encode())
+            key = repr([_code_digest(), self._stamps, made])
+            self._path = self._folder / f"{xxhash.xxh3_128_hexdigest(key.encode())}{_SUFFIX}"
 
     def open(self) -> tuple[CausalLM, Provenance] | None:
         """The model, if it has been kept and is whole."""
@@ -66,11 +67,13 @@ class Kept:
         return jax.tree.unflatten(structure, values), Provenance(fingerprint, recipe, tuple(former_names))
 
     def keep(self, model: CausalLM, provenance: Provenance) -> None:
-        """Writes the file, if there is room for it."""
+        """Writes the file, if there is room for it, and the sources did not change while they were read."""
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(model))
         if self._path is None or not _LEAST_BYTES <= size <= self._limit:
             return
         try:
+            if _stamps(self._sources) != self._stamps:
+                return
             self._folder.mkdir(parents=True, exist_ok=True)
             if self._trim(self._limit - size) and shutil.disk_usage(self._folder).free > 2 * size:
                 _write(self._path, _pieces(model, provenance))
@@ -88,7 +91,7 @@ class Kept:
         """Removes the files that were used longest ago, but none in use. False if the rest are still over the limit."""
         files = {}
         with contextlib.suppress(OSError):  # there is no folder yet, or another process is trimming it
-            files = {path: path.stat() for path in self._folder.iterdir()}
+            files = {path: path.stat() for path in self._folder.glob(f"*{_SUFFIX}")}
         total = sum(status.st_size for status in files.values())
         for path in sorted(files, key=lambda path: files[path].st_mtime_ns):
             if total > limit:
@@ -97,6 +100,11 @@ class Kept:
                     path.unlink()
                     total -= files[path].st_size
         return total <= limit
+
+
+def _stamps(paths: Sequence[AnyPath]) -> list[Any]:
+    found = ((os.path.realpath(path), os.stat(path)) for path in paths)
+    return [(path, x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for path, x in found]
 
 
 def _mapped(path: Path) -> memoryview | None:
@@ -128,7 +136,7 @@ def _pieces(model: CausalLM, provenance: Provenance) -> Iterator[Any]:
 def _write(path: Path, pieces: Iterator[Any]) -> None:
     """The file appears whole or not at all, and only its owner may read it."""
     digest = xxhash.xxh3_128()
-    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+    with tempfile.NamedTemporaryFile(suffix=_SUFFIX, dir=path.parent, delete=False) as file:
         try:
             fcntl.flock(file, fcntl.LOCK_SH)
             file.seek(_HASH)

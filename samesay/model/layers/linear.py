@@ -12,6 +12,7 @@ from samesay.kernels.interface import Kernels
 from samesay.kernels.segments import Segments
 from samesay.model.layers.slots import DOWN, GATE_UP, Slot, Split
 from samesay.model.layers.step import Step
+from samesay.model.parallel.sharding import Sharded
 from samesay.quant import Matrix
 
 
@@ -107,7 +108,7 @@ class Linear(nnx.Module):
             y += matrix.beside_outputs(self.bias[...][None])
         if self.lora is None:
             return y
-        if step.devices == 1:
+        if not isinstance(matrix, Sharded):
             inner = self.lora.down.multiply_by(step.kernels, x, step.adapters)
             return self.lora.up.added_by(step.kernels, inner, step.adapters, y)
         change = matrix.beside_outputs(self.lora.change(step.kernels, matrix.whole_inputs(x), step.adapters))

@@ -35,22 +35,22 @@ struct HeldTiles {
   }
 };
 
-// Tiles are named by literals, so these are macros.
+// Tiles are named by literals, so these are macros. Some compilers' own do not bracket their arguments.
 #define MULTIPLY_TILES(product, x, x_stride, w, panel_stride) \
-  _tile_loadd(4, x, x_stride);                                \
-  _tile_loadd(5, w, 64);                                      \
+  _tile_loadd(4, (x), (x_stride));                            \
+  _tile_loadd(5, (w), 64);                                    \
   product(0, 4, 5);                                           \
-  _tile_loadd(6, (w) + (panel_stride), 64);                   \
+  _tile_loadd(6, ((w) + (panel_stride)), 64);                 \
   product(1, 4, 6);                                           \
-  _tile_loadd(7, (w) + 2 * (panel_stride), 64);               \
+  _tile_loadd(7, ((w) + 2 * (panel_stride)), 64);             \
   product(2, 4, 7);                                           \
-  _tile_loadd(5, (w) + 3 * (panel_stride), 64);               \
+  _tile_loadd(5, ((w) + 3 * (panel_stride)), 64);             \
   product(3, 4, 5)
-#define MOVE_SUMS(move, sums, stride)   \
-  move(0, sums, stride);                \
-  move(1, (sums) + kPanel, stride);     \
-  move(2, (sums) + 2 * kPanel, stride); \
-  move(3, (sums) + 3 * kPanel, stride)
+#define MOVE_SUMS(move, sums, stride)       \
+  move(0, (sums), (stride));                \
+  move(1, ((sums) + kPanel), (stride));     \
+  move(2, ((sums) + 2 * kPanel), (stride)); \
+  move(3, ((sums) + 3 * kPanel), (stride))
 
 // Fetches part `part` of `parts` of the slice that comes next.
 INLINE void fetch_part(const Ahead& ahead, Index depth, Index part, Index parts) {
