@@ -82,16 +82,18 @@ def converted(model: str, form: str) -> Path:
     return target
 
 
-def _add_vocabulary(out: gguf.GGUFWriter, model: Fields, config: Fields) -> None:
+def _add_vocabulary(out: gguf.GGUFWriter, tokenizer: Fields, config: Fields) -> None:
     """Only ids are ever sent, but OpenVINO opens no file without a tokenizer."""
-    pieces = model.get("vocab")
+    model, added = tokenizer.section("model"), {token["id"] for token in tokenizer.get("added_tokens")}
+    pieces, kinds = model.get("vocab"), (gguf.TokenType.NORMAL, gguf.TokenType.CONTROL)
     out.add_tokenizer_model("gpt2")
     out.add_tokenizer_pre("gpt-2")
     out.add_token_list(sorted(pieces, key=pieces.get))
-    out.add_token_types([gguf.TokenType.NORMAL] * len(pieces))
+    out.add_token_types([kinds[token in added] for token in range(len(pieces))])
     out.add_token_merges([pair if isinstance(pair, str) else " ".join(pair) for pair in model.get("merges")])
     out.add_bos_token_id(config.natural("bos_token_id"))
     out.add_eos_token_id(config.token_ids("eos_token_id")[0])
+    out.add_add_bos_token(False)
 
 
 def _write_f16(files: Files, target: Path) -> None:
@@ -99,7 +101,7 @@ def _write_f16(files: Files, target: Path) -> None:
     config, tensors = Config.read(fields), Tensors(files.name, shards(files, None))
     out = gguf.GGUFWriter(target, "llama")
     out.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
-    _add_vocabulary(out, files.fields("tokenizer.json").section("model"), fields)
+    _add_vocabulary(out, files.fields("tokenizer.json"), fields)
     sizes = {
         "vocab_size": config.vocabulary,
         "context_length": config.context,

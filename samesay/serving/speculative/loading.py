@@ -67,7 +67,7 @@ class Drafting:
                 max_context=model.config.context,
                 capped=True,
             )
-        own = draft.model if isinstance(draft, Pretrained) else draft
+        own: Any = draft.model if isinstance(draft, Pretrained) else draft
         if self.vocabulary is None or self.vocabulary >= own.config.vocabulary:
             return draft
         tokens = np.union1d(
