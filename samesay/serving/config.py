@@ -131,7 +131,7 @@ class EngineConfig:
     prefix_cache: bool = True
     draft_tokens: int | None = None  # None adapts
     memory_share: float | None = None  # of the memory that is free once the weights are loaded, for the pool
-    overlap: bool | None = None  # plan a step ahead. By default not on a single CPU, which has no core to spare.
+    overlap: bool | None = None  # plan a step ahead. By default on a single CPU, only after short steps.
     owns_device: bool = False  # nothing else needs it, so by default the pool takes more
 
     def __post_init__(self) -> None:

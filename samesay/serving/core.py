@@ -55,6 +55,8 @@ from samesay.serving.speculative.speculator import Speculator
 from samesay.serving.structured.state import GrammarCompiler
 
 Result = TypeVar("Result")
+# On one CPU, planning ahead pays only after a step of so few tokens that starting it is much of its time.
+_SHORT_STEP = 4
 
 
 @dataclasses.dataclass
@@ -114,14 +116,17 @@ class Core:
             hosts is None,
         )
 
-        overlap = first_device(model.mesh).platform != "cpu" or sizes.replicas > 1
+        overlap = sizes.max_step_tokens * bool(config.overlap)
+        if config.overlap is None:
+            is_spare = first_device(model.mesh).platform != "cpu" or sizes.replicas > 1  # the host's time
+            overlap = sizes.max_step_tokens if is_spare else _SHORT_STEP * (draft is None)
 
         def loop_on(mesh: Mesh | None) -> StepLoop:
             replica, agreed = Replica(mesh, hosts.read if hosts else np.asarray), hosts.firsts if hosts else list
             runner = Runner(model, sizes, kv_quant, replica)
             drafter = given if small is None else LookupFirst(drafter_for(small, runner, kv_quant, replica))
             speculator = Speculator(drafter, config.draft_tokens, agreed) if isinstance(drafter, Drafter) else None
-            return StepLoop(runner, speculator, hosts, overlap=overlap if config.overlap is None else config.overlap)
+            return StepLoop(runner, speculator, hosts, overlap=overlap)
 
         self._numbers = itertools.count()
         self._imitated: OrderedDict[int, Call[Any]] = OrderedDict()  # by the leader's numbers

@@ -56,6 +56,16 @@ def test_native_matches_the_reference(native, form, rows, outputs, inputs):
     np.testing.assert_allclose(actual, expected, atol=TOLERANCES.get(form, 1e-5))
 
 
+@pytest.mark.parametrize("form", ["bfloat16", "int4"])
+@pytest.mark.parametrize("outputs", [17, 520])
+def test_tall_bands_and_narrow_strips_give_the_bits_of_single_rows(native, threads, form, outputs):
+    threads(1)  # which leaves the bands as tall as they can be
+    weights, x = matrix(form, outputs, 160), normal(280, 160)
+    whole = weights.multiply(native, x, np.int32(280))
+    assert_same_bits(whole[-1:], weights.multiply(native, x[-1:], np.int32(1)))
+    np.testing.assert_allclose(whole, weights.multiply(Reference(), x, np.int32(280)), atol=TOLERANCES.get(form, 1e-5))
+
+
 def powers_of_two(rng, shape):
     """Scales of either sign. Those of every third row are subnormal in float16."""
     return rng.choice([-2, -0.5, 0.5, 1, 2], shape) * np.where(np.arange(shape[0]) % 3 == 2, 2.0**-23, 1)[:, None]

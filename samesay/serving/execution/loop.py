@@ -38,7 +38,8 @@ class _Flight(NamedTuple):
 class StepLoop:
     """Runs the steps. With other `hosts`, every fault is raised, since they may not have met it."""
 
-    def __init__(self, runner: Runner, speculator: Speculator | None, hosts: Hosts | None, *, overlap: bool) -> None:
+    def __init__(self, runner: Runner, speculator: Speculator | None, hosts: Hosts | None, *, overlap: int) -> None:
+        """The step after one of up to `overlap` tokens is planned ahead."""
         self.runner, self.speculator, self.scheduler = runner, speculator, Scheduler[Job](runner.config)
         self.sampler = Sampler(runner.launcher, runner.config, runner.model.config.vocabulary)
         self.runners = [runner, *([speculator.drafter.runner] if speculator and speculator.drafter.runner else [])]
@@ -70,7 +71,7 @@ class StepLoop:
 
     def advance(self) -> None:
         try:
-            ahead = self.scheduler.busy and self._launch() and self._overlap
+            ahead = self.scheduler.busy and self._launch() and self._flights[-1].tokens <= self._overlap
             while len(self._flights) > (1 if ahead and self.scheduler.busy else 0):
                 self._land()
         except Exception as error:  # no request can cause this: the device has failed, or run out of memory

@@ -47,13 +47,18 @@ void tile(const ChainedStrip& s, Index row, Index panel) {
   }
 }
 
+struct ChainOrder {
+  uint8_t bytes[4 * kLanes] = {};
+  constexpr ChainOrder() {
+    constexpr int kDepths[] = {2, 0, 3, 1};
+    for (int i = 0; i < 4 * kLanes; ++i) bytes[i] = 4 * kDepths[i / 4 % 4] + i % 4;
+  }
+};
+constexpr ChainOrder kChainOrder;
+
 // The depth must be whole blocks.
 inline void multiply_bf16_chained(const Matmul& m) {
-  const auto x = bf16_rows(m, [](Ints bits) {
-    Ints moved;
-    UNROLLED for (int i = 0; i < kLanes; ++i) moved[i] = bits[i / 4 * 4 + (i % 2 ? 0 : 2) + i % 4 / 2];
-    return moved;
-  });
+  const auto x = bf16_rows(m, [](Ints bits) { return Ints(look_up(Words(bits), read<Words>(kChainOrder.bytes))); });
   const Stored<uint32_t> weights(m.weights, m.depth, 2);
   each_slice(m, x, nullptr, [&](const Bf16* inputs, Index rows, const Slice& s, const Slice& next, float* sums) {
     alignas(64) Chained chained[kStripPanels * ChainedStrip::panel_stride];

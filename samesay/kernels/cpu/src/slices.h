@@ -2,7 +2,8 @@
 // the first-level cache for all its rows, and fetches each slice while it multiplies the one before.
 #pragma once
 
-constexpr Index kBand = 16 * kTileRows;
+// A band's weights are read and widened once, so it is as tall as leaves each thread several tasks.
+constexpr Index kShortBand = 16 * kTileRows, kBand = 3 * kShortBand, kTasksEach = 8;
 constexpr Index kSpareRows = 16;  // of inputs, past the last, which AMX's tiles may read
 
 struct Slice {
@@ -50,7 +51,8 @@ struct Inputs {
 // their `row_scales` if there are any.
 template <class X, class Add>
 void each_slice(const Matmul& m, const Inputs<X>& x, const float* row_scales, const Add& add) {
-  const Index strips = pieces(m.columns, kStrip), bands = pieces(m.rows, kBand);
+  const Index strips = pieces(m.columns, kStrip), wanted = pieces(kTasksEach * thread_count(), strips);
+  const Index bands = greater(pieces(m.rows, kBand), lesser(wanted, pieces(m.rows, kShortBand)));
   parallel(bands * strips, [&](Index task) {
     const Index band = task / strips, column = task % strips * kStrip, next_column = (task + 1) % strips * kStrip;
     const Index first = m.rows * band / bands, rows = m.rows * (band + 1) / bands - first;

@@ -66,6 +66,8 @@ class Pool {
     threads_ = std::clamp(threads, 1, kMaxThreads);
   }
 
+  int size() const { return threads_; }
+
   bool try_run(Index count, void (*task)(const void*, Index), const void* context) {
     std::unique_lock<std::mutex> owner(busy_, std::try_to_lock);
     const int threads = threads_;
@@ -144,6 +146,7 @@ Pool& pool() {
 }  // namespace
 
 void set_threads(int count) { pool().resize(count); }
+int thread_count() { return pool().size(); }
 
 void run_tasks(Index count, void (*task)(const void*, Index), const void* context) {
   [[maybe_unused]] FlushDenormals flush;

@@ -8,6 +8,7 @@
 namespace samesay {
 
 void set_threads(int count);
+int thread_count();
 
 // Runs task(context, 0..count-1) and returns when all have ended.
 void run_tasks(Index count, void (*task)(const void*, Index), const void* context);
