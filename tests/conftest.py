@@ -13,6 +13,7 @@ from samesay.kernels.cpu import library
 from samesay.kernels.cpu.bindings import Native
 from samesay.kernels.reference import Reference
 from samesay.kernels.xla import Xla
+from samesay.serving import core
 from samesay.serving.config import EngineConfig
 from samesay.serving.engine import Engine
 from tests import tiny
@@ -74,6 +75,13 @@ def room_for_programs():
     if (maps := Path("/proc/self/maps")).exists() and next(_TESTS) % 5 == 0 and maps.read_bytes().count(b"\n") > 30_000:
         jax.clear_caches()
         gc.collect()
+
+
+@pytest.fixture(autouse=True)
+def in_step_with_the_gate(request, monkeypatch):
+    """Tests that hold an engine at a step count on the results of the steps before it."""
+    if "gate" in request.fixturenames:
+        monkeypatch.setattr(core, "_SHORT_STEP", 0)
 
 
 @pytest.fixture

@@ -131,6 +131,7 @@ PYTHON = {
         CausalLM.logits(x, step)
         CausalLM.mesh
         CausalLM.module_name(name)
+        CausalLM.multi_token_head()
         CausalLM.read_config(fields)
         CausalLM.tensor_name(stored)
         Config(vocabulary, hidden, intermediate, layers, heads, kv_heads, head_dim, context, norm_epsilon, rope, tied,
@@ -324,11 +325,11 @@ PARTS = """
 # Members that have no underscore only because other modules of samesay use them. They may change or go.
 INTERNAL = {
     "Attention": "attend sinks normed rotate still OUT QKV head_dim key_norm query_norm rope scores spec out qkv",
-    "Batch": """__init__ adapters clashing evicted live_outputs live_tokens output_lengths owners ragged steerer
-        steering""",
+    "Batch": """__init__ adapters clashing evicted features live_outputs live_tokens output_lengths owners ragged
+        steerer steering""",
     "State": "__init__ cache config holding limits page_table peaks prompt_lengths sampler steering vocabulary",
     "CausalLM": """blank cache_bytes_per_token cache_shapes division embedding groups head hidden own_empty_cache
-        owners page_shapes pool_shapes specs step_of storage""",
+        owners page_shapes pool_shapes shortlist specs step_of storage""",
     "Config": "most_context reaching identity ropes head_sizes",
     "Draws": "__init__ digest edits filters given mirostat sample top_logprobs",
     "Engine": "__init__",
@@ -338,7 +339,7 @@ INTERNAL = {
     "KVCache": "__init__ balances bits groups layers nbytes page_size zeros",
     "Lent": "without_pages",
     "Linear": "by_expert lora site weight",
-    "Matrix": """__init__ all_outputs arrays beside_outputs group joined layout mapped multiply_by order stack
+    "Matrix": """__init__ added_by all_outputs arrays beside_outputs group joined layout mapped multiply_by order stack
         whole_inputs whole_outputs widths""",
     "Norm": "bias weight",
     "Page": "__init__",
@@ -362,7 +363,7 @@ INTERNAL = {
 
 SOURCE = "--model --revision --dtype"
 MODEL = f"{SOURCE} --quant --kv-quant --mesh --invariant --no-invariant"
-DRAFT = "--draft --draft-quant --draft-tokens"
+DRAFT = "--draft --draft-quant --draft-tokens --draft-vocabulary"
 LIMITS = """--page-size --num-pages --memory-share --max-batch --max-step-tokens --max-context --prefix-cache
     --no-prefix-cache"""
 ENGINE = f"{MODEL} {DRAFT} {LIMITS}"

@@ -110,3 +110,9 @@ def test_steps_with_drafts_overlap_too(start, pretrained, drafter):
     stats = engine.stats()
     assert stats.steps < 30
     assert stats.overlaps >= stats.steps - 3
+
+
+def test_by_default_a_cpu_plans_ahead_only_after_short_steps(start):
+    few, many, sampling = start(), start(), Sampling(seed=0, max_tokens=10, ignore_eos=True)
+    assert few.generate([tiny.tokens(9)], sampling) == many.generate([tiny.tokens(9)] * 5, sampling)[:1]
+    assert (few.stats().overlaps, many.stats().overlaps) == (8, 0)

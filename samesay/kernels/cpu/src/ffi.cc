@@ -6,6 +6,7 @@
 #include <cstring>
 #include <initializer_list>
 #include <optional>
+#include <vector>
 
 #include "api.h"
 #include "dispatch.h"
@@ -152,6 +153,7 @@ ffi::Error grouped_matmul(int32_t isa, int32_t group, Ints<1> starts, Ints<1> ch
   const bool adds = next < rest.size();
   REQUIRE(!adds || rest.get<Any>(next)->untyped_data() == out->untyped_data(), "the sums must be updated in place");
   if (!adds) clear_from(start[segments], out);
+  std::vector<Matmul> products;
   for (Index s = 0, end; s < segments; s = end) {
     for (end = s + 1; end < segments && which[end] == which[s];) ++end;  // neighbours that share a matrix read it once
     Matmul m = first;
@@ -162,8 +164,15 @@ ffi::Error grouped_matmul(int32_t isa, int32_t group, Ints<1> starts, Ints<1> ch
     m.weights = part(stack, which[s]);
     if (m.scales) m.scales = part(*rest.get<Any>(0), which[s]);
     if (m.offsets) m.offsets = part(*rest.get<Any>(1), which[s]);
-    if (auto error = run(isa, &Kernels::matmul, m); error.failure()) return error;
+    products.push_back(m);
   }
+  // An adapter's products are too thin to share out one at a time, so with enough of them each thread takes its own.
+  if (std::min(first.depth, first.columns) <= kStrip && Index(products.size()) >= thread_count() && kernels_for(isa)) {
+    parallel(products.size(), [&](Index i) { kernels_for(isa)->matmul(products[i]); });
+    return ffi::Error::Success();
+  }
+  for (const Matmul& m : products)
+    if (auto error = run(isa, &Kernels::matmul, m); error.failure()) return error;
   return ffi::Error::Success();
 }
 

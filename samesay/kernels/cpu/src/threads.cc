@@ -150,8 +150,14 @@ int thread_count() { return pool().size(); }
 
 void run_tasks(Index count, void (*task)(const void*, Index), const void* context) {
   [[maybe_unused]] FlushDenormals flush;
-  // While another computation holds the pool, this one runs on its own thread.
-  if (count > 1 && pool().try_run(count, task, context)) return;
+  // While another computation holds the pool, or one that this is a task of, this one runs on its own thread.
+  thread_local bool holds_pool = false;
+  if (count > 1 && !holds_pool) {
+    holds_pool = true;
+    const bool ran = pool().try_run(count, task, context);
+    holds_pool = false;
+    if (ran) return;
+  }
   for (Index i = 0; i < count; ++i) task(context, i);
 }
 
