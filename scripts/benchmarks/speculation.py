@@ -12,6 +12,7 @@ import samesay
 from samesay.model import Pretrained
 from samesay.serving.config import EngineConfig
 from samesay.serving.engine import Engine
+from samesay.serving.speculative.loading import Drafting
 from samesay.serving.speculative.lookup import Lookup
 
 ARTICLE = (
@@ -63,9 +64,11 @@ class Case(NamedTuple):
 CASES = [
     Case("chat, code and summaries, greedy", "model", MIX, 0),
     Case("the same at temperature 0.8", "model", MIX, 0.8),
+    Case("the same, greedy", "model, 16,384 ids", MIX, 0),
     Case("editing, greedy", "ngram", EDITS, 0, 110),
     Case("chat and code at 0.8", "ngram", MIX[1:3], 0.8),
     Case("chat and code at 0.8", "useless", MIX[1:3], 0.8),
+    Case("four samples of code at 0.8", "ngram", MIX[2:3], 0.8, streams=4),
     Case("32 streams at 0.8", "model", MIX[:1], 0.8, 24, 32),
 ]
 
@@ -74,6 +77,7 @@ def speculation(options: argparse.Namespace) -> None:
     table("work", "drafter", "tokens/s", "without", "ratio", "drafts accepted", "drafts a token")
     target, small = (samesay.model.load(name, quant="int8") for name in (options.target, options.draft))
     drafters = {"model": small, "ngram": Lookup(), "useless": _scrambled(small)}
+    drafters["model, 16,384 ids"] = Drafting(small, None, None, 16384).load(target, options.target, None)
     config = EngineConfig(prefix_cache=False)  # so that a drafter reads each prompt anew
     with Engine(target, config) as plain:
         for case in CASES:
