@@ -111,10 +111,8 @@ class Core:
         sizes, seeds = resolve(config, model, small, kv_quant, hosts), hosts.new_seed if hosts else new_seed
         tokens = pretrained.tokenizer, model.config.vocabulary, pretrained.end_tokens
         stream = model.config.layers, model.config.hidden
-        self.inputs, self._is_alone = (
-            InputProcessor(*tokens, sizes, seeds, GrammarCompiler(*tokens), stream),
-            hosts is None,
-        )
+        self.inputs = InputProcessor(*tokens, sizes, seeds, GrammarCompiler(*tokens), stream)
+        self._is_alone = hosts is None
 
         overlap = sizes.max_step_tokens * bool(config.overlap)
         if config.overlap is None:
@@ -186,6 +184,7 @@ class Core:
         prompts: Sequence[Sequence[int]],
         kv_budget: int | None = None,
         adapter: str | None = None,
+        *,
         wake: Wake | None = None,
         weights: WeightsVersion | None = None,
         partition: str = "",
@@ -279,7 +278,8 @@ class Core:
                     calls.setdefault(number, self.generation(requests, partition=partition, continues=continues))
                 )
             case "score", number, prompts, kv_budget, adapter, partition, salt, top, steer:
-                call = self.scoring(prompts, kv_budget, adapter, None, None, partition, salt, top, check_steers(steer))
+                steer = check_steers(steer)
+                call = self.scoring(prompts, kv_budget, adapter, partition=partition, salt=salt, top=top, steer=steer)
                 self.start(calls.setdefault(number, call))
             case "cancel", number:
                 self.cancel(calls.get(number) or self.generation([]))

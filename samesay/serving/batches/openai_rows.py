@@ -12,11 +12,11 @@ from samesay.serving.batches.columns import Entry
 from samesay.serving.batches.rows import VERSION, Carried, error_line, reply_line
 from samesay.serving.batches.tasks import Line, Task, judged
 from samesay.serving.core import Call, Core
-from samesay.serving.execution.jobs import Scoring
+from samesay.serving.execution.scores import scored_prompts
 from samesay.serving.inputs.processor import InputProcessor
 from samesay.serving.inputs.prompts import check_each
 from samesay.serving.openai.choices import Echo
-from samesay.serving.openai.errors import RequestError, error_body
+from samesay.serving.openai.errors import RequestError, error_body, reply_failed
 from samesay.serving.openai.fields import Fields
 from samesay.serving.openai.requests import CompletionRequest, read_request
 from samesay.serving.openai.responses import Response
@@ -62,7 +62,7 @@ class OpenAIRows:
                 return samples
             try:
                 if failure := next((reply.error for reply in replies if reply.error), None):
-                    raise RequestError(f"the reply failed: {failure}", code="reply_failed", status=422)
+                    raise reply_failed(failure)
                 echoes = self._echoes(asked, tokens, scoring) if asked.echo else []
                 body = Response(self._served, asked, self._name(row), self._created, echoes).whole(replies)
             except RequestError as error:
@@ -100,14 +100,10 @@ class OpenAIRows:
         return asked
 
     def _echoes(self, asked: CompletionRequest, tokens: list[tuple[int, ...]], scoring: Call[Any]) -> list[Echo]:
-        prompts = zip(asked.prompts, tokens, strict=True)
         if not asked.logprobs:
-            return [Echo(self._served, prompt, ids) for prompt, ids in prompts]
-        tops = (job.top_logprobs for job in scoring.jobs if isinstance(job, Scoring))  # one token alone has no job
-        return [
-            Echo(self._served, prompt, ids, answer.wait(), next(tops) if len(ids) > 1 else [])
-            for (prompt, ids), answer in zip(prompts, scoring.results, strict=True)
-        ]
+            return [Echo(self._served, prompt, ids) for prompt, ids in zip(asked.prompts, tokens, strict=True)]
+        scored = scored_prompts(tokens, scoring.results, scoring.jobs)
+        return [Echo(self._served, prompt, *own) for prompt, own in zip(asked.prompts, scored, strict=True)]
 
     def _name(self, row: Carried) -> str:
         return hashlib.sha256(f"{self._job} {row.line}".encode()).hexdigest()[:32]

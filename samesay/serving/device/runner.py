@@ -47,7 +47,8 @@ class Runner:
         self.model, self.stack = model, Stack({}, None)
         model = on_replica(model, replica.mesh)
         self._shapes = model.pool_shapes(config.pool_pages, config.page_size, kv_quant)
-        self._plain, self._adapted = Flat.of(model), None  # type: Flat, Flat | None
+        self._plain = Flat.of(model)
+        self._adapted: Flat | None = None
         self._numbers: dict[str | None, int] = {}  # of the adapters in the stack
         self._cache: KVCache | None = None
         self._page_tables: Array | None = None

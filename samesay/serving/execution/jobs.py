@@ -121,7 +121,8 @@ class Generation(Job):
         # The reply's last token is never run through the model.
         super().__init__(list(request.tokens), prompt - 1, prompt + request.stops.max_tokens - 1, *caching)
         self.prompt_length, self._settings, self._sample = prompt, request.sampler, sample
-        self._output, self._allowance = OutputProcessor(context, sample), None  # type: OutputProcessor, int | None
+        self._output = OutputProcessor(context, sample)
+        self._allowance: int | None = None
         self._grammar = GrammarState(request.rules) if request.rules else None
         self.is_constrained = self._grammar is not None
         self.stuck: dict[int, Stuck] = {}  # at this length, should the drafts take it there

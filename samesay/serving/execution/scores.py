@@ -5,7 +5,27 @@ from typing import NamedTuple
 
 from samesay.errors import EngineError
 from samesay.serving.answer import Answer
-from samesay.serving.execution.jobs import Caching, Scoring
+from samesay.serving.execution.jobs import Caching, Job, Scoring
+from samesay.serving.outputs.replies import TopLogprobs
+
+
+class Scored(NamedTuple):
+    """A prompt's tokens, and what the model makes of each after the first."""
+
+    tokens: Sequence[int]
+    logprobs: list[float]
+    top_logprobs: list[TopLogprobs]
+
+
+def scored_prompts(
+    prompts: Sequence[Sequence[int]], answers: Sequence[Answer[list[float]]], jobs: Sequence[Job]
+) -> list[Scored]:
+    """The results of a call to score these prompts, once its answers are ready."""
+    tops = (job.top_logprobs for job in jobs if isinstance(job, Scoring))  # one token alone has no job
+    return [
+        Scored(tokens, answer.wait(), next(tops) if len(tokens) > 1 else [])
+        for tokens, answer in zip(prompts, answers, strict=True)
+    ]
 
 
 class _Prompt(NamedTuple):

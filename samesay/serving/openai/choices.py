@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from samesay.serving.openai.errors import RequestError
+from samesay.serving.openai.errors import reply_failed
 from samesay.serving.openai.logprobs import chat_logprobs, completion_logprobs
 from samesay.serving.openai.requests import CompletionRequest
 from samesay.serving.openai.served import Served
@@ -28,7 +28,7 @@ class Echo:
         top_logprobs: Sequence[TopLogprobs] = (),
     ) -> None:
         if any(map(math.isnan, logprobs or ())):
-            raise _failed("the model's logits are not finite")
+            raise reply_failed("the model's logits are not finite")
         start = served.tokenizer.decode(tokens[:1]) if tokens[0] == served.tokenizer.start_token else ""
         added = int(isinstance(prompt, str) and not prompt.startswith(start))  # a start token that the text lacks
         detokenizer = Detokenizer(served.tokenizer, ())
@@ -106,18 +106,13 @@ def echo_choice(request: CompletionRequest, index: int, echo: Echo) -> dict[str,
 
 def _common(request: CompletionRequest, index: int, tokens: list[int], ended: Reply | None) -> dict[str, Any]:
     if ended and ended.finish_reason not in _REASONS:
-        raise _failed(ended.error or "it was cancelled")
+        raise reply_failed(ended.error or "it was cancelled")
     choice: dict[str, Any] = {"index": index, "finish_reason": ended and _REASONS[ended.finish_reason]}
     if request.return_token_ids:
         choice |= {"token_ids": tokens} | ({"prompt_token_ids": ended.prompt_tokens} if ended else {})
     if request.return_record and ended:
         choice["record"] = ended.record
     return choice
-
-
-def _failed(cause: str) -> RequestError:
-    """OpenAI has no finish reason for a failure, and its clients would take the text for an answer."""
-    return RequestError(f"the reply failed: {cause}", code="reply_failed", status=422)
 
 
 def _offsets(start: int, texts: list[str]) -> list[int]:

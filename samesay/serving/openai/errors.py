@@ -15,6 +15,11 @@ class RequestError(InputError):
         self.param, self.code, self.status = param, code, status
 
 
+def reply_failed(cause: str) -> RequestError:
+    """The error for a failed reply. OpenAI has no finish reason for one, so clients would take it for an answer."""
+    return RequestError(f"the reply failed: {cause}", code="reply_failed", status=422)
+
+
 def error_body(status: int, message: str, param: str | None = None, code: str | None = None) -> dict[str, Any]:
     kind = _TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
     return {"error": {"message": _printable(message), "type": kind, "param": param and _printable(param), "code": code}}

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple, TypeVar
 from samesay.decode.sampling import CHAT_SETTINGS, Sampling, is_constrained
 from samesay.network import Waker, Wakeup
 from samesay.serving.core import Call, Core
-from samesay.serving.execution.jobs import Scoring
+from samesay.serving.execution.scores import Scored, scored_prompts
 from samesay.serving.inputs.processor import Request
 from samesay.serving.inputs.prompts import Prompt, check_each
 from samesay.serving.openai.served import Served
 from samesay.serving.outputs.outlet import Outlet
-from samesay.serving.outputs.replies import Chunk, Reply, TopLogprobs, joined
+from samesay.serving.outputs.replies import Chunk, Reply, joined
 from samesay.serving.server.access import Access
 from samesay.serving.server.admission import Admission
 from samesay.serving.server.metrics import Metrics, Summary, Timings, Usage
@@ -47,14 +47,6 @@ class Generation(NamedTuple):
     requests: list[Request]
     call: Call[Outlet]
     wakeup: Wakeup
-
-
-class Scored(NamedTuple):
-    """A prompt's tokens, and what the model makes of each after the first."""
-
-    tokens: Sequence[int]
-    logprobs: list[float]
-    top_logprobs: list[TopLogprobs]
 
 
 class Frontend:
@@ -216,15 +208,13 @@ class Frontend:
         logprobs = sampling.n * sum(map(len, prompts)) * (1 + top)
         check_limit("n x the prompts' tokens x (1 + top_logprobs)", logprobs, MAX_LOGPROBS)
         budget, salt, steer = sampling.kv_budget, sampling.cache_salt, sampling.steer
-        call = self.core.scoring(prompts, budget, sampling.adapter, wakeup, None, ticket.partition, salt, top, steer)
+        call = self.core.scoring(
+            prompts, budget, sampling.adapter, wake=wakeup, partition=ticket.partition, salt=salt, top=top, steer=steer
+        )
         with self.core.running(call):
             while not all(answer.ready for answer in call.results):
                 await wakeup.wait()
-        tops = (job.top_logprobs for job in call.jobs if isinstance(job, Scoring))
-        return [
-            Scored(tokens, answer.wait(), next(tops) if len(tokens) > 1 else [])
-            for tokens, answer in zip(prompts, call.results, strict=True)
-        ]
+        return scored_prompts(prompts, call.results, call.jobs)
 
     async def _on_thread(self, size: int, work: Callable[[], Value], *, compiles: bool = False) -> Value:
         threads = self._large if size > _LARGE else self._compilers if compiles else self._small

@@ -7,11 +7,12 @@ from typing import Any
 
 from starlette.responses import Response as HttpResponse
 
+from samesay.serving.execution.scores import Scored
 from samesay.serving.openai.choices import Echo
 from samesay.serving.openai.requests import CompletionRequest
 from samesay.serving.openai.responses import Response, usage
 from samesay.serving.outputs.replies import Chunk
-from samesay.serving.server.frontend import Frontend, Generation, Scored, Ticket
+from samesay.serving.server.frontend import Frontend, Generation, Ticket
 from samesay.serving.server.http.exchange import JSON, Exchange, to_json
 from samesay.serving.server.metrics import Summary
 
