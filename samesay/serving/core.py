@@ -1,4 +1,4 @@
-"""What is behind every front door: the library's `Engine`, the server and batch jobs."""
+"""The engine core, which the library's `Engine`, the server and batch jobs all call."""
 
 import contextlib
 import dataclasses
@@ -64,7 +64,7 @@ class Call(Generic[Result]):
     """Prompts that start together and are cancelled together."""
 
     number: int
-    results: list[Result]  # where each one's will be
+    results: list[Result]  # where each prompt's result will be
     jobs: list[Job]
     describe: Description
     weights: WeightsVersion | None  # until it starts: a handle must not keep old weights alive
@@ -82,7 +82,7 @@ class Call(Generic[Result]):
 
 
 class Core:
-    """An engine, without a front door. Any thread may call it, and only `logits`, `follow` and `close` wait.
+    """Turns checked requests into jobs. Any thread may call it, and only `logits`, `follow` and `close` wait.
 
     On a mesh of several processes, all make the same calls; or if it is `led`, the first does and the others `follow`.
     """
@@ -320,7 +320,7 @@ class Core:
         salt: str | None = None,
         steer: Sequence[Steer] = (),
     ) -> Caching:
-        """Settles whose pages a request may share. Without the prefix cache, that is only its own samples'."""
+        """A request's `Caching`. Its salt says whose pages it may share: without the prefix cache, only its own."""
         fingerprint = weights.fingerprint_of(adapter)
         shared = hashlib.sha256(json.dumps([fingerprint, partition, salt, steering_name(steer)]).encode()).digest()
         own = shared if self.inputs.config.prefix_cache else secrets.token_bytes(32)

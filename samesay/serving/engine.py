@@ -1,4 +1,4 @@
-"""The library's front door."""
+"""The library's entry points: `load`, and the `Engine` that it returns."""
 
 import dataclasses
 import functools
@@ -70,13 +70,13 @@ def load(
         dtype: "float32", "bfloat16" or "float16", for the weights and the cache. By default, the checkpoint's.
         quant: "int8", "int4" or "nf4" quantises the weights as they load.
         kv_quant: "int8", "int4" or "int3" stores the cache in about a half, a quarter or a fifth of bfloat16's room.
-        draft: Guesses tokens ahead, which changes only the time taken: "ngram", a model with the same tokenizer, an
+        draft: Speculative decoding, which changes only the time taken: "ngram", a model with the same tokenizer, an
             EAGLE-3 head, or "mtp" for the checkpoint's own multi-token head.
         draft_quant: As `quant`, for the draft model. By default, the model's.
-        draft_tokens: How many to guess in a step. By default it adapts to acceptance and load, down to none.
+        draft_tokens: How many tokens to guess in a step. By default it adapts to acceptance and load, down to none.
         draft_vocabulary: Lets the draft model guess only the first so many token ids, and the special ones.
         mesh: Shards the model over its axis "model", and spreads requests over any "data". It may span processes.
-        invariant: False gives up the promise, and lets an accelerator use XLA's own matmul, and a mesh an all-reduce.
+        invariant: False gives up batch invariance, so an accelerator may use XLA's matmul, and a mesh an all-reduce.
         page_size: Tokens in a page of the cache.
         num_pages: Pages in the pool. By default a quarter of an accelerator's free memory, and 512 MiB on a CPU; or
             more if one sequence of `max_context` needs it.
@@ -151,6 +151,7 @@ class Engine:
     def stream(self, prompt: Prompt, sampling: Sampling | None = None) -> Generator[Chunk, None, None]:
         """The reply in chunks, as it is drawn. Leaving the loop early cancels the request."""
         request = self._inputs.request(prompt, sampling)
+        # An unknown adapter is refused here, and not when the first chunk is asked for.
         self._folders.weights_for([adapter := request.sampling.adapter]).fingerprint_of(adapter)
         return self._stream(request)
 
@@ -256,6 +257,7 @@ class Engine:
         self._folders.set(name, opened)
 
     def unload_adapter(self, name: str) -> None:
+        """Removes the adapter of this name. Requests that have come are not affected."""
         self._folders.set(name, None)
 
     def stats(self) -> Stats:

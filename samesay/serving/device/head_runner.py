@@ -14,7 +14,7 @@ from samesay.serving.device.runner import Runner, Watcher
 
 class HeadRunner(Runner):
     def __init__(self, head: Head, config: ResolvedConfig, target: Runner, group: int, replica: Replica) -> None:
-        """`group` is that of the target's keeper."""
+        """`group` is the group of the target's layers whose page table also locates the features."""
         pages = target.config.pool_pages[pools_of(target.config.specs)[group]]
         self._target, self._group, self._shape = target, group, (pages, config.page_size, head.config.hidden)
         self._pages: Array | None = None

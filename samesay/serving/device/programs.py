@@ -31,7 +31,7 @@ StepState = tuple[Array, Latest, Any, Drafts | None]  # the page tables, and eac
 
 
 def logits(model: CausalLM, cache: KVCache, spans: Spans, state: StepState, visit: Visit | None = None) -> Result:
-    """The first half of a step."""
+    """The first half of a step, which runs the model and leaves its logits on the device."""
     (batch, rows), drafts = spans.unpacked(*state[:3]), state[3]
     if drafts is None:
         values, cache = own_forward(model, cache, batch, visit)
@@ -58,7 +58,7 @@ def keep(head: Head, pages: Array, _sent: None, tapped: Tapped) -> Result:
 
 
 def sample(model: Weightless, progress: Progress, chains: Chains | None, given: tuple[Any, Rows, Any]) -> Result:
-    """The second half. It is given what the first has left, and any masks."""
+    """The second half of a step, which draws tokens. It is given what `logits` has left, and any masks."""
     values, rows, allowed = given
     draws = progress.draws_for(rows, chains)
     if isinstance(values, Tried):

@@ -33,7 +33,7 @@ class Results(NamedTuple):
 
 
 class Sampler:
-    """If a call or its result raises, the state is lost."""
+    """Draws tokens for the running sequences. If a call or its result raises, their state is lost."""
 
     def __init__(self, launcher: Launcher, config: ResolvedConfig, vocabulary: int) -> None:
         self._launcher, self._config, self._vocabulary, self.slots = launcher, config, vocabulary, config.max_batch

@@ -33,6 +33,8 @@ class Caching(NamedTuple):
 
 
 class Job(Sequence, abc.ABC):
+    """A sequence that takes each step's results, and passes them on to its caller."""
+
     ended = is_constrained = False
     replica = 0  # of the model
     fault: str | None = None  # why the engine ended it, if that was nothing to do with the request
@@ -44,7 +46,7 @@ class Job(Sequence, abc.ABC):
         return self.ended
 
     def row(self) -> Row:
-        """Its state on the device, for when it takes a slot."""
+        """The job's state on the device, for when it takes a slot."""
         return PADDING._replace(tokens=self.tokens)
 
     def given(self, end: int, count: int) -> Items[int]:
@@ -116,6 +118,8 @@ class Peek(Scoring):
 
 
 class Generation(Job):
+    """Draws one sample of a request."""
+
     def __init__(self, context: OutputContext, sample: int, caching: Caching) -> None:
         request, prompt = context.request, len(context.request.tokens)
         # The reply's last token is never run through the model.

@@ -179,9 +179,8 @@ def _delivery(fields: Fields) -> dict[str, Any]:
 def _with_effort(sampling: Sampling, effort: str, served: Served) -> dict[str, Any]:
     """The template's arguments, with the one that gpt-oss's takes."""
     name, tokenizer = "reasoning_effort", served.tokenizer
-    if tokenizer.chat_fingerprint and not tokenizer.template.reads(
-        name
-    ):  # with no template, the chat itself is refused
+    # With no template, the chat itself is refused.
+    if tokenizer.chat_fingerprint and not tokenizer.template.reads(name):
         message = f"{name} is not supported by this model's chat template; use thinking_budget"
         raise RequestError(message, name, "unsupported_parameter")
     return json.loads(str(sampling.template_args or "{}")) | {name: effort}

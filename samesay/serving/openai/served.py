@@ -1,4 +1,4 @@
-"""What translating needs to know of the model behind a door."""
+"""What reading and writing OpenAI's bodies needs to know of the served model."""
 
 import dataclasses
 import functools

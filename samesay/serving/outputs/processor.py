@@ -45,7 +45,7 @@ class OutputProcessor:
         self._sampling_logprobs: list[float] = []
         self._top: list[TopLogprobs] = []
         self._texts: list[str] = []  # each token's, and then what was held back
-        self._reasoning: list[tuple[str, int]] = []  # likewise if there is a parser, with counts of tokens
+        self._reasoning: list[tuple[str, int]] = []  # each token's if there is a parser, with counts of tokens
         self._sent = 0
 
     def add(self, token: int, logprob: float, sampling_logprob: float, top: TopLogprobs | None) -> None:

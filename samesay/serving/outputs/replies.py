@@ -35,7 +35,7 @@ class Reply:
         sample: The sample number.
         finish_reason: "stop", "length", "cancelled", "error", or a guard's "refused" or "filtered". More may come.
         error: The cause, if the reason is "error" or a guard's.
-        score: A guard's.
+        score: What the request's guard scored the reply, if anything.
         record: What the reply is a function of, ready for `json.dumps` and `Engine.replay`.
     """
 

@@ -92,7 +92,7 @@ class Frontend:
     ) -> Iterator[Ticket]:
         """Holds a request's place in the queue, or refuses it.
 
-        `fingerprint` is the one that it is pinned to, and `own` is the door's, if that covers more than the engine's.
+        `fingerprint` is the request's pin, and `own` is the transport's, if that covers more than the engine's.
         """
         self.check_open()
         if fingerprint not in (None, own := own or self.fingerprint):

@@ -102,8 +102,8 @@ class Metrics(Collector):
         with contextlib.suppress(EngineError, TimeoutError):
             if self.executor:
                 stats = self.executor.stats().wait(_PATIENCE)
-                for family, fields in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
-                    yield from (family(f"samesay_{x}", meaning, getattr(stats, x)) for x, meaning in fields.items())
+                for kind, fields in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
+                    yield from (kind(f"samesay_{x}", meaning, getattr(stats, x)) for x, meaning in fields.items())
 
 
 def _for_loopback(application: WSGIApplication) -> WSGIApplication:

@@ -26,7 +26,10 @@ class Drafter(abc.ABC):
 
     @abc.abstractmethod
     def propose(self, room: Counts, most: int, least_chance: float, sampler: Sampler) -> Proposal | None:
-        """A drafter that can tell may stop where its drafts have less than `least_chance` of all being right."""
+        """Drafts up to each sequence's `room`.
+
+        A drafter that can tell may stop where its drafts have less than `least_chance` of all being right.
+        """
 
     def backlog(self, sequence: Sequence) -> float:
         """What it has to read before it can draft for a sequence, as the target's tokens that would take as long."""

@@ -51,7 +51,7 @@ class _Siblings:
 
 
 def _first(replies: list[_Reply], tokens: int, each_less: int = 0) -> list[_Reply]:
-    """As many as have at most so many tokens."""
+    """The first replies that together have at most so many tokens, counting `each_less` fewer for each."""
     totals = itertools.accumulate(len(reply.tokens) - each_less for reply in replies)
     return [reply for reply, total in zip(replies, totals, strict=True) if total <= tokens]
 
@@ -73,7 +73,7 @@ class Lookup(Drafter):
         return self.proposal(found, room, most, sampler) if found else None
 
     def ahead_of(self, sequence: Sequence, count: int) -> list[int]:
-        """Guesses at the tokens that are being drawn, and at up to `count` more. None, unless there are more."""
+        """Guesses at the tokens that are being drawn, and at up to `count` more. Empty if it has no more."""
         known, drawing = sequence.tokens, sequence.pending - 1
         ahead = drawing + sequence.unsure  # the most tokens that the step before can add
         if len(own := sequence.forced()[: ahead + count]) <= drawing:

@@ -53,7 +53,10 @@ def _completed(channel: socket.socket, data: bytes, length: int) -> bytes:
 
 
 class Worker:
-    """One process's tokenizer and matcher. A message names a method, and gets its result."""
+    """One process's tokenizer and matcher. A message names a method, and gets its result.
+
+    The results of `complaint`, `relax`, `check_schemas` and `validate` are each a value, and then any refusal.
+    """
 
     bos_token_id = None
 
@@ -98,7 +101,7 @@ class Worker:
         return [None], b""
 
     def compile(self, grammar: str, optional: int) -> tuple[list[Any], bytes]:
-        """Makes the matcher. The result is the processor time that it took, and any complaint."""
+        """Makes the matcher. The result is its processor time, whether the text may end, and any complaint."""
         import llguidance
 
         self._matcher = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=_limits(optional))
@@ -107,7 +110,7 @@ class Worker:
         return [time.process_time(), self._matcher.is_accepting(), complaint], mask
 
     def complaint(self, grammar: str) -> tuple[list[Any], bytes]:
-        """The result is why llguidance refuses a grammar, or nothing. It and the next three end with any refusal."""
+        """The result is why llguidance refuses a grammar, or nothing."""
         return [_complaint(grammar), None], b""
 
     def relax(self, schema: str, level: int) -> tuple[list[Any], bytes]:

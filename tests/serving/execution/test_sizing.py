@@ -139,7 +139,7 @@ def test_the_fullest_card_decides(machine):
 
 @pytest.fixture(scope="module")
 def models():
-    """With no weights."""
+    """Models of real sizes, with no weights."""
     made = {name: checkpoint(config, Target()).empty("bfloat16", tied=False) for name, config in MODELS.items()}
     mesh = jax.sharding.Mesh(jax.devices(), ("model",))
     return made | {"sharded": checkpoint(MODELS["8B"], Target(mesh)).empty("bfloat16", tied=False)}

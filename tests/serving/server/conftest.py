@@ -36,7 +36,7 @@ class Served:
         return self.core.executor.stats().wait()
 
     def count(self, method, code):
-        """Not through the registry, which would wait for a step that a test is holding up."""
+        """How many calls ended so. It avoids the registry, which would wait for a step that a test is holding up."""
         [family], labels = self.frontend.metrics.requests.collect(), {"method": method, "code": code}
         return sum(x.value for x in family.samples if x.labels == labels and x.name.endswith("_total"))
 

@@ -25,7 +25,7 @@ def wishing(engine, text, **settings):
 
 
 def said(engine, text, **settings):
-    """Its reply, which is the same streamed."""
+    """The reply of an engine that wishes to say this text, checked to be the same streamed."""
     prompt, sampling = wishing(engine, text, **settings)
     [reply], chunks = engine.generate([prompt], sampling), list(engine.stream(prompt, sampling))
     assert chunks[-1].reply == reply

@@ -69,9 +69,8 @@ class HttpTransport:
 async def listen(frontend: Frontend) -> HttpTransport:
     settings, port = frontend.settings, frontend.settings.http_port or 0
     if settings.tls_cert and settings.tls_key:
-        network.read_key_pair(
-            settings.tls_cert, settings.tls_key
-        )  # for its error, and so that no password is asked for
+        # Read only for its error, and so that no password is asked for.
+        network.read_key_pair(settings.tls_cert, settings.tls_key)
     protocol: Any = functools.partial(_Connection, settings.unread_seconds)
     config = uvicorn.Config(
         application(frontend),

@@ -218,7 +218,7 @@ class _Relaxer:
         return next((option for option in options if self._compiles({"type": "string", "pattern": option})), None)
 
     def _string(self, node: dict[str, Any]) -> None:
-        """Changes a node's keywords for strings. The next two do so for arrays and objects."""
+        """Changes a node's keywords for strings."""
         name, pattern = node.pop("format", None), "pattern" in node and self._pattern(node.pop("pattern"))
         if pattern := pattern or _SHAPES.get(name):
             node["pattern"] = pattern
@@ -231,6 +231,7 @@ class _Relaxer:
                     node.pop(keyword, None)
 
     def _array(self, node: dict[str, Any], given: dict[str, Any]) -> None:
+        """Changes a node's keywords for arrays."""
         if "unevaluatedItems" in given and given.keys().isdisjoint((*_MERGED, "oneOf", "if", "contains")):
             node.setdefault("items", self._relax(given["unevaluatedItems"]))
         if "contains" in given:
@@ -246,7 +247,7 @@ class _Relaxer:
             del node["items"]
 
     def _object(self, node: dict[str, Any], given: dict[str, Any]) -> list[Schema]:
-        """It also gives other schemas that the node must fit."""
+        """Changes a node's keywords for objects, and gives other schemas that it must fit."""
         applied = *_MERGED, "oneOf", "if", "dependentSchemas"
         if "unevaluatedProperties" in given and given.keys().isdisjoint(applied):
             node.setdefault("additionalProperties", self._relax(given["unevaluatedProperties"]))

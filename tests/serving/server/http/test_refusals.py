@@ -1,4 +1,4 @@
-"""What the HTTP door refuses, and how it says so."""
+"""What the HTTP transport refuses, and how it says so."""
 
 import contextlib
 import gc

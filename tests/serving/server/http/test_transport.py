@@ -1,4 +1,4 @@
-"""The HTTP door through a server's life, and what it shares with gRPC."""
+"""The HTTP transport through a server's life, and what it shares with gRPC."""
 
 import concurrent.futures
 import http.client
