@@ -65,7 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     defaults = Defaults(flags.given(options, Sampling), options.chat, options.system, options.date, _template(options))
     config = EngineConfig(**flags.given(options, EngineConfig), owns_device=True)
-    Sampling(**defaults.sampling)
+    Sampling(**defaults.sampling)  # refuse bad flags before the wait for a model
     if options.system is not None and not options.chat:
         raise InputError("--system needs --chat")
     if "-" in (str(options.input), str(options.output)):
@@ -127,7 +127,7 @@ def _source(options: argparse.Namespace, defaults: Defaults, shard: Shard) -> So
     if source.format == "openai":
         for name in ("chat", "prompt_column", "template", "top_logprobs"):
             if getattr(options, name):
-                raise InputError(f"--{name.replace('_', '-')} does nothing for OpenAI's rows, whose bodies say that")
+                raise InputError(f"{flags.flag_of(name)} does nothing for OpenAI's rows, whose bodies say that")
     if source.settings:
         otherwise = "With --prompt-column or --template, columns are only data"
         terminal.note(f"Taking these columns as settings: {listed(source.settings)}. {otherwise}.")

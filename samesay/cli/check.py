@@ -26,7 +26,7 @@ def run(options: argparse.Namespace) -> int:
     for name, value in vars(options).items():
         if value is None or name in ("command", "speed") or (name in speed.FLAGS) == options.speed:
             continue
-        flag = f"--{'no-' if value is False else ''}{name.replace('_', '-')}"
+        flag = flags.flag_of(f"no_{name}" if value is False else name)
         if options.speed:
             raise InputError(f"{flag} cannot be used with --speed, which makes models of its own; see --shape")
         raise InputError(f"{flag} does nothing without --speed")

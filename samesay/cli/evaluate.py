@@ -44,7 +44,7 @@ def run(options: argparse.Namespace) -> int:
     is_task = options.task is not None
     for name in ("recall", *_OPTIONS) if is_task else (*tasks.OPTIONS, *flags.given(options, Sampling)):
         if getattr(options, name) is not None:
-            raise InputError(f"--{name.replace('_', '-')} does nothing {'with' if is_task else 'without'} --task")
+            raise InputError(f"{flags.flag_of(name)} does nothing {'with' if is_task else 'without'} --task")
     usual = ["unquantised"] if is_task else _SMALLER_CACHES if options.recall else GROUP_SIZES
     variants = list(map(_variant, options.config or usual))
     flags.check_report(options)

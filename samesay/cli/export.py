@@ -2,7 +2,7 @@
 
 import argparse
 
-from samesay.cli import terminal
+from samesay.cli import flags, terminal
 from samesay.compilation import keep_compilations
 from samesay.model.checkpoints.exports.exporting import SHARD_GB, Export
 from samesay.model.checkpoints.loading import open_model
@@ -12,13 +12,13 @@ _ADAPTERS = {None: "", "merged": ", with the adapter merged in", "beside": ", wi
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a hub name, a folder, a GGUF file or a gs:// URL")
-    parser.add_argument("out", help="a folder or a gs:// URL that does not exist yet, or is empty")
-    parser.add_argument("--revision", help="a branch, tag or commit on the hub")
-    parser.add_argument("--dtype", help="float32, bfloat16 or float16 (default: the checkpoint's)")
+    parser.add_argument("model", help=flags.MODEL_HELP)
+    parser.add_argument("out", help=flags.OUT_HELP)
+    parser.add_argument("--revision", help=flags.REVISION_HELP)
+    parser.add_argument("--dtype", help=flags.DTYPE_HELP)
     parser.add_argument("--quant", help="int8, int4 or nf4 quantises the weights first")
     parser.add_argument("--layout", help="for a quantised model: widened to floats (the default), or gptq for int4")
-    parser.add_argument("--adapter", help="a LoRA adapter in PEFT's format: a folder, a gs:// URL or a hub name")
+    parser.add_argument("--adapter", help=flags.ADAPTER_HELP)
     parser.add_argument(
         "--no-merge", dest="merge", action="store_false", help="put the adapter beside the weights, not into them"
     )

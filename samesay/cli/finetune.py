@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("training")
     for name, (kind, meaning) in _FLAGS.items():
         default = "" if getattr(Training, name) is None else f" (default: {getattr(Training, name)})"
-        group.add_argument(f"--{name.replace('_', '-')}", type=kind, help=meaning + default)  # type: ignore[arg-type]
+        group.add_argument(flags.flag_of(name), type=kind, help=meaning + default)  # type: ignore[arg-type]
 
 
 def run(options: argparse.Namespace) -> int:

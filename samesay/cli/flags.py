@@ -15,6 +15,14 @@ from samesay.serving.config import EngineConfig
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
+# Help texts that several commands have.
+MODEL_HELP = "a hub name, a folder, a GGUF file or a gs:// URL"
+REVISION_HELP = "a branch, tag or commit on the hub"
+DTYPE_HELP = "float32, bfloat16 or float16 (default: the checkpoint's)"
+ADAPTER_HELP = "a LoRA adapter in PEFT's format: a folder, a gs:// URL or a hub name"
+OUT_HELP = "a folder or a gs:// URL that does not exist yet, or is empty"
+REPLIES_HELP = "print each reply, with its record, as a line of JSON"
+
 
 def token_ids(text: str) -> list[int]:
     return [int(word) for word in text.strip().removeprefix("[").removesuffix("]").replace(",", " ").split()]
@@ -93,7 +101,7 @@ _SAMPLING: dict[str, dict[str, Any]] = {
     },
     "kv_budget": {"type": int, "help": "keep at most this many tokens in the cache, evicting the least attended"},
     "truncate": {"action": "store_true", "help": "drop a long chat's oldest turns, or a long prompt's oldest tokens"},
-    "adapter": {"help": "a LoRA adapter in PEFT's format: a folder, a gs:// URL or a hub name"},
+    "adapter": {"help": ADAPTER_HELP},
     "steer": {
         "type": _explained(json_list),
         "metavar": "JSON",
@@ -112,9 +120,9 @@ _SAMPLING: dict[str, dict[str, Any]] = {
 
 def add_model(parser: argparse.ArgumentParser, default: str = DEFAULT_MODEL, *, formats: bool = True) -> None:
     group = parser.add_argument_group("model")
-    group.add_argument("--model", help=f"a hub name, a folder, a GGUF file or a gs:// URL (default: {default})")
-    group.add_argument("--revision", help="a branch, tag or commit on the hub")
-    group.add_argument("--dtype", help="float32, bfloat16 or float16 (default: the checkpoint's)")
+    group.add_argument("--model", help=f"{MODEL_HELP} (default: {default})")
+    group.add_argument("--revision", help=REVISION_HELP)
+    group.add_argument("--dtype", help=DTYPE_HELP)
     if formats:
         group.add_argument("--quant", help="int8, int4 or nf4 quantises the weights as they load")
         group.add_argument(
@@ -173,7 +181,7 @@ def add_sampling(
         if name == "seed":
             keywords = keywords | {"help": f"default: {seed}"}
         if name not in without:
-            group.add_argument(f"--{name.replace('_', '-')}", default=None, **keywords)
+            group.add_argument(flag_of(name), default=None, **keywords)
 
 
 def add_report(parser: argparse.ArgumentParser) -> None:
@@ -190,6 +198,11 @@ def given(options: argparse.Namespace, settings: Any) -> dict[str, Any]:
     """The fields of `settings` that the user set."""
     values = {field.name: getattr(options, field.name, None) for field in dataclasses.fields(settings)}
     return {name: value for name, value in values.items() if value is not None}
+
+
+def flag_of(name: str) -> str:
+    """The flag for an argument's name, as in --top-k for top_k."""
+    return f"--{name.replace('_', '-')}"
 
 
 def model_name(options: argparse.Namespace) -> str:

@@ -13,7 +13,7 @@ from samesay.serving.outputs.replies import Reply
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     prompts.add_arguments(parser)
-    parser.add_argument("--json", action="store_true", help="print each reply, with its record, as a line of JSON")
+    parser.add_argument("--json", action="store_true", help=flags.REPLIES_HELP)
     choice = parser.add_mutually_exclusive_group()
     choice.add_argument("--best", action="store_true", help="of the --n samples, print only the likeliest")
     choice.add_argument("--vote", metavar="REGEX", help="print only one whose last match of this is the most common")

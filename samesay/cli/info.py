@@ -4,16 +4,16 @@ import argparse
 import dataclasses
 import json
 
-from samesay.cli import terminal
+from samesay.cli import flags, terminal
 from samesay.lab.needs import Needs, needs
 from samesay.memory import spelled
 from samesay.model.causal import KV_QUANTS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a hub name, a folder, a GGUF file or a gs:// URL")
-    parser.add_argument("--revision", help="a branch, tag or commit on the hub")
-    parser.add_argument("--dtype", help="float32, bfloat16 or float16 (default: the checkpoint's)")
+    parser.add_argument("model", help=flags.MODEL_HELP)
+    parser.add_argument("--revision", help=flags.REVISION_HELP)
+    parser.add_argument("--dtype", help=flags.DTYPE_HELP)
     parser.add_argument("--max-context", type=int, help="the longest context to give figures for")
     parser.add_argument("--json", action="store_true", help="print one JSON object, with sizes in bytes")
 

@@ -40,10 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    config, position = (
-        EngineConfig(**flags.given(options, EngineConfig)),
-        checks.integer("--position", options.position, 0),
-    )
+    config = EngineConfig(**flags.given(options, EngineConfig))
+    position = checks.integer("--position", options.position, 0)
     flags.check_report(options)
     if options.html is not None:
         pictures.check_path(options.html, pictures.HTML)

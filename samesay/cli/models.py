@@ -48,11 +48,11 @@ def load_core(options: argparse.Namespace, config: EngineConfig, mesh: Mesh | No
 
 def load_with_draft(options: argparse.Namespace, mesh: Mesh | None = None) -> tuple[Pretrained, Draft | None]:
     drafting = Drafting(options.draft, options.draft_quant, options.draft_tokens, options.draft_vocabulary)
-    pretrained = load_model(options, mesh)
+    pretrained = _load_model(options, mesh)
     return pretrained, drafting.load(pretrained, flags.model_name(options), options.revision)
 
 
-def load_model(options: argparse.Namespace, mesh: Mesh | None = None) -> Pretrained:
+def _load_model(options: argparse.Namespace, mesh: Mesh | None = None) -> Pretrained:
     check_page_size(getattr(options, "page_size", None) or EngineConfig.page_size, options.kv_quant)
     keep_compilations()
     return loading.open_model(

@@ -11,11 +11,11 @@ from samesay.model.files import buckets
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a hub name, a folder, a GGUF file or a gs:// URL")
-    parser.add_argument("out", help="a folder or a gs:// URL that does not exist yet, or is empty")
+    parser.add_argument("model", help=flags.MODEL_HELP)
+    parser.add_argument("out", help=flags.OUT_HELP)
     parser.add_argument("--quant", default="int4", help="int8, int4 or nf4 (default: int4)")
     parser.add_argument("--bits", type=int, help="for int4: 3 or 4 (default: 4); both take the same room")
-    parser.add_argument("--revision", help="a branch, tag or commit on the hub")
+    parser.add_argument("--revision", help=flags.REVISION_HELP)
     parser.add_argument("--dtype", help="the default for the saved model's cache (default: the checkpoint's)")
     group, switch = parser.add_argument_group("GPTQ, which int4 gets by default"), argparse.BooleanOptionalAction
     group.add_argument("--no-gptq", action="store_true", help="round plainly instead: seconds, but further off")
@@ -48,7 +48,7 @@ def _gptq(options: argparse.Namespace) -> Gptq | None:
     settings = flags.given(options, Gptq)
     given = ["calibration"] * (options.calibration is not None) + list(settings)
     if options.no_gptq and given:
-        raise InputError(f"--{given[0].replace('_', '-')} is for GPTQ, which --no-gptq turns off")
+        raise InputError(f"{flags.flag_of(given[0])} is for GPTQ, which --no-gptq turns off")
     if options.no_gptq or (options.quant != "int4" and not given):
         return None
     return Gptq(text=None if options.calibration is None else terminal.read_text(options.calibration), **settings)

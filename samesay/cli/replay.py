@@ -10,7 +10,7 @@ from samesay.serving.config import EngineConfig
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", help="records, or the output of batch or generate --json; - reads standard input")
-    parser.add_argument("--json", action="store_true", help="print each reply, with its record, as a line of JSON")
+    parser.add_argument("--json", action="store_true", help=flags.REPLIES_HELP)
     saved.add_rows(parser, "Each may be repeated. Without them, every row is replayed.")
     flags.add_adapters(parser)
     flags.add_model(parser, default=f"the one named in the file or its .job, or {flags.DEFAULT_MODEL}")
