@@ -59,7 +59,7 @@ def _check_model(options: argparse.Namespace) -> int:
 
 def _elsewhere(options: argparse.Namespace, trial: Trial, threaded: bool) -> Iterator[Finding]:
     """Replays the record through this command, in new processes."""
-    command = [sys.executable, "-m", "samesay", "replay", "-", "--json", "--max-context=128"]
+    command = [sys.executable, "-m", "samesay", "replay", "-", "--json", f"--max-context={trial.context}"]
     command += [
         f"--model={flags.model_name(options)}",
         *([f"--revision={options.revision}"] if options.revision else []),

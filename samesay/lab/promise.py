@@ -64,11 +64,10 @@ class Trial:
 
     def __init__(self, pretrained: Pretrained, seed: int = 0, kv_quant: str | None = None) -> None:
         self._more = BLOCK * (kv_quant in BITS)  # tokens, so that the whole reply reads an int4 or int3 cache's codes
-        self._config = dataclasses.replace(
-            _PACKED if self._more else _CONFIG, max_context=(needed := _CONTEXT + self._more)
-        )
-        if (context := pretrained.model.config.context) < needed:
-            raise InputError(f"the check needs a context of {needed} tokens, and this model has {context}")
+        self.context = _CONTEXT + self._more  # a `max_context` that holds the prompt and the reply
+        self._config = dataclasses.replace(_PACKED if self._more else _CONFIG, max_context=self.context)
+        if (context := pretrained.model.config.context) < self.context:
+            raise InputError(f"the check needs a context of {self.context} tokens, and this model has {context}")
         self._pretrained, self._kv_quant = pretrained, kv_quant
         self._random = random.Random(seed)
         self._prompt = self._tokens(_PROMPT_TOKENS + self._more)

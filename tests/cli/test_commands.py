@@ -124,6 +124,11 @@ def test_check_holds_in_new_processes_and_on_other_thread_counts(run):
     assert re.search(r"on \d threads?, not \d+ +held", out)
 
 
+@pytest.mark.slow
+def test_check_replays_the_longer_prompt_of_an_int4_cache_in_a_new_process(run):
+    assert re.search(r"in a new process +held", run("check", "--kv-quant", "int4")[1])
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
