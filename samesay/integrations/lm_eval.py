@@ -7,6 +7,7 @@ import json
 import logging
 import math
 import os
+import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -30,7 +31,10 @@ try:
     from lm_eval.models.utils import normalize_gen_kwargs
     from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(f"{error}; this needs: pip install 'samesay[lm-eval]'", name=error.name) from error
+    _lacking = f"{error}; this needs: pip install 'samesay[lm-eval]'"
+    if __name__ == "__main__":
+        sys.exit(f"samesay: error: {_lacking}")
+    raise ModuleNotFoundError(_lacking, name=error.name) from error
 
 logger = logging.getLogger(__name__)
 
