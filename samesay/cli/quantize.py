@@ -5,7 +5,7 @@ import argparse
 from samesay.cli import flags, terminal
 from samesay.compilation import keep_compilations
 from samesay.errors import InputError
-from samesay.lab.quantizing import Gptq, quantize
+from samesay.lab import Gptq, quantize
 from samesay.model.checkpoints import destinations, stored
 from samesay.model.files import buckets
 

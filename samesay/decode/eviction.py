@@ -112,9 +112,8 @@ class _Evicting(Step):
     eviction: Eviction
     copies: int = dataclasses.field(metadata={"static": True})  # devices that share out a key head's queries
     heads: int = dataclasses.field(metadata={"static": True})  # the config's, on all devices
-    recent_pages: tuple[Array, Array] | None = (
-        None  # the source and the target of an int4 or int3 cache's unrounded ones
-    )
+    # The source and the target of an int4 or int3 cache's unrounded pages.
+    recent_pages: tuple[Array, Array] | None = None
     earlier: Array | None = None  # the slots' importance to the layers before, that share these pages
     is_last: bool = dataclasses.field(default=True, metadata={"static": True})  # of those that share them
 

@@ -1,4 +1,4 @@
-"""Drafting tokens, and checking them in one step.
+"""Speculative decoding: drafting tokens, and checking them in one step.
 
 The target draws every token as it always does, and a draft is accepted if it is that very token (Daliri, Musco and
 Suresh, arXiv 2408.07978). So drafts can be anything at all. A drafter is right often because it draws with the same
@@ -102,23 +102,17 @@ class _Drafting(NamedTuple):
 
 
 def within_vocabulary(model: CausalLM, batch: Batch) -> Batch:
-    """A target may draw an id that only pads its vocabulary, and that its drafter lacks."""
+    """The batch with only ids that this drafter has: a target may draw one that only pads its vocabulary."""
     return dataclasses.replace(batch, tokens=jnp.minimum(batch.tokens, model.config.vocabulary - 1))
-
-
-def verify(model: CausalLM, cache: KVCache, batch: Batch, draws: Draws, drafts: Drafts) -> tuple[Verified, KVCache]:
-    """`step`, with each row going on for as long as its drafts are right.
-
-    A row with drafts must be its sequence's last token. The batch's padding and pages must have room for them.
-    """
-    tried, cache = try_drafts(model, cache, batch, drafts)
-    return accept(model, tried, draws), cache
 
 
 def try_drafts(
     model: CausalLM, cache: KVCache, batch: Batch, drafts: Drafts, visit: Visit | None = None
 ) -> tuple[Tried, KVCache]:
-    """The half of `verify` that runs the model."""
+    """Runs the model over a batch with its drafts, for `accept`.
+
+    A row with drafts must be its sequence's last token. The batch's padding and pages must have room for them.
+    """
     rows, most = drafts.tokens.shape
     longer, first = _with_drafts(batch, drafts, min(len(batch.tokens), rows * (most + 1)))
     logits, cache = own_forward(model, cache, longer, visit)
@@ -128,7 +122,7 @@ def try_drafts(
 def accept(
     model: CausalLM | Weightless, tried: Tried, draws: Draws, allowed: UInt32[Array, "places words"] | None = None
 ) -> Verified:
-    """The half that samples."""
+    """Draws each row's tokens, for as long as its drafts are right."""
     drafts, (rows, most) = tried.drafts, tried.drafts.tokens.shape
 
     # A place at a time, since Mirostat needs the draw before. No time then goes on the places after a wrong draft.
@@ -137,7 +131,7 @@ def accept(
         lengths, cheap = tried.lengths + index, dataclasses.replace(draws, filters=filters)
         logits, own = jax.tree.map(lambda x: x[tried.first + index], (tried.logits, allowed))
         drawn, after = sample(model, logits, cheap, lengths, tried.live, own)
-        return drawn, select(going, after, draws)
+        return drawn, _select(going, after, draws)
 
     def one_more(state: tuple[Array, Array, Verified]) -> tuple[Array, Array, Verified]:
         index, going, verified = state
@@ -153,7 +147,7 @@ def accept(
     return lax.while_loop(lambda state: state[1].any(), one_more, start)[2]
 
 
-def select(rows: Array, chosen: Any, others: Any) -> Any:
+def _select(rows: Array, chosen: Any, others: Any) -> Any:
     """`where` by rows, over pytrees."""
     return jax.tree.map(lambda a, b: jnp.where(rows.reshape(-1, *[1] * (a.ndim - 1)), a, b), chosen, others)
 

@@ -4,13 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from samesay.lab.calibration.settings import Gptq
     from samesay.lab.evaluation import Evaluation, evaluate
     from samesay.lab.explaining import Explanation, explain
     from samesay.lab.finetuning import Trained, Training, finetune
     from samesay.lab.inspecting import Inspection, inspect
     from samesay.lab.pictures import plot
     from samesay.lab.probing import Probe, probe
-    from samesay.lab.quantizing import Gptq, quantize
+    from samesay.lab.quantizing import quantize
     from samesay.lab.questions import Question, read_questions
     from samesay.lab.recall import Recall, evaluate_recall
     from samesay.lab.tasks import Accuracy, evaluate_task
@@ -40,13 +41,14 @@ __all__ = [
     "read_questions",
 ]
 _HOMES = {
+    "calibration.settings": ("Gptq",),
     "evaluation": ("Evaluation", "evaluate"),
     "explaining": ("Explanation", "explain"),
     "finetuning": ("Trained", "Training", "finetune"),
     "inspecting": ("Inspection", "inspect"),
     "pictures": ("plot",),
     "probing": ("Probe", "probe"),
-    "quantizing": ("Gptq", "quantize"),
+    "quantizing": ("quantize",),
     "questions": ("Question", "read_questions"),
     "recall": ("Recall", "evaluate_recall"),
     "tasks": ("Accuracy", "evaluate_task"),

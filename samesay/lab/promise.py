@@ -1,4 +1,4 @@
-"""Tests the promise on this hardware: one request, many circumstances, the same bits.
+"""Tests the promise, batch invariance, on this hardware: one request, many circumstances, the same bits.
 
 Each case also shows that its circumstance came about. A preemption test that never preempts has shown nothing.
 """
@@ -84,7 +84,7 @@ class Trial:
             self._chunked,
             self._long,
             self._cached,
-            self._doors,
+            self._asked_otherwise,
             self._evicting,
             self._drafted,
         ):
@@ -142,7 +142,8 @@ class Trial:
         reused = stats.cached_tokens
         yield Finding("as one of 4 samples", self._same(replies[0]), reused > 0, f"{reused} tokens shared")
 
-    def _doors(self) -> Iterator[Finding]:
+    def _asked_otherwise(self) -> Iterator[Finding]:
+        """Tries the other ways to get a reply: streaming it, scoring it, and continuing it."""
         expected, half = self.reply, _REPLY_TOKENS // 2
         with self._engine() as engine:
             chunks = list(engine.stream(self._prompt, self._sampling))

@@ -22,8 +22,6 @@ from samesay.model.files.folder import Files
 from samesay.quant import recipes
 from samesay.quant.rounding import check_format
 
-__all__ = ["Gptq", "quantize"]
-
 logger = logging.getLogger(__name__)
 
 

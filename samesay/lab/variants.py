@@ -96,13 +96,8 @@ class Subjects:
                 warnings.warn(f"a window of {window} tokens never reaches kv_budget={variant.kv_budget}", stacklevel=3)
             if variant.model is not None:
                 Files(variant.model, None)  # so that a mistyped name fails now
-        self._model, self._variants, self._revision, self._dtype, self._window = (
-            model,
-            variants,
-            revision,
-            dtype,
-            window,
-        )
+        self._model, self._revision, self._dtype = model, revision, dtype
+        self._variants, self._window = variants, window
         self.current = self._opened(Variant())
         if self.current.recipe:
             raise InputError(f"{model} is quantised; give the unquantised model, and this one as a variant of it")

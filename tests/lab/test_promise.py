@@ -44,7 +44,7 @@ class Variant(Native):
 def test_the_check_sees_a_kernel_that_depends_on_its_batch(folder, monkeypatch):
     monkeypatch.setattr(backend, "choose", lambda *_, **__: Variant("portable"))
     trial = Trial(samesay.model.load(folder))
-    held = {finding.case: finding.held for finding in (next(trial.findings()), *trial._doors())}
+    held = {finding.case: finding.held for finding in (next(trial.findings()), *trial._asked_otherwise())}
     assert not held["among 31 strangers"]
     assert not held["scored afterwards"]
     assert held["streamed"]

@@ -79,9 +79,8 @@ def to_pages(stored: Array, bits: int = 0) -> Pages:
     values, scales = slots.split(stored)
     count, page_size, sides, kv_heads, head_dim = values.shape
     geometry = Geometry(values.dtype, page_size, kv_heads, head_dim, sides, bits)
-    lines = _lines(values.reshape(count, -1, RUN, *values.shape[2:]) if bits else values, geometry).reshape(
-        count, -1, LANES
-    )
+    grouped = values.reshape(count, -1, RUN, *values.shape[2:]) if bits else values
+    lines = _lines(grouped, geometry).reshape(count, -1, LANES)
     if scales is None:
         return Pages(lines, None, geometry)
     whole = pad_axis(words.of_scales(scales), 1, geometry.scaled_slots)

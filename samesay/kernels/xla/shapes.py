@@ -18,9 +18,7 @@ class Shapes:
     operands: tuple[str, ...]  # the types that the chip multiplies in; any other is widened to float32
     skips_padding: bool  # a GPU does not, since it waits for the host at each turn of a loop of unknown length
     heeds_barriers: bool  # XLA drops them for a CPU before it fuses
-    as_stored: tuple[
-        str, ...
-    ] = ()  # other types in which it is quick only with a whole matrix that needs no converting
+    as_stored: tuple[str, ...] = ()  # other types that it is quick in, given a whole matrix that needs no converting
     sequences: int = 1  # in a tile of a recurrence
     sums_columns: bool = True  # a CPU is many times quicker to multiply the matrix by a vector
 

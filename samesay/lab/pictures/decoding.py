@@ -32,7 +32,7 @@ def draw_inspection(figure: Any, found: Inspection) -> None:
         labels = [percent(x) if x else "" for x in stage.probabilities]
         axes.bar_label(axes.barh(rows, stage.probabilities, color=colours), labels, padding=2, fontsize=8)
         axes.set_title(f"{stage.name}\n{stage.kept} kept, {stage.entropy:.2f} nats", fontsize=9)
-        _bare(axes)
+        hide_x_axis(axes)
     all_axes[0].set_yticks(rows, [quoted(found.texts[token], 20) for token in found.candidates], fontsize=9)
     all_axes[0].invert_yaxis()
 
@@ -79,7 +79,7 @@ def draw_probes(figure: Any, probes: Sequence[Probe]) -> None:
         values, labels = zip(*cells, strict=True)
         axes.bar_label(axes.barh(rows, values, 0.6, color=colours), labels, padding=2, fontsize=8)
         axes.set_title(title, fontsize=10)
-        _bare(axes)
+        hide_x_axis(axes)
     edges, counts = histograms(probes, 24)
     for row, own in enumerate(counts):
         lengths.bar(
@@ -118,7 +118,7 @@ def draw_accuracies(figure: Any, results: Sequence[Accuracy]) -> None:
     left.invert_yaxis()
     left.grid(axis="x", alpha=0.3)
     right.set_title("Reply tokens for a question")
-    _bare(right)
+    hide_x_axis(right)
     figure.legend(frameon=False, loc="outside lower left", ncols=len(weights))
 
 
@@ -149,7 +149,8 @@ def draw_explanation(figure: Any, found: Explanation) -> None:
     bottom.invert_yaxis()
 
 
-def _bare(axes: Any) -> None:
+def hide_x_axis(axes: Any) -> None:
+    """Hides the scale of a chart whose bars have labels, and leaves room for those."""
     axes.set_xticks([])
     axes.margins(x=0.4)
     axes.spines["bottom"].set_visible(False)

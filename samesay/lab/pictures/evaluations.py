@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from samesay.lab.evaluation import Evaluation
+from samesay.lab.pictures.decoding import hide_x_axis
 from samesay.lab.recall import Recall
 
 
@@ -59,9 +60,7 @@ def _bars(figure: Any, evaluations: Sequence[Evaluation], colours: list[Any]) ->
     for axes, (title, (form, values)) in zip(all_axes, columns.items(), strict=True):
         axes.bar_label(axes.barh(rows, values, color=colours), fmt=form, padding=2, fontsize=8)
         axes.set_title(title, fontsize=10, loc="left")
-        axes.set_xticks([])
-        axes.margins(x=0.4)
-        axes.spines["bottom"].set_visible(False)
+        hide_x_axis(axes)
     all_axes[0].set_yticks(rows, [one.variant.label for one in evaluations], fontsize=9)
     all_axes[0].invert_yaxis()
 
