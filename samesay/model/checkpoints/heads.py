@@ -29,7 +29,7 @@ def load_multi_token(files: Files, target: CausalLM, quant: str | None) -> Head:
     source = Source(files, Target(target.mesh))
     if not source.is_original:
         raise InputError(f'{files.name} does not keep a multi-token head; name the original, as in draft="mtp:NAME"')
-    tensors = Tensors(files.name, shards(files, source.layout.file_stem if source.layout else None))
+    tensors = source.safetensors()
     if not any(name in tensors.entries for slot in jax.tree.leaves(head.norm) for name in slot.tensors):
         raise CheckpointError(f'{files.name} was saved without its multi-token head; use draft="mtp:NAME" for another')
     reader = Reader(tensors, source.layout, head.config.experts)

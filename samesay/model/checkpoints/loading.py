@@ -134,17 +134,24 @@ class Source:
         """The bytes in the weights' files. It raises if one is missing."""
         if self._manifest:
             return sum(size for size, _ in self._manifest.files.values())
-        names = self.files.gguf or shard_names(self.files, self.layout.file_stem if self.layout else None)
-        return sum(map(self.files.size, names))
+        return sum(map(self.files.size, self._weight_files()))
 
     def paths(self) -> list[AnyPath]:
         """The files that decide the weights' values, beside config.json."""
-        if self._manifest:
-            names = [stored.MANIFEST, *self._manifest.files]
-        else:
-            names = self.files.gguf or shard_names(self.files, self.layout.file_stem if self.layout else None)
+        names = [stored.MANIFEST, *self._manifest.files] if self._manifest else self._weight_files()
         names = [*names, *([exact.MANIFEST] if self._exported else []), layouts.SETTINGS]
         return [self.files.folder / name for name in names if self.files.holds(name)]
+
+    def safetensors(self) -> Tensors:
+        """The tensors of a model that is in safetensors, whose files this downloads."""
+        return Tensors(self.files.name, shards(self.files, self._file_stem))
+
+    @property
+    def _file_stem(self) -> str | None:
+        return self.layout.file_stem if self.layout else None
+
+    def _weight_files(self) -> list[str]:
+        return self.files.gguf or shard_names(self.files, self._file_stem)
 
     def _footprint(self, blank: CausalLM, dtype: str) -> Footprint:
         widened: set[str] = set()
@@ -165,8 +172,7 @@ class Source:
             return stored.Restored(self.checkpoint, self._manifest, dtype)
         if self._gguf:
             return Weights(self.checkpoint, self._gguf.tensors(), self.layout, None, dtype)
-        tensors = Tensors(self.files.name, shards(self.files, self.layout.file_stem if self.layout else None))
-        return Weights(self.checkpoint, tensors, self.layout, self._exported, dtype)
+        return Weights(self.checkpoint, self.safetensors(), self.layout, self._exported, dtype)
 
 
 def dtype_name(dtype: DTypeLike | None) -> str | None:

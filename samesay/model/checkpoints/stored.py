@@ -19,7 +19,7 @@ from samesay.model.checkpoints import destinations, requantising, slabs
 from samesay.model.checkpoints.checkpoint import COMPANIONS, Checkpoint, Pretrained
 from samesay.model.checkpoints.layouts.grids import as_floats
 from samesay.model.checkpoints.slabs import Slabs
-from samesay.model.files import buckets
+from samesay.model.files import buckets, manifests
 from samesay.model.files.buckets import AnyPath
 from samesay.model.files.folder import Files
 from samesay.model.layers.slots import Slot
@@ -51,22 +51,14 @@ class Manifest:
             if files.holds(f"{WEIGHTS}/_CHECKPOINT_METADATA") or files.holds(f"{WEIGHTS}/_METADATA"):
                 raise files.lacks(f"{MANIFEST}, so it is not a whole checkpoint")
             return None
-        fields = files.fields(MANIFEST)
-        if (version := fields.count("version")) > VERSION:
-            raise CheckpointError(
-                f"{files.name} has format version {version}, and this samesay reads {VERSION}; upgrade it"
-            )
-        values = dict(fields.values)
-        if values.pop("checksum", None) != checksum(values):
-            raise CheckpointError(f"{fields.source} has been altered: its checksum does not match")
-        if version == 1:
+        values = manifests.checked(files.fields(MANIFEST), VERSION, files.name)
+        if values["version"] == 1:
             recipe, former = recipes.upgraded(values["recipe"]), values["fingerprint"]
             values |= {"recipe": recipe, "fingerprint": None, "former_names": [former]}
         return cls(**values)
 
     def write(self, folder: AnyPath) -> None:
-        values = dataclasses.asdict(self)
-        (folder / MANIFEST).write_text(json.dumps(values | {"checksum": checksum(values)}, indent=1) + "\n")
+        manifests.write(folder / MANIFEST, dataclasses.asdict(self))
 
     def verify_companions(self, files: Files) -> None:
         """Checks every file but the weights, which may be large and not yet downloaded."""
@@ -195,10 +187,6 @@ def _slabs(slot: Slot, array: np.ndarray) -> Slabs:
         return Slabs.of(array, 0, len(array))
     outputs = min(shape[0] for shape in slot.tensors.values())
     return Slabs.of(array, 0, round_up(-(-outputs // _MOST_SLABS), _SLAB))
-
-
-def checksum(values: dict[str, Any]) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(values, sort_keys=True).encode())
 
 
 def _file_digest(path: AnyPath) -> str:

@@ -43,16 +43,21 @@ class Qwen3Moe(Qwen3):
     @classmethod
     def read_config(cls, fields: Fields) -> Config:
         fields = fields.or_else(head_dim=None, num_key_value_heads=4, num_experts=128, num_experts_per_tok=8)
-        config = super().read_config(
-            fields.replaced(max_window_layers=0, layer_types=None)
-        )  # a window is for all layers
-        listed, every = fields.token_ids("mlp_only_layers"), fields.count("decoder_sparse_step", 1)
+        # A window is for all layers.
+        config = super().read_config(fields.replaced(max_window_layers=0, layer_types=None))
+        dense = dense_layers(fields, config.layers)
         return dataclasses.replace(
             config.with_experts(fields, fields.count("moe_intermediate_size", 768)),
             normalised_routing=fields.flag("norm_topk_prob", False),
-            dense_layers=tuple(i for i in range(config.layers) if i in listed or (i + 1) % every),
+            dense_layers=dense,
         )
 
     @staticmethod
     def mlp(config: Config, layer: int, block: str) -> MLP | Experts:
         return MLP.named(config, f"{block}.mlp") if layer in config.dense_layers else Experts(config, f"{block}.mlp")
+
+
+def dense_layers(fields: Fields, layers: int) -> tuple[int, ...]:
+    """The layers that have no experts, in a model that has them."""
+    listed, every = fields.token_ids("mlp_only_layers"), fields.count("decoder_sparse_step", 1)
+    return tuple(layer for layer in range(layers) if layer in listed or (layer + 1) % every)

@@ -11,6 +11,7 @@ from samesay.kernels.interface import Pages
 from samesay.model.causal import CausalLM
 from samesay.model.config import Config
 from samesay.model.families.images import text_name
+from samesay.model.families.qwen import dense_layers
 from samesay.model.files.fields import Fields
 from samesay.model.heads import MultiToken
 from samesay.model.layers import MLP, Attention, Block, Experts, Linear, Norm, SharedExpert, Split, Step
@@ -124,11 +125,11 @@ class Qwen3Next(Qwen35):
     def read_config(cls, fields: Fields) -> HybridConfig:
         fields = fields.or_else(num_key_value_heads=2, num_experts=512, num_experts_per_tok=10)
         config = super().read_config(fields)
-        listed, every = fields.token_ids("mlp_only_layers"), fields.count("decoder_sparse_step", 1)
+        dense = dense_layers(fields, config.layers)
         return dataclasses.replace(
             config.with_experts(fields, fields.count("moe_intermediate_size", 512)),
             normalised_routing=fields.flag("norm_topk_prob", True),
-            dense_layers=tuple(i for i in range(config.layers) if i in listed or (i + 1) % every),
+            dense_layers=dense,
             shared_width=fields.count("shared_expert_intermediate_size", 512),
         )
 

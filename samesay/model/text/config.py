@@ -98,9 +98,7 @@ class TokenizerConfig:
 def read_templates(files: Files) -> Templates:
     """The usual chat template, and the one for chats with tools. Those in files of their own come first."""
     for_tools = read_text(path) if (path := files.find(f"{TEMPLATES}/tool_use.jinja")) else None
-    if path := files.find("chat_template.jinja"):
-        return Templates(read_text(path), for_tools, str(path))
-    if path := files.find(f"{TEMPLATES}/default.jinja"):
+    if path := files.find("chat_template.jinja") or files.find(f"{TEMPLATES}/default.jinja"):
         return Templates(read_text(path), for_tools, str(path))
     fields = files.fields("tokenizer_config.json")
     if fields.get("chat_template") is None:  # a model with an image encoder may have it in its processor's file alone

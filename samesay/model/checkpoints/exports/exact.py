@@ -5,7 +5,6 @@ that is stored as its difference from 1. Other programs pass this folder over.
 """
 
 import dataclasses
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -17,7 +16,7 @@ from samesay.errors import CheckpointError
 from samesay.kernels.quantised import FORMATS, IMPORTED
 from samesay.model.checkpoints.checkpoint import Provenance
 from samesay.model.checkpoints.exports.widening import narrow
-from samesay.model.checkpoints.stored import checksum
+from samesay.model.files import manifests
 from samesay.model.files.buckets import AnyPath
 from samesay.model.files.folder import Files
 from samesay.model.files.tensors import Tensors
@@ -44,14 +43,7 @@ class Manifest:
         if not files.find(MANIFEST):
             return None
         fields = files.fields(MANIFEST)
-        if (version := fields.count("version")) > VERSION:
-            raise CheckpointError(
-                f"{fields.source} has format version {version}, and this samesay reads {VERSION}; upgrade it"
-            )
-        values = dict(fields.values)
-        if values.pop("checksum", None) != checksum(values):
-            raise CheckpointError(f"{fields.source} has been altered: its checksum does not match")
-        return cls(**values)
+        return cls(**manifests.checked(fields, VERSION, fields.source))
 
 
 class Writer:
@@ -85,8 +77,8 @@ class Writer:
         self._flush()
         recipe = dict(provenance.recipe) if provenance and provenance.recipe else None
         names = list(provenance.former_names) if provenance else []
-        values = dataclasses.asdict(Manifest(self._version, recipe, names, self._files, self._parameters))
-        (self._folder / MANIFEST).write_text(json.dumps(values | {"checksum": checksum(values)}, indent=1) + "\n")
+        manifest = Manifest(self._version, recipe, names, self._files, self._parameters)
+        manifests.write(self._folder / MANIFEST, dataclasses.asdict(manifest))
 
     def _add(self, name: str, read: np.ndarray, parts: Parts, fields: dict[str, Any]) -> None:
         self._parameters[name] = fields | {"parts": list(parts), "hash": _digest(read, parts)}

@@ -10,6 +10,7 @@ from samesay.errors import InputError
 from samesay.model.checkpoints.checkpoint import Pretrained
 from samesay.model.checkpoints.exports.widening import unpack
 from samesay.model.checkpoints.layouts import words
+from samesay.model.checkpoints.layouts.layout import is_projection
 from samesay.model.files.writing import Header
 from samesay.model.layers import Router
 from samesay.model.layers.slots import Slot
@@ -21,18 +22,14 @@ _MULTIPLE = 32  # of a projection's sizes, which the layout's readers count on
 
 def is_packed(slot: Slot, value: Any) -> bool:
     """Whether the layout holds a parameter in 4 bits. It has floats for embeddings, heads, routers and int8."""
-    return _is_projection(slot) and value.form != "int8"
-
-
-def _is_projection(slot: Slot) -> bool:
-    return slot.split is not None and slot.split.kind in ("inputs", "outputs")
+    return is_projection(slot) and value.form != "int8"
 
 
 def settings(loaded: Pretrained) -> dict[str, Any]:
     """The `quantization_config` of a quantised model. One that the layout cannot hold is refused."""
     slots, packed, widened = dict(parameters(loaded.model.blank())), [], list[str]()
     for name, value in parameters(loaded.model):
-        if not _is_projection(slot := slots[name]):
+        if not is_projection(slot := slots[name]):
             continue
         if slot.fused:
             raise InputError(f"the gptq layout has no place for {slot.stack_name}, which is fused; export it widened")
@@ -70,7 +67,7 @@ def _left_out(loaded: Pretrained, widened: list[str]) -> dict[str, Any]:
     """GPTQModel's patterns for the blocks' small projections and the `widened` tensors, which are not packed."""
     blank = loaded.model.blank()
     slots: list[Any] = [x.matrix for block in blank.blocks for x in linears(block) if not isinstance(x, Router)]
-    ends = {name.split(".")[-2] for slot in slots if not _is_projection(slot) for name in slot.tensors}
+    ends = {name.split(".")[-2] for slot in slots if not is_projection(slot) for name in slot.tensors}
     ends |= {re.sub(r"^\D*\.(?=\d)|\.weight$", "", name) for name in widened}  # from the block's number on
     return {rf"-:.*\.{re.escape(end)}$": {} for end in sorted(ends)}
 

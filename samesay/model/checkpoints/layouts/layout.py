@@ -8,19 +8,23 @@ from samesay.model.layers.slots import Slot
 from samesay.quant import Matrix
 
 
+def is_projection(slot: Slot) -> bool:
+    """Whether a slot is a projection, and not an embedding, a head, a router or a vector."""
+    return slot.split is not None and slot.split.kind in ("inputs", "outputs")
+
+
 class Part(NamedTuple):
     """One of the tensors that a slot joins, as an unquantised checkpoint would have it."""
 
     name: str
     shape: tuple[int, ...]  # (outputs, inputs) for a matrix, even if it is `transposed` in such a checkpoint
     transposed: bool
-    is_projection: bool  # not an embedding, a head, a router or a vector
+    is_projection: bool
     dtype: str = "float32"  # to which it will be rounded if it is widened; `read` may do that at once, to save memory
 
     @classmethod
     def all_of(cls, slot: Slot) -> list["Part"]:
-        is_projection = slot.split is not None and slot.split.kind in ("inputs", "outputs")
-        return [cls(name, shape, slot.transposed, is_projection) for name, shape in slot.tensors.items()]
+        return [cls(name, shape, slot.transposed, is_projection(slot)) for name, shape in slot.tensors.items()]
 
     @property
     def module(self) -> str:
