@@ -33,6 +33,8 @@ class HeadSizes(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Config:
+    """A model's sizes and constants, from its config.json. A family that has more adds them in a subclass."""
+
     vocabulary: int
     hidden: int
     intermediate: int

@@ -37,7 +37,7 @@ def check_plain(model: CausalLM) -> None:
 
 
 def check_for_any_jit(model: CausalLM) -> None:
-    """Refuses a model whose kernels could not keep the promise inside the user's own `jit`."""
+    """Refuses a model whose kernels could not keep batch invariance inside the user's own `jit`."""
     backend.check_for_any_jit(model.kernels, {layer.matrix.form for layer in linears(model)})
 
 

@@ -32,7 +32,7 @@ def quantize(model: CausalLM, quant: str) -> CausalLM:
 
 
 def with_matrix(layer: Linear, matrix: Matrix) -> Linear:
-    """A copy of the layer."""
+    """A copy of the layer that has this matrix."""
     copy = jax.tree.map(lambda x: x, layer)
     copy.weight.set_value(matrix)
     return copy

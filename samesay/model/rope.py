@@ -62,9 +62,9 @@ class Rope:
 
         def made_for(positions: int, *factors: list[float]) -> Rope:
             frequencies, magnitude = _SCALINGS[kind](_Unscaled(base, theta, trained, context), rope)
-            frequencies = (frequencies / np.array(factors[0], np.float32) if factors else frequencies).astype(
-                np.float32
-            )
+            if factors:
+                frequencies = frequencies / np.array(factors[0], np.float32)
+            frequencies = frequencies.astype(np.float32)
             settings = json.dumps([kind, numbers, *factors], sort_keys=True)
             return cls(tuple(frequencies.tolist()), magnitude, settings, positions, (head_dim - turned) // 2)
 

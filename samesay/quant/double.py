@@ -18,13 +18,13 @@ _BLOCK = 256  # scales that share a scale
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DoubleQuantised(Matrix):
-    """Its arrays are the codes, the scales' roots in int8, and a scale for those. Each product widens the scales."""
+    """An NF4 matrix as its codes, the scales' roots in int8, and a scale for those. Each product widens the scales."""
 
     scales: tuple[tuple[int, ...], str] = dataclasses.field(metadata={"static": True})  # shape and type, as laid out
 
     @classmethod
     def of(cls, matrix: Matrix) -> Self:
-        """From NF4 that is laid out. Every layout holds the scales as bfloat16, some of them two to a word."""
+        """Quantises the scales of NF4 that is laid out. Every layout holds them as bfloat16, some two to a word."""
         codes, laid_out = matrix.arrays
         scales = pad_axis(laid_out.view(jnp.bfloat16).reshape(-1), 0, _BLOCK).astype(jnp.float32).reshape(-1, _BLOCK)
         roots = int8.round_rows(jnp.sign(scales) * jnp.sqrt(jnp.abs(scales)))  # so that small ones keep more bits

@@ -58,6 +58,8 @@ class Provenance(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Pretrained:
+    """A loaded model, with its tokenizer and what is known of its weights."""
+
     model: CausalLM
     tokenizer: Tokenizer
     end_tokens: tuple[int, ...]

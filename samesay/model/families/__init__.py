@@ -62,10 +62,10 @@ def register(model_type: str, family: type[CausalLM]) -> None:
 def find(fields: Fields) -> type[CausalLM]:
     if (name := fields.text("model_type")) in _FAMILIES:
         return _FAMILIES[name]
-    if name in images.WHOLES:
-        text = images.WHOLES[name].text_fields(fields)
+    if name in images.MULTIMODAL:
+        text = images.MULTIMODAL[name].text_fields(fields)
         if (inner := text.text("model_type")) in _FAMILIES:
             return images.inside(name, _FAMILIES[inner])
         raise CheckpointError(f"{text.source}: the text model's architecture, {inner!r:.80}, is not supported")
-    known = ", ".join(sorted({*_FAMILIES, *images.WHOLES}))
+    known = ", ".join(sorted({*_FAMILIES, *images.MULTIMODAL}))
     raise CheckpointError(f"{fields.source}: the architecture {name!r:.80} is not supported; these are: {known}")

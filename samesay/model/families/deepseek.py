@@ -22,7 +22,7 @@ _DEFAULTS |= {"rope_interleave": True, "norm_topk_prob": True}
 
 @dataclasses.dataclass(frozen=True)
 class DeepseekConfig(Config):
-    """Its `head_dim` is the rotated part of a head."""
+    """DeepSeek-V3's config, whose `head_dim` is the rotated part of a head."""
 
     latent: LatentSizes = LatentSizes(1, None, 1, 1)  # noqa: RUF009
     expert_groups: int = 1
@@ -96,7 +96,7 @@ class DeepseekV3(Llama):
         return MultiToken(config, token, feature, f"{name}.eh_proj", self._block(config, config.layers), last)
 
     def is_spare(self, tensor: str) -> bool:
-        """The layer after the last was trained to predict a second token."""
+        """Whether a tensor is of the layer after the last, which was trained to predict a second token."""
         return tensor.startswith(f"model.layers.{self.config.layers}.")
 
 
@@ -109,11 +109,8 @@ def _sharpening(rope: Fields) -> float:
 
 
 def _check_groups(config: DeepseekConfig, source: str) -> None:
-    groups, used, (each, left) = (
-        config.expert_groups,
-        config.expert_groups_used,
-        divmod(config.experts, config.expert_groups),
-    )
+    groups, used = config.expert_groups, config.expert_groups_used
+    each, left = divmod(config.experts, groups)
     if left or (groups > 1 and each < 2):
         raise CheckpointError(
             f"{source}: n_group is {groups}, but must cut {config.experts} experts into equal groups of two or more"

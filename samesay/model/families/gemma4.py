@@ -37,7 +37,7 @@ _OF_KEYS = re.compile(r"model\.layers\.([0-9]{1,9})\.self_attn\.[kv]_(proj|norm)
 
 @dataclasses.dataclass(frozen=True)
 class Gemma4Config(Config):
-    """`kv_heads` and `head_dim` are those of the layers with a window, and `intermediate` is the widest MLP's."""
+    """Gemma 4's config. `kv_heads` and `head_dim` are the windowed layers', and `intermediate` the widest MLP's."""
 
     full_heads: HeadSizes | None = None  # of the layers with no window, if theirs differ
     keys_are_values: bool = False  # in those layers, one projection gives both

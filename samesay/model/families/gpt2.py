@@ -59,7 +59,7 @@ class Gpt2(CausalLM):
 
     @staticmethod
     def tensor_name(stored: str) -> str | None:
-        """A stored tensor's name here. Older checkpoints have no prefix, and hold the causal mask, which has none."""
+        """A stored tensor's name here, or None for a causal mask. Older checkpoints hold those, and have no prefix."""
         if re.search(r"\.attn\.(masked_)?bias$", stored):
             return None
         return stored if stored.startswith(("transformer.", "lm_head.")) else f"transformer.{stored}"

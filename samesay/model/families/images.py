@@ -24,7 +24,7 @@ _DEFAULTS = {
 _MARKS = "bos_token_id", "pad_token_id"
 
 
-class Whole(NamedTuple):
+class Multimodal(NamedTuple):
     """A kind of checkpoint that, given only text, computes just what its text model does."""
 
     text_type: str  # unless its text_config names another
@@ -44,22 +44,22 @@ class Whole(NamedTuple):
 
 
 _QWEN2 = {"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6, "max_window_layers": 80}
-WHOLES = {
-    "gemma3": Whole("gemma3_text", tied=True),
-    "gemma4": Whole("gemma4_text", tied=True),
-    "gemma4_unified": Whole("gemma4_unified_text", tied=True),
-    "idefics3": Whole("llama", holder="text_model"),
-    "internvl": Whole("qwen2", tied=True),
-    "llava": Whole("llama"),
-    "llava_next": Whole("llama"),
-    "llava_onevision": Whole("qwen2"),
-    "mistral3": Whole("mistral", tied=True),
-    "qwen2_5_vl": Whole("qwen2", defaults=_QWEN2),
-    "qwen2_vl": Whole("qwen2", defaults=_QWEN2),
-    "qwen3_5": Whole("qwen3_5_text"),
-    "qwen3_5_moe": Whole("qwen3_5_moe_text"),
-    "qwen3_vl": Whole("qwen3", defaults={"rope_theta": 5e5, "max_position_embeddings": 128000}),
-    "smolvlm": Whole("llama", holder="text_model"),
+MULTIMODAL = {
+    "gemma3": Multimodal("gemma3_text", tied=True),
+    "gemma4": Multimodal("gemma4_text", tied=True),
+    "gemma4_unified": Multimodal("gemma4_unified_text", tied=True),
+    "idefics3": Multimodal("llama", holder="text_model"),
+    "internvl": Multimodal("qwen2", tied=True),
+    "llava": Multimodal("llama"),
+    "llava_next": Multimodal("llama"),
+    "llava_onevision": Multimodal("qwen2"),
+    "mistral3": Multimodal("mistral", tied=True),
+    "qwen2_5_vl": Multimodal("qwen2", defaults=_QWEN2),
+    "qwen2_vl": Multimodal("qwen2", defaults=_QWEN2),
+    "qwen3_5": Multimodal("qwen3_5_text"),
+    "qwen3_5_moe": Multimodal("qwen3_5_moe_text"),
+    "qwen3_vl": Multimodal("qwen3", defaults={"rope_theta": 5e5, "max_position_embeddings": 128000}),
+    "smolvlm": Multimodal("llama", holder="text_model"),
 }
 
 
@@ -75,7 +75,7 @@ class TextModel(CausalLM):
 
     architectures = ()
     alone: ClassVar[type[CausalLM]]
-    whole: ClassVar[Whole]
+    whole: ClassVar[Multimodal]
 
     @classmethod
     def read_config(cls, fields: Fields) -> Config:
@@ -102,5 +102,5 @@ class TextModel(CausalLM):
 @functools.cache
 def inside(model_type: str, family: type[CausalLM]) -> type[CausalLM]:
     """A family as the text model of this kind of checkpoint."""
-    members = {"alone": family, "whole": WHOLES[model_type], "__module__": family.__module__}
+    members = {"alone": family, "whole": MULTIMODAL[model_type], "__module__": family.__module__}
     return type(family)(family.__name__, (TextModel, family), members)  # type: ignore[misc]

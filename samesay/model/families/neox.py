@@ -21,7 +21,7 @@ class NeoxConfig(Config):
 
 
 class InterleavedAttention(Attention):
-    """Its projection gives each head's query, key and value together."""
+    """Attention whose projection gives each head's query, key and value together."""
 
     def project(self, x: Array, step: Step) -> Array:
         by_head = self.qkv(x, step).reshape(len(x), -1, 3, self.head_dim)
@@ -76,5 +76,5 @@ class GptNeox(CausalLM):
 
     @staticmethod
     def tensor_name(stored: str) -> str | None:
-        """A stored tensor's name here. Older checkpoints hold the causal mask, which has none."""
+        """A stored tensor's name here. None for the causal mask, which older checkpoints hold."""
         return None if re.search(r"\.attention\.(masked_)?bias$", stored) else re.sub(r"^lm_head", "embed_out", stored)

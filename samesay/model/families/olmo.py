@@ -15,7 +15,7 @@ from samesay.model.rope import Rope, by_layer_type
 
 
 class WideAttention(Attention):
-    """Its norms span all the heads, so on a mesh each device needs the others' heads for them."""
+    """Attention whose norms span all the heads, so on a mesh each device needs the others' heads for them."""
 
     def project(self, x: Array, step: Step) -> Array:
         assert self.query_norm is not None

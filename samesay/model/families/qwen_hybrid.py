@@ -31,7 +31,7 @@ class HybridConfig(Config):
 
 
 class GatedAttention(Attention):
-    """Each head's query is followed by a gate for its output."""
+    """Attention in which each head's query is followed by a gate for its output."""
 
     def __call__(self, x: Array, pages: Pages, step: Step, residual: Array | None = None) -> tuple[Array, Pages]:
         heads = self.qkv(x, step).reshape(len(x), -1, self.head_dim)

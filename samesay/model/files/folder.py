@@ -51,10 +51,8 @@ class Files:
         else:
             repository, choice = gguf_names.split_hub_name(model) if first == _CONFIG else (model, "")
             self.hub = _snapshot(repository, revision)
-            self.name, self.folder = (
-                self.hub.name.replace(self.hub.repository, self.hub.repository + choice, 1),
-                self.hub.folder,
-            )
+            self.name = self.hub.name.replace(self.hub.repository, self.hub.repository + choice, 1)
+            self.folder = self.hub.folder
             if first == _CONFIG:
                 self._take_gguf(gguf_names.choose(self.hub.repository, self.hub.sizes(), choice, on_hub=True))
             if not self.gguf:

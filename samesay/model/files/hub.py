@@ -213,13 +213,13 @@ def _within(seconds: float, ask: Callable[[], T]) -> T:
 
 def _write(path: Path, text: str) -> None:
     """Writes a whole file or none. A cache that is read-only still serves."""
-    draft = path.with_name(f".{uuid.uuid4().hex}")
+    temporary = path.with_name(f".{uuid.uuid4().hex}")
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text(text)
-        os.replace(draft, path)
+        temporary.write_text(text)
+        os.replace(temporary, path)
     with contextlib.suppress(OSError):
-        draft.unlink()
+        temporary.unlink()
 
 
 def _reason(error: Exception) -> str:

@@ -31,7 +31,7 @@ class EagleConfig(Config):
 
 
 class _Block(nnx.Module):
-    """Its attention reads the token's embedding beside the stream."""
+    """A block whose attention reads the token's embedding beside the stream."""
 
     def __init__(self, config: EagleConfig) -> None:
         self.token_norm, self.attention_norm, self.mlp_norm = (

@@ -22,7 +22,7 @@ Heads = Float[Array, "tokens heads+2*kv_heads head_dim"]
 
 
 class Attention(nnx.Module):
-    """The config says how a `layer` scores its keys, how far back it sees and how it rotates them.
+    """Self-attention. The config says how a `layer` scores its keys, how far back it sees and how it rotates them.
 
     `qkv` gives the queries, keys and values side by side. `norms` are for each head of the first two. `sinks`
     names a tensor with a logit for each head, which joins the denominator of its softmax.
@@ -62,7 +62,7 @@ class Attention(nnx.Module):
         head_norm: Callable[[str, int], Norm] | None = None,
         sinks: bool = False,
     ) -> Self:
-        """From the tensors q_proj, k_proj, v_proj and o_proj; with a `head_norm`, q_norm and k_norm; and any sinks."""
+        """Attention from q_proj, k_proj, v_proj and o_proj; with a `head_norm`, q_norm and k_norm; and any sinks."""
         queries, keys, bias = config.heads * config.head_dim, config.kv_heads * config.head_dim, config.attention_bias
         widths = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
         qkv = Linear(config.hidden, widths, cls.QKV, bias=bias or qkv_bias)

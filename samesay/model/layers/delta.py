@@ -19,7 +19,7 @@ from samesay.model.parallel.division import Units
 
 
 class DeltaSizes(NamedTuple):
-    """A mesh shares out the key heads, each with the value heads that use it."""
+    """The sizes of a `GatedDelta`. A mesh shares out the key heads, each with the value heads that use it."""
 
     key_heads: int
     value_heads: int
@@ -44,7 +44,7 @@ class DeltaSizes(NamedTuple):
 
 
 class GatedDelta(nnx.Module):
-    """It takes the place of a block's attention. With `by_head`, the projections give each key head's parts in turn."""
+    """A block's linear attention. With `by_head`, the projections give each key head's parts in turn."""
 
     def __init__(self, config: Config, sizes: DeltaSizes, name: str, *, by_head: bool = False) -> None:
         self.sizes, self.by_head = sizes, by_head

@@ -28,7 +28,7 @@ _EPSILON = 1e-6  # of the latents' norms, whatever the config has for the others
 
 
 class LatentSizes(NamedTuple):
-    """The rotated part of a key is the config's `head_dim`."""
+    """The sizes of a `LatentAttention`. The rotated part of a key is the config's `head_dim`."""
 
     latent: int
     query_latent: int | None  # if the queries come through one too
@@ -89,7 +89,7 @@ def _by_head(stack: Matrix, x: Float[Array, "tokens heads inputs"], step: Step) 
 
 
 class LatentAttention(nnx.Module):
-    """It takes the place of a block's attention. A mesh shares out the heads, and every device keeps the latent."""
+    """A block's attention over latents. A mesh shares out the heads, and every device keeps the latent."""
 
     def __init__(self, config: Config, sizes: LatentSizes, name: str) -> None:
         hidden, heads, bias = config.hidden, config.heads, config.attention_bias

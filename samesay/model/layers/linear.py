@@ -17,7 +17,7 @@ from samesay.quant import Matrix
 
 
 class Lora(NamedTuple):
-    """Stacks, with a matrix for each adapter, or for each expert of each adapter. Every device holds all of them."""
+    """LoRA's two stacks, with a matrix for each adapter, or for each expert of each. Every device holds them all."""
 
     down: Matrix
     up: Matrix

@@ -1,4 +1,4 @@
-"""The part of a block that works on each token by itself: one MLP, or a few of many."""
+"""The part of a block that works on each token by itself."""
 
 import functools
 from typing import Self
@@ -17,14 +17,17 @@ NAMES = "gate_proj", "up_proj", "down_proj"
 
 
 class MLP(nnx.Module):
-    """`activation` is "swiglu" or "geglu", for which `gate_up` gives two halves, or "gelu" or "erf_gelu"."""
+    """A block's feed-forward network.
+
+    `activation` is "swiglu" or "geglu", for which `gate_up` gives two halves, or "gelu" or "erf_gelu".
+    """
 
     def __init__(self, gate_up: Linear, down: Linear, activation: Activation) -> None:
         self.gate_up, self.down, self.activation = gate_up, down, activation
 
     @classmethod
     def named(cls, config: Config, name: str, activation: Activation = "swiglu", *, width: int | None = None) -> Self:
-        """From the tensors gate_proj, up_proj and down_proj. `width` replaces the config's `intermediate`."""
+        """An MLP from the tensors gate_proj, up_proj and down_proj. `width` replaces the config's `intermediate`."""
         gate, up, down = (f"{name}.{part}" for part in NAMES)
         hidden, wide, bias = config.hidden, width or config.intermediate, config.mlp_bias
         return cls(
@@ -35,7 +38,7 @@ class MLP(nnx.Module):
 
     @classmethod
     def of_two(cls, config: Config, up: str, down: str, activation: Activation, *, transposed: bool = False) -> Self:
-        """From two tensors. If there is a gate, it is the first half of `up`."""
+        """An MLP from two tensors. If there is a gate, it is the first half of `up`."""
         hidden, wide, halves = config.hidden, config.intermediate, 2 // width_after(activation, 2)
         linear = functools.partial(Linear, bias=config.mlp_bias, transposed=transposed)
         return cls(

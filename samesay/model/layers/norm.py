@@ -9,7 +9,7 @@ from samesay.model.layers.step import Step
 
 
 class Norm(nnx.Module):
-    """Over the last axis. It is an RMS norm; or if `centred`, a layer norm with a bias.
+    """An RMS norm over the last axis; or if `centred`, a layer norm with a bias.
 
     `offset` is added to the checkpoint's weights, for those that are stored as their difference from 1.
     """

@@ -33,7 +33,7 @@ class Lent(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Dropout:
-    """Each token has a key of its own, so that its masks do not depend on the batch."""
+    """The keys and rate of dropout. Each token has its own key, so that its masks do not depend on the batch."""
 
     keys: UInt32[Array, "tokens 2"]
     rate: float = dataclasses.field(metadata={"static": True})

@@ -71,10 +71,8 @@ class TokenizerConfig:
     @classmethod
     def read(cls, files: Files) -> Self:
         settings, model = files.fields("tokenizer_config.json"), files.fields("config.json")
-        mapped, model_type = (
-            files.fields("special_tokens_map.json"),
-            str(model.get(FIRST_TYPE) or model.get("model_type")),
-        )
+        mapped = files.fields("special_tokens_map.json")
+        model_type = str(model.get(FIRST_TYPE) or model.get("model_type"))
         kind = str(settings.get("tokenizer_class") or model.get("tokenizer_class") or "").partition("Tokenizer")[0]
         kind = _FIXED_CLASS.get(model_type) or kind or _CLASS_OF_TYPE.get(model_type, "")
 

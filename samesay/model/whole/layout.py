@@ -20,7 +20,7 @@ from samesay.model.token_arrays import as_integers, check_ids, check_tokens, ref
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """Padding is computed too, as the end of the sequence before it, or else as a sequence of its own."""
+    """Rows of sequences. Padding is computed too, as the end of the sequence before it, or as one of its own."""
 
     tokens: Int[Array, "rows width"]  # 0 for padding
     held: Bool[Array, "rows width"]

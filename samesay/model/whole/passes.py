@@ -75,9 +75,8 @@ class Pass:
 
         def own(model: CausalLM, _: None, layout: Layout, dropout: Dropout | None) -> tuple[Result, None]:
             model = jax.tree.map(functools.partial(_narrowed, model.dtype), model, is_leaf=is_matrix)
-            return head(
-                dataclasses.replace(self, layout=layout, dropout=dropout)._through(model, watched), layout
-            ), None
+            passed = dataclasses.replace(self, layout=layout, dropout=dropout)._through(model, watched)
+            return head(passed, layout), None
 
         return on_mesh(own, model, None, self.layout, self.dropout)[0]
 
@@ -103,10 +102,8 @@ class Pass:
             return x
 
         def visit(layer: int, block: nnx.Module, x: Array, _: None, step: Step) -> tuple[Array, Lent | None]:
-            x, step = (
-                tap("residual", layer, x),
-                dataclasses.replace(step, dropout=step.dropout and step.dropout.folded(layer)),
-            )
+            x = tap("residual", layer, x)
+            step = dataclasses.replace(step, dropout=step.dropout and step.dropout.folded(layer))
             if any((site, layer) in self.patches for site in _BRANCHES):  # a patch may refer to traced arrays
                 x, lent, branches = _tapped(block, x, step, lambda site, branch: tap(site, layer, branch))
                 if not branches:

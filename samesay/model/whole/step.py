@@ -17,6 +17,8 @@ from samesay.model.layers.step import Step
 
 
 class Pool(NamedTuple):
+    """The sizes and type of the pages that attention's kernel gets for one call."""
+
     rows: int
     num_pages: int
     page_size: int

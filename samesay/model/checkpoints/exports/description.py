@@ -24,6 +24,8 @@ class PartOfMore(Protocol):
 
 
 class Description:
+    """An export's `config`, its other small `files`, and its names for tensors."""
+
     def __init__(self, loaded: Pretrained, quantization: dict[str, Any] | None) -> None:
         self._model = model = loaded.model
         self.files = {name: x for name, x in loaded.companions.items() if name not in (CONFIG, TENSOR_NAMES)}

@@ -53,9 +53,8 @@ def narrow(wide: np.ndarray, form: str, group: int, grid: Sequence[np.ndarray], 
         elif stored.nf4:
             codes = _NF4_CODES[np.rint((points.clip(-1, 1) + 1) * _NF4_STEPS).astype(np.uint8)]
         elif form == "mxfp4":
-            codes = _FP4_CODES[np.rint(2 * np.abs(points).clip(max=6)).astype(np.uint8)] | np.signbit(
-                points
-            ) * np.uint8(8)
+            signs = np.signbit(points) * np.uint8(8)
+            codes = _FP4_CODES[np.rint(2 * np.abs(points).clip(max=6)).astype(np.uint8)] | signs
         else:
             codes = (np.rint(points) + (offsets[0] if form == "int4" else 0)).clip(0, 15).astype(np.uint8)
         found[rows] = codes.reshape(-1, depth) if stored.bits == 8 else _pack(codes.reshape(-1, depth))

@@ -54,7 +54,7 @@ class Description:
         return self.keys.replaced(**{name: sizes[0]}).count(name)
 
     def sizes(self, model_type: str, class_name: str, width: int | None = None) -> Json:
-        """`width` is the MLPs', for a model whose file need not have just one."""
+        """The fields that most configs have. `width` is the MLPs', for a model whose file need not have just one."""
         return {
             "model_type": model_type,
             "architectures": [f"{class_name}ForCausalLM"],

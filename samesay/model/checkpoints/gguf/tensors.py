@@ -119,7 +119,7 @@ class _Blocks(Layout):
 
     @property
     def recipe(self) -> dict[str, Any]:
-        """It has the form and the type that most of the projections' weights have."""
+        """The recipe, with the form and the type that most of the projections' weights have."""
         forms, kinds = collections.Counter[str](), collections.Counter[str]()
         for name, (part, pieces, *_) in self._tensors.places.items():
             forms[self._tensors.forms[name]] += (count := math.prod(part.shape) * part.is_projection)

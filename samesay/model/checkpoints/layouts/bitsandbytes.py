@@ -115,7 +115,7 @@ class FourBits(Layout):
 
 
 class EightBits(Layout):
-    """A row's values are in 127ths of its scale. No 16-bit scale is exactly that, so they are widened."""
+    """LLM.int8(), whose values are 127ths of a row's scale. No 16-bit scale is exactly that, so they are widened."""
 
     @property
     def recipe(self) -> dict[str, Any]:

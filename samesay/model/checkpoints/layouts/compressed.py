@@ -101,10 +101,8 @@ class CompressedTensors(Layout):
             rounds_activations |= bool(group.get("input_activations") or group.get("output_activations"))
             if group.get("weights") is None:
                 continue
-            if (stored_as := group.text("format", fields.text("format", "dense"))) not in (
-                *_FORMATS,
-                "mixed-precision",
-            ):
+            stored_as = group.text("format", fields.text("format", "dense"))
+            if stored_as not in (*_FORMATS, "mixed-precision"):
                 raise CheckpointError(
                     f"{fields.source}: format is {stored_as!r:.80}, but only {', '.join(_FORMATS)} are supported"
                 )

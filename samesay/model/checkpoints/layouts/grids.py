@@ -31,7 +31,7 @@ def as_floats(matrix: Matrix, dtype: str) -> np.ndarray:
 
 
 def transposed(matrix: Matrix) -> Matrix:
-    """No form has scales that run down the outputs, so this is widened."""
+    """A matrix's transpose, widened, since no form has scales that run down the outputs."""
     return dense(as_floats(matrix, "float32").T)
 
 
@@ -67,7 +67,7 @@ def widened(
 def int4(
     words: np.ndarray, scales: np.ndarray, zeros: np.ndarray, inputs: int, group: int, order: np.ndarray | None = None
 ) -> Matrix:
-    """From codes as `nibbles` packs them, and a scale and a zero point for each row's groups."""
+    """A matrix from codes as `nibbles` packs them, and a scale and a zero point for each row's groups."""
     if group % BLOCK or (halves := exactly(scales, "float16")) is None:
         return widened(unpack(words)[:, :inputs], scales, zeros, (1, group), order)
     return matrix("int4", [padded(words, group // 8), halves, zeros.astype(np.uint8)], inputs, order)
@@ -83,7 +83,7 @@ def int4_form(group: int | None) -> str:
 
 
 def int8(values: np.ndarray, scales: np.ndarray, cell: Cell, order: np.ndarray | None = None) -> Matrix:
-    """From values with no zero point. A form has a scale for each of its own groups, so a cell's is repeated."""
+    """A matrix from values with no zero point. A cell's scale is repeated for each of the form's own groups."""
     outputs, inputs = values.shape
     for dtype in sorted(_INT8_FORMS, key=lambda name: name != scales.dtype.name):  # so that a slot's parts agree
         form, group = _INT8_FORMS[dtype]

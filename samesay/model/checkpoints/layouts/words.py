@@ -42,7 +42,7 @@ def repacked(words: np.ndarray, inputs: int, order: np.ndarray | None = None) ->
 
 
 def repacked_down(words: np.ndarray) -> np.ndarray:
-    """The same for the transpose: a row for each of the codes that `words` has side by side."""
+    """`repacked` for the transpose: a row for each of the codes that `words` has side by side."""
     eights = np.pad(words.view(np.uint32), [(0, -len(words) % 8), (0, 0)]).reshape(-1, 8, words.shape[1])
     result = np.zeros((words.shape[1], 8, len(eights)), np.uint32)
     for place in range(8):
