@@ -150,7 +150,7 @@ def described(tool: Mapping[str, Any]) -> dict[str, Any]:
 def with_tools_as_text(messages: Messages, tools: Sequence[Any], form: CallFormat, *, has_system: bool) -> Messages:
     """The messages with the tools described in the system message, or in the first if the template takes none."""
     example = form.write([{"name": "the_tool", "arguments": {"a_parameter": "its value"}}])
-    listed = "\n".join(dumps(tool["function"]) for tool in tools)
+    listed = "\n".join(dumps(tool.get("function", tool)) for tool in tools)
     text = f"You can use these tools:\n<tools>\n{listed}\n</tools>\nTo call one, write:\n{example}"
     first, *rest = messages or [{"role": "system", "content": ""}]
     if first["role"] in ("system", "developer"):
