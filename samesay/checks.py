@@ -41,6 +41,6 @@ def flag(name: str, value: Any) -> bool:
 
 
 def memory(size: int, what: str, cure: str) -> None:
-    """The host would promise more than it has, and kill the process on using it."""
+    """Refuses more memory than the host has, which it would promise, and then kill the process for using."""
     if size > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
         raise InputError(f"{what} takes {size / 2**30:.1f} GiB, more than this machine has; {cure}")

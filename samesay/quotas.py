@@ -10,7 +10,7 @@ _UNLIMITED = OSError, ValueError, KeyError  # no such file, as in the other vers
 
 
 def cores() -> float:
-    """How many cores' worth of time it may use."""
+    """How many cores' worth of time this process may use."""
     shares = [math.inf]
     for group in _groups("cpu"):
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
@@ -21,7 +21,7 @@ def cores() -> float:
 
 
 def free_bytes() -> float:
-    """How much more memory it may take. Cached files count as free, but not those in tmpfs, which cannot be dropped."""
+    """How much more memory this process may take. Cached files count as free, except in tmpfs, which keeps them."""
     rooms = [math.inf]
     for group in _groups("memory"):
         for limit, own, shared in (
@@ -35,7 +35,7 @@ def free_bytes() -> float:
 
 
 def _groups(controller: str) -> Iterator[Path]:
-    """Its own, and all above, since their limits hold too. Inside a container only the topmost may exist."""
+    """This process's group and all above it, whose limits hold too. In a container only the topmost may exist."""
     try:
         lines = (_ROOT / "proc/self/cgroup").read_text().splitlines()
     except OSError:

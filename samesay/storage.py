@@ -46,7 +46,7 @@ def cache_limits() -> tuple[float, float]:
 
 
 def lock(descriptor: int, path: Path) -> bool:
-    """False if another holds it. Where the file system has no locks, it warns and goes on."""
+    """Locks a file, or gives False if another holds it. Where the file system has no locks, it warns and goes on."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except (BlockingIOError, PermissionError):

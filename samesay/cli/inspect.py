@@ -66,7 +66,7 @@ def _of_prompt(options: argparse.Namespace, config: EngineConfig) -> Iterator[tu
 
 @contextlib.contextmanager
 def _of_row(options: argparse.Namespace, config: EngineConfig) -> Iterator[tuple[Engine, Prompt, Sampling]]:
-    """The row is replayed first, so that what is taken apart is known to be its reply."""
+    """A row's engine and request. The row is replayed first, so that what is taken apart is known to be its reply."""
     if options.raw or options.messages or options.tokens or options.system is not None:
         raise InputError("--raw, --messages, --tokens and --system do nothing for a row, whose prompt is in its record")
     row, *others = saved.read(options.prompt, options.rows, options.sample)

@@ -112,7 +112,7 @@ def check_markers(markers: Any) -> tuple[str, ...] | None:
 
 
 def functions_of(tools: Sequence[str]) -> dict[str, Any]:
-    """By name, given checked ones."""
+    """The functions of checked tools, by name."""
     return {function["name"]: function for function in (json.loads(tool)["function"] for tool in tools)}
 
 
@@ -139,7 +139,7 @@ def allowing_null(schema: dict[str, Any]) -> dict[str, Any]:
 
 
 def subschemas(schema: Any) -> Iterator[dict[str, Any]]:
-    """Itself too."""
+    """A schema, and every schema inside it."""
     pending = [schema]
     while pending:
         if isinstance(node := pending.pop(), list):

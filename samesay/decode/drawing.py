@@ -77,7 +77,7 @@ def draws_for(state: State, sampling: Sampling, seeds: UInt32[Array, "rows 2"]) 
 
 
 def _is_steered_by(state: State, sampling: Sampling) -> Array | bool:
-    """Steering happens in the model, so settings that have any must agree with the state."""
+    """Whether the state has any steering vectors that the settings have. Only the model can apply them."""
     if not sampling.steer:
         return True
     same = state.steering is not None and (state.steering == steering_table(sampling.steer, state.config)).all()

@@ -55,7 +55,7 @@ def generate(
         prompts: Token ids. Padding may be anything.
         sampling: What needs the host is refused, such as stop strings and schemas, and so is `top_logprobs`.
         key: The seed, if `sampling` has none: one JAX key, or one for each prompt.
-        lengths: Of each prompt, if they are padded on the right. A traced one that is out of range fails its row.
+        lengths: The prompts' lengths, if they are padded on the right. A traced one out of range fails its row.
         mask: False for padding, which may be on either side.
         draft: A model with the same tokenizer, which changes only the time taken.
         draft_tokens: How many tokens it drafts for each step.
@@ -102,7 +102,7 @@ class _Loop:
         )
 
         def prefilled(model: CausalLM, tokens: Array, steer: Sequence[Steer]) -> State:
-            """With all of each prompt but its last token."""
+            """A state that holds all of each prompt but its last token."""
             state = begin(model, lengths, lengths + room, capacity, self.kv_quant, steer)
             return read(model, state, tokens, known, None)[1]
 
@@ -139,7 +139,7 @@ class _Loop:
     def _drafted(
         self, draft: CausalLM, drafter: State, old: _Progress, counts: Array
     ) -> tuple[speculation.Drafts, State]:
-        """Of the drafter's state, only the cache is kept up."""
+        """Each row's drafts, and the drafter's state, of which only the cache is kept up."""
         known = old.state.lengths + 1
         unseen = jnp.where(old.going, jnp.minimum(known, 2), 0)
         tokens = jnp.where((known > 1)[:, None], old.last, old.last[:, 1:])

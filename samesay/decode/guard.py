@@ -35,7 +35,7 @@ class Guard:
 
 
 def guard_name(guard: Guard | None) -> str | None:
-    """For records."""
+    """A guard's name, for records."""
     return None if guard is None else type(guard).__qualname__
 
 

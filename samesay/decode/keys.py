@@ -41,7 +41,7 @@ def seed_number(seed: Any) -> int:
 
 
 def seed_words(seed: Any, key: Any, prompts: int) -> UInt32[Array, "prompts 2"]:
-    """From a checked seed, or from keys that may be traced."""
+    """Each prompt's seed as two words, from a checked seed or from keys that may be traced."""
     if (seed is None) == (key is None):
         raise InputError("a pure function needs exactly one seed: give either a key, or a seed in Sampling")
     return key_words(np.array(divmod(seed, 2**32), np.uint32) if key is None else key, prompts)
@@ -75,7 +75,7 @@ def token_keys(seed: UInt32[Array, "2"], sample: UInt32[Array, ""], digest: UInt
 
 
 def _terms(tokens: Any, positions: Any) -> Any:
-    """Works alike on NumPy and JAX arrays."""
+    """Each token's term of a digest. It works alike on NumPy and JAX arrays."""
     return _scramble(_scramble(positions[:, None] + _LANE_OFFSETS[None]) ^ tokens[:, None])
 
 

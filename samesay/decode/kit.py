@@ -97,7 +97,7 @@ def prefill(
         prompts: Token ids. Padding may be anything.
         room: How many more tokens a row may get, within the model's context. It is static, and sizes the cache.
         mask: False for padding, which may be on either side.
-        lengths: Of each prompt, instead, if they are padded on the right.
+        lengths: The prompts' lengths, instead, if they are padded on the right.
         kv_quant: As for `samesay.load`.
         steer: As in `Sampling`. It holds for all that the state is advanced by.
     """
@@ -166,7 +166,7 @@ def rewind(state: State, count: int | Int[Array, " rows"]) -> State:
 
 
 def check_state(state: Any) -> int:
-    """The number of rows."""
+    """Checks a state, and gives its number of rows."""
     if not isinstance(state, State):
         raise InputError(f"state must be the second result of prefill or advance, but is {state!r:.80}")
     if state.lengths.ndim != 1:

@@ -27,12 +27,12 @@ Processor = Callable[[Float[Array, " vocabulary"], History], Float[Array, " voca
 
 
 def widths(most: int, least: int = 512) -> list[int]:
-    """Of histories, up to one that holds `most` tokens. They are far apart, since each has to be compiled."""
+    """The widths of histories, up to one that holds `most` tokens. They are far apart, since each is compiled."""
     return [least] if most <= least else [least, *widths(most, 8 * least)]
 
 
 def name_of(processor: Processor) -> str:
-    """For records and messages."""
+    """A processor's name, for records and messages."""
     function: Any = processor.func if isinstance(processor, functools.partial) else processor
     return getattr(function, "__qualname__", type(function).__qualname__)
 

@@ -92,7 +92,7 @@ class Progress(NamedTuple):
 
     @classmethod
     def of(cls, rows: Sequence[Row]) -> Self:
-        """In NumPy arrays, with no edits."""
+        """The progress of these rows, in NumPy arrays, with no edits."""
         lengths, last = [len(row.tokens) for row in rows], [[0, 0, *row.tokens[-2:]][-2:] for row in rows]
         arrays: Any = np.array(lengths, np.int32), np.array(last, np.int32)
         return cls(Latest(*arrays), draws_without_edits(rows))
@@ -105,7 +105,7 @@ class Progress(NamedTuple):
         return dataclasses.replace(draws, given=rows.given)
 
     def advanced(self, rows: Rows, tokens: Int[Array, "rows most"], counts: Array, after: Draws) -> "Progress":
-        """Once each row has drawn the first `counts` of its `tokens`, which leaves these draws."""
+        """The progress once each row has drawn the first `counts` of its `tokens`, which leaves these draws."""
         drew = (jnp.arange(len(counts), dtype=jnp.int32) < rows.live) & (rows.given < 0)
         slots = jnp.where(drew, rows.slots, len(self.latest.length))
 

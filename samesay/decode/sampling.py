@@ -335,7 +335,7 @@ def _between(name: str, value: Any, low: float, high: float) -> float:
 
 
 def _logit_bias(given: Any) -> tuple[tuple[int, float], ...]:
-    """As sorted pairs. JSON has only strings for keys, and no infinity."""
+    """The checked biases, as sorted pairs. JSON has only strings for keys, and no infinity."""
     try:
         pairs = [(token, bias) for token, bias in (given.items() if isinstance(given, Mapping) else given)]
     except (TypeError, ValueError) as error:

@@ -1,1 +1,1 @@
-"""Row-invariant kernels: one interface, a plain JAX reference, and native versions."""
+"""Batch-invariant kernels: one interface, its backends for CPUs, GPUs and TPUs, and a plain JAX reference."""

@@ -58,7 +58,7 @@ class Accelerated:
         return _LayoutByForm(tuple((form, self._for(part).layout) for form, part in MATMULS.items()))
 
     def for_forms(self, forms: Collection[str]) -> "Accelerated":
-        """Without the stand-ins for matmuls that a model with these forms of matrix never calls."""
+        """These kernels, without the stand-ins for matmuls that a model with these forms of matrix never calls."""
         unused = {part for form, part in MATMULS.items() if form not in forms}
         return dataclasses.replace(self, replaced=tuple(pair for pair in self.replaced if pair[0] not in unused))
 
@@ -115,7 +115,7 @@ class Accelerated:
         scores: Scores,
         sinks: Array | None = None,
     ) -> tuple[Array, Packed]:
-        """It is one part with `attention`, since its recent pages are those of `to_pages`."""
+        """Attention over codes. It is one part with `attention`, since its recent pages are those of `to_pages`."""
         return self._for(ATTENTION).packed_attention(qkv, pages, ragged, recent_table, balance, scores, sinks)
 
     def recur(self, rule: Rule, x: Array, pages: StatePages, trail: Trail) -> tuple[Array, StatePages]:

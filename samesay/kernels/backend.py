@@ -74,7 +74,7 @@ def check_for_any_jit(kernels: Kernels, forms: Collection[str]) -> None:
 
 
 def _interpreted(wanted: str, stock: Xla, needs: Needs, device: Any) -> Kernels:
-    """An interpreter is too slow to probe."""
+    """An accelerator's kernels in Pallas's interpreter, which is too slow to probe."""
     try:
         fast = accelerated.own_kernels(wanted.removesuffix("-interpreted"))(needs.dtype, interpret=True)
     except accelerated.Unavailable as error:
@@ -117,7 +117,7 @@ def _mended(
 
 
 def _verified(stock: Xla, needs: Needs, device: Any, parts: tuple[str, ...] | None = None) -> Xla:
-    """Nothing can stand in for these kernels, so a fault in them is an error."""
+    """The xla kernels, once probed. Nothing can stand in for them, so a fault is an error."""
     if parts is None:
         logger.info("Trying the xla kernels")
     for part, fault in trials.xla_faults(stock, needs, device, parts).items():
@@ -131,7 +131,7 @@ def _verified(stock: Xla, needs: Needs, device: Any, parts: tuple[str, ...] | No
 
 
 def _packed_check(kernels: Kernels, needs: Needs, device: Any, invariant: bool) -> Callable[[int], None]:
-    """Holds only the device's platform, so that a model can be pickled."""
+    """The kernels' `check_packed`. It holds only the device's platform, so that a model can be pickled."""
     return functools.partial(_check_packed, kernels, needs, device.platform, invariant)
 
 

@@ -15,5 +15,5 @@ def round_up(size: int, multiple: int) -> int:
 
 
 def power_of_two(size: int) -> int:
-    """The least one that is not below `size`."""
+    """The least power of two that is not below `size`."""
     return 1 << (size - 1).bit_length()

@@ -16,7 +16,7 @@ def width(head_dim: int, storage: jnp.dtype | str) -> int:
 
 
 def store(x: Float[Array, "*heads head_dim"], storage: jnp.dtype) -> Array:
-    """In int8, the bytes of a head's scale follow its values."""
+    """Heads as the cache stores them. In int8, the bytes of a head's scale follow its values."""
     return join(*rounded(x, jnp.dtype(jnp.bfloat16) if storage == "uint16" else storage))
 
 
@@ -35,7 +35,7 @@ def join(values: Array, scales: Array | None) -> Array:
 
 
 def rounded(x: Float[Array, "*heads head_dim"], dtype: jnp.dtype) -> tuple[Array, Array | None]:
-    """As `split` gives them. In int8, each head has a scale of its own."""
+    """The rounded values and any scales, as `split` gives them. In int8, each head has a scale of its own."""
     return int8.round_rows(x) if dtype == "int8" else (x.astype(dtype), None)
 
 

@@ -60,7 +60,7 @@ class Partial(NamedTuple):
         return Partial(peak, self.mass * mine + other.mass * theirs, self.sums * mine + other.sums * theirs)
 
     def result(self) -> Float[Array, "rows width"]:
-        """NaN over no keys."""
+        """The weighted mean of the values. It is NaN over no keys."""
         return self.sums * (1 / self.mass)
 
 
@@ -99,7 +99,7 @@ def prepared(queries: Array, scores: Scores, operand: jnp.dtype) -> Array:
 
 
 def in_base_two(sinks: Array | None) -> Array | None:
-    """Call it outside the kernel, where no sum can be fused with its product."""
+    """The sinks in base 2. Call it outside the kernel, where no sum can be fused with its product."""
     return None if sinks is None else sinks * _LOG2_E
 
 
@@ -151,5 +151,5 @@ def _most(dtype: jnp.dtype) -> float:
 
 
 def _two_to(exponent: Array) -> Array:
-    """For a whole number up to 0. It is 0 below -126."""
+    """2 to the power of a whole number up to 0. It is 0 below -126."""
     return lax.bitcast_convert_type(jnp.maximum(exponent, -127).astype(jnp.int32) + 127 << 23, jnp.float32)

@@ -43,7 +43,7 @@ def by_tiles(function: Callable[..., Result], height: int, live: Int[Array, ""],
 
 
 def by_row(function: Callable[..., Result], live: Int[Array, ""], *arguments: Any) -> Result:
-    """The same for a function of a single row."""
+    """`by_tiles` for a function of a single row."""
 
     def tile(*rows: Any) -> Result:
         return jax.tree.map(lambda x: x[None], function(*jax.tree.map(lambda x: x[0], rows)))

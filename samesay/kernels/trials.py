@@ -43,7 +43,7 @@ def pallas_faults(fast: Any, needs: Needs, device: Any, invariant: bool) -> tupl
 
 
 def xla_faults(stock: Xla, needs: Needs, device: Any, parts: Collection[str] | None) -> dict[str, Fault]:
-    """Of these parts, or of all. XLA chooses how to multiply by shape, so the model's own shapes are tried too."""
+    """The faults of these parts, or of all. XLA multiplies each shape its own way, so the model's are tried too."""
     trials = [trial for trial in _trials(needs, (1,)) if parts is None or trial.part in parts]
     # One form stands for all that are widened, since they make the same strips.
     forms = {stock.widens(form): form for form, part in _matmuls(needs).items() if parts is None or part in parts}
@@ -88,7 +88,7 @@ def _own_trials(needs: Needs, heights: tuple[int, ...]) -> Iterator[_Trial]:
 
 
 def _faults(kernels: Kernels, trials: list[_Trial], device: Any, invariant: bool) -> dict[str, Fault]:
-    """A part that is both wrong and variable is reported as wrong."""
+    """The fault of each part that has one. A part that is both wrong and variable is reported as wrong."""
     with ThreadPoolExecutor() as pool:  # these threads are also outside any jit or mesh of the caller's
         found = zip(trials, pool.map(functools.partial(_fault, kernels, device), trials), strict=True)
         faults = [(trial.part, fault) for trial, fault in found if fault and (invariant or not fault.varies)]

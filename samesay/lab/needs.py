@@ -32,7 +32,7 @@ class CacheSize(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Needs:
-    """Sizes are in bytes. If the small files cannot be read, it has only the first two fields."""
+    """What `needs` found, with sizes in bytes. If the small files cannot be read, it has only the first two fields."""
 
     model: str
     obstacle: str | None  # why it does not load as it is

@@ -13,7 +13,7 @@ def soft_cap(x: Array, cap: float, live: Count) -> Array:
 
 
 def sigmoid(x: Array) -> Array:
-    """For use inside a kernel."""
+    """The sigmoid, for use inside a kernel."""
     return 1 / (1 + jnp.exp(-x))
 
 

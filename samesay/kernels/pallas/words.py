@@ -28,7 +28,7 @@ STEP = 128
 
 
 class Shape(NamedTuple):
-    """Of one step of one column."""
+    """The sizes of one step of one column."""
 
     bits: int
     group: int
@@ -36,7 +36,7 @@ class Shape(NamedTuple):
 
     @property
     def planes(self) -> int:
-        """In each set of words."""
+        """The number of planes in each set of words."""
         return 16 // self.bits
 
     @property

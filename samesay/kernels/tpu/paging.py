@@ -57,7 +57,7 @@ class Geometry:
 
     @property
     def lines(self) -> int:
-        """For each token, or for each run of a history."""
+        """The number of lines for each token, or for each run of a history."""
         return self.bits * self.strips or pl.cdiv(self.sides * self.strips, self.per_word)
 
     @property
@@ -75,7 +75,7 @@ class Pages:
 
 
 def to_pages(stored: Array, bits: int = 0) -> Pages:
-    """With `bits`, they are a history's."""
+    """Stored slots in this layout. With `bits`, they are a history's."""
     values, scales = slots.split(stored)
     count, page_size, sides, kv_heads, head_dim = values.shape
     geometry = Geometry(values.dtype, page_size, kv_heads, head_dim, sides, bits)

@@ -43,7 +43,7 @@ class Plan:
 
     @property
     def tokens(self) -> int:
-        """In a block."""
+        """The number of tokens in a block."""
         return max(8, _ROWS // self.group // 8 * 8)
 
     @property
@@ -53,18 +53,18 @@ class Plan:
         return max(_FEW_ROWS, whole) if self.scores.latent else _FEW_ROWS
 
     def value_width(self, width: int) -> int:
-        """Of the results, for wide heads of this width."""
+        """The width of the results, for wide heads of this width."""
         return round_up(self.scores.latent or width, LANES)
 
     @property
     def pages(self) -> int:
-        """The most that a span can touch."""
+        """The most pages that a span can touch."""
         size = self.geometry.page_size
         return pl.cdiv(self.span, size) + (self.span % size != 0)
 
     @property
     def pieces(self) -> int:
-        """In a row of the page table."""
+        """The number of pieces in a row of the page table."""
         return pl.cdiv(self.table_width, PIECE)
 
     @property

@@ -49,7 +49,7 @@ class Xla:
 
     @property
     def height(self) -> int:
-        """Of a matmul's tiles."""
+        """The height of a matmul's tiles."""
         return self._shapes.rows
 
     def widens(self, form: str) -> bool:

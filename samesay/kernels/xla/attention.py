@@ -36,7 +36,7 @@ class Pages(NamedTuple):
 
     @classmethod
     def of(cls, values: Array, scales: Array | None) -> "Pages":
-        """From what `slots.split` gives, with any axes in front."""
+        """Pages of what `slots.split` gives, with any axes in front."""
         flat = values.view(slots.STORAGE[values.dtype.name]).reshape(*values.shape[:-3], -1)
         return cls(flat, None if scales is None else scales.view(jnp.uint16).reshape(*flat.shape[:-1], -1))
 

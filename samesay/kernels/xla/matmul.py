@@ -97,7 +97,7 @@ def _operand(shapes: Shapes, dtype: str, weights: Weights) -> jnp.dtype:
 
 
 def _strip_size(shapes: Shapes, weights: Weights, depth: int, operand: jnp.dtype) -> int:
-    """In outputs. A single matrix that needs no widening is taken whole."""
+    """The number of outputs in a strip. A single matrix that needs no widening is taken whole."""
     if weights.arrays[0].dtype == operand and weights.arrays[0].ndim == 2:
         return weights.outputs
     strips = -(-weights.outputs * depth // shapes.strip)
