@@ -328,7 +328,7 @@ INTERNAL = {
     "Batch": """__init__ adapters clashing evicted features live_outputs live_tokens output_lengths owners ragged
         steerer steering""",
     "State": "__init__ cache config holding limits page_table peaks prompt_lengths sampler steering vocabulary",
-    "CausalLM": """blank cache_bytes_per_token cache_shapes division embedding groups head hidden own_empty_cache
+    "CausalLM": """blank cache_bytes_per_token cache_shapes division embedding groups head hidden
         owners page_shapes pool_shapes shortlist specs step_of storage""",
     "Config": "most_context reaching identity ropes head_sizes",
     "Draws": "__init__ digest edits filters given mirostat sample top_logprobs",

@@ -7,7 +7,7 @@ from typing import Any
 
 from samesay import json_text
 from samesay.errors import InputError
-from samesay.model.text.call_formats import CALL_FORMATS, FORMAT_NAMES, NAME
+from samesay.model.text.call_formats import NAME
 
 # In characters. Compiling a regular expression can take time and memory that grow with the square of its length.
 MAX_SCHEMA, MAX_PATTERN, MAX_MARKER = 128 << 10, 32 << 10, 64
@@ -89,12 +89,6 @@ def check_tool_choice(choice: Any, tools: Sequence[str]) -> str:
 def forbids_calls(choice: str, tools: Sequence[str]) -> bool:
     """Whether the tools are only shown. If one of them is named "none", that word names it, as records have it."""
     return choice == NONE and NONE not in functions_of(tools)
-
-
-def check_tool_format(name: Any) -> str | None:
-    if name not in (None, *CALL_FORMATS):
-        raise InputError(f"tool_format must be one of {', '.join(FORMAT_NAMES)}, but is {name!r:.80}")
-    return name
 
 
 def check_markers(markers: Any) -> tuple[str, ...] | None:

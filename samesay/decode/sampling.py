@@ -21,6 +21,7 @@ from samesay.decode.keys import seed_number
 from samesay.decode.processors import Processor
 from samesay.decode.steering import Steer, check_steers
 from samesay.errors import InputError
+from samesay.model.text.call_formats import check_tool_format
 from samesay.model.text.chat import check_template_args
 
 MAX_TOP_LOGPROBS = 64
@@ -199,7 +200,7 @@ class Sampling:
             "leading_space": None if self.leading_space is None else checks.flag("leading_space", self.leading_space),
             "tools": (tools := constraints.check_tools(self.tools)),
             "tool_choice": constraints.check_tool_choice(self.tool_choice, tools),
-            "tool_format": constraints.check_tool_format(self.tool_format),
+            "tool_format": check_tool_format(self.tool_format),
             "thinking_budget": None
             if self.thinking_budget is None
             else checks.integer("thinking_budget", self.thinking_budget, 0),

@@ -83,7 +83,7 @@ class Bench:
     def _load(self, source: _Named, like: Mapping[str, Any]) -> Engine:
         self.close()
         formats: dict[str, Any] = {name: like.get(name) for name in ("dtype", "quant", "kv_quant")}
-        self._own = load(source[0], revision=source[1], **formats)
+        self._own = load(source[0], revision=source[1], max_context=like.get("longrope_context"), **formats)
         self._known[_key(source, like)] = _origin(self._own)
         return self._own
 

@@ -99,6 +99,8 @@ def _of_the_model(first: Recipe, second: Recipe, convert: Convert) -> Iterator[C
     formats = (*(name for name in ROUNDING if name != "recipe" or not described), "kv_quant")
     if detail := _told(formats, a, b):
         yield Change("quantisation", detail, made(formats, a_as_b))
+    if "longrope_context" in a.keys() & b.keys() and (detail := _told(("longrope_context",), a, b)):
+        yield Change("context", detail, made(("longrope_context",), a.get("weights")))
     if detail := _told(("adapter",), a, b):
         yield Change("adapter", detail, made(("adapter",), a.get("weights")))
 

@@ -26,7 +26,7 @@ class Difference:
 
     Attributes:
         kind: "seed", "settings", "system prompt", "template", "history", "prompt", "tools", "truncation", "weights",
-            "quantisation", "adapter", "backend" or "versions".
+            "quantisation", "context", "adapter", "backend" or "versions".
         effect: "gives the second", "changes tokens", "changes logprobs" or "none". None if it was not tried.
         position: The index of the first token that it changed.
         untried: The reason why it was not tried.

@@ -96,6 +96,15 @@ def test_the_backend(engine, folder, monkeypatch):
     assert (found.causes, [side.reproduced for side in found.sides]) == (["backend"], [True, False])
 
 
+@pytest.mark.slow
+def test_the_context_that_chooses_a_models_angles(tmp_path):
+    folder, replies = families.write(tmp_path, "phi3"), []
+    for context in (100, 200):
+        with samesay.load(folder, max_context=context, num_pages=8) as engine:
+            replies.append(reply(engine, [5, 6, 7]))
+    assert effects(lab.explain(*replies, [folder])) == [("context", "gives the second")]
+
+
 def test_versions(engine):
     old = copy.deepcopy((new := reply(engine)).record) | {"outcome": "0" * 32}
     old["setup"]["numerics"] = "cpu-0"

@@ -52,6 +52,19 @@ def test_the_default_of_several_named_templates_is_used(tmp_path):
     assert read(tmp_path).encode_chat(HI) == [tiny.END]
 
 
+def test_a_date_that_only_the_template_for_tools_shows_counts(tmp_path):
+    templates = [{"name": "tool_use", "template": "{{ strftime_now('%Y') }}"}, {"name": "default", "template": "a"}]
+    tiny.write_json(tiny.write(tmp_path) / "tokenizer_config.json", {"chat_template": templates})
+    assert read(tmp_path).shows_date
+
+
+def test_a_chat_takes_bare_tools_and_refuses_an_unknown_format(folder):
+    tokenizer = read(folder)
+    assert "add" in tokenizer.decode(tokenizer.encode_chat(HI, tools=[{"name": "add"}]))
+    with pytest.raises(InputError, match="tool_format must be one of"):
+        tokenizer.encode_chat(HI, tool_format="hermez")
+
+
 @pytest.mark.parametrize(
     ("template", "error", "message"),
     [

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from samesay.errors import InputError
 from samesay.model.text.thinking import HARMONY, names_in
 
 NAME = r"[A-Za-z0-9_.\-]{1,128}"
@@ -173,3 +174,9 @@ def format_in(template: str) -> str | None:
     others = {sign for sign in _UNKNOWN_SIGNS if sign in template}
     fitting = (x for x, form in CALL_FORMATS.items() if form.signs and all(sign in template for sign in form.signs))
     return next((name for name in fitting if others <= set(CALL_FORMATS[name].signs)), None)
+
+
+def check_tool_format(name: Any) -> str | None:
+    if name not in (None, *CALL_FORMATS):
+        raise InputError(f"tool_format must be one of {', '.join(FORMAT_NAMES)}, but is {name!r:.80}")
+    return name

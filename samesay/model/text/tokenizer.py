@@ -14,7 +14,7 @@ from samesay.errors import CheckpointError, InputError
 from samesay.model.files.fields import Fields, read_bytes, read_text
 from samesay.model.files.folder import Files
 from samesay.model.text import chat, thinking
-from samesay.model.text.call_formats import TAGS
+from samesay.model.text.call_formats import TAGS, check_tool_format
 from samesay.model.text.config import Templates, TokenizerConfig, read_templates
 from samesay.model.text.control import ControlTokens
 from samesay.model.text.encoding import PART, Encoding, Excerpt
@@ -38,7 +38,7 @@ class Tokenizer:
         self.former_fingerprint = _hashed(inner.former_definition)  # in records before version 3
         chatting = json.dumps([template, inner.special, *filter(None, [for_tools])], sort_keys=True).encode()
         self.chat_fingerprint = None if template is None else _hashed(chatting)
-        self.shows_date = "strftime_now" in (template or "")
+        self.shows_date = any("strftime_now" in (x or "") for x in (template, for_tools))
         self.start_token: int | None = inner.id_of(inner.special.get("bos_token", ""))
         self.end_token: int | None = inner.id_of(inner.special.get("eos_token", ""))
         self.former_end_token: int | None = inner.id_of(inner.former_special.get("eos_token", ""))
@@ -101,7 +101,7 @@ class Tokenizer:
         options = chat.ChatOptions(
             now or datetime.datetime.now(),
             json_text.check_depth(tools, "the list of tools"),
-            tool_format,
+            check_tool_format(tool_format),
             reply,
             checks.flag("continue_final_message", continue_final_message),
             json.loads(chat.check_template_args(template_args) or "{}"),

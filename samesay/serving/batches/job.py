@@ -138,7 +138,7 @@ class Job:
             try:
                 task = self._dialect.task(entry)
             except InputError as error:
-                if _is_for_memory(error) and not pool_is_fixed:  # another run may find more free memory
+                if isinstance(error, PoolTooSmall) and not pool_is_fixed:  # another run may find more free memory
                     yield _Pending(_failing(f"line {entry.line}: {error}"), size + 1)
                     return
                 if not written:
@@ -168,10 +168,6 @@ class Job:
             return None
         names = carried_names(self._source.names, as_data=self._defaults.template is not None)
         return Original(self._source, names)
-
-
-def _is_for_memory(error: BaseException) -> bool:
-    return isinstance(error, PoolTooSmall) or isinstance(error.__context__, PoolTooSmall)
 
 
 def _failing(message: str) -> Task:

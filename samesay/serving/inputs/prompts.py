@@ -54,9 +54,9 @@ def check_each(check: Callable[..., Checked], *columns: list[Any], name: str = "
         try:
             checked.append(check(*arguments))
         except InputError as error:
-            if len(columns[0]) == 1:
-                raise
-            raise InputError(f"{name}[{index}]: {error}") from None
+            if len(columns[0]) > 1:
+                error.args = (f"{name}[{index}]: {error}",)  # its class says what kind of refusal it is
+            raise
     return checked
 
 

@@ -79,8 +79,9 @@ def test_each_kind_of_refusal_has_its_status(door):
 
 def test_a_request_that_the_pool_can_never_hold_is_not_one_to_retry(open_door):
     door = open_door(limits={"num_pages": 4})
-    refused = door.call(TEXT, {"prompt": "a"})
-    assert (refused.status, refused.body["error"]["code"]) == (400, "pool_too_small")
+    for prompt in ("a", ["a", "b"]):
+        refused = door.call(TEXT, {"prompt": prompt})
+        assert (refused.status, refused.body["error"]["code"]) == (400, "pool_too_small")
     assert door.call(TEXT, SHORT).status == 200
 
 

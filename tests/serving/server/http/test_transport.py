@@ -49,8 +49,8 @@ def test_when_the_client_disconnects_decoding_stops_and_the_pages_come_back(open
     assert (door.call(TEXT, SHORT).status, door.served.frontend.admission.requests, caplog.text) == (200, 0, "")
 
 
-def test_a_stream_sends_each_token_when_it_is_drawn_and_ends_with_done(door, gate):
-    connection = door.send(TEXT, LONG | {"stream": True, "max_tokens": 3, "return_token_ids": True})
+def test_a_stream_sends_each_token_when_it_is_drawn_and_ends_with_done(open_door, gate):
+    connection = open_door().send(TEXT, LONG | {"stream": True, "max_tokens": 3, "return_token_ids": True})
     response = connection.getresponse()
     gate.reach(2)
     assert len(json.loads(response.readline().removeprefix(b"data: "))["choices"][0]["token_ids"]) == 1
