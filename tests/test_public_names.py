@@ -132,6 +132,7 @@ PYTHON = {
         CausalLM.mesh
         CausalLM.module_name(name)
         CausalLM.multi_token_head()
+        CausalLM.owners
         CausalLM.read_config(fields)
         CausalLM.tensor_name(stored)
         Config(vocabulary, hidden, intermediate, layers, heads, kv_heads, head_dim, context, norm_epsilon, rope, tied,
@@ -194,6 +195,7 @@ PYTHON = {
         Attention.__call__(x, pages, step, residual=None)
         Attention.named(config, layer, name, *, qkv_bias=False, head_norm=None, sinks=False)
         Attention.project(x, step)
+        Attention.spec
         Block(attention_norm, attention, mlp_norm, mlp)
         Block.__call__(x, pages, step)
         ClampedSwiglu(alpha, limit)
@@ -226,8 +228,10 @@ PYTHON = {
         Units(number, width=1)
         Step
         Step.add(residual, branch, site)
+        Step.attend(qkv, pages, scores, sinks=None)
         Step.borrowed
         Step.own(whole, *axes)
+        Step.ragged
         Step.recur(rule, x, pages)
         Step.kernels
         Step.layer_input
@@ -324,12 +328,12 @@ PARTS = """
 
 # Members that have no underscore only because other modules of samesay use them. They may change or go.
 INTERNAL = {
-    "Attention": "attend sinks normed rotate still OUT QKV head_dim key_norm query_norm rope scores spec out qkv",
+    "Attention": "attend sinks normed rotate still OUT QKV head_dim key_norm query_norm rope scores out qkv",
     "Batch": """__init__ adapters clashing evicted features live_outputs live_tokens output_lengths owners ragged
         steerer steering""",
     "State": "__init__ cache config holding limits page_table peaks prompt_lengths sampler steering vocabulary",
     "CausalLM": """blank cache_bytes_per_token cache_shapes division embedding groups head hidden
-        owners page_shapes pool_shapes shortlist specs step_of storage""",
+        page_shapes pool_shapes shortlist specs step_of storage""",
     "Config": "most_context reaching identity ropes head_sizes",
     "Draws": "__init__ digest edits filters given mirostat sample top_logprobs",
     "Engine": "__init__",
@@ -352,8 +356,8 @@ INTERNAL = {
     "Split": "layout quantised sensitive",
     "States": "shapes",
     "Stats": "of",
-    "Step": """__init__ adapters angles attend balance devices dropout dropped in_group joined kv_heads ragged
-        recent_table with_heads""",
+    "Step": """__init__ adapters angles balance devices dropout dropped in_group joined kv_heads recent_table
+        with_heads""",
     "Tokenizer": """__init__ chat_excerpt
         chat_fingerprint difference encode_plainly encoding fingerprint former_end_token former_fingerprint id_of read
         shows_date sources special_tokens template thinking_markers token_bytes tool_format whole_text""",
