@@ -368,10 +368,10 @@ constexpr bool fits<Halves<0>>(int rows, int vectors) {
   return fits<Bf16>(rows, vectors);
 }
 
-// With one or two rows int4 waits on memory, so the width of its tile is measured and not worked out.
+// With one or two rows int4 waits on memory, which is faster read in several runs at once, even if sums then spill.
 template <>
 constexpr bool fits<Codes<0>>(int rows, int vectors) {
-  return rows < 3 ? vectors <= kRegisters / 8 : rows * vectors + vectors + 3 <= kRegisters;
+  return rows < 3 ? vectors <= 8 : rows * vectors + vectors + 3 <= kRegisters;
 }
 
 template <int Width, int Rows = kTileRows, class Product>
