@@ -62,6 +62,7 @@ class Pace:
         self.steps, self.drafting = Costs(), Costs()  # the second is by rows, for one token each
         self._accepted, self._judged = 2.1, 3.0  # a hopeful start
         self._longest = 1
+        self._share = 1.0  # of the rows that are offered drafts and get some: an n-gram is not always found
         self._credit = 0.0  # seconds
 
     def length(self, rows: int, tokens: int, backlog: float = 0) -> int:
@@ -74,13 +75,13 @@ class Pace:
         # When the machine is busy, plain steps look slow beside what was timed before.
         if gains[best] > (clearly := _CLEARLY_WORTH_IT * self.steps.slowdown(rows)):
             return best
-        if proven := [n for n in counts if gains[n] > _WORTH_IT and self.steps.ran(rows * (n + 1))]:
+        if proven := [n for n in counts if gains[n] > _WORTH_IT and self.steps.ran(rows + self._drafting(rows) * n)]:
             best = max(proven, key=gains.__getitem__)
             return best if gains[best] > _CLEARLY_WORTH_IT or self._since_plain < _RECHECK else 0
         # Unless even a drafter that is always right could hardly pay, try it now and then.
         count, reading = (best, 0.0) if gains[best] > _WORTH_IT else (1, reading)
         extra = self._extra(rows, tokens, count)
-        promising = (count + 1) / (1 + extra / self.steps.of(rows)) > clearly
+        promising = (1 + count * self._drafting(rows) / rows) / (1 + extra / self.steps.of(rows)) > clearly
         return count if promising and self._credit >= extra / count + reading else 0
 
     def least_chance(self, rows: int, count: int) -> float:
@@ -103,10 +104,11 @@ class Pace:
         self._since_plain = 0
         self._forget()
 
-    def note_drafts(self, counts: list[int], accepted: list[int], seconds: float) -> None:
-        """Takes in a step with drafts. `seconds` is all of the round, the drafter's reading too."""
-        plain = self.steps.of(len(counts))
-        saved = plain * (1 + sum(accepted) / len(counts)) - seconds
+    def note_drafts(self, rows: int, counts: list[int], accepted: list[int], seconds: float) -> None:
+        """Takes in a step with drafts for some of `rows`. `seconds` is all of the round, the drafter's reading too."""
+        plain = self.steps.of(rows)
+        saved = plain * (1 + sum(accepted) / rows) - seconds
+        self._share = (self._share + len(counts) / rows) / 2
         self._credit = max(0, min(self._credit + saved, 2 * plain))
         self._since_plain += 1
         self._forget()
@@ -118,14 +120,18 @@ class Pace:
     def _chance(self) -> float:
         return min(self._accepted / self._judged, 0.97)
 
+    def _drafting(self, rows: int) -> int:
+        """How many of the rows get drafts, in a step that has any."""
+        return max(1, round(self._share * rows))
+
     def _extra(self, rows: int, tokens: int, count: int) -> float:
         """The seconds that `count` drafts a row add."""
-        checking = max(0, self.steps.of(tokens + rows * count) - self.steps.of(tokens))
+        checking = max(0, self.steps.of(tokens + self._drafting(rows) * count) - self.steps.of(tokens))
         return checking + count * self.draft_seconds(rows)
 
     def _gain(self, rows: int, tokens: int, count: int) -> float:
-        plain, expected = self.steps.of(rows), (1 - self._chance ** (count + 1)) / (1 - self._chance)
-        return expected * plain / (plain + self._extra(rows, tokens, count))
+        plain, right = self.steps.of(rows), (self._chance - self._chance ** (count + 1)) / (1 - self._chance)
+        return (1 + right * self._drafting(rows) / rows) * plain / (plain + self._extra(rows, tokens, count))
 
     def _forget(self) -> None:
         if self._judged > _LEAST_MEMORY:

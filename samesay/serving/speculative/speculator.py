@@ -18,6 +18,7 @@ class Round(NamedTuple):
 
     drafts: Drafts
     counts: Counts
+    offered: int  # the sequences that had room for drafts
     author: Drafter
     seconds: float | None  # that drafting took, if the host waited for it
     steady: bool  # the drafter did its usual work in that time, so it tells what the next round will take
@@ -65,7 +66,7 @@ class Speculator:
         for sequence, count in counts.items():
             sequence.unsure += count
         steady = author.runner is self.drafter.runner and not any(map(backlogs.get, room))
-        return Round(drafts, counts, author, seconds, steady)
+        return Round(drafts, counts, len(room), author, seconds, steady)
 
     def note(
         self,
@@ -93,4 +94,4 @@ class Speculator:
             pace.drafting.note(len(counts), waited / longest)
         # Nobody sees where overlapped drafting ends, so its share of the time is an estimate.
         pace.steps.note(tokens, max(seconds / 8, seconds - (waited or longest * pace.draft_seconds(len(counts)))))
-        pace.note_drafts(counts, accepted, seconds)
+        pace.note_drafts(drafting.offered, counts, accepted, seconds)

@@ -30,7 +30,7 @@ def speed(chance, rows, per_token, drafter, steps=1500):
         if count:
             pace.drafting.note(rows, drafter * cost(rows))
             extra, unread = drafter * (count * cost(rows) + unread * per_token), 0
-            pace.note_drafts([count] * rows, accepted, seconds + extra)
+            pace.note_drafts(rows, [count] * rows, accepted, seconds + extra)
         else:
             extra, unread = 0, unread + rows
             pace.note_plain(seconds)
@@ -50,6 +50,25 @@ def test_it_comes_near_the_best_fixed_length_and_never_loses_much(per_token, row
 
     adaptive = speed(lambda _: chance, rows, per_token, drafter, steps=600)
     assert adaptive > max(0.97, 0.88 * max(map(ideal, range(MOST_DRAFTS + 1))))
+
+
+@pytest.mark.parametrize(
+    ("per_token", "rows", "chance", "least"), [(CPU, 4, 0.6, 0.99), (CPU, 8, 0.8, 0.99), (GPU, 8, 0.8, 1.3)]
+)
+def test_drafts_for_a_few_of_the_rows_are_made_only_where_they_pay(per_token, rows, chance, least):
+    rng, pace, made, spent = random.Random(0), Pace(0), 0, 0
+    for _ in range(600):
+        count = min(5, pace.length(rows, rows))
+        counts = [count for _ in range(rows) if count and rng.random() < 0.15]
+        accepted = [next(i for i in range(count + 1) if i == count or rng.random() > chance) for _ in counts]
+        seconds = step_cost(per_token, rows + sum(counts))
+        pace.steps.note(rows + sum(counts), seconds)
+        if counts:
+            pace.note_drafts(rows, counts, accepted, seconds)
+        else:
+            pace.note_plain(seconds)
+        made, spent = made + 1 + sum(accepted) / rows, spent + seconds
+    assert made / spent * step_cost(per_token, rows) > least
 
 
 def test_a_busy_moment_does_not_start_drafting_where_arithmetic_is_the_limit():
