@@ -46,6 +46,11 @@ class Eviction:
     capacity: int = dataclasses.field(metadata={"static": True})  # the budget, rounded up so that few shapes compile
 
 
+def capacity_for(slots: int) -> int:
+    """A budget, rounded up. Each size is a large program, and padding a small one costs little beside the window."""
+    return next((size for size in (256, 1024, 4096) if slots <= size), power_of_two(slots))
+
+
 def make_eviction(
     tokens: Sequence[int],
     budget: Budget,
@@ -60,7 +65,7 @@ def make_eviction(
 
     A `recurrent` model's states stay as they are. Their source is the pages that the window reads.
     """
-    capacity = power_of_two(budget.slots)
+    capacity = capacity_for(budget.slots)
     width = max(-(-capacity // page_size), recurrent * (-(-MAX_WINDOW // page_size) + 2))
     span = Span(
         tokens[-budget.window :], len(tokens) - budget.window, range(width), 0, len(tokens) - budget.slots, adapter
