@@ -35,6 +35,8 @@ from samesay.model.layers import Step
 from samesay.model.parallel.division import AXIS
 from samesay.model.parallel.sharding import on_mesh
 
+_LEAST_CAPACITY = 256  # each size is a large program, and this much padding costs little beside the window
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -43,12 +45,12 @@ class Eviction:
     budget: Any  # a Budget of arrays
     source: Int[Array, "*groups pages"]
     target: Int[Array, "*groups pages"]  # may overlap its own group's source
-    capacity: int = dataclasses.field(metadata={"static": True})  # the budget, rounded up so that few shapes compile
+    capacity: int = dataclasses.field(metadata={"static": True})
 
 
 def capacity_for(slots: int) -> int:
-    """A budget, rounded up. Each size is a large program, and padding a small one costs little beside the window."""
-    return next((size for size in (256, 1024, 4096) if slots <= size), power_of_two(slots))
+    """A budget, rounded up so that few shapes compile."""
+    return max(_LEAST_CAPACITY, power_of_two(slots))
 
 
 def make_eviction(
