@@ -89,7 +89,7 @@ class Bench:
 
 
 def _key(source: _Named, like: Mapping[str, Any]) -> object:
-    return source, str(like.get("dtype")), str(like.get("quant"))
+    return source, *(str(like.get(name)) for name in ("dtype", "quant", "longrope_context"))
 
 
 def _origin(engine: Engine) -> Origin:

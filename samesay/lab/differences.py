@@ -15,6 +15,7 @@ Model = Mapping[str, Any]  # as in a record
 Convert = Callable[[Model, Model], str | None]  # names the first's weights in the second's formats, if it can
 
 ROUNDING = "dtype", "quant", "recipe"  # what turns a checkpoint into the weights that a model holds
+_CONTEXT = ("longrope_context",)  # it chooses RoPE's angles, and so is in the weights' name too
 _WEIGHTS = "weights", "family", "tokenizer", "end_tokens"
 _BACKEND = "kernels", "device", "system", "mesh"
 _TOOLS = "tools", "tool_choice", "tool_format"
@@ -97,12 +98,17 @@ def _of_the_model(first: Recipe, second: Recipe, convert: Convert) -> Iterator[C
         yield Change("weights", detail, other)
     described = a.get("weights") == b.get("weights") and unrounded_part(a.get("weights")) is not None
     formats = (*(name for name in ROUNDING if name != "recipe" or not described), "kv_quant")
+    context = _context(a, b)
     if detail := _told(formats, a, b):
-        yield Change("quantisation", detail, made(formats, a_as_b))
-    if "longrope_context" in a.keys() & b.keys() and (detail := _told(("longrope_context",), a, b)):
-        yield Change("context", detail, made(("longrope_context",), a.get("weights")))
+        yield Change("quantisation", detail, made(formats, convert(a, _taking(ROUNDING, a, b)) if context else a_as_b))
+    if context:
+        yield Change("context", context, made(_CONTEXT, convert(a, _taking(_CONTEXT, a, b))))
     if detail := _told(("adapter",), a, b):
         yield Change("adapter", detail, made(("adapter",), a.get("weights")))
+
+
+def _context(a: Model, b: Model) -> str:
+    return _told(_CONTEXT, a, b) if {*_CONTEXT} <= a.keys() & b.keys() else ""
 
 
 def _exchanged(a: Model, b: Model, convert: Convert) -> tuple[str | None, str | None]:
@@ -111,7 +117,7 @@ def _exchanged(a: Model, b: Model, convert: Convert) -> tuple[str | None, str | 
     If no checkpoint is at hand, weights with the same config and vectors are taken for one model in two formats.
     """
     first, second = a.get("weights"), b.get("weights")
-    if first == second or not _told(ROUNDING, a, b):
+    if first == second or not (_told(ROUNDING, a, b) or _context(a, b)):
         return first, second
     if (a_as_b := convert(a, b)) == second or (b_as_a := convert(b, a)) == first:
         return second, first

@@ -103,6 +103,10 @@ def test_the_context_that_chooses_a_models_angles(tmp_path):
         with samesay.load(folder, max_context=context, num_pages=8) as engine:
             replies.append(reply(engine, [5, 6, 7]))
     assert effects(lab.explain(*replies, [folder])) == [("context", "gives the second")]
+    with samesay.load(folder, max_context=200, num_pages=8, quant="int8") as engine:
+        both = dict(effects(lab.explain(replies[0], reply(engine, [5, 6, 7]), [folder])))
+    assert list(both) == ["quantisation", "context"]
+    assert None not in both.values()
 
 
 def test_versions(engine):
