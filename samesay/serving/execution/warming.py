@@ -60,7 +60,6 @@ def warm_up(loop: StepLoop) -> Iterator[object]:
             for size in buckets(config.max_batch):
                 shadows = [Sequence([0, 0], 0, 2, b"", table=PageTable([])) for _ in range(size)]
                 yield drafter.draft(program, dict.fromkeys(shadows, 1), 0, sampler.state)
-    sampler.seat({}, [])
     for own in loop.runners:
         evicting = sequences if own is runner else [] if isinstance(own, HeadRunner) else sequences[:1]
         for changes in _changes(own, evicting):
