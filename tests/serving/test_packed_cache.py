@@ -1,6 +1,9 @@
 """The int4 and int3 caches, through each door. The kernels have tests of their own."""
 
+import contextlib
 import dataclasses
+import json
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -9,15 +12,18 @@ from jax.sharding import Mesh
 
 import samesay
 from samesay import InputError, Sampling, decode
-from samesay.lab import Variant, evaluate
+from samesay.cli.main import main
+from samesay.lab import Variant, evaluate, inspect
 from samesay.lab.promise import Trial
 from samesay.model import load, score
 from samesay.model.whole.balancing import balances
 from samesay.serving.config import EngineConfig
+from samesay.serving.core import Core
 from samesay.serving.engine import Engine
 from samesay.serving.execution.sizing import resolve
 from tests import families, tiny
 from tests.lab.test_quantizing import TEXT
+from tests.serving.server.conftest import Served
 
 PROMPT, LIMITS = tiny.tokens(150), {"max_batch": 4, "max_step_tokens": 16, "num_pages": 160}
 SAMPLING = Sampling(seed=3, max_tokens=50, ignore_eos=True)
@@ -214,3 +220,36 @@ def test_hybrids_have_the_same_bits_in_score_in_the_kit_and_on_a_mesh(tmp_path, 
         assert [x.logprobs for x in engine.generate([PROMPT] * 2, [SAMPLING, budgeted])] == [
             x.logprobs for x in replies
         ]
+
+
+@pytest.mark.long
+def test_replicas_and_the_lens_read_the_same_codes(folder, reply):
+    mesh = Mesh(np.reshape(jax.devices(), (2, 2)), ("data", "model"))
+    with samesay.load(folder, kv_quant="int4", mesh=mesh, **LIMITS) as engine:
+        replies = engine.generate([tiny.tokens(90, 1), PROMPT], SAMPLING)
+        assert min(loop.steps for loop in engine._executor._replicas.loops) > 0
+    assert replies[1].logprobs == reply.logprobs
+    with samesay.load(folder, kv_quant="int4", **LIMITS) as engine:
+        found = inspect(engine, PROMPT, SAMPLING, position=40, lens=True)
+    assert np.log(found.lens[-1].probability) == pytest.approx(reply.logprobs[40], abs=1e-5)
+
+
+@pytest.mark.long
+def test_a_batch_job_has_the_engines_bits_and_its_records_replay(folder, reply, tmp_path, capsys):
+    (rows := tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": PROMPT, "seed": 3, "ignore_eos": True}))
+    job = ["batch", str(rows), out := str(tmp_path / "out.jsonl"), "--model", str(folder), "--max-tokens", "50"]
+    assert main([*job, "--kv-quant", "int4"]) == 0
+    assert json.loads(Path(out).read_text())["logprobs"] == reply.logprobs
+    assert main(["replay", out, "--model", str(folder)]) == 0
+    assert main([*job, "--kv-quant", "int3"]) == 2
+    assert "kv_quant" in capsys.readouterr().err
+
+
+@pytest.mark.long
+def test_a_server_has_the_engines_bits(pretrained, reply):
+    core = Core(pretrained(), EngineConfig(**LIMITS), "int4")
+    with contextlib.ExitStack() as stack:
+        stack.callback(core.executor.close)
+        served = Served(stack, core, {}, ())
+        served.server.serve(core, "tiny")
+        assert served.client.generate([PROMPT], SAMPLING) == [reply]
