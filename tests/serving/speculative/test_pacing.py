@@ -14,27 +14,27 @@ def step_cost(per_token, tokens):
     return (1 + (tokens * per_token) ** 3) ** (1 / 3)
 
 
-def speed(chance, rows, per_token, drafter, steps=1500):
-    """Over that without drafts. `chance` gives the acceptance at each step."""
+def speed(chance, rows, per_token, drafter, steps=1500, share=1.0):
+    """Over that without drafts. `chance` gives the acceptance at each step, and a `share` of the rows get drafts."""
     rng, pace, made, spent, unread = random.Random(0), Pace(drafter), 0, 0, 0
-
     cost = functools.partial(step_cost, per_token)
-
     pace.steps.note(512, cost(512))
     for step in range(steps):
         unread = 50 * rows if step % 300 == 0 else unread  # new requests
         count = pace.length(rows, rows, unread * drafter)
-        seconds = cost(rows * (count + 1)) * rng.uniform(0.9, 1.1) * (10 if rng.random() < 0.002 else 1)
-        pace.steps.note(rows * (count + 1), seconds)
-        accepted = [next(i for i in range(count + 1) if i == count or rng.random() > chance(step)) for _ in range(rows)]
-        if count:
+        counts = [count for _ in range(rows) if count and rng.random() < share]
+        tokens = rows + sum(counts)
+        seconds = cost(tokens) * rng.uniform(0.9, 1.1) * (10 if rng.random() < 0.002 else 1)
+        pace.steps.note(tokens, seconds)
+        accepted = [next(i for i in range(count + 1) if i == count or rng.random() > chance(step)) for _ in counts]
+        if counts:
             pace.drafting.note(rows, drafter * cost(rows))
             extra, unread = drafter * (count * cost(rows) + unread * per_token), 0
-            pace.note_drafts(rows, [count] * rows, accepted, seconds + extra)
+            pace.note_drafts(rows, counts, accepted, seconds + extra)
         else:
             extra, unread = 0, unread + rows
             pace.note_plain(seconds)
-        made, spent = made + 1 + sum(accepted) / rows, spent + cost(rows * (count + 1)) + extra
+        made, spent = made + 1 + sum(accepted) / rows, spent + cost(tokens) + extra
     return made / spent * cost(rows)
 
 
@@ -56,19 +56,7 @@ def test_it_comes_near_the_best_fixed_length_and_never_loses_much(per_token, row
     ("per_token", "rows", "chance", "least"), [(CPU, 4, 0.6, 0.99), (CPU, 8, 0.8, 0.99), (GPU, 8, 0.8, 1.3)]
 )
 def test_drafts_for_a_few_of_the_rows_are_made_only_where_they_pay(per_token, rows, chance, least):
-    rng, pace, made, spent = random.Random(0), Pace(0), 0, 0
-    for _ in range(600):
-        count = min(5, pace.length(rows, rows))
-        counts = [count for _ in range(rows) if count and rng.random() < 0.15]
-        accepted = [next(i for i in range(count + 1) if i == count or rng.random() > chance) for _ in counts]
-        seconds = step_cost(per_token, rows + sum(counts))
-        pace.steps.note(rows + sum(counts), seconds)
-        if counts:
-            pace.note_drafts(rows, counts, accepted, seconds)
-        else:
-            pace.note_plain(seconds)
-        made, spent = made + 1 + sum(accepted) / rows, spent + seconds
-    assert made / spent * step_cost(per_token, rows) > least
+    assert speed(lambda _: chance, rows, per_token, 0, steps=600, share=0.15) > least
 
 
 def test_a_busy_moment_does_not_start_drafting_where_arithmetic_is_the_limit():
