@@ -10,7 +10,7 @@ from samesay.lab.finetuning import Training, finetune
 _FLAGS = {
     "rank": (int, "of the adapter"),
     "alpha": (float, "its scale is this over the rank (default: twice the rank)"),
-    "targets": (lambda text: text.split(","), "projections to adapt, as in q_proj,experts (default: all but experts)"),
+    "targets": (lambda text: text.split(","), "to adapt, as in q_proj,experts (default: all but experts and routers)"),
     "learning_rate": (float, "at its peak"),
     "weight_decay": (float, "AdamW's"),
     "dropout": (float, "after the embedding and each branch of a block"),

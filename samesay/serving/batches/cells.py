@@ -5,22 +5,25 @@ import typing
 from typing import Any
 
 from samesay import json_text
+from samesay.decode.constraints import NONE
 from samesay.errors import InputError
 from samesay.serving.batches.columns import SETTINGS
 
 _FLAGS = dict.fromkeys(("true", "yes", "1"), True) | dict.fromkeys(("false", "no", "0"), False)
-_MISSING = {"", "na", "n/a", "null", "none"}
-LITERAL = "stop", "regex", "grammar"  # in which "none" and spaces mean something
+_MISSING = {"na", "n/a", "null", "none"}
+LITERAL = "stop", "regex", "grammar", "cache_salt"  # in which "none" and spaces mean something
 _GROUPED = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"  # a thousand in one country, and one in another
 
 
 def read_cell(name: str, text: str) -> Any:
     """The value that a cell gives the setting `name`, or None if it sets nothing."""
-    if (word := text.strip()).casefold() in _MISSING and (name not in LITERAL or word in ("", "NA")):
+    if (word := text.strip()) in ("", "NA"):
         return None
     if name in LITERAL:
         return _stop(text) if name == "stop" else text
-    if name in ("adapter", "tool_choice", "tool_format"):
+    if word.casefold() in _MISSING and (name, word.casefold()) != ("tool_choice", NONE):
+        return None
+    if SETTINGS.get(name) in (str, str | None):
         return word
     kinds = typing.get_args(SETTINGS.get(name)) or (SETTINGS.get(name),)
     if name == "stop_tokens":

@@ -86,6 +86,29 @@ def test_so_do_json_lines_and_text(read, encoding, newline):
     assert read("in.txt", text) == [(' a, "b\u2028c ', Sampling()), ("é", Sampling())]
 
 
+TOOLS = [{"name": "look", "parameters": {"type": "object"}}]
+
+
+@pytest.mark.parametrize(
+    ("name", "cell"),
+    [
+        *((name, "b") for name in ("adapter", "cache_salt", "regex", "stop")),
+        *(("cache_salt", salt) for salt in ("123", "none", "null", "a ")),
+        *(("tool_choice", choice) for choice in ("none", "auto", "look")),
+        ("tool_format", "hermes"),
+    ],
+)
+def test_a_setting_that_is_text_is_read_as_text(read, name, cell):
+    shared = {"tools": TOOLS, "tool_choice": "required"} if name.startswith("tool") else {}
+    rows = read("in.csv", f"prompt,{name}\na,{cell}\n", defaults=Defaults(shared))
+    assert rows == [("a", Sampling(**shared | {name: cell}))]
+
+
+def test_a_tool_choice_that_may_be_pythons_none_is_refused(read):
+    [(_, error)] = read("in.csv", "prompt,tool_choice\na,None\n", defaults=Defaults({"tools": TOOLS}))
+    assert "tool_choice must be auto, none," in error
+
+
 CELLS = st.text(st.sampled_from("ab ,;\t\"|\né\\'"), min_size=1).filter(str.strip)
 
 
