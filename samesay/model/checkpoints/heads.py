@@ -18,6 +18,7 @@ from samesay.model.layers import Linear
 from samesay.model.shortlists import set_shortlist
 
 _OFFSETS = "d2t"  # what EAGLE adds to the number of each of its outputs, to get a token
+_KEPT = "t2d"  # which tokens those are, for training
 
 
 def load_multi_token(files: Files, target: CausalLM, quant: str | None) -> Head:
@@ -52,7 +53,9 @@ def load_eagle(files: Files, target: CausalLM, quant: str | None) -> Head:
         if tokens.min() < 0 or tokens.max() >= config.vocabulary:
             raise CheckpointError(f"{files.name}: {_OFFSETS} leads outside the vocabulary")
     blank = Eagle3(dataclasses.replace(config, context=target.config.context))
-    head = _filled(blank, target, Reader(tensors, None, 0), quant, [(blank.embedding, target.embedding)] * shares)
+    reader = Reader(tensors, None, 0)
+    head = _filled(blank, target, reader, quant, [(blank.embedding, target.embedding)] * shares)
+    reader.warn_of_unused({_OFFSETS, _KEPT, *(name for slot in jax.tree.leaves(blank) for name in slot.tensors)})
     set_shortlist(head, tokens)
     return head
 

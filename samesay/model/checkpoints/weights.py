@@ -65,6 +65,20 @@ class Reader:
         value = self._value(slot, "float32")
         return grids.as_floats(value, "float32") if isinstance(value, Matrix) else value
 
+    def warn_of_unused(self, used: set[str]) -> None:
+        if unused := sorted(name for name in self._tensors.entries.keys() - used if not self._is_harmless(name)):
+            count = f"{len(unused)} tensors, such as {unused[0]}"
+            warnings.warn(f"{self._tensors.source}: its config has no use for {count}", stacklevel=3)
+
+    def _is_harmless(self, unused: str) -> bool:
+        """Whether an unused tensor is RoPE's frequencies, a spare, a scale that goes unapplied, or a bias of zeros."""
+        return (
+            unused.endswith("rotary_emb.inv_freq")
+            or self.empty.is_spare(unused)
+            or bool(self._layout and self._layout.unapplied and _UNAPPLIED.search(unused))
+            or (unused.endswith(".bias") and not self._tensors.read(unused).any())
+        )
+
     def _parts(self, slot: Slot) -> list[Part]:
         return Part.all_of(fused.as_stored(slot, self._fused))
 
@@ -128,11 +142,8 @@ class Weights(Reader):
         self.empty = checkpoint.empty(
             dtype or self._own_dtype(checkpoint), tied=tied, imported=bool(layout or exported)
         )
-        self._needed = needed = self.require(jax.tree.leaves(self.empty))
-        if unused := sorted(name for name in tensors.entries.keys() - needed if not self._is_harmless(name)):
-            warnings.warn(
-                f"{tensors.source}: its config has no use for {len(unused)} tensors, such as {unused[0]}", stacklevel=2
-            )
+        self._needed = self.require(jax.tree.leaves(self.empty))
+        self.warn_of_unused(self._needed)
         if layout and layout.unapplied:
             logger.warning(
                 "%s also asks to have its %s quantised; samesay takes only its weights, so logits differ a little from "
@@ -195,15 +206,6 @@ class Weights(Reader):
                 return False
         tensors.entries.setdefault(embedding, tensors.entries.pop(head))
         return True
-
-    def _is_harmless(self, unused: str) -> bool:
-        """Whether an unused tensor is RoPE's frequencies, a spare, a scale that goes unapplied, or a bias of zeros."""
-        return (
-            unused.endswith("rotary_emb.inv_freq")
-            or self.empty.is_spare(unused)
-            or bool(self._layout and self._layout.unapplied and _UNAPPLIED.search(unused))
-            or (unused.endswith(".bias") and not self._tensors.read(unused).any())
-        )
 
 
 def fill(empty: CausalLM, value_of: Callable[[Slot], Any]) -> CausalLM:

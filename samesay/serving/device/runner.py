@@ -132,6 +132,10 @@ class Runner:
         spans, state = self._spans(work, [], size, size), (self._page_tables, latest, self._features())
         self._run(programs.read_ahead, f"the drafter's {size}-token step", spans, state)
 
+    def wait(self) -> None:
+        """Waits for all that has been started, and raises any fault that it left in the cache."""
+        jax.block_until_ready((self._cache, self._page_tables))
+
     def allocate(self) -> None:
         config, pool = self.config, f"a pool of {self.config.num_pages} pages"
         pool += f" for each of {config.replicas} replicas" * (config.replicas > 1)

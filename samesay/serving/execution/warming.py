@@ -27,13 +27,15 @@ from samesay.serving.structured.vocabulary import mask_words
 def warm_up(loop: StepLoop) -> Iterator[object]:
     """Yields after each program. No request may be running, since it writes to pages and to a slot."""
     loop.forget()
+    for own in loop.runners:
+        own.apply(Changes([], {}))  # which allocates a cache that has been released
     runner, sampler, speculator, config = loop.runner, loop.sampler, loop.speculator, loop.runner.config
     adapters, buckets = [None, *runner.stack.adapters][:2], runner.launcher.buckets
     sequences = [Sequence([0, 0], 0, 2, b"", adapter=adapter, table=PageTable([])) for adapter in adapters]
     usual, sizes = config.usual_step_outputs, buckets(config.max_step_tokens)
     scoring = [(tokens, usual + 1) for tokens in sizes if min(tokens, config.max_step_outputs) > usual]
     steps: list[tuple[int, int, Any]] = [(tokens, 1, None) for tokens in sizes] + [(*x, None) for x in scoring]
-    sampler.seat({0: (plain := PADDING._replace(tokens=[0, 0]))}, [0])
+    sampler.seat({0: (plain := PADDING._replace(tokens=[0, 0, 0]))}, [0])  # a head skips one, and drafts from two
     drafter = speculator.drafter.runner if speculator else None
     if speculator:
         guesses: Any = (np.zeros((config.max_batch, width), np.int32) for width in (2 * speculator.most + 3, 3))
@@ -65,6 +67,7 @@ def warm_up(loop: StepLoop) -> Iterator[object]:
         for changes in _changes(own, evicting):
             own.apply(changes)
             yield None
+        own.wait()
 
 
 def _changes(runner: Runner, sequences: list[Sequence]) -> Iterator[Changes]:

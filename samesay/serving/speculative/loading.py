@@ -35,6 +35,8 @@ class Drafting:
         if not isinstance(draft, str | os.PathLike | Pretrained | None):
             kinds = '"ngram", "mtp", a hub name, a folder or a loaded model'
             raise InputError(f"draft must be {kinds}, but is {draft!r:.80}")
+        if draft in ("", f"{_MULTI_TOKEN}:"):
+            raise InputError(f"draft is {draft!r}, which lacks a model's name")
         if self.tokens is not None and draft is None:
             raise InputError("draft_tokens does nothing without a draft")
         if self.quant is not None:

@@ -159,9 +159,30 @@ def test_a_head_that_does_not_fit_is_refused(pretrained, tmp_path, changes, mess
         load_eagle(Files(heads.write_eagle(tmp_path, heads.eagle_weights(), **changes), None), pretrained().model, None)
 
 
+def test_tensors_that_a_heads_config_does_not_announce_get_a_warning(pretrained, tmp_path):
+    heads.write_eagle(tmp_path, heads.eagle_weights() | {"fc.bias": np.ones(72, "f")})
+    with pytest.warns(UserWarning, match=r"no use for 1 tensors, such as fc\.bias"):
+        load_eagle(Files(tmp_path, None), pretrained().model, None)
+
+
+@pytest.mark.parametrize(
+    "context", [pytest.param(8, marks=pytest.mark.slow), *(pytest.param(x, marks=pytest.mark.long) for x in (2, 3))]
+)
+def test_a_head_drafts_after_warming_up_even_with_its_cache_released(folder, tmp_path, context):
+    limits = {"max_context": context, "max_batch": 1, "max_step_tokens": 4}
+    head = heads.write_eagle(tmp_path, heads.eagle_weights())
+    with samesay.load(folder, draft=head, draft_tokens=1, **limits) as engine:
+        engine.release_cache()
+        engine.warm_up()
+        [reply] = engine.generate([[9]], Sampling(seed=0, max_tokens=context - 1, ignore_eos=True))
+        assert (len(reply.tokens), engine.stats().drafted_tokens > 0) == (context - 1, context > 3)
+
+
 def test_arguments_that_a_head_cannot_honour_are_refused(folder, tmp_path):
     with pytest.raises(InputError, match="have a multi-token head, not llama"):
         samesay.load(folder, draft="mtp")
+    with pytest.raises(InputError, match="draft is 'mtp:', which lacks a model's name"):
+        samesay.load(folder, draft="mtp:")
     with pytest.raises(InputError, match="a vocabulary of its own"):
         samesay.load(folder, draft=heads.write_eagle(tmp_path / "eagle", {}), draft_vocabulary=9)
 
