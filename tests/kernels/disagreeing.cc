@@ -1,6 +1,5 @@
 // Prints what the check at load says of right kernels, and then of kernels that get one bit wrong in one format.
 #include <cstdio>
-#include <initializer_list>
 
 #include "dispatch.h"
 
@@ -18,6 +17,6 @@ void wrong(const Matmul& m) {
 }
 
 int main() {
-  for (Type type : {Type::f32, Type::bf16, Type::int8, Type::q8_0, Type::int4, Type::mxfp4})
-    flawed = type, std::printf("%d ", agrees_with_portable({wrong}));
+  for (int type = -1; type <= int(Type::mxfp4); ++type)
+    flawed = Type(type), std::printf("%d ", agrees_with_portable({wrong}));
 }

@@ -66,7 +66,7 @@ def test_amx_on_a_software_model(tmp_path, avx2, expected):
 def test_the_check_at_load_notices_one_wrong_bit_in_any_format(tmp_path, avx2):
     sources = [build.SOURCES / "threads.cc", build.SOURCES / "dispatch.cc", HERE / "disagreeing.cc", avx2]
     subprocess.run(["g++", *build.FLAGS, f"-I{build.SOURCES}", *sources, "-o", tmp_path / "check"], check=True)
-    assert subprocess.run([tmp_path / "check"], check=True, capture_output=True).stdout == b"1 0 0 0 0 0 "
+    assert subprocess.run([tmp_path / "check"], check=True, capture_output=True).stdout == b"1 " + b"0 " * 10
 
 
 @pytest.mark.long

@@ -87,12 +87,15 @@ bool agrees_with_portable(const Kernels& kernels) {
   std::vector<float> x(kRows * kDepth), own(kRows * kStrip), expected(own.size());
   for (float& value : x) value = int32_t(next()) * 0x1p-31f;
   const Index groups = kStrip * kDepth / kBlock;
-  const auto codes = halves(kStrip * kDepth, 0xffff, 0), floats = halves(kStrip * kDepth, 0x83ff, 0x3c00);
+  const auto codes = halves(kStrip * kDepth, 0xffff, 0), floats = halves(2 * kStrip * kDepth, 0x83ff, 0x3c00);
   const auto powers = halves(groups, 0x0f0f, 0x7070), zeros = halves(groups, 0x0f0f, 0);
-  for (Type type : {Type::bf16, Type::int8, Type::q8_0, Type::int4, Type::mxfp4}) {
-    const auto &weights = type == Type::bf16 ? floats : codes, &scales = type == Type::mxfp4 ? powers : floats;
+  for (Type type : {Type::f32, Type::bf16, Type::f16, Type::int8, Type::q8_0, Type::int4, Type::q4_1, Type::mxfp4,
+                    Type::nf4, Type::nf4_f32}) {
+    const bool is_dense = type == Type::f32 || type == Type::bf16 || type == Type::f16;
+    const auto &weights = is_dense ? floats : codes, &scales = type == Type::mxfp4 ? powers : floats;
     Matmul m{x.data(), type, weights.data(), scales.data(), nullptr, expected.data(), kRows, kDepth, kStrip};
-    m.offsets = zeros.data(), m.group = type == Type::int8 ? kGroup : kBlock;
+    m.offsets = (type == Type::q4_1 ? floats : zeros).data();
+    m.group = type == Type::int8 || type == Type::nf4 || type == Type::nf4_f32 ? kGroup : kBlock;
     portable.matmul(m);
     m.out = own.data();
     for (Index rows : {Index{1}, kRows}) {
