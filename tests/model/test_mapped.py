@@ -3,6 +3,7 @@
 import gc
 import os
 import shutil
+import types
 
 import jax
 import numpy as np
@@ -37,13 +38,17 @@ def assert_same(a, b):
     ],
 )
 def test_a_second_load_maps_the_same_weights_and_reads_no_tensor(tmp_path, kept, monkeypatch, family, options):
-    first = samesay.model.load(folder := families.write(tmp_path / "model", family), **options)
+    with monkeypatch.context() as uncached:
+        uncached.setattr(mapped, "_LEAST_BYTES", 1 << 40)
+        expected = samesay.model.load(folder := families.write(tmp_path / "model", family), **options)
+    first, [path] = samesay.model.load(folder, **options), kept()
     monkeypatch.setattr(loading, "fill", None)
-    assert_same(second := samesay.model.load(folder, **options), first)
-    [path], address = kept(), jax.tree.leaves(second.model)[0].unsafe_buffer_pointer()
-    with open("/proc/self/maps") as maps:
-        [(start, end)] = [line.split()[0].split("-") for line in maps if str(path) in line]
-    assert int(start, 16) < address < int(end, 16)
+    for loaded in (first, samesay.model.load(folder, **options)):
+        assert_same(loaded, expected)
+        address = jax.tree.leaves(loaded.model)[0].unsafe_buffer_pointer()
+        with open("/proc/self/maps") as maps:
+            spans = [line.split()[0].split("-") for line in maps if str(path) in line]
+        assert any(int(start, 16) < address < int(end, 16) for start, end in spans)
     assert path.stat().st_mode & 0o077 == 0
 
 
@@ -63,9 +68,16 @@ def test_other_weights_or_settings_in_the_same_place_are_not_taken_for_them(tmp_
 )
 def test_a_damaged_file_is_replaced(folder, kept, damage):
     first, [path] = samesay.model.load(folder), kept()
-    path.write_bytes(damage(whole := path.read_bytes()))
+    whole = path.read_bytes()
+    path.unlink()  # since the first has it mapped
+    path.write_bytes(damage(whole))
     assert_same(samesay.model.load(folder), first)
     assert (kept(), path.read_bytes()) == ([path], whole)
+
+
+def let_go():
+    gc.collect()
+    jax.device_put(0)  # JAX lets go of borrowed memory at its next call
 
 
 def test_the_limit_removes_the_oldest_but_none_in_use(tmp_path, kept, monkeypatch):
@@ -75,15 +87,39 @@ def test_the_limit_removes_the_oldest_but_none_in_use(tmp_path, kept, monkeypatc
     monkeypatch.setenv("SAMESAY_CACHE_MB", str(2.5 * first.stat().st_size / 0.75e6))
     samesay.model.load(b)
     [second] = set(kept()) - {first}
+    let_go()
     samesay.model.load(c)
     assert (len(kept()), first.exists(), second.exists()) == (2, True, False)
     del in_use
-    gc.collect()
-    jax.device_put(0)  # JAX lets go of borrowed memory at its next call
+    let_go()
     monkeypatch.setenv("SAMESAY_CACHE_MB", "0.001")
     (theirs := first.with_name("model.safetensors")).write_bytes(bytes(9999))
     samesay.model.load(b)
     assert kept() == [theirs]
+
+
+def test_no_file_makes_way_for_one_that_will_not_be_written(tmp_path, kept, monkeypatch):
+    model, draft = (tiny.write(tmp_path / name) for name in ("model", "draft"))
+    samesay.model.load(model, quant="int4")
+    let_go()
+    in_use, before = samesay.model.load(model), kept()
+    monkeypatch.setenv("SAMESAY_CACHE_MB", str(1.5 * max(path.stat().st_size for path in before) / 0.75e6))
+    samesay.model.load(draft)
+    assert kept() == before
+    del in_use
+    let_go()
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=1000))
+    samesay.model.load(draft)
+    assert kept() == before
+
+
+def test_an_exports_damaged_side_file_is_noticed_once_its_weights_are_kept(tmp_path, kept, pretrained):
+    samesay.model.export(pretrained(quant="int8"), out := tmp_path / "out")
+    samesay.model.load(out)
+    for path in out.glob("samesay-exact/*.safetensors"):
+        path.write_bytes((whole := path.read_bytes())[:-1] + bytes([whole[-1] ^ 1]))
+    with pytest.raises(samesay.CheckpointError, match="has changed since it was exported"):
+        samesay.model.load(out)
 
 
 def test_nothing_is_kept_of_files_that_changed_as_they_were_read(tmp_path, kept, monkeypatch):

@@ -82,8 +82,9 @@ def open_model(
         return source.checkpoint.known_as(*found)
     filled = fill(weights.empty, lambda slot: weights.convert(slot, quant))
     pretrained = source.checkpoint.pretrained(filled, weights.finish(quant), weights.former_names())
-    if "widened" not in (pretrained.recipe or {}):  # only reading them tells what that costs, which must be logged
-        kept.keep(filled, pretrained.provenance)
+    is_widened = "widened" in (pretrained.recipe or {})  # only reading them tells what that costs, which must be logged
+    if not is_widened and kept.keep(filled, pretrained.provenance) and (found := kept.open()):
+        return source.checkpoint.known_as(*found)  # mapped, so that the next model cannot make room by removing it
     return pretrained
 
 
@@ -139,8 +140,9 @@ class Source:
     def paths(self) -> list[AnyPath]:
         """The files that decide the weights' values, beside config.json."""
         names = [stored.MANIFEST, *self._manifest.files] if self._manifest else self._weight_files()
-        names = [*names, *([exact.MANIFEST] if self._exported else []), layouts.SETTINGS]
-        return [self.files.folder / name for name in names if self.files.holds(name)]
+        if self._exported:
+            names = [*names, exact.MANIFEST, *(f"{exact.FOLDER}/{name}" for name in self._exported.files)]
+        return [self.files.folder / name for name in (*names, layouts.SETTINGS) if self.files.holds(name)]
 
     def safetensors(self) -> Tensors:
         """The tensors of a model that is in safetensors, whose files this downloads."""

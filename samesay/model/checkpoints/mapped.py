@@ -6,7 +6,6 @@ name is a hash of everything that the weights were made from, this package's cod
 
 import contextlib
 import fcntl
-import functools
 import json
 import logging
 import mmap
@@ -33,6 +32,9 @@ logger = logging.getLogger(__name__)
 _SUFFIX = ".samesay-weights"  # no other file in the folder is ever removed
 _LEAST_BYTES = 32 << 20  # a smaller model loads as quickly without
 _HASH, _LENGTH, _ALIGNMENT = 16, 8, 64  # in bytes. XLA uses memory that is so aligned without copying it.
+_MAKERS = (Path(storage.__file__).with_name(package).rglob("*.py") for package in ("kernels", "model", "quant"))
+# Read on import, since a process may outlive an upgrade.
+_CODE = xxhash.xxh3_128_hexdigest(b"".join(path.read_bytes() for paths in _MAKERS for path in sorted(paths)))
 
 
 class Kept:
@@ -45,12 +47,12 @@ class Kept:
             self._stamps = _stamps(sources)
             family, slots = type(empty), jax.tree.leaves(empty)
             made = family.__module__, family.__qualname__, empty.config.identity(), empty.dtype, slots, settings
-            key = repr([_code_digest(), self._stamps, made])
+            key = repr([_CODE, self._stamps, made])
             self._path = self._folder / f"{xxhash.xxh3_128_hexdigest(key.encode())}{_SUFFIX}"
 
     def open(self) -> tuple[CausalLM, Provenance] | None:
         """The model, if it has been kept and is whole."""
-        self._trim(self._limit)
+        self._trim()
         if self._path is None or (data := _mapped(self._path)) is None:
             return None
         if xxhash.xxh3_128_digest(data[_HASH:]) != data[:_HASH]:
@@ -66,19 +68,24 @@ class Kept:
         fingerprint, recipe, former_names = header["provenance"]
         return jax.tree.unflatten(structure, values), Provenance(fingerprint, recipe, tuple(former_names))
 
-    def keep(self, model: CausalLM, provenance: Provenance) -> None:
+    def keep(self, model: CausalLM, provenance: Provenance) -> bool:
         """Writes the file, if there is room for it, and the sources did not change while they were read."""
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(model))
         if self._path is None or not _LEAST_BYTES <= size <= self._limit:
-            return
+            return False
         try:
             if _stamps(self._sources) != self._stamps:
-                return
+                return False
             self._folder.mkdir(parents=True, exist_ok=True)
-            if self._trim(self._limit - size) and shutil.disk_usage(self._folder).free > 2 * size:
-                _write(self._path, _pieces(model, provenance))
+            if shutil.disk_usage(self._folder).free <= 2 * size or not self._trim(size):
+                return False
+            _write(self._path, _pieces(model, provenance))
         except OSError as error:
-            logger.warning("The weights cannot be cached (%s). Set SAMESAY_CACHE to a folder you can write.", error)
+            logger.warning(
+                "The weights cannot be cached (%s). Set SAMESAY_CACHE to a local folder you can write.", error
+            )
+            return False
+        return True
 
     def _value(self, slot: Any, form: list[Any] | None, arrays: Iterator[jax.Array]) -> Any:
         if form is None:
@@ -87,19 +94,23 @@ class Kept:
         own, order = tuple(next(arrays) for _ in range(count)), next(arrays) if is_ordered else None
         return Matrix(own, order, name, tuple(shape), tuple(widths), slot.split.layout(self._empty.kernels), slot.stack)
 
-    def _trim(self, limit: float) -> bool:
-        """Removes the files that were used longest ago, but none in use. False if the rest are still over the limit."""
-        files = {}
+    def _trim(self, room: int = 0) -> bool:
+        """Removes the files that were used longest ago, but none in use, and none if that cannot make this `room`."""
+        files, spare = {}, []
         with contextlib.suppress(OSError):  # there is no folder yet, or another process is trimming it
             files = {path: path.stat() for path in self._folder.glob(f"*{_SUFFIX}")}
-        total = sum(status.st_size for status in files.values())
-        for path in sorted(files, key=lambda path: files[path].st_mtime_ns):
-            if total > limit:
-                with contextlib.suppress(OSError), path.open("r+b") as file:
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        excess = sum(status.st_size for status in files.values()) + room - self._limit
+        with contextlib.ExitStack() as locks:
+            for path in sorted(files, key=lambda path: files[path].st_mtime_ns):
+                if excess > 0:
+                    with contextlib.suppress(OSError):
+                        fcntl.flock(locks.enter_context(path.open("r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+                        spare.append(path)
+                        excess -= files[path].st_size
+            for path in spare if excess <= 0 or not room else ():
+                with contextlib.suppress(OSError):
                     path.unlink()
-                    total -= files[path].st_size
-        return total <= limit
+        return excess <= 0
 
 
 def _stamps(paths: Sequence[AnyPath]) -> list[Any]:
@@ -149,10 +160,3 @@ def _write(path: Path, pieces: Iterator[Any]) -> None:
             os.replace(file.name, path)
         finally:
             Path(file.name).unlink(missing_ok=True)
-
-
-@functools.cache
-def _code_digest() -> str:
-    package = Path(storage.__file__).parent
-    paths = sorted(path for part in ("kernels", "model", "quant") for path in (package / part).rglob("*.py"))
-    return xxhash.xxh3_128_hexdigest(b"".join(path.read_bytes() for path in paths))
