@@ -162,7 +162,7 @@ class Maths(Protocol):
     """Float32 arithmetic that is too small for a kernel of its own, and that XLA may not do alike in every version."""
 
     def multiply(self, x: Float[Array, "rows width"], factors: Float[Array, " rows"]) -> Array:
-        """A product that a sum may follow."""
+        """A product that is rounded before any sum that follows."""
 
     def divide(self, x: Float[Array, "rows width"], divisors: Float[Array, " rows"]) -> Array: ...
 

@@ -16,7 +16,12 @@ class PlainMaths:
     """Implements `interface.Maths`."""
 
     def multiply(self, x: Rows, factors: Float[Array, " rows"]) -> Rows:
-        return x * factors[:, None]
+        """Its test for NaN keeps a compiler from fusing it into a sum.
+
+        XLA fuses across a barrier on a CPU, and LLVM sees through a mask of rows that an outer one repeats.
+        """
+        product = x * factors[:, None]
+        return jnp.where(jnp.isnan(product), jnp.nan, product)
 
     def divide(self, x: Rows, divisors: Float[Array, " rows"]) -> Rows:
         return x / divisors[:, None]

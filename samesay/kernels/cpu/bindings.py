@@ -15,7 +15,6 @@ from samesay.kernels.cpu import cells
 from samesay.kernels.cpu.build import INSTRUCTION_SETS
 from samesay.kernels.formulas import Activation, ClampedSwiglu, width_after
 from samesay.kernels.interface import Count, Filters, Logprobs, Ragged, Routes, Routing, Scores, Weights
-from samesay.kernels.maths import PlainMaths
 from samesay.kernels.packed import Packed
 from samesay.kernels.panels import Panels, in_own_type, pack
 from samesay.kernels.recurrence import DeltaRule, Rule, StatePages, Trail, scan
@@ -193,4 +192,4 @@ def _multiply(maths: NativeMaths, x: Array, factors: Array) -> Array:
 
 @_multiply.defjvp
 def _(maths: NativeMaths, values: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    return _multiply(maths, *values), jax.jvp(PlainMaths().multiply, values, tangents)[1]
+    return _multiply(maths, *values), jax.jvp(lambda x, factors: x * factors[:, None], values, tangents)[1]

@@ -111,9 +111,8 @@ class Step:
         return jnp.where(own.reshape(*[1] * (whole.ndim - 1), -1) < 0, 0, whole[..., own])
 
     def scale(self, x: Float[Array, "tokens width"], factor: float | Float[Array, ""]) -> Array:
-        """A product that is rounded before any sum. A barrier would not do: XLA fuses across one on some CPUs."""
-        product = self.kernels.maths.multiply(x.astype(jnp.float32), jnp.full(len(x), factor, jnp.float32))
-        return jnp.where(jnp.arange(len(x), dtype=jnp.int32)[:, None] < self.live, product, 0)
+        """A product that is rounded before any sum."""
+        return self.kernels.maths.multiply(x.astype(jnp.float32), jnp.full(len(x), factor, jnp.float32))
 
     def dropped(self, x: Float[Array, "tokens width"], site: str) -> Array:
         """`x` after any dropout. `site` tells apart the places in a block where that applies."""
