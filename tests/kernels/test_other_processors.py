@@ -75,6 +75,13 @@ def test_clang_gives_the_bits_of_gcc(tmp_path, expected, isa):
     assert probe([unit(tmp_path, name, "clang++") for name in build.lineage(isa)], "clang++") == expected
 
 
+@pytest.mark.parametrize("isa", build.INSTRUCTION_SETS)
+def test_clang_accepts_the_source(isa):
+    target = (build.INSTRUCTION_SETS[isa].machines or ["x86_64"])[0]
+    flags = [*build.FLAGS, *build.kernel_flags(isa), f"--target={target}-linux-gnu", "-fsyntax-only"]
+    subprocess.run(["clang++", *flags, build.SOURCES / "isa.cc"], check=True)
+
+
 def test_no_kernel_reaches_outside_its_memory(tmp_path, expected):
     flags = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     assert probe([unit(tmp_path, "avx2", flags=flags)], flags=flags) == expected

@@ -73,7 +73,8 @@ constexpr bool fits<Quad>(int rows, int vectors) {
 template <int Rows, int Panels, class X, Index Group>
 void tile(const ByteStrip<X, Group>& s, Index row, Index panel) {
   constexpr int kVectors = Panels * kPanelVectors;
-  constexpr Index kPanelStride = Unpacked<X, Group>::kPanelStride, kRowBytes = s.x_stride * sizeof(X);
+  constexpr Index kPanelStride = Unpacked<X, Group>::kPanelStride,
+                  kRowBytes = ByteStrip<X, Group>::x_stride * sizeof(X);
   const X* x = s.x + row * s.x_stride;
   const Quad* quads = s.w->quads + panel * kPanelStride;
   const float* scales = s.w->scales[0] + panel * kPanel;
