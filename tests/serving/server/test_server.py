@@ -1,5 +1,6 @@
 """A server under strain, and through its life."""
 
+import asyncio
 import concurrent.futures
 import gc
 import json
@@ -136,12 +137,37 @@ def test_a_slow_reader_holds_up_nobody_and_gets_all_in_fewer_messages(serve):
         assert [x for chunk in chunks if chunk.sample == whole.sample for x in chunk.logprobs] == whole.logprobs
 
 
-def test_a_stream_that_is_never_read_gives_up_its_place(serve):
-    served = serve(options=NARROW, unread_seconds=0.2)
-    stream = served.stub.GenerateStream(WIDE)
-    eventually(lambda: served.frontend.admission.requests)
+BLOCKED_AT = {
+    "a later message": WIDE,
+    "the first message": pb.GenerateRequest(prompt_tokens=[300] * 250, sampling={"max_tokens": 1, "top_logprobs": 64}),
+}
+
+
+def unread(served, call):
+    stream = served.stub.GenerateStream(call, timeout=60)
+    eventually(lambda: served.count("GenerateStream", "RESOURCE_EXHAUSTED"))
     eventually(lambda: not served.frontend.admission.requests)
+    return stream
+
+
+@pytest.mark.parametrize("where", BLOCKED_AT)
+def test_a_stream_that_is_never_read_gives_up_its_place(serve, where):
+    stream = unread(serve(options=NARROW, unread_seconds=0.2), BLOCKED_AT[where])
     assert refusal(list, stream) == ("RESOURCE_EXHAUSTED", "the stream was not read for 0.2 seconds")
+
+
+@pytest.mark.parametrize("where", BLOCKED_AT)
+def test_a_client_that_leaves_such_a_stream_leaves_nothing_behind(serve, where, caplog):
+    served = serve(options=NARROW, unread_seconds=0.2)
+
+    def tasks():
+        return len(asyncio.all_tasks(served.server._loop))
+
+    idle = tasks()
+    unread(served, BLOCKED_AT[where]).cancel()
+    eventually(lambda: tasks() <= idle)
+    gc.collect()
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
 
 
 def test_it_is_not_serving_until_it_has_a_model_but_reflection_works(serve):

@@ -32,19 +32,46 @@ def handler(frontend: Frontend) -> grpc.GenericRpcHandler:
     return grpc.method_handlers_generic_handler(SERVICE.full_name, methods)
 
 
+class _Writer:
+    """Writes a stream's messages, and never cancels the first.
+
+    That one carries the headers. If it were cancelled, gRPC would try to send them again, and so lose the status.
+    """
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.first: asyncio.Task[None] | None = None
+
+    async def __call__(self, message: pb.GenerateChunk) -> None:
+        if self.first:
+            await self._write(message)
+        else:
+            self.first = asyncio.create_task(self._write(message))
+            await asyncio.shield(self.first)
+
+    async def _write(self, message: pb.GenerateChunk) -> None:
+        try:
+            await self._context.write(message)
+        except grpc.aio.BaseError as error:  # the client left in the middle of it
+            raise asyncio.CancelledError from error
+
+
 async def _handle(frontend: Frontend, method: str, kind: Any, data: bytes, context: Context) -> Any:
+    write = _Writer(context)
     try:
         with frontend.counted(method, lambda: _expired(context)):
             partition = frontend.access.partition(_authorization(context.invocation_metadata()), _host(context))
             request = wire.parse(kind, data)
             pin = wire.optional(request, "fingerprint")
             with frontend.admitted(partition, len(data), wire.sequences(request), pin) as ticket:
-                return await _answer(frontend, method, request, ticket, context)
+                return await _answer(frontend, method, request, ticket, write)
     except Refusal as refusal:
+        if write.first:
+            await write.first
         await _abort(refusal, data, context)
 
 
-async def _answer(frontend: Frontend, method: str, request: Any, ticket: Ticket, context: Context) -> Any:
+async def _answer(frontend: Frontend, method: str, request: Any, ticket: Ticket, write: _Writer) -> Any:
     values = await frontend.translate(ticket.size, lambda: wire.read_request(request))
     call: tuple[Any, ...] = method, *values
     match call:
@@ -53,10 +80,7 @@ async def _answer(frontend: Frontend, method: str, request: Any, ticket: Ticket,
             return await frontend.generate(generation, wire.response)
         case "GenerateStream", prompt, sampling:
             generation = await frontend.prepare(ticket, [prompt], sampling, streamed=True)
-            try:
-                return await frontend.stream(generation, lambda _, *part: wire.chunk_message(*part), context.write)
-            except grpc.aio.BaseError as error:  # the client left in the middle of a write
-                raise asyncio.CancelledError from error
+            return await frontend.stream(generation, lambda _, *part: wire.chunk_message(*part), write)
         case "Score", prompt, sampling:
             [(tokens, logprobs, _)] = await frontend.score(ticket, [prompt], sampling)
             return pb.ScoreResponse(tokens=tokens, logprobs=logprobs, fingerprint=frontend.fingerprint)
@@ -114,6 +138,8 @@ async def _abort(refusal: Refusal, _: object, context: Context) -> None:
     except grpc.aio.AbortError as aborted:
         # gRPC raises it again, and keeps it in a cycle, where these would hold the request until a full collection.
         aborted.__traceback__ = aborted.__context__ = None
+    except grpc.aio.BaseError as error:  # the client left before the status reached it
+        raise asyncio.CancelledError from error
 
 
 def _authorization(metadata: Any) -> str:
