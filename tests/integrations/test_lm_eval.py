@@ -66,6 +66,15 @@ def test_five_shots_give_the_accuracy_of_transformers_and_the_same_bits_at_any_b
     np.testing.assert_allclose(choices, their_choices, atol=2e-3, rtol=0)
 
 
+@pytest.mark.long
+def test_a_packed_cache_gives_the_same_bits_at_any_batch_size(backend, folder):
+    asked, found = requests((TEXT * 2, " too"), (TEXT * 2, "."), (TEXT * 3, TEXT)), []
+    for kv_quant, size in (("int4", 1), ("int4", "auto"), (None, "auto")):
+        with (ours := backend(folder, kv_quant=kv_quant, batch_size=size, num_pages=160)).engine:
+            found.append(ours.loglikelihood(asked))
+    assert found[0] == found[1] != found[2]
+
+
 def test_likelihoods_are_those_of_transformers_with_empty_and_long_contexts(both, caplog):
     asked = requests(("of", " the"), ("of ", "the end"), ("", "ab c"), (TEXT, " too"), (TEXT, "."), ("<s>a", " b"))
     ours, theirs = (x.loglikelihood(asked) for x in both)

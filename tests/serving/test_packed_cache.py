@@ -1,6 +1,5 @@
 """The int4 and int3 caches, through each door. The kernels have tests of their own."""
 
-import contextlib
 import dataclasses
 import json
 from pathlib import Path
@@ -18,12 +17,11 @@ from samesay.lab.promise import Trial
 from samesay.model import load, score
 from samesay.model.whole.balancing import balances
 from samesay.serving.config import EngineConfig
-from samesay.serving.core import Core
 from samesay.serving.engine import Engine
 from samesay.serving.execution.sizing import resolve
 from tests import families, tiny
 from tests.lab.test_quantizing import TEXT
-from tests.serving.server.conftest import Served
+from tests.serving.server.conftest import serve  # noqa: F401
 
 PROMPT, LIMITS = tiny.tokens(150), {"max_batch": 4, "max_step_tokens": 16, "num_pages": 160}
 SAMPLING = Sampling(seed=3, max_tokens=50, ignore_eos=True)
@@ -246,10 +244,5 @@ def test_a_batch_job_has_the_engines_bits_and_its_records_replay(folder, reply, 
 
 
 @pytest.mark.long
-def test_a_server_has_the_engines_bits(pretrained, reply):
-    core = Core(pretrained(), EngineConfig(**LIMITS), "int4")
-    with contextlib.ExitStack() as stack:
-        stack.callback(core.executor.close)
-        served = Served(stack, core, {}, ())
-        served.server.serve(core, "tiny")
-        assert served.client.generate([PROMPT], SAMPLING) == [reply]
+def test_a_server_has_the_engines_bits(serve, reply):  # noqa: F811
+    assert serve(limits=LIMITS, kv_quant="int4").client.generate([PROMPT], SAMPLING) == [reply]

@@ -96,21 +96,31 @@ class Kept:
 
     def _trim(self, room: int = 0) -> bool:
         """Removes the files that were used longest ago, but none in use, and none if that cannot make this `room`."""
-        files, spare = {}, []
+        files = {}
         with contextlib.suppress(OSError):  # there is no folder yet, or another process is trimming it
             files = {path: path.stat() for path in self._folder.glob(f"*{_SUFFIX}")}
         excess = sum(status.st_size for status in files.values()) + room - self._limit
         with contextlib.ExitStack() as locks:
-            for path in sorted(files, key=lambda path: files[path].st_mtime_ns):
-                if excess > 0:
-                    with contextlib.suppress(OSError):
-                        fcntl.flock(locks.enter_context(path.open("r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-                        spare.append(path)
-                        excess -= files[path].st_size
-            for path in spare if excess <= 0 or not room else ():
+            spare = _lock_spare(files, excess, locks)
+            if not (fits := sum(files[path].st_size for path in spare) >= excess) and room:
+                return False
+            for path in spare:
                 with contextlib.suppress(OSError):
                     path.unlink()
-        return excess <= 0
+        return fits
+
+
+def _lock_spare(files: dict[Path, os.stat_result], wanted: int, locks: contextlib.ExitStack) -> list[Path]:
+    """Locks files that are not in use, oldest first, until they come to `wanted` bytes or there are no more."""
+    spare = []
+    for path in sorted(files, key=lambda path: files[path].st_mtime_ns):
+        if wanted <= 0:
+            break
+        with contextlib.suppress(OSError):
+            fcntl.flock(locks.enter_context(path.open("r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            spare.append(path)
+            wanted -= files[path].st_size
+    return spare
 
 
 def _stamps(paths: Sequence[AnyPath]) -> list[Any]:

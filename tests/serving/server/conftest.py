@@ -60,10 +60,11 @@ def refusal(call, *arguments, **keywords):
 def serve(pretrained):
     with contextlib.ExitStack() as stack:
 
-        def serve(*, ready=True, limits=None, options=(), model=None, adapters=None, **settings):
+        def serve(*, ready=True, limits=None, options=(), model=None, kv_quant=None, adapters=None, **settings):
             core = Core(
                 model or pretrained(dtype=None, quant=None),
                 EngineConfig(**{"num_pages": 64} | (limits or {})),
+                kv_quant,
                 adapters=adapters,
             )
             stack.callback(core.executor.close)
