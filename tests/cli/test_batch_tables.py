@@ -292,6 +292,13 @@ def command_for(folder, source, out, *flags):
     return [sys.executable, "-m", "samesay", *map(str, arguments)]
 
 
+KILLED_WHILE_WRITING = """
+import signal, pyarrow.parquet, samesay.__main__
+pyarrow.parquet.ParquetWriter.close = lambda _: signal.raise_signal(signal.SIGKILL)
+samesay.__main__.run()
+"""
+
+
 @pytest.mark.parametrize(
     ("count", "kills"), [pytest.param(1000, 1, marks=pytest.mark.slow), pytest.param(10_000, 8, marks=pytest.mark.long)]
 )
@@ -299,13 +306,15 @@ def test_a_parquet_job_killed_at_random_moments_ends_with_the_rows_of_one_left_a
     source, journal = write_tickets(Path("in.parquet"), count), Path("out.parquet.part")
     batch(source, "whole.parquet", "--prompt-column=body", "--seed=3")
     sizes = sorted(random.Random(0).sample(range(500 * count), kills))
-    moments = [lambda size=size: journal.exists() and journal.stat().st_size > size for size in sizes]
-    for has_come in [*moments, Path("out.parquet.new").exists]:
-        with subprocess.Popen(command_for(folder, source, "out.parquet")) as process:
-            while process.poll() is None and not has_come():
+    command = command_for(folder, source, "out.parquet")
+    for size in sizes:
+        with subprocess.Popen(command) as process:
+            while process.poll() is None and not (journal.exists() and journal.stat().st_size > size):
                 time.sleep(0.001)
             process.kill()
         assert (process.returncode, Path("out.parquet").exists()) == (-signal.SIGKILL, False)
+    status = subprocess.call([sys.executable, "-c", KILLED_WHILE_WRITING, *command[3:]])
+    assert (status, Path("out.parquet.new").exists(), Path("out.parquet").exists()) == (-signal.SIGKILL, True, False)
     assert batch(source, "out.parquet", "--prompt-column=body")[0] == 3
     assert Path("out.parquet").read_bytes() == Path("whole.parquet").read_bytes()
     assert pq.read_table("out.parquet")["id"].to_pylist() == list(range(count))

@@ -110,7 +110,7 @@ class Kept:
         return fits
 
 
-def _lock_spare(files: dict[Path, os.stat_result], wanted: int, locks: contextlib.ExitStack) -> list[Path]:
+def _lock_spare(files: dict[Path, os.stat_result], wanted: float, locks: contextlib.ExitStack) -> list[Path]:
     """Locks files that are not in use, oldest first, until they come to `wanted` bytes or there are no more."""
     spare = []
     for path in sorted(files, key=lambda path: files[path].st_mtime_ns):

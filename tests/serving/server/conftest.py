@@ -1,4 +1,5 @@
 import contextlib
+import subprocess
 import time
 
 import grpc
@@ -74,6 +75,15 @@ def serve(pretrained):
             return served
 
         yield serve
+
+
+@pytest.fixture(scope="session")
+def key_pair(tmp_path_factory):
+    """The settings for TLS on loopback."""
+    cert, key = (tmp_path_factory.mktemp("tls") / name for name in ("cert.pem", "key.pem"))
+    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -addext"
+    subprocess.run([*make.split(), "subjectAltName=IP:127.0.0.1", "-out", cert, "-keyout", key], check=True)
+    return {"tls_cert": cert, "tls_key": key}
 
 
 @pytest.fixture

@@ -4,8 +4,8 @@ import asyncio
 import concurrent.futures
 import gc
 import json
+import socket
 import stat
-import subprocess
 import threading
 import tracemalloc
 import urllib.error
@@ -23,6 +23,7 @@ from samesay.serving.device.runner import Runner
 from samesay.serving.execution.loop import StepLoop
 from samesay.serving.lines import LineFile
 from samesay.serving.server import admission
+from samesay.serving.server.grpc import client
 from samesay.serving.server.grpc.transport import listen
 from samesay.serving.server.server import Server
 from samesay.serving.server.settings import Settings
@@ -30,6 +31,7 @@ from samesay.v1 import inference_pb2 as pb
 from tests.serving.gate import Gate
 from tests.serving.server.conftest import eventually, refusal
 
+Health = health_pb2.HealthCheckResponse
 SHORT = Sampling(seed=1, max_tokens=5)
 LONG = pb.GenerateRequest(prompt="a", sampling={"seed": 1, "max_tokens": 200, "ignore_eos": True})
 
@@ -47,7 +49,8 @@ def fail(*_):
 @pytest.mark.parametrize("method", ["Generate", "GenerateStream", "Score"])
 @pytest.mark.parametrize("code", ["CANCELLED", "DEADLINE_EXCEEDED"])
 def test_when_the_client_leaves_decoding_stops_and_the_pages_come_back(serve, gate, method, code):
-    served, start = serve(limits={"max_step_tokens": 16}), {"timeout": 0.4 if code != "CANCELLED" else None}
+    served, start = serve(limits={"max_step_tokens": 16}), {"timeout": 1 if code != "CANCELLED" else None}
+    served.health()  # connects
     request = pb.ScoreRequest(prompt_tokens=[5] * 200) if method == "Score" else LONG
     stub = getattr(served.stub, method)
     call = stub(request, **start) if method == "GenerateStream" else stub.future(request, **start)
@@ -236,14 +239,46 @@ def test_draining_does_not_wait_for_ever(serve, gate):
 def test_draining_waits_for_a_reply_that_is_on_its_way_but_not_for_a_watch_on_its_health(serve):
     served = serve(options=NARROW)
     watch = health_pb2_grpc.HealthStub(served.channel).Watch(health_pb2.HealthCheckRequest())
-    unread = served.channel.unary_stream("/samesay.v1.Inference/Generate")(WIDE.SerializeToString())
+    assert next(watch).status == Health.SERVING
+    waiting = served.channel.unary_stream("/samesay.v1.Inference/Generate")(WIDE.SerializeToString())
     eventually(lambda: served.count("Generate", "OK"))
     with concurrent.futures.ThreadPoolExecutor() as pool:
         drained = pool.submit(served.server.drain)
         assert concurrent.futures.wait([drained], 1.2).not_done
-        assert len(pb.GenerateResponse.FromString(*unread).completions) == 4
+        assert len(pb.GenerateResponse.FromString(*waiting).completions) == 4
         assert drained.result(20) == 0
+    assert [x.status for x in watch] == [Health.NOT_SERVING]
+
+
+def test_a_watch_that_is_not_read_holds_up_neither_the_health_check_nor_the_end_of_a_drain(serve, caplog):
+    served = serve(ready=False, options=[NARROW[0], ("grpc.http2.lookahead_bytes", 0)], drain_seconds=0.05)
+    watch = health_pb2_grpc.HealthStub(served.channel).Watch(health_pb2.HealthCheckRequest(), timeout=30)
+    watch.initial_metadata()
+    served.server.serve(served.core, "tiny")
+    assert (served.health(), served.server.drain()) == ("SERVING", 0)
+    assert (refusal(list, watch)[0], caplog.text) == ("UNAVAILABLE", "")
+
+
+def test_the_health_of_another_service_is_unknown(served):
+    watch = health_pb2_grpc.HealthStub(served.channel).Watch(health_pb2.HealthCheckRequest(service="other"))
+    assert (next(watch).status, refusal(served.health, "other")[0]) == (Health.SERVICE_UNKNOWN, "NOT_FOUND")
     watch.cancel()
+
+
+@pytest.mark.slow
+def test_a_call_to_a_host_that_vanishes_without_a_word_ends(monkeypatch):
+    for name in ("grpc.keepalive_time_ms", "grpc.keepalive_timeout_ms", "grpc.http2.ping_timeout_ms"):
+        monkeypatch.setitem(client._OPTIONS, name, 500)
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        concurrent.futures.ThreadPoolExecutor() as pool,
+        samesay.Client(f"127.0.0.1:{listener.getsockname()[1]}", timeout=60) as caller,
+    ):
+        refused = pool.submit(refusal, caller.generate, "a")
+        with listener.accept()[0] as connection:
+            connection.sendall(bytes([0, 0, 0, 4, 0, 0, 0, 0, 0]))  # HTTP/2's greeting: a frame of no settings
+            code, message = refused.result()
+    assert (code, "timeout" in message) == ("UNAVAILABLE", True), message
 
 
 def test_metrics_count_requests_tokens_and_pages(serve):
@@ -295,10 +330,8 @@ def test_a_token_guards_all_but_the_health_check(serve):
             assert client.generate("a", SHORT)
 
 
-def test_tls(serve, tmp_path):
-    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
-    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -addext"
-    subprocess.run([*make.split(), "subjectAltName=IP:127.0.0.1", "-out", cert, "-keyout", key], check=True)
+def test_tls(serve, key_pair):
+    cert, key = key_pair.values()
     served = serve(tls_cert=cert, tls_key=key, tokens=("s3cret",))
     with samesay.Client(served.address, tls=cert, token="s3cret") as client:
         assert client.generate("a", SHORT)

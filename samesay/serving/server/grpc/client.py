@@ -24,7 +24,12 @@ from samesay.v1.inference_pb2_grpc import InferenceStub
 
 Prompts = Iterable[Prompt] | Prompt
 Settings = Sampling | Sequence[Sampling] | None
-_OPTIONS = [("grpc.max_receive_message_length", -1)]
+_OPTIONS = {
+    "grpc.max_receive_message_length": -1,
+    # So that a call to a host that vanished without a word ends. Proxies may hang up on pings under 5 minutes apart.
+    "grpc.keepalive_time_ms": 360_000,
+    "grpc.http2.max_pings_without_data": 0,
+}
 _IN_FLIGHT = 128  # sequences, for one call: enough to fill a batch, and far from filling the queue
 
 
@@ -65,10 +70,11 @@ class _Base:
         metadata = [] if token is None else [("authorization", f"Bearer {check_token(token)}")]
         self._how = {"metadata": metadata, "timeout": timeout}
         self._pin = {"fingerprint": fingerprint}
+        options = [*_OPTIONS.items()]
         if tls is False:
-            self._channel = self._channels.insecure_channel(address, _OPTIONS)
+            self._channel = self._channels.insecure_channel(address, options)
         else:
-            self._channel = self._channels.secure_channel(address, grpc.ssl_channel_credentials(_roots(tls)), _OPTIONS)
+            self._channel = self._channels.secure_channel(address, grpc.ssl_channel_credentials(_roots(tls)), options)
         self._stub = InferenceStub(self._channel)
 
     def _generation(self, prompt: Prompt, sampling: Sampling | None) -> pb.GenerateRequest:

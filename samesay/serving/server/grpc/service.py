@@ -1,10 +1,11 @@
 """The methods of samesay.v1.Inference, each translated into a call on the frontend."""
 
 import asyncio
+import contextlib
 import functools
 import json
 import urllib.parse
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, TypeAlias
 
 import grpc
@@ -32,6 +33,15 @@ def handler(frontend: Frontend) -> grpc.GenericRpcHandler:
     return grpc.method_handlers_generic_handler(SERVICE.full_name, methods)
 
 
+@contextlib.contextmanager
+def cancelled_if_left() -> Iterator[None]:
+    """Cancels a handler whose client left while something was being sent, which gRPC would log as a fault."""
+    try:
+        yield
+    except grpc.aio.BaseError as error:
+        raise asyncio.CancelledError from error
+
+
 class _Writer:
     """Writes a stream's messages, and never cancels the first.
 
@@ -50,10 +60,8 @@ class _Writer:
             await asyncio.shield(self.first)
 
     async def _write(self, message: pb.GenerateChunk) -> None:
-        try:
+        with cancelled_if_left():
             await self._context.write(message)
-        except grpc.aio.BaseError as error:  # the client left in the middle of it
-            raise asyncio.CancelledError from error
 
 
 async def _handle(frontend: Frontend, method: str, kind: Any, data: bytes, context: Context) -> Any:
@@ -133,13 +141,12 @@ class TokenCheck(grpc.aio.ServerInterceptor):
 
 async def _abort(refusal: Refusal, _: object, context: Context) -> None:
     message = str(refusal).encode(errors="replace").decode()[:_LONGEST_MESSAGE]
-    try:
-        await context.abort(grpc.StatusCode[refusal.status.name], message)
-    except grpc.aio.AbortError as aborted:
-        # gRPC raises it again, and keeps it in a cycle, where these would hold the request until a full collection.
-        aborted.__traceback__ = aborted.__context__ = None
-    except grpc.aio.BaseError as error:  # the client left before the status reached it
-        raise asyncio.CancelledError from error
+    with cancelled_if_left():
+        try:
+            await context.abort(grpc.StatusCode[refusal.status.name], message)
+        except grpc.aio.AbortError as aborted:
+            # gRPC raises it again and keeps it in a cycle, where these would hold the request until a full collection.
+            aborted.__traceback__ = aborted.__context__ = None
 
 
 def _authorization(metadata: Any) -> str:

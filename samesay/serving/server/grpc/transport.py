@@ -1,7 +1,6 @@
 """Listens for gRPC calls: the Inference service, the health check and reflection."""
 
 import asyncio
-import weakref
 from typing import Any
 
 import grpc
@@ -11,10 +10,11 @@ from grpc_reflection.v1alpha import reflection
 from samesay import network
 from samesay.errors import InputError
 from samesay.serving.server.frontend import Frontend
-from samesay.serving.server.grpc.service import SERVICE, TokenCheck, handler
+from samesay.serving.server.grpc.service import SERVICE, Context, TokenCheck, cancelled_if_left, handler
 from samesay.serving.server.settings import MAX_MESSAGE_BYTES
 
 MAX_PENDING_CALLS = 1 << 15
+_Health = health_pb2.HealthCheckResponse
 _OPTIONS = {
     "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
     "grpc.so_reuseport": 0,  # or a second server on the port would quietly take half of the requests
@@ -31,30 +31,48 @@ _OPTIONS = {
 }
 
 
-class GrpcTransport(health.aio.HealthServicer):
-    """A gRPC server and its health check, whose endless streams it must end so that they do not hold up a drain."""
+class GrpcTransport(health_pb2_grpc.HealthServicer):
+    """A gRPC server and its health check.
+
+    grpc_health's own has streams that never end, and that keep the status from changing while one goes unread.
+    """
 
     def __init__(self, server: grpc.aio.Server, port: int) -> None:
-        super().__init__()
         self._server, self.port = server, port
-        self._watches: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._serving = self._stopping = False
+        self._changed = asyncio.Event()
 
-    async def Watch(self, request: Any, context: Any) -> None:
-        self._watches.add(watch := asyncio.create_task(super().Watch(request, context)))
-        try:
-            await asyncio.wait([watch])  # so that cancelling that one ends the stream with a status
-        finally:
-            watch.cancel()
+    async def Check(self, request: Any, context: Context) -> Any:
+        if (report := self._health_of(request.service)).status == _Health.SERVICE_UNKNOWN:
+            await context.abort(grpc.StatusCode.NOT_FOUND)
+        return report
+
+    async def Watch(self, request: Any, context: Context) -> None:
+        told = None
+        while (report := self._health_of(request.service)) != told or not self._stopping:
+            if report == told:
+                await self._changed.wait()
+            else:
+                with cancelled_if_left():
+                    await context.write(told := report)
 
     async def set_serving(self, serving: bool) -> None:
-        statuses = health_pb2.HealthCheckResponse
-        for name in ("", SERVICE.full_name):
-            await self.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)
+        self._serving = serving
+        self._wake_watches()
 
     async def stop(self, grace: float) -> None:
-        for watch in self._watches:
-            watch.cancel()
+        self._stopping = True
+        self._wake_watches()
         await self._server.stop(grace)
+
+    def _health_of(self, service: str) -> Any:
+        if service not in ("", SERVICE.full_name):
+            return _Health(status=_Health.SERVICE_UNKNOWN)
+        return _Health(status=_Health.SERVING if self._serving else _Health.NOT_SERVING)
+
+    def _wake_watches(self) -> None:
+        self._changed.set()
+        self._changed.clear()
 
 
 async def listen(frontend: Frontend) -> GrpcTransport:
@@ -73,6 +91,5 @@ async def listen(frontend: Frontend) -> GrpcTransport:
     except (OSError, RuntimeError, UnicodeError) as error:
         raise InputError(f"cannot listen on {address}: {error}") from error
     health_pb2_grpc.add_HealthServicer_to_server(transport := GrpcTransport(server, port), server)
-    await transport.set_serving(False)
     await server.start()
     return transport

@@ -3,7 +3,8 @@
 import asyncio
 import functools
 import socket
-from typing import Any
+import time
+from typing import Any, cast
 
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
@@ -27,6 +28,9 @@ class _Connection(H11Protocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        # A TLS transport does not count the bytes that it has passed down, and cannot abort once closed twice.
+        tls = getattr(transport, "_ssl_protocol", None)
+        self._wire: asyncio.Transport = tls._transport if tls else transport
         self._look()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -41,10 +45,19 @@ class _Connection(H11Protocol):
         self._last_seen = None
         super().on_response_complete()
 
+    @property
+    def lingers(self) -> bool:
+        """Whether it waits only for the client to close TLS too, which an idle one never does."""
+        return self.transport.is_closing() and not self._wire.get_write_buffer_size()
+
+    def abort(self) -> None:
+        """Drops the connection, which cancels its request."""
+        self._wire.abort()
+
     def _look(self) -> None:
-        idle, unsent = self.cycle is None or self.cycle.response_complete, self.transport.get_write_buffer_size()
+        idle, unsent = self.cycle is None or self.cycle.response_complete, self._wire.get_write_buffer_size()
         if (idle or unsent) and self._last_seen == (idle, unsent):
-            self.transport.abort()
+            self.abort()
         self._last_seen, self._timer = (idle, unsent), self.loop.call_later(self._patience, self._look)
 
 
@@ -57,11 +70,11 @@ class HttpTransport:
         """Nothing is kept: /health asks the frontend each time."""
 
     async def stop(self, grace: float) -> None:
-        self._server.should_exit = True
-        await asyncio.wait([self._serving], timeout=grace)
+        self._server.should_exit, deadline = True, time.monotonic() + grace
         while not self._serving.done():
-            for connection in list(self._server.server_state.connections):
-                connection.transport.abort()  # which cancels its request
+            for connection in cast(list[_Connection], list(self._server.server_state.connections)):
+                if connection.lingers or time.monotonic() >= deadline:
+                    connection.abort()
             await asyncio.wait([self._serving], timeout=0.1)
         self._serving.result()
 

@@ -1,12 +1,13 @@
 """The HTTP transport through a server's life, and what it shares with gRPC."""
 
 import concurrent.futures
+import contextlib
 import http.client
 import json
 import select
 import socket
 import ssl
-import subprocess
+import time
 
 import openai
 import pytest
@@ -145,15 +146,20 @@ def test_a_stream_that_outlasts_the_drain_is_seen_to_be_cut(open_door, gate, cap
     assert (door.served.stats().used_pages, caplog.text) == (0, "")
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_response_that_is_never_read_is_dropped(open_door, stream):
-    door = open_door(unread_seconds=0.2)
+def narrow_socket(door):
     uvicorn = door.served.server.transports[1]._server
     eventually(lambda: uvicorn.started)
     uvicorn.servers[0].sockets[0].setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)  # or it would take in all
     (sock := socket.socket()).settimeout(60)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)  # or Linux would let it grow
     sock.connect(("127.0.0.1", door.port))
+    return sock
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_response_that_is_never_read_is_dropped(open_door, stream):
+    door = open_door(unread_seconds=0.2)
+    uvicorn, sock = door.served.server.transports[1]._server, narrow_socket(door)
     connection = door.send(TEXT, LONG | {"stream": stream, "n": 4, "logprobs": 64}, sock)
     assert select.select([sock], [], [], 60)[0]  # the response has begun
     eventually(lambda: not uvicorn.server_state.connections and not door.served.frontend.admission.requests)
@@ -161,10 +167,35 @@ def test_a_response_that_is_never_read_is_dropped(open_door, stream):
         answer(connection)
 
 
-def test_tls(open_door, tmp_path):
-    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
-    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -addext"
-    subprocess.run([*make.split(), "subjectAltName=IP:127.0.0.1", "-out", cert, "-keyout", key], check=True)
+def secured(sock, key_pair):
+    return ssl.create_default_context(cafile=key_pair["tls_cert"]).wrap_socket(sock, server_hostname="127.0.0.1")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tls", [False, True])
+def test_a_slow_but_steady_reader_gets_the_whole_response(open_door, key_pair, tls):
+    door = open_door(unread_seconds=1, **key_pair if tls else {})
+    sock = secured(narrow_socket(door), key_pair) if tls else narrow_socket(door)
+    with contextlib.closing(door.send(TEXT, LONG | {"max_tokens": 100, "n": 4, "logprobs": 64}, sock)) as connection:
+        response, size = connection.getresponse(), 0
+        while part := response.read(8192):
+            size += len(part)
+            time.sleep(0.04)
+    assert size == int(response.headers["content-length"]) > 700_000
+
+
+@pytest.mark.parametrize("kept", ["keep-alive", "close"])
+def test_a_drain_does_not_wait_for_an_idle_client_to_close_tls(open_door, key_pair, kept):
+    door = open_door(drain_seconds=600, **key_pair)
+    with secured(socket.create_connection(("127.0.0.1", door.port)), key_pair) as sock:
+        sock.sendall(f"GET /health HTTP/1.1\r\nHost: 127.0.0.1\r\nConnection: {kept}\r\n\r\n".encode())
+        assert sock.recv(4096).startswith(b"HTTP/1.1 200")
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            assert thread.submit(door.served.server.drain).result(20) == 0  # asyncio would wait for 30 seconds
+
+
+def test_tls(open_door, key_pair):
+    cert, key = key_pair.values()
     door = open_door(tls_cert=cert, tls_key=key, tokens=("s3cret",))
     trusting = openai.DefaultHttpxClient(verify=ssl.create_default_context(cafile=cert))
     with door.client(base_url=door.url.replace("http", "https"), api_key="s3cret", http_client=trusting) as client:
