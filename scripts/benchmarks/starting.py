@@ -29,7 +29,8 @@ def _measure(name: str, arguments: dict[str, str], rounds: int) -> None:
     start = [sys.executable, "-m", "samesay", "generate", "--seed=7", "--max-tokens=8", *flags]
     with tempfile.TemporaryDirectory() as cache:
         cold, *waits = (watch([*start, "Why is the sky blue?"], SAMESAY_CACHE=cache)[0] for _ in range(rounds + 1))
-    _, peak, _ = watch([*start, "--n=64", "word " * 1000])  # the largest step there is, and a full batch
+        # The largest step there is, and a full batch.
+        _, peak, _ = watch([*start, "--n=64", "word " * 1000], SAMESAY_CACHE=cache)
     pretrained = samesay.model.load(**arguments)
     weights = sum(leaf.nbytes for leaf in jax.tree.leaves(pretrained.model))
     with Engine(pretrained, EngineConfig()) as engine:
