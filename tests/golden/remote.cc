@@ -186,7 +186,7 @@ constexpr Kernels kRemote = {forward<0>, forward<1>, forward<2>, forward<3>, for
 }  // namespace
 
 #if !defined(SAMESAY_ISA)
-const Kernels portable = kRemote, avx2 = kRemote, avx512bw = kRemote;
+const Kernels portable = kRemote, avx = kRemote, avx2 = kRemote, avx512bw = kRemote;
 extern "C" __attribute__((visibility("default"))) int remote_calls() { return calls; }
 #endif
 

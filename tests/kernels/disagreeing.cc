@@ -5,7 +5,7 @@
 
 namespace samesay {
 void right(const Matmul& m) { avx2.matmul(m); }
-const Kernels portable = {right}, avx512bw = {};
+const Kernels portable = {right}, avx = {}, avx512bw = {};
 }  // namespace samesay
 using namespace samesay;
 

@@ -28,7 +28,7 @@ def test_the_environment_can_choose(monkeypatch, wanted, name):
 
 
 def test_every_instruction_set_that_the_system_lists_is_found_and_agrees_with_the_portable_one():
-    needs = {"avx2": "avx2", "avx_vnni": "avx_vnni", "avx512bw": "avx512bw", "avx512": "avx512_vnni"}
+    needs = {"avx": "avx", "avx2": "avx2", "avx_vnni": "avx_vnni", "avx512bw": "avx512bw", "avx512": "avx512_vnni"}
     needs |= {"avx512_bf16": "avx512_bf16 AuthenticAMD", "amx": "amx_bf16 amx_int8"}
     listed = set(Path("/proc/cpuinfo").read_text().split())
     assert library.instruction_sets() == ["portable", *(x for x, own in needs.items() if listed >= set(own.split()))]

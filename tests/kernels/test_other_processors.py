@@ -88,8 +88,9 @@ def test_no_kernel_reaches_outside_its_memory(tmp_path, expected):
 
 
 @pytest.mark.long
-def test_the_portable_kernels_run_on_a_processor_without_avx(tmp_path, expected):
-    assert probe([unit(tmp_path, "portable")], runner=["qemu-x86_64", "-cpu", "core2duo"]) == expected
+@pytest.mark.parametrize(("isa", "processor"), [("portable", "core2duo"), ("avx", "SandyBridge")])
+def test_kernels_run_on_the_oldest_processor_that_gets_them(tmp_path, expected, isa, processor):
+    assert probe([unit(tmp_path, isa)], runner=["qemu-x86_64", "-cpu", processor]) == expected
 
 
 @pytest.mark.long

@@ -30,6 +30,7 @@ _X86, _ARM = ("x86_64",), ("aarch64", "arm64")
 # In the order of dispatch.cc's places. Of those that a processor can run, the last is the fastest.
 INSTRUCTION_SETS = {
     "portable": InstructionSet(""),
+    "avx": InstructionSet("-mavx -mtune=sandybridge", _X86),
     "avx2": InstructionSet("-mavx2 -mfma -mf16c -mtune=skylake", _X86),
     "avx_vnni": InstructionSet("-mavxvnni", _X86, "avx2", "{vex} vpdpbusd %ymm0, %ymm0, %ymm0"),
     "avx512bw": InstructionSet("-mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c -mtune=skylake-avx512", _X86),

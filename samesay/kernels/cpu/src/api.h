@@ -158,6 +158,6 @@ struct Kernels {
   void (*packed_attention)(const PackedAttention&);
 };
 
-extern const Kernels portable, avx2, avx_vnni, avx512bw, avx512, avx512_bf16, amx, neon, neon_dotprod;
+extern const Kernels portable, avx, avx2, avx_vnni, avx512bw, avx512, avx512_bf16, amx, neon, neon_dotprod;
 
 }  // namespace samesay

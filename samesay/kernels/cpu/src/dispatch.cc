@@ -19,7 +19,7 @@
 namespace samesay {
 namespace {
 
-enum Place { kPortable, kAvx2, kAvxVnni, kAvx512Bw, kAvx512, kAvx512Bf16, kAmx, kNeon, kNeonDotprod, kPlaces };
+enum Place { kPortable, kAvx, kAvx2, kAvxVnni, kAvx512Bw, kAvx512, kAvx512Bf16, kAmx, kNeon, kNeonDotprod, kPlaces };
 
 #if defined(SAMESAY_HAS_amx) && defined(__linux__)
 // Linux lets a process use the tiles only once it has asked.
@@ -37,6 +37,8 @@ std::array<const Kernels*, kPlaces> find_kernels() {
     __get_cpuid_count(7, part, &words[0], &words[1], &words[2], &words[3]);
     return words;
   };
+  if (!__builtin_cpu_supports("avx")) return found;
+  found[kAvx] = &avx;
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return found;
   found[kAvx2] = &avx2;
 #if defined(SAMESAY_HAS_avx_vnni)

@@ -7,7 +7,7 @@
 
 #if defined(SAMESAY_neon)
 #include <arm_neon.h>
-#elif defined(__AVX2__)
+#elif defined(__AVX__)
 #include <immintrin.h>
 #endif
 

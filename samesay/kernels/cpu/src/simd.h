@@ -14,12 +14,6 @@ constexpr int kLanes = 4, kRegisters = 32, kTileRows = 5;
 constexpr int kLanes = 4, kRegisters = 16, kTileRows = 2;
 #endif
 
-#if defined(SAMESAY_portable) && !defined(__FP_FAST_FMAF)
-constexpr bool kFusesQuickly = false;
-#else
-constexpr bool kFusesQuickly = true;
-#endif
-
 // How bytes.h is used. x86's vector units multiply a signed byte by an unsigned one, so inputs get a bias there.
 #if defined(SAMESAY_amx) || defined(SAMESAY_neon)
 constexpr uint8_t kInputBias = 0;
@@ -120,6 +114,42 @@ INLINE Floats load(const float* from) { return read<Floats>(from); }
 INLINE void store(float* to, Floats x) { memcpy(to, &x, sizeof x); }
 INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 
+#if defined(SAMESAY_avx) || (defined(SAMESAY_portable) && !defined(__FP_FAST_FMAF))
+constexpr bool kFusesQuickly = false;
+
+// In doubles the product is exact. Rounding the sum twice goes wrong only if the first lands halfway between two
+// floats, and then what it lost says which way to go.
+typedef double Doubles __attribute__((vector_size(8 * kLanes)));
+typedef uint64_t Longs __attribute__((vector_size(8 * kLanes)));
+constexpr uint64_t kDropped = (1 << 29) - 1, kHalfway = 1 << 28;  // of a double's bits, as it becomes a float
+RARE Floats rounded_once(Floats a, Floats b, Floats c) {
+  for (int i = 0; i < kLanes; ++i) {
+    const double product = double{a[i]} * b[i], sum = product + c[i], part = sum - product;
+    const double lost = (product - (sum - part)) + (c[i] - part);
+    const uint64_t bits = bits_as<uint64_t>(sum);
+    c[i] =
+        lost == 0 || (bits & kDropped) != kHalfway ? sum : bits_as<double>(bits + ((lost > 0) == (sum > 0) ? 1 : -1));
+  }
+  return c;
+}
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+#if defined(SAMESAY_avx)  // which compares only floats in 256 bits, and whose conversions compilers would split
+  constexpr uint64_t kOne = uint64_t{1023} << 52;
+  const Doubles sum = _mm256_cvtps_pd(a) * _mm256_cvtps_pd(b) + _mm256_cvtps_pd(c);
+  const Doubles dropped = _mm256_or_pd(_mm256_and_pd(sum, Doubles(Longs{} + kDropped)), Doubles(Longs{} + kOne));
+  const bool halfway = _mm256_movemask_pd(_mm256_cmp_pd(dropped, Doubles(Longs{} + (kOne | kHalfway)), _CMP_EQ_OQ));
+#else
+  const Doubles product = __builtin_convertvector(a, Doubles) * __builtin_convertvector(b, Doubles);
+  const Doubles sum = product + __builtin_convertvector(c, Doubles);
+  const Ints lanes = (__builtin_convertvector(Longs(sum), Words) & uint32_t{kDropped}) == uint32_t{kHalfway};
+  const bool halfway = read<uint64_t>(&lanes) | read<uint64_t>(reinterpret_cast<const char*>(&lanes) + 8);
+#endif
+  return halfway ? rounded_once(a, b, c) : __builtin_convertvector(sum, Floats);
+}
+#else
+constexpr bool kFusesQuickly = true;
+#endif
+
 // Each instruction set gives:
 // - a * b + c with one rounding, and loads that widen to f32;
 // - Pairs, two 16-bit integers a lane, with sum + a.first * b.first + a.second * b.second;
@@ -181,6 +211,28 @@ INLINE Words zip_low(Words a, Words b) { return Words(_mm256_unpacklo_epi8(Pairs
 INLINE Words zip_high(Words a, Words b) { return Words(_mm256_unpackhi_epi8(Pairs(a), Pairs(b))); }
 INLINE bool any(Ints held) { return _mm256_movemask_epi8(Pairs(held)); }
 
+#elif defined(SAMESAY_avx)
+
+// Its integers have only 128 bits, and it has no FMA or float16.
+using Pairs = __m128i;
+INLINE Pairs low_half(const void* p) { return _mm_loadl_epi64(static_cast<const Pairs*>(p)); }
+INLINE Floats load(const Bf16* p) { return Floats(_mm_unpacklo_epi16(Pairs{}, low_half(p))); }
+INLINE Floats load(const F16* p) {
+  const Ints bits = Ints(_mm_cvtepu16_epi32(low_half(p))), rest = bits & 0x7fff;
+  const Ints normal = ((rest << 13) + 0x38000000) | ((rest >= 0x7c00) & 0x7f800000);
+  return Floats(Words(rest < 0x400 ? Ints(to_floats(rest) * 0x1p-24f) : normal) | Words(bits ^ rest) << 16);
+}
+INLINE Floats load(const E8M0* p) { return Floats(Words(_mm_cvtepu8_epi32(_mm_cvtsi32_si128(read<int>(p)))) << 23); }
+INLINE Pairs load_pairs(const int8_t* p) { return _mm_cvtepi8_epi16(low_half(p)); }
+INLINE Pairs splat_pair(const int16_t* p) { return _mm_set1_epi32(read<int32_t>(p)); }
+INLINE Floats load(const int8_t* p) { return to_floats(Ints(_mm_cvtepi8_epi32(_mm_cvtsi32_si128(read<int>(p))))); }
+INLINE Pairs load_pairs(const int16_t* p) { return read<Pairs>(p); }
+INLINE Ints settle(Ints sum) { return Ints(_mm_madd_epi16(Pairs(sum), _mm_set1_epi16(1))); }
+INLINE Words look_up(Words table, Words at) { return Words(_mm_shuffle_epi8(Pairs(table), Pairs(at))); }
+INLINE Words zip_low(Words a, Words b) { return Words(_mm_unpacklo_epi8(Pairs(a), Pairs(b))); }
+INLINE Words zip_high(Words a, Words b) { return Words(_mm_unpackhi_epi8(Pairs(a), Pairs(b))); }
+INLINE bool any(Ints held) { return _mm_movemask_epi8(Pairs(held)); }
+
 #elif defined(SAMESAY_neon)
 
 struct Pairs {
@@ -227,27 +279,6 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   UNROLLED for (int i = 0; i < kLanes; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
   return c;
 }
-#else
-// In doubles the product is exact. Rounding the sum twice goes wrong only if the first lands halfway between two
-// floats, and then what it lost says which way to go.
-typedef double Doubles __attribute__((vector_size(8 * kLanes)));
-RARE float rounded_once(double product, double c) {
-  const double sum = product + c, part = sum - product, lost = (product - (sum - part)) + (c - part);
-  const uint64_t bits = bits_as<uint64_t>(sum);
-  return lost == 0 || uint32_t(bits << 3) != 1u << 31 ? sum
-                                                      : bits_as<double>(bits + ((lost > 0) == (sum > 0) ? 1 : -1));
-}
-INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
-  const Doubles product = __builtin_convertvector(a, Doubles) * __builtin_convertvector(b, Doubles);
-  const Doubles sum = product + __builtin_convertvector(c, Doubles);
-  typedef uint64_t Longs __attribute__((vector_size(8 * kLanes)));
-  const Ints halfway = __builtin_convertvector(Longs(sum), Words) << 3 == 1u << 31;
-  uint64_t halves[2];
-  memcpy(halves, &halfway, sizeof halves);
-  if (!(halves[0] | halves[1])) return __builtin_convertvector(sum, Floats);
-  UNROLLED for (int i = 0; i < kLanes; ++i) c[i] = rounded_once(product[i], c[i]);
-  return c;
-}
 #endif
 template <class T>
 INLINE Floats load(const T* p) {
@@ -286,7 +317,8 @@ INLINE bool any(Ints held) { return held[0] | held[1] | held[2] | held[3]; }
 
 #endif
 
-#if (defined(SAMESAY_avx2) && !defined(SAMESAY_avx_vnni)) || (defined(SAMESAY_avx512bw) && !defined(SAMESAY_avx512))
+#if defined(SAMESAY_avx) || (defined(SAMESAY_avx2) && !defined(SAMESAY_avx_vnni)) || \
+    (defined(SAMESAY_avx512bw) && !defined(SAMESAY_avx512))
 // x86 without VNNI. With intrinsics, compilers regroup the sums and run out of registers.
 INLINE Ints multiply_add(Pairs a, Pairs b, Ints sum) {
   Ints product;

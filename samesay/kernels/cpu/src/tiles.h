@@ -155,7 +155,7 @@ struct Widened {
   float value;
 };
 
-// Floats that hold bf16 values. The product of two is exact, so it need not be fused with a sum.
+// Floats with few bits, such as bf16 values. The product of two is exact, so it need not be fused with a sum.
 struct Short {
   Floats values;
 };
@@ -318,7 +318,8 @@ void tile(const OffsetStrip<Offset>& s, Index row, Index panel) {
         const Floats sum = to_floats(settle(sums[r][v]));
         float* to = out + r * s.out_stride + v * kLanes;
         if constexpr (sizeof(Offset) == 1)
-          store(to, multiply_add(multiply_add(offset, splat(input.minus_sum), sum), scale * input.scale, load(to)));
+          store(to,
+                multiply_add(multiply_add(splat(input.minus_sum), Short{offset}, sum), scale * input.scale, load(to)));
         else
           store(to, multiply_add(multiply_add(sum, scale, -offset * input.minus_sum), splat(input.scale), load(to)));
       }
