@@ -20,6 +20,7 @@ from samesay.kernels.nibbles import NF4_LEVELS
 from samesay.kernels.quantised import FORMATS
 from samesay.kernels.recurrence import DeltaShape
 from samesay.model.checkpoints.exports.widening import unpack
+from samesay.quant import Matrix
 from samesay.serving.device.launcher import Program
 from tests import families, tiny
 from tests.kernels import recurrent
@@ -104,7 +105,16 @@ def test_a_quantised_product_is_a_chain_of_exact_sums_whatever_the_batch(native,
         assert_same_bits(np.asarray(weights.multiply(native, x, np.int32(live)))[:live], expected[:live])
 
 
-def test_so_is_one_in_mxfp4_at_the_depth_of_gpt_oss(native):
+def test_an_int8_group_that_is_just_off_halfway_between_two_floats_is_rounded_once(native):
+    x, codes = np.zeros((1, 128), np.float32), np.zeros((2, 128), np.int8)
+    x[0, 0], x[0, 64:69], codes[:, 0] = 1, [1361, 114, 32767, 8475, 31], 1
+    codes[0, 64:66], codes[1, 66:69] = [127, 1], [127, 127, 1]
+    scales = np.array([[2.0**-70, 97], [2.0**54, 205]], jnp.bfloat16)  # the second groups give 2**24 + 1 and 2**30 + 1
+    found = laid_out(Matrix.from_rows("int8", [codes, scales], 128), native.layout).multiply(native, x, np.int32(1))
+    assert_same_bits(found, np.float32([[2**24 + 2, 2**54 + 2**31]]))
+
+
+def test_a_product_in_mxfp4_is_such_a_chain_at_the_depth_of_gpt_oss(native):
     matrix, x = imported("mxfp4", 70, 2880), normal(7, 2880)
     found = laid_out(matrix, native.layout).multiply(native, x, np.int32(7))
     assert_same_bits(found, quantised_product("mxfp4", x, *matrix.arrays))

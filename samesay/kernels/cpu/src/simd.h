@@ -132,20 +132,26 @@ RARE Floats rounded_once(Floats a, Floats b, Floats c) {
   }
   return c;
 }
-INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #if defined(SAMESAY_avx)  // which compares only floats in 256 bits, and whose conversions compilers would split
+template <bool OftenExact = false>
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   constexpr uint64_t kOne = uint64_t{1023} << 52;
-  const Doubles sum = _mm256_cvtps_pd(a) * _mm256_cvtps_pd(b) + _mm256_cvtps_pd(c);
+  const Doubles product = _mm256_cvtps_pd(a) * _mm256_cvtps_pd(b), addend = _mm256_cvtps_pd(c), sum = product + addend;
   const Doubles dropped = _mm256_or_pd(_mm256_and_pd(sum, Doubles(Longs{} + kDropped)), Doubles(Longs{} + kOne));
-  const bool halfway = _mm256_movemask_pd(_mm256_cmp_pd(dropped, Doubles(Longs{} + (kOne | kHalfway)), _CMP_EQ_OQ));
+  const auto halfway = Doubles(dropped == Doubles(Longs{} + (kOne | kHalfway)));
+  const auto inexact = _mm256_or_pd(Doubles(sum - product != addend), Doubles(sum - addend != product));
+  return _mm256_testz_pd(halfway, OftenExact ? inexact : halfway) ? _mm256_cvtpd_ps(sum) : rounded_once(a, b, c);
+}
 #else
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   const Doubles product = __builtin_convertvector(a, Doubles) * __builtin_convertvector(b, Doubles);
   const Doubles sum = product + __builtin_convertvector(c, Doubles);
-  const Ints lanes = (__builtin_convertvector(Longs(sum), Words) & uint32_t{kDropped}) == uint32_t{kHalfway};
-  const bool halfway = read<uint64_t>(&lanes) | read<uint64_t>(reinterpret_cast<const char*>(&lanes) + 8);
-#endif
-  return halfway ? rounded_once(a, b, c) : __builtin_convertvector(sum, Floats);
+  const Ints halfway = (__builtin_convertvector(Longs(sum), Words) & uint32_t{kDropped}) == uint32_t{kHalfway};
+  uint64_t halves[2];
+  memcpy(halves, &halfway, sizeof halves);
+  return halves[0] | halves[1] ? rounded_once(a, b, c) : __builtin_convertvector(sum, Floats);
 }
+#endif
 #else
 constexpr bool kFusesQuickly = true;
 #endif
@@ -224,7 +230,7 @@ INLINE Floats load(const F16* p) {
 }
 INLINE Floats load(const E8M0* p) { return Floats(Words(_mm_cvtepu8_epi32(_mm_cvtsi32_si128(read<int>(p)))) << 23); }
 INLINE Pairs load_pairs(const int8_t* p) { return _mm_cvtepi8_epi16(low_half(p)); }
-INLINE Pairs splat_pair(const int16_t* p) { return _mm_set1_epi32(read<int32_t>(p)); }
+INLINE Pairs splat_pair(const int16_t* p) { return Pairs(_mm_set1_ps(read<float>(p))); }
 INLINE Floats load(const int8_t* p) { return to_floats(Ints(_mm_cvtepi8_epi32(_mm_cvtsi32_si128(read<int>(p))))); }
 INLINE Pairs load_pairs(const int16_t* p) { return read<Pairs>(p); }
 INLINE Ints settle(Ints sum) { return Ints(_mm_madd_epi16(Pairs(sum), _mm_set1_epi16(1))); }
@@ -331,3 +337,13 @@ INLINE Ints multiply_add(Words bytes, Words codes, Ints sum) {  // two 16-bit su
   return sum;
 }
 #endif
+
+// multiply_add for a group's sum and its scale. Their product has few bits, so it often lands exactly between two
+// floats.
+INLINE Floats add_scaled(Ints sum, Floats scale, Floats to) {
+#if defined(SAMESAY_avx)
+  return multiply_add<true>(to_floats(sum), scale, to);
+#else
+  return multiply_add(to_floats(sum), scale, to);
+#endif
+}

@@ -285,7 +285,7 @@ void tile(const ScaledStrip<W, Scale, Group>& s, Index row, Index panel) {
       const Floats scale = weights_at(scales + v / kPanelVectors * scale_stride, v % kPanelVectors);
       UNROLLED for (int r = 0; r < Rows; ++r) {
         float* to = out + r * s.out_stride + v * kLanes;
-        store(to, multiply_add(to_floats(sums[r][v]), scale, load(to)));
+        store(to, add_scaled(sums[r][v], scale, load(to)));
       }
     }
   }
