@@ -15,6 +15,8 @@ import samesay
 from samesay import Sampling
 from samesay.cache import Span, make_batch
 from samesay.kernels import int8
+from samesay.kernels.cpu import library
+from samesay.kernels.cpu.bindings import Native
 from samesay.kernels.interface import Scores
 from samesay.kernels.nibbles import NF4_LEVELS
 from samesay.kernels.quantised import FORMATS
@@ -52,6 +54,25 @@ def test_a_bfloat16_product_is_summed_as_amx_tiles_sum_it(native, rows, depth):
         even, odd = (chain(rounded[:, start : at + 32 : 2], stored[:, start : at + 32 : 2]) for start in (at, at + 1))
         expected += even + odd
     assert_same_bits(packed(weights.astype(jnp.bfloat16), None).multiply(native, x, np.int32(rows)), expected)
+
+
+@pytest.mark.parametrize("isa", library.instruction_sets())
+@pytest.mark.parametrize(
+    ("inputs", "column", "expected"),
+    [
+        ([2.0**-63, 2.0**-64], [2.0**-63, 2.0**-63], 2.0**-126 + 2.0**-127),
+        ([2.0**-55, 2.0**-64], [2.0**-55, 2.0**-63], 2.0**-110 + 2.0**-127),
+        ([-(2.0**64), 2.0**64], [2.0**63, 2.0**64], 2.0**127),
+    ],
+)
+def test_a_bfloat16_product_that_is_outside_the_range_of_floats_still_counts(isa, inputs, column, expected):
+    x, weights = normal(9, 130), normal(70, 130, seed=1)
+    x[:, [101, 103]], weights[:, [101, 103]] = 0, 0
+    x[4], weights[37, [101, 103]] = 0, column
+    others = packed(weights.astype(jnp.bfloat16), None).multiply(Native(isa), x, np.int32(9))
+    x[4, [101, 103]] = inputs
+    found = packed(weights.astype(jnp.bfloat16), None).multiply(Native(isa), x, np.int32(9))
+    assert_same_bits(found, others.at[4, 37].set(expected))
 
 
 def test_a_float32_product_is_one_chain_that_rounds_each_step_once(native):
@@ -105,7 +126,9 @@ def test_a_quantised_product_is_a_chain_of_exact_sums_whatever_the_batch(native,
         assert_same_bits(np.asarray(weights.multiply(native, x, np.int32(live)))[:live], expected[:live])
 
 
-def test_an_int8_group_that_is_just_off_halfway_between_two_floats_is_rounded_once(native):
+@pytest.mark.parametrize("isa", library.instruction_sets())
+def test_an_int8_group_that_is_just_off_halfway_between_two_floats_is_rounded_once(isa):
+    native = Native(isa)
     x, codes = np.zeros((1, 128), np.float32), np.zeros((2, 128), np.int8)
     x[0, 0], x[0, 64:69], codes[:, 0] = 1, [1361, 114, 32767, 8475, 31], 1
     codes[0, 64:66], codes[1, 66:69] = [127, 1], [127, 127, 1]

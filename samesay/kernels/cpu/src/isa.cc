@@ -3,6 +3,7 @@
 //
 // All of it has internal linkage and none uses the C++ library's templates. Otherwise the linker
 // could keep the AVX-512 copy of a shared function, and hand it to a processor without AVX-512.
+#include <fenv.h>
 #include <string.h>
 
 #if defined(SAMESAY_neon)

@@ -57,6 +57,35 @@ Inputs<Bf16> bf16_rows(const Matmul& m, const Order& ordered) {
   return x;
 }
 
+// What the tiles compute, with every product fused.
+RARE void multiply_fused(const HalvedStrip<Halves>& s, Index rows) {
+  for (Index at = 0; at < rows * kStrip; at += kLanes)
+    for (Index block = 0; block < s.depth; block += kBlock) {
+      const float* x = s.x + at / kStrip * s.x_stride;
+      Floats even = {}, odd = {};
+      for (Index k = block; k < lesser(block + kBlock, s.depth); k += 2) {
+        const Halves<0>* w = s.w + at % kStrip / kPanel * s.panel_stride + k / 2 * kPanel + at % kPanel;
+        even = multiply_add(splat(x[k]), weights_at(w, 0).values, even);
+        odd = multiply_add(splat(x[k + 1]), weights_at(reinterpret_cast<const Halves<1>*>(w), 0).values, odd);
+      }
+      store(s.out + at, load(s.out + at) + (even + odd));
+    }
+}
+
+INLINE void multiply_halved(const HalvedStrip<Halves>& s, Index rows) {
+  constexpr Index kDepth = kSlice<float>;
+  if (rows < kManyRows) return multiply(s, 0, rows);
+  alignas(64) Widened<0> wide[kDepth * kStrip];
+  for (Index p = 0; p < kStripPanels; ++p)
+    for (Index pair = 0; pair < s.depth / 2; ++pair) UNROLLED for (int v = 0; v < kPanelVectors; ++v) {
+        const Halves<0>* from = s.w + p * s.panel_stride + pair * kPanel;
+        float* to = &wide[(p * kDepth + 2 * pair) * kPanel + v * kLanes].value;
+        store(to, weights_at(from, v).values);
+        store(to + kPanel, weights_at(reinterpret_cast<const Halves<1>*>(from), v).values);
+      }
+  multiply(HalvedStrip<Widened>{s.x, wide, kDepth * kPanel, s.out, s.depth, s.ahead}, 0, rows);
+}
+
 inline void multiply_bf16(const Matmul& m) {
   constexpr Index kDepth = kSlice<float>;
   const Inputs<float> x(m.rows, round_up(m.depth, kQuad));
@@ -66,20 +95,18 @@ inline void multiply_bf16(const Matmul& m) {
   });
   const Stored<Halves<0>> weights(m.weights, x.depth, 2);
   each_slice(m, x, nullptr, [&](const float* inputs, Index rows, const Slice& s, const Slice& next, float* sums) {
-    const Halves<0>* w = weights.at(s);
-    const Ahead ahead = weights.ahead(next);
-    const HalvedStrip<Halves> stored{inputs, w, weights.panel_stride, sums, s.depth, ahead};
-    if (is_narrow(m)) return multiply_narrow(stored, rows, m.columns);
-    if (rows < kManyRows) return multiply(stored, 0, rows);
-    alignas(64) Widened<0> wide[kDepth * kStrip];
-    for (Index p = 0; p < kStripPanels; ++p)
-      for (Index pair = 0; pair < s.depth / 2; ++pair) UNROLLED for (int v = 0; v < kPanelVectors; ++v) {
-          const Halves<0>* from = w + p * weights.panel_stride + pair * kPanel;
-          float* to = &wide[(p * kDepth + 2 * pair) * kPanel + v * kLanes].value;
-          store(to, weights_at(from, v).values);
-          store(to + kPanel, weights_at(reinterpret_cast<const Halves<1>*>(from), v).values);
-        }
-    multiply(HalvedStrip<Widened>{inputs, wide, kDepth * kPanel, sums, s.depth, ahead}, 0, rows);
+    const HalvedStrip<Halves> strip{inputs, weights.at(s), weights.panel_stride, sums, s.depth, weights.ahead(next)};
+    float before[kFusesQuickly ? 1 : kBand * kStrip];
+    if constexpr (!kFusesQuickly) memcpy(before, sums, bytes<float>(rows * kStrip));
+    is_narrow(m) ? multiply_narrow(strip, rows, m.columns) : multiply_halved(strip, rows);
+    if constexpr (!kFusesQuickly) {
+      // The processor's flags say whether a product may have left float32's range. Stale flags only cost time.
+      asm volatile("" : : "r"(sums) : "memory");
+      if (!fetestexcept(FE_UNDERFLOW | FE_OVERFLOW)) return;
+      memcpy(sums, before, bytes<float>(rows * kStrip));
+      multiply_fused(strip, rows);
+      feclearexcept(FE_UNDERFLOW | FE_OVERFLOW);
+    }
   });
 }
 

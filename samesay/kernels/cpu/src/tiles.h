@@ -155,7 +155,8 @@ struct Widened {
   float value;
 };
 
-// Floats with few bits, such as bf16 values. The product of two is exact, so it need not be fused with a sum.
+// Floats with few bits, such as bf16 values. The product of two is exact unless it leaves float32's range, so it need
+// not be fused with a sum.
 struct Short {
   Floats values;
 };
