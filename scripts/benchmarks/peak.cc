@@ -55,9 +55,9 @@ extern "C" __attribute__((visibility("default"))) double multiply_adds(int bits,
 #if defined(SAMESAY_avx512_bf16)
   const auto halves = __m512bh(words);
   return repeat<Floats>(times, 2 * kLanes, [=](Floats sum) { return Floats(_mm512_dpbf16_ps(sum, halves, halves)); });
-#elif defined(SAMESAY_avx)  // bfloat16 products are exact, and are not fused there
-  return repeat<Floats>(times, kLanes, [=](Floats sum) { return sum * Floats(words) + Floats(words); });
 #else
+  if constexpr (!kFusesQuickly)  // as in the tiles, bfloat16 products are then not fused
+    return repeat<Floats>(times, kLanes, [=](Floats sum) { return sum * Floats(words) + Floats(words); });
   return repeat<Floats>(times, kLanes, [=](Floats sum) { return multiply_add(Floats(words), Floats(words), sum); });
 #endif
 #endif

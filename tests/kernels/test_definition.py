@@ -69,9 +69,10 @@ def test_a_bfloat16_product_that_is_outside_the_range_of_floats_still_counts(isa
     x, weights = normal(9, 130), normal(70, 130, seed=1)
     x[:, [101, 103]], weights[:, [101, 103]] = 0, 0
     x[4], weights[37, [101, 103]] = 0, column
-    others = packed(weights.astype(jnp.bfloat16), None).multiply(Native(isa), x, np.int32(9))
+    matrix = packed(weights.astype(jnp.bfloat16), None)
+    others = matrix.multiply(Native(isa), x, np.int32(9))
     x[4, [101, 103]] = inputs
-    found = packed(weights.astype(jnp.bfloat16), None).multiply(Native(isa), x, np.int32(9))
+    found = matrix.multiply(Native(isa), x, np.int32(9))
     assert_same_bits(found, others.at[4, 37].set(expected))
 
 
