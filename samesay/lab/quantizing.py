@@ -5,6 +5,7 @@ import logging
 import os
 from typing import Any
 
+import jax
 import numpy as np
 from jax.typing import DTypeLike
 
@@ -25,6 +26,7 @@ from samesay.quant.rounding import check_format
 logger = logging.getLogger(__name__)
 
 
+@jax.core.eval_context()
 def quantize(
     model: str | os.PathLike[str],
     quant: str = "int4",

@@ -12,6 +12,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
+import jax
 import numpy as np
 from jax.sharding import Mesh
 
@@ -245,6 +246,7 @@ class Core:
             self.cancel(call)
             raise
 
+    @jax.core.eval_context()  # the caller may be inside a jit, whose tracers must not reach the engine's thread
     def change(self, changed: Callable[[WeightsVersion], WeightsVersion]) -> WeightsVersion:
         """Makes the version that later calls get. If this raises, nothing changes."""
         with self._changing:

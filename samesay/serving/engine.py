@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import Any, Self
 
+import jax
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
@@ -41,6 +42,7 @@ _OTHER_PROCESSOR = "the arithmetic is the same, so a processor or guard has chan
 _NOT_INVARIANT = "with invariant=False, they depend on the batch that the reply was in"
 
 
+@jax.core.eval_context()
 def load(
     model: str | os.PathLike[str],
     *,

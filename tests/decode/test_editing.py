@@ -1,6 +1,7 @@
 """Penalties, biases, min_tokens, Mirostat and processors, through the engine."""
 
 import dataclasses
+import functools
 import json
 import math
 
@@ -203,7 +204,7 @@ def test_bad_settings_are_refused(engine, settings, message):
 def test_more_rows_than_are_edited_at_once_keep_their_bits(pretrained):
     rows = [Row(with_(seed=i, frequency_penalty=0.5), 0, (0, i), -1, PROMPT[: 3 + i % 9], 2) for i in range(140)]
     logits, lengths = normal(140, 301), np.int32([len(row.tokens) for row in rows])
-    draw = jax.jit(lambda *given: sample(Weightless.of(pretrained().model), *given))
+    draw = jax.jit(functools.partial(sample, Weightless.of(pretrained().model)))
     whole = draw(logits, make_draws(rows), lengths, np.int32(135))
     part = draw(logits[120:135], make_draws(rows[120:135]), lengths[120:135], np.int32(15))
     jax.tree.map(lambda all_, own: assert_same_bits(all_[120:135], own), whole, part)

@@ -4,6 +4,7 @@ import dataclasses
 import os
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
@@ -26,6 +27,7 @@ from samesay.quant.rounding import check_format
 _SHORT_NAMES = {"f32": "float32", "fp32": "float32", "bf16": "bfloat16", "f16": "float16", "fp16": "float16"}
 
 
+@jax.core.eval_context()
 def load(
     model: str | os.PathLike[str],
     *,

@@ -91,6 +91,7 @@ class Manifest:
                     raise CheckpointError(f"{path} has been altered: its hash is not the one in {MANIFEST}")
 
 
+@jax.core.eval_context()
 def save(pretrained: Pretrained, out: str | os.PathLike[str]) -> None:
     """Writes a model to a folder or a gs:// URL, which `samesay.load` opens once it is whole, and not before."""
     if not isinstance(pretrained, Pretrained):

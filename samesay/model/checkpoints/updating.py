@@ -17,6 +17,7 @@ from samesay.model.placement import Rounding, place
 from samesay.quant import Matrix, recipes
 
 
+@jax.core.eval_context()
 def with_weights(pretrained: Pretrained, params: CausalLM) -> Pretrained:
     """The model with a copy of these weights, in its own formats and on its own devices, under their fingerprint.
 

@@ -34,6 +34,7 @@ class Exported(NamedTuple):
     size: int  # bytes, of all its files
 
 
+@jax.core.eval_context()
 def export(
     loaded: Pretrained,
     folder: str | os.PathLike[str],
