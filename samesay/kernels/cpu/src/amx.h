@@ -64,7 +64,7 @@ INLINE void fetch_part(const Ahead& ahead, Index depth, Index part, Index parts)
 inline void multiply_bf16_tiles(const Matmul& m) {
   constexpr Index kDepth = kSlice<Bf16>;
   const auto x = bf16_rows(m, [](Ints bits) { return bits; });
-  const Stored<Halves<0>> weights(m.weights, m.depth, 2);
+  const Stored<Halves<0>, 2> weights(m.weights, m.depth);
   each_slice(m, x, nullptr, [&](const Bf16* inputs, Index rows, const Slice& s, const Slice& next, float* sums) {
     const HeldTiles held(s, next, bytes<Bf16>(kBlock));
     const Index blocks = s.depth / kBlock, steps = pieces(rows, kAmxRows) * blocks;

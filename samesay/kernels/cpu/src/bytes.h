@@ -126,8 +126,8 @@ void multiply_split(const Matmul& m) {
   const auto x = rounded_rows<Split>(m, Group, 1, [](const int16_t* whole, Split* to) {
     for (Index k = 0; k < kSlice<Split>; ++k) to->high[k] = whole[k] >> 8, to->low[k] = (whole[k] & 255) - 128;
   });
-  const Stored<int8_t> weights(m.weights, x.depth, 1);
-  const Stored<Scale> scales(m.scales, x.depth, Group);
+  const Stored<int8_t, 1> weights(m.weights, x.depth);
+  const Stored<Scale, Group> scales(m.scales, x.depth);
   each_slice(m, x, x.scales, [&](const Split* inputs, Index rows, const Slice& s, const Slice& next, float* sums) {
     scales.fetch(next);
     Unpacked<Split, Group> unpacked;
@@ -162,7 +162,7 @@ void multiply_nibbles(const Matmul& m) {
     for (int8_t& value : block.values) value ^= kInputBias;
     if constexpr (kIsFp4) block.scale *= 0.5f;
   });
-  const Stored<Code<0>> weights(m.weights, x.depth, 8);
+  const Stored<Code<0>, 8> weights(m.weights, x.depth);
   const Stored<Scale> scales(m.scales, x.depth, m.group);
   const Stored<int8_t> zeros(m.offsets, x.depth, m.group);
   each_slice(m, x, nullptr, [&](const Rounded* inputs, Index rows, const Slice& s, const Slice& next, float* sums) {

@@ -29,6 +29,8 @@ namespace {
 #include "amx.h"
 #elif defined(SAMESAY_avx512_bf16)
 #include "pairs.h"
+#elif defined(SAMESAY_avx2)
+#include "interleaved.h"
 #endif
 #include "products.h"
 #include "attention.h"

@@ -23,7 +23,7 @@ void multiply_floats(const Matmul& m) {
     for (Index at = 0; at < m.depth; at += kDepth)
       memcpy(x.at(r, at), m.x + r * m.depth + at, bytes<float>(lesser(kDepth, m.depth - at)));
   });
-  const Stored<W> weights(m.weights, m.depth, 1);
+  const Stored<W, 1> weights(m.weights, m.depth);
   each_slice(m, x, nullptr, [&](const float* inputs, Index rows, const Slice& s, const Slice& next, float* sums) {
     const W* w = weights.at(s);
     const Ahead ahead = weights.ahead(next);
@@ -86,14 +86,18 @@ INLINE void multiply_halved(const HalvedStrip<Halves>& s, Index rows) {
   multiply(HalvedStrip<Widened>{s.x, wide, kDepth * kPanel, s.out, s.depth, s.ahead}, 0, rows);
 }
 
-inline void multiply_bf16(const Matmul& m) {
-  constexpr Index kDepth = kSlice<float>;
+inline Inputs<float> widened_bf16_rows(const Matmul& m) {
   const Inputs<float> x(m.rows, round_up(m.depth, kQuad));
   each_row(m.rows, x.depth, [&](Index r) {
     for (Index at = 0; at < x.depth; at += kLanes)
-      store(x.at(r, at) + at % kDepth, rounded_to_bf16(load_up_to(m.x + r * m.depth + at, m.depth - at)));
+      store(x.at(r, at) + at % kSlice<float>, rounded_to_bf16(load_up_to(m.x + r * m.depth + at, m.depth - at)));
   });
-  const Stored<Halves<0>> weights(m.weights, x.depth, 2);
+  return x;
+}
+
+inline void multiply_bf16(const Matmul& m) {
+  const auto x = widened_bf16_rows(m);
+  const Stored<Halves<0>, 2> weights(m.weights, x.depth);
   each_slice(m, x, nullptr, [&](const float* inputs, Index rows, const Slice& s, const Slice& next, float* sums) {
     const HalvedStrip<Halves> strip{inputs, weights.at(s), weights.panel_stride, sums, s.depth, weights.ahead(next)};
     float before[kFusesQuickly ? 1 : kBand * kStrip];
@@ -159,8 +163,8 @@ void multiply_wide(const Matmul& m, float unit, const Widen& widen) {
   constexpr bool kIsInt8 = sizeof(W) == 1;
   const auto x = rounded_rows<int16_t>(
       m, Group, unit, [](const int16_t* values, int16_t* to) { memcpy(to, values, bytes<int16_t>(kDepth)); });
-  const Stored<W> weights(m.weights, x.depth, kIsInt8 ? 1 : 8);
-  const Stored<Scale> scales(m.scales, x.depth, Group);
+  const Stored<W, kIsInt8 ? 1 : 8> weights(m.weights, x.depth);
+  const Stored<Scale, Group> scales(m.scales, x.depth);
   each_slice(m, x, x.scales, [&](const int16_t* inputs, Index rows, const Slice& s, const Slice& next, float* sums) {
     scales.fetch(next);
     const W* w = weights.at(s);
@@ -206,13 +210,14 @@ template <class Offset>
 void multiply_codes(const Matmul& m) {
   const auto x =
       rounded_blocks(m, [](Rounded& block, Words sum) { block.minus_sum = int32_t(-sum_of_lanes<uint32_t>(sum)); });
-  const Stored<Codes<0>> weights(m.weights, x.depth, 8);
+  const Stored<Codes<0>, 8> weights(m.weights, x.depth);
   const Stored<F16> scales(m.scales, x.depth, m.group);
   const Stored<Offset> offsets(m.offsets, x.depth, m.group);
   each_slice(m, x, nullptr, [&](const Rounded* inputs, Index rows, const Slice& s, const Slice& next, float* sums) {
     scales.fetch(next), offsets.fetch(next);
     multiply(OffsetStrip<Offset>{inputs, weights.at(s), weights.panel_stride, sums, s.depth, weights.ahead(next),
-                                 scales.at(s), offsets.at(s), scales.panel_stride, m.group, s.first % m.group},
+                                 scales.at(s), offsets.at(s), scales.panel_stride, m.group,
+                                 s.first - scales.per(s.first) * m.group},
              0, rows);
   });
 }
@@ -226,8 +231,8 @@ inline void multiply_mxfp4(const Matmul& m) {
         multiply_add(input_at(negated + k), Words{} + kFp4Zero * 0x01010101, start);
     block.start = start[0], block.scale *= 0.5f;  // since the table doubles the levels
   });
-  const Stored<Fp4<0>> weights(m.weights, x.depth, 8);
-  const Stored<E8M0> scales(m.scales, x.depth, kBlock);
+  const Stored<Fp4<0>, 8> weights(m.weights, x.depth);
+  const Stored<E8M0, kBlock> scales(m.scales, x.depth);
   each_slice(m, x, nullptr, [&](const Rounded* inputs, Index rows, const Slice& s, const Slice& next, float* sums) {
     scales.fetch(next);
     multiply(Fp4Strip{inputs, weights.at(s), weights.panel_stride, sums, s.depth, weights.ahead(next), scales.at(s),

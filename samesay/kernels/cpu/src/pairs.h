@@ -59,13 +59,13 @@ constexpr ChainOrder kChainOrder;
 // The depth must be whole blocks.
 inline void multiply_bf16_chained(const Matmul& m) {
   const auto x = bf16_rows(m, [](Ints bits) { return Ints(look_up(Words(bits), read<Words>(kChainOrder.bytes))); });
-  const Stored<uint32_t> weights(m.weights, m.depth, 2);
+  const Stored<uint32_t, 2> weights(m.weights, m.depth);
   each_slice(m, x, nullptr, [&](const Bf16* inputs, Index rows, const Slice& s, const Slice& next, float* sums) {
     alignas(64) Chained chained[kStripPanels * ChainedStrip::panel_stride];
-    for (Index p = 0; p < kStripPanels; ++p)
-      for (Index at = 0; at < s.depth / 2 * kPanel; at += 2 * kPanel) {
-        const uint32_t* from = weights.at(s) + p * weights.panel_stride + at;
-        const Words first = read<Words>(from), second = read<Words>(from + kPanel);
+    const uint32_t* stored = weights.at(s);
+    for (Index p = 0, words = s.depth / 2 * kPanel; p < kStripPanels; ++p, stored += weights.panel_stride)
+      for (Index at = 0; at < words; at += 2 * kPanel) {
+        const Words first = read<Words>(stored + at), second = read<Words>(stored + at + kPanel);
         const Words both[] = {first << 16 | (second & 0xffff), (first & 0xffff0000) | second >> 16};
         memcpy(chained + p * ChainedStrip::panel_stride + at, both, sizeof both);
       }

@@ -49,7 +49,11 @@ inline void matmul(const Matmul& m) {
     default: return SAMESAY_BASE.matmul(m);
 #else
     case Type::f32: return multiply_floats<float>(m);
-    case Type::bf16: return multiply_bf16(m);
+    case Type::bf16:
+#if defined(SAMESAY_avx2)
+      if (m.rows >= kFewestInterleavedRows && !is_narrow(m)) return multiply_bf16_interleaved(m);
+#endif
+      return multiply_bf16(m);
     case Type::f16: return multiply_floats<F16>(m);
 #endif
     case Type::int8: return multiply_int8<Bf16, kGroup>(m);

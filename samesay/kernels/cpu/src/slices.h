@@ -10,21 +10,25 @@ struct Slice {
   Index column, first, depth;
 };
 
-// Weights, scales or offsets, in panels. Each column has a T for every `per` of its depth.
-template <class T>
+// Weights, scales or offsets, in panels. Each column has a T for every `Per` of its depth, or else for every `group`.
+template <class T, Index Per = 0>
 struct Stored {
   const T* values;
-  Index per, panel_stride;
+  uint32_t group;
+  Index panel_stride;
 
-  Stored(const void* values, Index depth, Index per)
-      : values(static_cast<const T*>(values)), per(per), panel_stride(depth / per * kPanel) {}
+  Stored(const void* values, Index depth, Index group = Per)
+      : values(static_cast<const T*>(values)), group(group), panel_stride(per(depth) * kPanel) {}
 
-  const T* at(const Slice& s) const { return values + s.column / kPanel * panel_stride + s.first / per * kPanel; }
-  Ahead ahead(const Slice& s) const { return {at(s), bytes<T>(panel_stride), bytes<T>(Ahead::kDepths * kPanel / per)}; }
+  // By a constant, or else in 32 bits: every slice needs several, and older processors divide 64 bits very slowly.
+  Index per(uint32_t count) const { return count / (Per ? uint32_t{Per} : group); }
+
+  const T* at(const Slice& s) const { return values + s.column / kPanel * panel_stride + per(s.first) * kPanel; }
+  Ahead ahead(const Slice& s) const { return {at(s), bytes<T>(panel_stride), bytes<T>(per(Ahead::kDepths * kPanel))}; }
 
   // For those that are too few to be worth spreading over a tile's loop.
   INLINE void fetch(const Slice& s) const {
-    const T *first = at(s), *last = first + pieces(s.depth, per) * kPanel;
+    const T *first = at(s), *last = first + (per(s.depth - 1) + 1) * kPanel;
     for (const T* line = first; line < last; line += 64 / sizeof(T))
       UNROLLED for (int p = 0; p < kStripPanels; ++p) __builtin_prefetch(line + p * panel_stride);
   }
