@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+import resource
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -29,6 +30,7 @@ from samesay.serving.engine import Engine
 LONG = Work("decode at 4,096", 1, 4096 + 1, 32, reused=True)
 WORK = [DECODE, Work("prefill of 512", 1, 512, 0), Work("decode, 32 streams", 32, 1, 12), LONG]
 PEERS, _BITS = ("llama.cpp", "OpenVINO", "transformers"), {"bf16": 16, "int8": 8, "int4": 4}
+_MOST_TRIES, _FEW_FAULTS = 4, 20
 Rate = Callable[[], float]
 
 
@@ -149,7 +151,16 @@ class Transformers:
 def in_turn(rivals: dict[Any, Rate]) -> Iterator[tuple[Any, float]]:
     for who, rate in rivals.items():
         time.sleep(0.2)  # until the last one's threads have stopped spinning
-        yield who, rate()
+        yield who, _from_memory(who, rate)
+
+
+def _from_memory(who: Any, rate: Rate) -> float:
+    """A rate that did not wait on the disk. Linux drops one rival's mapped weights when another needs the memory."""
+    for _ in range(_MOST_TRIES):
+        before, found = resource.getrusage(resource.RUSAGE_SELF).ru_majflt, rate()
+        if resource.getrusage(resource.RUSAGE_SELF).ru_majflt - before <= _FEW_FAULTS:
+            return found
+    raise SystemExit(f"{who} keeps reading from disk, so the rivals do not fit in memory. Name fewer --peers.")
 
 
 def _print(result: Result, cost: int) -> None:
