@@ -2,7 +2,7 @@
 // one chain of the usual tile, which must store its sums twice a block, and a Zen 3 stalls on so many stores in a row.
 #pragma once
 
-// From two tiles on, it pays to widen a slice of weights once for them all.
+// From two nearly full tiles on, it pays to widen a slice of weights once for them all.
 constexpr Index kFewestInterleavedRows = 2 * kTileRows - 1;
 
 // An even depth and the odd one after it, of an input or of a column.
@@ -32,7 +32,7 @@ struct InterleavedStrip {
 
 template <int Rows, int Panels>
 void tile(const InterleavedStrip& s, Index row, Index panel) {
-  Fetcher<Panels, Panels == 1 ? 2 : 1> fetcher(s.ahead, panel);
+  Fetcher<Panels, 2> fetcher(s.ahead, panel);  // every four depths, in each half of a panel
   for (Index column = panel * kPanel; column < (panel + Panels) * kPanel; column += kLanes) {
     const Interleaved *x = s.x + row * s.x_stride, *w = s.w + column / kLanes * s.run;
     float* out = s.out + row * kStrip + column;

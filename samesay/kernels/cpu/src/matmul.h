@@ -217,7 +217,7 @@ void multiply_codes(const Matmul& m) {
     scales.fetch(next), offsets.fetch(next);
     multiply(OffsetStrip<Offset>{inputs, weights.at(s), weights.panel_stride, sums, s.depth, weights.ahead(next),
                                  scales.at(s), offsets.at(s), scales.panel_stride, m.group,
-                                 s.first - scales.per(s.first) * m.group},
+                                 uint32_t(s.first) % scales.group},
              0, rows);
   });
 }
